@@ -1,0 +1,1 @@
+"""Speech corpora, decoding, features, slicing and transcription."""

@@ -1,0 +1,41 @@
+"""The record that every corpus reader yields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class AudioRef:
+    """Where a clip's audio lies. It is small and can be stored; `audio.decode.load` follows it."""
+
+    path: str
+    """An absolute path: an audio file, or a Parquet or Arrow file that embeds the audio."""
+    row: int | None = None
+    """For embedded audio, its row in that file."""
+    column: str | None = None
+    """For embedded audio, its column."""
+    start: float | None = None
+    """For a part of a recording, its start in seconds."""
+    end: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Clip:
+    """One row of a corpus, usable or not."""
+
+    id: str
+    """The name that reports use: the corpus's own id, or else the audio path as the user wrote it."""
+    origin: str
+    """The file and row that it came from, for messages."""
+    audio: AudioRef | None
+    text: str
+    speaker: str = ""
+    instruct: str | None = None
+    split: str | None = None
+    """`train` or `validation`, if the corpus says so."""
+    speech_tokens: Sequence[int] | None = None
+    """Tokens that the corpus already holds."""
+    embedding: Sequence[float] | None = None
+    """A speaker vector that the corpus already holds."""
+    problem: str | None = None
+    """Why the reader could not complete it: a reason for the data report, such as `missing_audio`."""

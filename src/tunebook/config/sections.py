@@ -1,0 +1,323 @@
+"""The sections that every recipe shares. A recipe extends them by inheritance."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from tunebook.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """A group of settings, spelled `--section.field` as flags."""
+
+    ALTERNATIVES: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """Groups of fields of which one is set. Setting one clears what an earlier source gave the others."""
+
+    def problems(self) -> list[str]:
+        """What is wrong with the values, as sentences that name flags."""
+        return []
+
+    def out_of_range(self, prefix: str, *names: str, low: float, high: float = math.inf) -> list[str]:
+        """A problem for each of these fields that is set and lies outside [low, high]."""
+        limits = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        return [
+            f"{flag(prefix, name)} must be {limits}, not {value}"
+            for name in names
+            if (value := getattr(self, name)) is not None and not (low <= value <= high and math.isfinite(value))
+        ]
+
+    def without_effect(self, prefix: str, *names: str, reason: str) -> list[str]:
+        """A problem for each of these fields that was changed from its default."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        return [f"{flag(prefix, n)} has no effect {reason}" for n in names if getattr(self, n) != defaults[n]]
+
+
+def flag(*path: str) -> str:
+    return "--" + ".".join(part for part in path if part).replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Section):
+    """The model to start from."""
+
+    path: str = ""
+    """A model folder, a weights file inside one, or a name on the Hugging Face hub."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Section):
+    """What to train on."""
+
+    path: tuple[str, ...] = ()
+    """One or more sources: folders, files or hub names."""
+    weights: tuple[float, ...] = ()
+    """Each source's share of the samples in an epoch. By default every sample is seen once."""
+    validation_fraction: float = 0.05
+    """The share of each source that is held out. 0 turns validation off."""
+
+    def problems(self) -> list[str]:
+        found = self.out_of_range("data", "validation_fraction", low=0, high=0.9)
+        if not self.path:
+            found.append("--data.path is needed")
+        if self.weights and len(self.weights) != len(self.path):
+            found.append(f"--data.weights has {len(self.weights)} values, but --data.path has {len(self.path)}")
+        if not all(0 < weight < math.inf for weight in self.weights):
+            found.append("--data.weights must all be above 0")
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderConfig(Section):
+    """The order of the samples, and the processes that fetch them."""
+
+    shuffle: bool = True
+    """Draw a new order for each epoch."""
+    shuffle_window: int | None = None
+    """Shuffle only inside consecutive runs of this many samples. By default, the whole set is shuffled."""
+    sort_window: int | None = None
+    """After shuffling, sort runs of this many samples by length. Packed batches gain nothing from it."""
+    num_workers: int = 0
+    """Processes per rank that build batches. 0 builds them in the training process."""
+    prefetch_factor: int = 2
+    """Batches that each worker builds ahead."""
+    pin_memory: bool = True
+    """Keep batches in page-locked memory on the way to an accelerator."""
+
+    def problems(self) -> list[str]:
+        found = self.out_of_range("loader", "shuffle_window", "sort_window", "prefetch_factor", low=1)
+        found += self.out_of_range("loader", "num_workers", low=0, high=256)
+        if not self.shuffle:
+            found += self.without_effect("loader", "shuffle_window", reason="with --loader.no-shuffle")
+        if not self.num_workers:
+            found += self.without_effect("loader", "prefetch_factor", reason="without --loader.num-workers")
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig(Section):
+    """The length of the run, its batches and its arithmetic."""
+
+    ALTERNATIVES = (("steps", "epochs"), ("micro_batch_size", "token_budget", "seconds_budget"))
+
+    output_dir: str = "out"
+    """Where the run writes. The same command again resumes from the newest checkpoint in it."""
+    steps: int | None = None
+    """Optimizer steps to take, in place of a number of epochs."""
+    epochs: float | None = 1
+    """Passes over the data."""
+    seed: int = 42
+    """Decides the order of the data, dropout and new weights."""
+    log_interval: int = 1
+    """Steps between lines of metrics."""
+    report_to: tuple[str, ...] = ("tensorboard",)
+    """Trackers, by their names in transformers. metrics.jsonl is always written."""
+    micro_batch_size: int | None = 16
+    """Samples per rank and forward pass, packed into one row."""
+    token_budget: int | None = None
+    """In place of a count: fill each row with up to this many tokens."""
+    seconds_budget: float | None = None
+    """In place of a count: fill each row while its longest clip times its count stays within these seconds."""
+    gradient_accumulation_steps: int = 1
+    """Forward passes per rank and optimizer step."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm. 0 turns clipping off."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type of the matrix products; weights are updated in fp32. auto is bf16 where the hardware has it."""
+    reduce_dtype: Literal["auto", "fp32"] = "auto"
+    """The type in which ranks sum gradients. auto is the engine's choice: 16 bits under 16-bit ZeRO, else fp32."""
+    device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
+    """auto takes the first of npu, cuda and cpu that is present."""
+    recompute: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+    swap_optimizer: bool = False
+    """Keep Adam's state in host memory. The result is the same."""
+    deterministic: bool = False
+    """Use only operations that repeat bit for bit on an accelerator. Slower."""
+    allow_tf32: bool = False
+    """Let fp32 products use TF32 on CUDA or HF32 on NPU."""
+    timeout: int = 1800
+    """Seconds that a rank waits for the others inside a step before it gives up."""
+
+    def problems(self) -> list[str]:
+        counts = "steps", "log_interval", "micro_batch_size", "token_budget", "gradient_accumulation_steps", "timeout"
+        return [
+            *self.out_of_range("training", *counts, low=1),
+            *self.out_of_range("training", "epochs", "seconds_budget", low=0.001, high=1e6),
+            *self.out_of_range("training", "max_grad_norm", low=0),
+            *self.out_of_range("training", "seed", low=0, high=2**32 - 1),
+            *([] if self.output_dir else ["--training.output-dir is empty"]),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig(Section):
+    """How the losses of single targets become the loss of a step."""
+
+    normalize: Literal["token", "sample"] = "token"
+    """Divide the summed loss by the number of target tokens, or of samples."""
+    mean_of_means: bool = False
+    """Normalise each micro-batch alone and average those. The result then depends on how a step is split."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Section):
+    """The update rule and the schedule of its rate."""
+
+    name: Literal["adamw", "muon", "sgd"] = "adamw"
+    """muon updates the layers' matrices, and leaves embeddings, heads, norms and biases to AdamW."""
+    lr: float = 1e-5
+    """The peak learning rate."""
+    weight_decay: float = 0.0
+    """Decay of every trained weight."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's two decay rates."""
+    eps: float = 1e-8
+    """AdamW's epsilon."""
+    fused: bool = True
+    """Update each weight in one pass, where the device has a kernel for that."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """The rate after the warm-up: constant, or falling to 0 at the last step."""
+    warmup_ratio: float = 0.0
+    """The share of all steps, rounded down, over which the rate rises from 0."""
+    muon_momentum: float = 0.95
+    """Muon's momentum."""
+    muon_adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    """How Muon scales its update to a matrix's shape. match_rms_adamw suits the rate that AdamW would take."""
+    muon_lr: float | None = None
+    """A separate peak rate for Muon's matrices."""
+
+    def problems(self) -> list[str]:
+        found = self.out_of_range("optimizer", "lr", "muon_lr", "weight_decay", "eps", low=0)
+        found += self.out_of_range("optimizer", "warmup_ratio", "muon_momentum", low=0, high=1)
+        if not all(0 <= beta < 1 for beta in self.betas):
+            found.append("--optimizer.betas must be at least 0 and under 1")
+        reason = f"with --optimizer.name {self.name}"
+        if self.name != "muon":
+            found += self.without_effect("optimizer", "muon_momentum", "muon_adjust_lr_fn", "muon_lr", reason=reason)
+        if self.name == "sgd":
+            found += self.without_effect("optimizer", "betas", "eps", reason=reason)
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig(Section):
+    """Train low-rank adapters in place of the weights."""
+
+    enabled: bool = False
+    """Freeze the model and train adapters."""
+    rank: int = 16
+    """The inner size of each adapter."""
+    alpha: float = 32
+    """An adapter's output is scaled by alpha / rank."""
+    dropout: float = 0.0
+    """Dropout on an adapter's input."""
+    target_modules: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
+    """The linear layers that get adapters, by the last part of their names."""
+
+    def problems(self) -> list[str]:
+        found = self.out_of_range("lora", "rank", low=1, high=4096)
+        found += self.out_of_range("lora", "alpha", low=0.001) + self.out_of_range("lora", "dropout", low=0, high=0.99)
+        if not self.target_modules:
+            found.append("--lora.target-modules is empty")
+        if not self.enabled:
+            names = [field.name for field in dataclasses.fields(self)]
+            found += self.without_effect("lora", *names, reason="without --lora.enabled")
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationConfig(Section):
+    """When the held-out samples are scored. The first and the last step always are."""
+
+    interval: int | None = None
+    """Steps between scores. By default, an epoch, but at most 500 steps."""
+    patience: int = 3
+    """Stop after this many scores in a row without a new best. 0 never stops early."""
+
+    def problems(self) -> list[str]:
+        return self.out_of_range("validation", "interval", low=1) + self.out_of_range("validation", "patience", low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig(Section):
+    """When the run is saved. A new best score and the last step always are."""
+
+    interval: int = 500
+    """Steps between checkpoints."""
+    keep: int = 1
+    """How many of the newest checkpoints to keep, beside the best. 0 keeps all."""
+    load: str | None = None
+    """Resume from this checkpoint, or the newest in this folder, when the output folder has none of its own."""
+
+    def problems(self) -> list[str]:
+        return self.out_of_range("checkpoint", "interval", low=1) + self.out_of_range("checkpoint", "keep", low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelismConfig(Section):
+    """How ranks share the work. By default each takes its own samples."""
+
+    data_parallel_shard_degree: int | None = None
+    """Use FSDP2, sharding over groups of this many ranks; -1 is all. Fewer than all gives hybrid sharding."""
+    context_parallel_degree: int = 1
+    """Ulysses: this many ranks split each packed row."""
+    tensor_parallel_degree: int = 1
+    """DeepSpeed AutoTP: this many ranks split each layer."""
+
+    def problems(self) -> list[str]:
+        found = self.out_of_range("parallelism", "context_parallel_degree", "tensor_parallel_degree", low=1)
+        if self.data_parallel_shard_degree != -1:
+            found += self.out_of_range("parallelism", "data_parallel_shard_degree", low=1)
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Section):
+    """The root of a command's settings."""
+
+    def sections(self) -> dict[str, Section]:
+        values: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Section)}
+
+    def check(self) -> None:
+        """Refuse, in one message, everything that is out of range or would be ignored."""
+        found = []
+        for name, section in {**self.sections(), "": self}.items():
+            found += section.problems()
+            for group in section.ALTERNATIVES:
+                if sum(getattr(section, field) is not None for field in group) != 1:
+                    found.append(f"give exactly one of {', '.join(flag(name, field) for field in group)}")
+        if found:
+            raise UserError(found[0] if len(found) == 1 else "\n  - ".join(["some settings cannot be used:", *found]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeConfig(Settings):
+    """All settings of a training run."""
+
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    loader: LoaderConfig = LoaderConfig()
+    training: TrainingConfig = TrainingConfig()
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    lora: LoraConfig = LoraConfig()
+    validation: ValidationConfig = ValidationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    parallelism: ParallelismConfig = ParallelismConfig()
+    deepspeed: str | None = None
+    """A DeepSpeed JSON. It wins over the one in the accelerate file."""
+    dry_run: bool = False
+    """Resolve, check and print the settings; train nothing."""
+
+    def problems(self) -> list[str]:
+        found = []
+        if not self.data.validation_fraction:
+            found += self.validation.without_effect(
+                "validation", "interval", "patience", reason="with --data.validation-fraction 0"
+            )
+        if self.training.swap_optimizer and self.optimizer.name != "adamw":
+            found.append(f"--training.swap-optimizer swaps AdamW's state, not that of {self.optimizer.name}")
+        return found

@@ -1,0 +1,1 @@
+"""What differs between NPU, CUDA and CPU."""

@@ -1,0 +1,58 @@
+"""A user's mistake ends in one message and exit status 2, with no traceback."""
+
+import difflib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message names the file or flag, and the remedy."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message about an unknown `name`."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception, to quote inside a message."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200] if lines else type(error).__name__
+
+
+def exit_on_user_error(main: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a program's entry point."""
+
+    @functools.wraps(main)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return main(*args, **kwargs)
+        except UserError as error:
+            if _first_rank_to_fail():
+                print(f"error: {error}", file=sys.stderr, flush=True)
+            raise SystemExit(2) from None
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+
+    return guarded
+
+
+def _first_rank_to_fail() -> bool:
+    """All ranks usually meet the same mistake. They share the launcher's scratch folder, so one can claim it."""
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    if error_file.name != "error.json":
+        return True
+    try:
+        (error_file.parents[1] / "tunebook-error").touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

@@ -1,0 +1,89 @@
+"""Writing that a crash or a full disk cannot leave half done, and file digests."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tunebook.errors import UserError
+
+_TEMPORARY = ".partial"
+
+
+@contextlib.contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder; it becomes `target`, flushed to disk, if the block succeeds."""
+    temporary = _temporary_name(target)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        for path in [*temporary.rglob("*"), temporary] if temporary.is_dir() else [temporary]:
+            _sync(path)
+        if target.is_dir() and temporary.is_dir():
+            discard(target)  # a rename cannot replace a folder
+        temporary.replace(target)
+        _sync(target.parent)
+    except OSError as error:
+        raise UserError(f"cannot write {target}: {error.strerror or error}") from error
+    finally:
+        _remove(temporary)
+
+
+def discard(path: Path) -> None:
+    """Delete a folder so that a crash on the way leaves no part of it under its name."""
+    _remove(path.rename(_temporary_name(path)))
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what killed writers left in `folder`. The caller must be its only writer."""
+    for path in folder.glob(f".*{_TEMPORARY}"):
+        _remove(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def digest(*paths: Path) -> str:
+    """A fingerprint of the files' contents."""
+    import xxhash
+
+    hasher = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                hasher.update(block)
+    return hasher.hexdigest()
+
+
+def cache_root() -> Path:
+    """Where derived files live: TUNEBOOK_CACHE, else the user's cache folder."""
+    if folder := os.environ.get("TUNEBOOK_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunebook"
+
+
+def _temporary_name(target: Path) -> Path:
+    return target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex[:8]}{_TEMPORARY}")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

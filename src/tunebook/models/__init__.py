@@ -1,0 +1,1 @@
+"""One flat folder per model. Models never import each other."""

@@ -1,0 +1,1 @@
+"""CosyVoice3, a text-to-speech model."""

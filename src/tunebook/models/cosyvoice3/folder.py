@@ -1,0 +1,120 @@
+"""A CosyVoice3 model folder: finding or downloading it, and reading its settings as plain data."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from tunebook.config.documents import DocumentLoader, read_document
+from tunebook.errors import UserError, first_line
+
+DEMO = "builtin:demo"
+"""As `--model.path` or `--data.path`: the small model or the clips that ship with the package."""
+
+SETTINGS = "cosyvoice3.yaml"
+BACKBONE = "CosyVoice-BlankEN"
+LM_WEIGHTS = "llm.pt"
+SPEECH_TOKENIZER = "speech_tokenizer_v3.onnx"
+SPEAKER_ENCODER = "campplus.onnx"
+TEXT_TOKENIZER = tuple(f"{BACKBONE}/{name}" for name in ("vocab.json", "merges.txt", "tokenizer_config.json"))
+
+Purpose = Literal["inspect", "prepare", "train"]
+_INSPECT = (SETTINGS, f"{BACKBONE}/config.json", *TEXT_TOKENIZER)
+_PREPARE = (*_INSPECT, SPEECH_TOKENIZER, SPEAKER_ENCODER)
+SYNTHESIS_FILES = ("flow.pt", "hift.pt", f"{BACKBONE}/model.safetensors")
+"""Training never reads these, but CosyVoice cannot open an export without them."""
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+\.pt))?")
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    root: Path
+    weights: Path
+    """The LM's weights: `llm.pt`, unless the user named another file."""
+
+    @functools.cached_property
+    def lm_settings(self) -> dict[str, Any]:
+        """The `llm` entry of cosyvoice3.yaml, with plain references followed."""
+        document = read_document(self.root / SETTINGS, loader=_HyperLoader)
+        settings = document.get("llm")
+        if not isinstance(settings, dict):
+            raise UserError(f"{self.root / SETTINGS} has no `llm` section: is this a CosyVoice3 folder?")
+        return {key: document.get(v.key) if isinstance(v, _Reference) else v for key, v in settings.items()}
+
+    @property
+    def speech_token_size(self) -> int:
+        """The number of speech tokens; control ids follow them."""
+        size = self.lm_settings.get("speech_token_size")
+        if not isinstance(size, int) or size < 1:
+            raise UserError(f"{self.root / SETTINGS}: llm.speech_token_size must be a whole number, not {size!r}")
+        return size
+
+
+def open_folder(path: str, purpose: Purpose = "train") -> ModelFolder:
+    """Find `--model.path`. From the hub, only the files that `purpose` needs are downloaded."""
+    local = Path(path).expanduser()
+    hub = _HUB_NAME.fullmatch(path)
+    if path == DEMO:
+        from tunebook.models.cosyvoice3.demo import demo_model
+
+        root, weights = demo_model(), LM_WEIGHTS
+    elif local.is_dir():
+        root, weights = local, LM_WEIGHTS
+    elif local.is_file():
+        if local.suffix != ".pt":
+            raise UserError(f"--model.path {path} must be a model folder, or a .pt file inside one")
+        root, weights = local.parent, local.name
+    elif hub and not Path(local.parts[0]).is_dir():
+        weights = hub[2] or LM_WEIGHTS
+        root = _download(hub[1], weights, purpose)
+        if purpose == "inspect":
+            return _checked(path, root, weights, _INSPECT)
+    else:
+        raise UserError(f"--model.path {path} does not exist")
+    return _checked(path, root, weights, _PREPARE if purpose == "prepare" else (*_PREPARE, weights))
+
+
+def _checked(path: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:
+    if not (root / SETTINGS).is_file():
+        raise UserError(f"--model.path {path} is not a CosyVoice3 model: there is no {SETTINGS} in {root}")
+    if missing := [name for name in needed if not (root / name).is_file()]:
+        raise UserError(f"--model.path {path} is incomplete: {root} lacks {', '.join(missing)}")
+    return ModelFolder(root.absolute(), root.absolute() / weights)
+
+
+def _download(repository: str, weights: str, purpose: Purpose) -> Path:
+    from huggingface_hub import snapshot_download
+
+    # What the export needs is fetched now, so that a failed download cannot follow hours of training.
+    train = (*_PREPARE, weights, *SYNTHESIS_FILES, f"{BACKBONE}/generation_config.json", "spk2info.pt")
+    files = {"inspect": _INSPECT, "prepare": _PREPARE, "train": train}[purpose]
+    try:
+        return Path(snapshot_download(repository, allow_patterns=list(files)))
+    except Exception as error:  # the hub client raises many unrelated types
+        raise UserError(
+            f"--model.path {repository} is not a folder here, and it could not be downloaded from the Hugging Face "
+            f"hub ({first_line(error)}). Check the name and the network, or download it yourself and give the folder."
+        ) from error
+
+
+@dataclass(frozen=True)
+class _Reference:
+    key: str
+
+
+class _HyperLoader(DocumentLoader):
+    """HyperPyYAML's tags name Python objects to build. Here they only mark data; nothing is imported."""
+
+
+def _untagged(loader: DocumentLoader, tag: str, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return loader.construct_mapping(node, deep=True)
+    if isinstance(node, yaml.SequenceNode):
+        return loader.construct_sequence(node, deep=True)
+    return _Reference(node.value.strip("<>")) if tag == "ref" else None
+
+
+_HyperLoader.add_multi_constructor("!", _untagged)

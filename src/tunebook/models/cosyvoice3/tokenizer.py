@@ -1,0 +1,28 @@
+"""The text tokenizer: the folder's Qwen2 BPE, followed by CosyVoice3's tags."""
+
+from importlib import resources
+from typing import Any
+
+from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
+
+END_OF_PROMPT = "<|endofprompt|>"
+_END_OF_TEXT = "<|endoftext|>"
+
+
+def added_tokens() -> list[str]:
+    """The tags in the order that decides their ids. The model folder does not hold them."""
+    return resources.files(__package__).joinpath("added_tokens.txt").read_text(encoding="utf-8").split()
+
+
+def load_tokenizer(folder: ModelFolder) -> Any:
+    """A transformers tokenizer. It adds nothing at either end of a text."""
+    from transformers import Qwen2Tokenizer
+
+    path = folder.root / BACKBONE
+    try:
+        tokenizer = Qwen2Tokenizer.from_pretrained(path, eos_token=_END_OF_TEXT, pad_token=_END_OF_TEXT)
+    except Exception as error:  # the Rust library raises bare Exception
+        raise UserError(f"the text tokenizer in {path} is damaged: {first_line(error)}") from error
+    tokenizer.add_tokens(added_tokens(), special_tokens=True)
+    return tokenizer

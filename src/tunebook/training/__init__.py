@@ -1,0 +1,1 @@
+"""The Trainer subclass and what it needs: engines, optimizers, LoRA and checkpoints."""
