@@ -1,0 +1,147 @@
+"""From a command line to checked settings: a preset, then a file, then flags."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+import yaml
+
+from tunebook.config.documents import read_document
+from tunebook.config.sections import RecipeConfig, Section, Settings, flag
+from tunebook.config.values import override, to_mapping
+from tunebook.console import is_main_process
+from tunebook.errors import UserError, nearest
+
+C = TypeVar("C", bound=RecipeConfig)
+S = TypeVar("S", bound=Settings)
+
+CONFIG_FORMAT = 1
+
+Importer = Callable[[dict[str, Any], str], dict[str, Any]]
+"""Given a settings file's content and name, returns it in our terms. Ours it returns unchanged."""
+
+
+def parse_config(
+    presets: Mapping[str, Callable[[], C]], argv: Sequence[str] | None = None, importer: Importer | None = None
+) -> C:
+    """A recipe's settings. With no `--preset` they start from `full` if any data is named, else from `demo`."""
+    starter = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    starter.add_argument("--preset")
+    starter.add_argument("--config", action="append", default=[])
+    try:
+        start, flags = starter.parse_known_args(sys.argv[1:] if argv is None else argv)
+    except argparse.ArgumentError as error:
+        raise UserError(str(error)) from error
+
+    documents = [(name, read_document(Path(name).expanduser())) for name in start.config]
+    documents = [(name, importer(values, name) if importer else values) for name, values in documents]
+    named = [str(values.pop("preset")) for _, values in documents if "preset" in values]
+
+    def from_preset(preset: str) -> C:
+        if preset not in presets:
+            raise UserError(f"there is no preset {preset}. {nearest(preset, presets)}")
+        return functools.reduce(lambda config, item: with_document(config, item[1], item[0]), documents, presets[preset]())
+
+    if preset := start.preset or (named and named[-1]):
+        config = from_preset(preset)
+    else:
+        config = from_preset("full")
+        if not config.data.path and "--data.path" not in map(_flag_name, flags):
+            config = from_preset("demo")
+    description = (
+        f"Settings come from --preset NAME ({', '.join(presets)}), then --config FILE, then these flags. "
+        "With no preset: full if data is named, else demo."
+    )
+    return parse_flags(config, flags, description=description)
+
+
+def parse_flags(default: S, argv: Sequence[str], prog: str | None = None, description: str | None = None) -> S:
+    """`default` with the flags applied, checked."""
+    fields = _fields_by_flag(default)
+    runs = _merged_runs(argv, default, fields)
+    arguments = [word for name, values in runs for word in (name, *values) if word is not None]
+    try:
+        with contextlib.redirect_stderr(sys.stderr if is_main_process() else None):
+            parsed = tyro.cli(type(default), default=default, args=arguments, prog=prog, description=description)
+    except (TypeError, ValueError) as error:
+        raise UserError(str(error)) from error
+    given = {".".join(fields[name]): _get(parsed, fields[name]) for name, _ in runs if name in fields}
+    settings = override(default, given, "the command line")
+    settings.check()
+    return settings
+
+
+def with_document(settings: S, values: Mapping[str, Any], source: str) -> S:
+    """Apply the content of a settings file, such as the one that `dump_config` writes."""
+    values = dict(values)
+    if str(version := values.pop("format", CONFIG_FORMAT)) != str(CONFIG_FORMAT):
+        raise UserError(f"{source} has format {version}, but this tunebook reads format {CONFIG_FORMAT}: upgrade it")
+    return override(settings, values, source)
+
+
+def dump_config(config: RecipeConfig) -> str:
+    values = to_mapping(dataclasses.replace(config, dry_run=False))
+    return yaml.safe_dump({"format": CONFIG_FORMAT, **values}, sort_keys=False, allow_unicode=True)
+
+
+def _merged_runs(
+    argv: Sequence[str], default: Settings, fields: Mapping[str, tuple[str, ...]]
+) -> list[tuple[str | None, list[str]]]:
+    """Each flag with its values. A list flag that is repeated keeps them all; tyro alone would keep the last."""
+    runs: list[tuple[str | None, list[str]]] = [(None, [])]
+    current = runs[0][1]
+    for word in argv:
+        if not word.startswith("--"):
+            current.append(word)
+            continue
+        name = _flag_name(word)
+        if name not in fields and name != "--help":
+            raise UserError(f"there is no flag {word.partition('=')[0]}. {_suggest(name, fields)}")
+        earlier = [values for other, values in runs if other == name]
+        if earlier and name in fields and isinstance(_get(default, fields[name]), tuple):
+            current = earlier[0]
+        else:
+            current = []
+            runs.append((name, current))
+        if "=" in word:
+            current.append(word.partition("=")[2])
+    for name_or_none, values in runs:
+        if values and name_or_none in fields and isinstance(_get(default, path := fields[name_or_none]), bool):
+            off = flag(*path[:-1], f"no_{path[-1]}")
+            raise UserError(f"{name_or_none} takes no value: write {flag(*path)} or {off}, without `{values[0]}`")
+    return runs
+
+
+def _suggest(name: str, fields: Mapping[str, tuple[str, ...]]) -> str:
+    same_ending = [known for known in fields if known.endswith("." + name.removeprefix("--").rpartition(".")[2])]
+    if same_ending:
+        return f"Did you mean {' or '.join(same_ending)}?"
+    suggestion = nearest(name, fields)
+    return suggestion if suggestion.startswith("Did") else "--help lists them."
+
+
+def _fields_by_flag(section: Section, *prefix: str) -> dict[str, tuple[str, ...]]:
+    fields = {}
+    for field in dataclasses.fields(section):
+        value, path = getattr(section, field.name), (*prefix, field.name)
+        if isinstance(value, Section):
+            fields |= _fields_by_flag(value, *path)
+        else:
+            fields[flag(*path)] = path
+            if isinstance(value, bool):
+                fields[flag(*prefix, f"no_{field.name}")] = path
+    return fields
+
+
+def _flag_name(word: str) -> str:
+    return word.partition("=")[0].replace("_", "-")
+
+
+def _get(settings: Section, path: Sequence[str]) -> Any:
+    return functools.reduce(getattr, path, settings)

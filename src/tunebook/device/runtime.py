@@ -1,0 +1,98 @@
+"""The one place that picks NPU, CUDA or CPU, and sets the process up for it."""
+
+import importlib.util
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tunebook.config.launcher import Ranks, is_set
+from tunebook.config.sections import TrainingConfig
+from tunebook.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
+
+
+def available_cores() -> int:
+    """The cores that this process may use, under its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, math.ceil(int(quota) / int(period))))
+    except (OSError, ValueError):
+        return cores
+
+
+def device_count(kind: str) -> int:
+    import torch
+
+    if kind == "npu" and not hasattr(torch, "npu") and importlib.util.find_spec("torch_npu"):
+        import torch_npu  # noqa: F401  (registers torch.npu when autoloading is off)
+    module = getattr(torch, kind, None)
+    return module.device_count() if module and module.is_available() else 0
+
+
+def best_device(wanted: str = "auto") -> "torch.device":
+    """This rank's device."""
+    import torch
+
+    if wanted == "auto":
+        kinds = ["cpu"] if is_set("ACCELERATE_USE_CPU") else BACKENDS
+        wanted = next(kind for kind in kinds if device_count(kind))
+    if wanted == "cpu":
+        return torch.device("cpu")
+    ranks, count = Ranks.from_environment(), device_count(wanted)
+    if not count:
+        raise UserError(f"--training.device is {wanted}, but torch sees no such device; `tunebook doctor` says why")
+    if ranks.local_size > count:
+        raise UserError(f"{ranks.local_size} processes were started on a machine with {count} {wanted} device(s)")
+    return torch.device(wanted, ranks.local_rank)
+
+
+def resolve_precision(wanted: str, device: "torch.device") -> str:
+    """`auto` is bf16 only where the hardware has it: emulated, it is several times slower than fp32."""
+    import torch
+
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "npu":
+        native = torch.get_device_module("npu").is_bf16_supported()
+    else:
+        capabilities = torch.cpu.get_capabilities()
+        native = any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+    if wanted == "fp16" and device.type == "cpu":
+        raise UserError("--training.precision fp16 needs an accelerator; on CPU use fp32 or bf16")
+    if wanted == "bf16" and device.type != "cpu" and not native:
+        raise UserError(f"--training.precision is bf16, which this {device.type} device lacks; use fp16 or fp32")
+    return wanted if wanted != "auto" else "bf16" if native else "fp32"
+
+
+def set_up_device(config: TrainingConfig) -> "torch.device":
+    """Make this rank's device current, and apply the settings for its arithmetic."""
+    import torch
+
+    device = best_device(config.device)
+    if device.type == "cpu":
+        torch.set_num_threads(_cpu_threads())
+    else:
+        torch.get_device_module(device).set_device(device)
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.allow_tf32
+    elif device.type == "npu":
+        npu = torch.get_device_module("npu")
+        npu.matmul.allow_hf32 = npu.conv.allow_hf32 = config.allow_tf32
+    elif config.allow_tf32:
+        raise UserError("--training.allow-tf32 has no effect on CPU")
+    torch.use_deterministic_algorithms(config.deterministic)
+    return device
+
+
+def _cpu_threads() -> int:
+    """An equal share of the cores. Launchers write OMP_NUM_THREADS=1 unasked, so only a larger value is the user's."""
+    share = max(1, available_cores() // Ranks.from_environment().local_size)
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    return int(asked) if asked.isdigit() and int(asked) > int(launched) else share

@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def shared_folder(variable, default):
+    folder = Path(os.environ.get(variable) or ROOT / default).resolve()
+    if not folder.is_dir():
+        message = f"{default} is absent; set {variable} to its folder"
+        pytest.fail(message) if os.environ.get("CI") else pytest.skip(message)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """A tiny model in the published layout, with the reference implementation's outputs for it."""
+    return shared_folder("TUNEBOOK_GOLDEN", "../shared/cosyvoice3")
+
+
+@pytest.fixture(scope="session")
+def prompts_en():
+    """24 minutes of one recorded voice."""
+    return shared_folder("TUNEBOOK_SPEECH", "../shared/speech/prompts-en")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TUNEBOOK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
