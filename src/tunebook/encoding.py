@@ -54,7 +54,7 @@ def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
     if chosen is None and b"\0" in data and not encoding:
         raise UserError(f"{path} is not a text file")
     if chosen is None or (encoding and _is_utf8_by_chance(data, encoding)):
-        chosen = encoding or _legacy_encoding(data, path)
+        chosen = encoding or legacy_encoding(data, path)
     try:
         text = data.decode(chosen)
     except UnicodeDecodeError as error:
@@ -102,7 +102,7 @@ def _is_utf8_by_chance(data: bytes, encoding: str) -> bool:
     return False
 
 
-def _legacy_encoding(data: bytes, path: Path) -> str:
+def legacy_encoding(data: bytes, path: Path) -> str:
     from charset_normalizer import from_bytes
 
     if best := from_bytes(data).best():

@@ -1,0 +1,41 @@
+"""What a reader returns, and the names of splits."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebook.audio.clip import Clip
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    layout: str
+    """A name for the report."""
+    clips: Iterator[Clip]
+    """Every row, usable or not, in the same order each time. No audio is opened."""
+    files: list[Path]
+    """The metadata files read. Side-car transcripts are not listed."""
+
+
+def name_words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+|\d+", name.lower())
+
+
+def split_of(name: str) -> str | None:
+    """`train`, `validation` or `test`, if a name such as `dev-clean` or `metadata_train.csv` says so."""
+    return next((_SPLITS[word] for word in name_words(name) if word in _SPLITS), None)
+
+
+def is_split(name: str, wanted: str) -> bool:
+    """Whether `name` is the split that --data.split asks for."""
+    phrase, words = " ".join(name_words(wanted)), " ".join(name_words(name))
+    if wanted.lower() in _SPLITS:
+        return _SPLITS[wanted.lower()] == split_of(name)
+    return name == wanted or (bool(phrase) and f" {phrase} " in f" {words} ")

@@ -1,0 +1,134 @@
+"""Telling from a folder's files, or from one file, which reader it needs."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebook.audio.corpora import embedded, kaldi, metadata
+from tunebook.audio.corpora.corpus import Corpus, is_split, split_of
+from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, listing
+from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.errors import UserError
+
+_TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list", ".txt")
+_INDEXES = ("utt2", "spk2")  # look-up files beside parquet shards
+_MAX_CANDIDATES = 200
+_MAX_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file or folder that one reader takes: the whole corpus, one split or one speaker."""
+
+    path: Path
+    read: Callable[[CorpusConfig, AudioFolder], Corpus]
+
+
+def _part(reader: Callable[[Path, CorpusConfig, AudioFolder], Corpus], path: Path) -> Part:
+    return Part(path, functools.partial(reader, path))
+
+
+def _shard(path: Path) -> Part:
+    return Part(path, functools.partial(embedded.read_files, [path]))
+
+
+def of_file(path: Path) -> Part:
+    if path.name.removesuffix(".txt") in kaldi.FILES and _is_kaldi(path.parent):
+        return _part(kaldi.read, path.parent)
+    if path.suffix.lower() in embedded.SUFFIXES or _head(path).startswith(("PAR1", "ARROW1")):
+        return _shard(path)
+    return _part(embedded.read_list if _is_shard_list(path) else metadata.read, path)
+
+
+def declared(path: Path, config: CorpusConfig) -> list[Part]:
+    """The parts of a folder whose files have a layout's own names."""
+    files = _files(path)
+    names = {file.name for file in files}
+    if {"state.json", "dataset_info.json"} <= names:
+        return [_part(embedded.read_saved, path)]
+    lists = [f for f in files if f.suffix == ".list" and not f.name.startswith(_INDEXES) and _is_shard_list(f)]
+    if lists:
+        return [_part(embedded.read_list, file) for file in _one_or_splits(lists)]
+    if _is_kaldi(path):
+        return [_part(kaldi.read, path)]
+    if is_common_voice(path):
+        return [_part(metadata.read, file) for file in _common_voice(path, names, config)]
+    tables = [file for file in files if file.stem.lower() == "metadata" and file.suffix.lower() in _TABLES]
+    return [_part(metadata.read, file) for file in _one_or_splits(tables)]
+
+
+def search(path: Path, config: CorpusConfig, folder: AudioFolder, depth: int = 0) -> list[Part]:
+    """The parts of a folder, by the content of its files; failing that, those of the folders in it."""
+    if depth and (parts := declared(path, config)):
+        return parts
+    files = _files(path)
+    stems = {file.stem for file in files if is_audio_name(file.name)}
+    candidates = [f for f in files if f.suffix.lower() in _TABLES and not f.name.startswith(_INDEXES)]
+    candidates = [f for f in candidates if f.stem not in stems and not f.stem.lower().startswith(("readme", "licen"))]
+    candidates = sorted(candidates, key=lambda file: file.suffix.lower() == ".txt")[:_MAX_CANDIDATES]
+    if tables := [file for file in candidates if metadata.names_audio(_head(file), file, config, folder)]:
+        return [_part(metadata.read, file) for file in _one_or_splits(tables)]
+    shards = [f for f in files if f.suffix.lower() in embedded.SUFFIXES]
+    if shards := [f for f in shards if f.suffix.lower() != ".tar" or _head(f).startswith("PAR1")]:
+        return [_shard(file) for file in shards]
+    inner = [Path(entry.path) for entry in listing(str(path)) if entry.is_dir()] if depth < _MAX_DEPTH else []
+    return [part for child in inner for part in search(child, config, folder, depth + 1)]
+
+
+def is_common_voice(path: Path) -> bool:
+    return (path / "clips").is_dir() and any((path / name).is_file() for name in ("validated.tsv", "invalidated.tsv"))
+
+
+def other_tables(path: Path) -> bool:
+    """Whether a table has others of its kind beside it, which may name the rest of the audio."""
+    return any(file != path and file.suffix == path.suffix for file in _files(path.parent))
+
+
+def _files(path: Path) -> list[Path]:
+    """A folder's files, without audio that has no text file of its name: there may be a million."""
+    entries = listing(str(path))
+    others = [entry for entry in entries if not is_audio_name(entry.name) and entry.is_file()]
+    stems = {entry.name.rpartition(".")[0] for entry in others}
+    paired = [entry for entry in entries if is_audio_name(entry.name) and entry.name.rpartition(".")[0] in stems]
+    return [Path(entry.path) for entry in (*others, *paired)]
+
+
+def _is_kaldi(path: Path) -> bool:
+    return (path / "wav.scp").is_file() or (path / "wav.scp.txt").is_file()
+
+
+def _head(path: Path) -> str:
+    """The start of a file, decoded well enough to see its shape. The reader reports what is wrong with it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(1 << 14)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        data = data.decode("utf-16", "replace").encode()
+    return data.replace(b"\0", b"").decode("utf-8-sig", "replace").replace("\r", "\n")
+
+
+def _is_shard_list(path: Path) -> bool:
+    return bool(re.search(r'(?im)^[^|\n]*\.(tar|parquet|arrow)[ \t,;"]*$', _head(path)))
+
+
+def _one_or_splits(files: list[Path]) -> list[Path]:
+    splits = [split_of(file.name) for file in files]
+    if len(files) > 1 and (None in splits or len({file.suffix for file in files}) > 1):
+        raise UserError(
+            f"{files[0].parent} has several lists of clips: {', '.join(file.name for file in files[:10])}. "
+            "Give the one to use as --data.path."
+        )
+    return files
+
+
+def _common_voice(path: Path, names: set[str], config: CorpusConfig) -> list[Path]:
+    """Its tables overlap: validated.tsv holds the clips of train, dev and test, and more."""
+    if config.split:
+        return [path / name for name in sorted(names) if name.endswith(".tsv") and is_split(name, config.split)][:1]
+    if "train.tsv" in names:
+        return [path / name for name in ("train.tsv", "dev.tsv") if name in names]
+    return [path / "validated.tsv"]

@@ -1,0 +1,126 @@
+"""Parquet and Arrow files, which usually hold the audio itself: shard lists, loose files and saved `datasets` sets."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from tunebook.audio.clip import AudioRef, Clip
+from tunebook.audio.corpora import columns
+from tunebook.audio.corpora.corpus import Corpus
+from tunebook.audio.corpora.locate import AudioFolder, bases
+from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.data.columnar import ColumnarFile
+from tunebook.encoding import read_text
+from tunebook.errors import UserError, first_line
+
+SUFFIXES = (".parquet", ".arrow", ".tar")
+_MAX_LIST_BYTES = 64 << 20
+
+
+def read_list(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
+    """A text file that names one shard on each line."""
+    shards: list[Path] = []
+    for number, line in enumerate(read_text(path, _MAX_LIST_BYTES, config.encoding).split("\n"), 1):
+        written = line.strip(' \t,;"\xa0').replace("\\", "/")
+        is_title = not shards and "/" not in written and not written.lower().endswith(SUFFIXES)
+        if not written or written.startswith("#") or is_title:
+            continue
+        # A set that was moved keeps its old paths, so the ends of them are tried beside the list too.
+        parts = written.split("/")
+        places = [Path(base, written) for base in bases(path.parent)]
+        places += [path.parent.joinpath(*parts[start:]) for start in range(1, len(parts))]
+        shard = next(filter(os.path.isfile, places), None)
+        if shard is None:
+            raise UserError(f"{path}, line {number}: the shard {written} is not in or above {path.parent}")
+        shards.append(Path(os.path.normpath(shard)))
+    if not shards:
+        raise UserError(f"{path} lists no shards")
+    return Corpus("parquet list", read_files(shards, config, folder).clips, [path, *shards])
+
+
+def read_saved(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
+    """One split as `save_to_disk` writes it."""
+    state = path / "state.json"
+    try:
+        shards = [path / entry["filename"] for entry in json.loads(read_text(state, _MAX_LIST_BYTES))["_data_files"]]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise UserError(f"{state} is damaged: it does not list the set's files") from None
+    return Corpus("datasets", read_files(shards, config, folder).clips, [state, *shards])
+
+
+def read_files(paths: Sequence[Path], config: CorpusConfig, folder: AudioFolder) -> Corpus:
+    clips = itertools.chain.from_iterable(_guarded(path, config, folder) for path in paths)
+    return Corpus("parquet", clips, list(paths))
+
+
+def _guarded(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
+    try:
+        yield from _clips(path, config, folder)
+    except (ValueError, OSError) as error:
+        raise UserError(f"{path} is not a whole Parquet or Arrow file: {first_line(error)}") from None
+
+
+def _fields(kind: Any) -> list[str]:
+    return [field.name for field in kind] if pa.types.is_struct(kind) else []
+
+
+def _is_bytes(kind: Any) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
+
+
+def _roles(file: ColumnarFile, path: Path, config: CorpusConfig) -> dict[str, str]:
+    names = file.schema.names
+    roles = columns.assign(names, config, path)
+    holders = [i for i, kind in enumerate(file.schema.types) if {"bytes", "array"} & set(_fields(kind))]
+    if len(holders) == 1 and config.audio_column is None:
+        roles["audio"] = holders[0]
+    columns.require("audio", roles, names, path)
+    columns.require("text", roles, names, path)
+    kind = file.schema.types[roles["audio"]]
+    if _fields(kind) or _is_bytes(kind):  # embedded audio is cut already; times say where it came from
+        roles = {role: index for role, index in roles.items() if role not in ("start", "end", "duration")}
+    return {role: names[index] for role, index in roles.items()}
+
+
+def _clips(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
+    file = ColumnarFile(path)
+    roles = _roles(file, path, config)
+    column = roles.pop("audio")
+    kind = file.schema.field(column).type
+    fields = _fields(kind)
+    # The audio itself is read only where it takes that to learn which rows have none.
+    full = _is_bytes(kind) or "array" in fields or ("bytes" in fields and file.is_full(f"{column}.bytes"))
+    wanted = [column] if not full else [f"{column}.path"] if "path" in fields else []
+    row, location = 0, str(path)
+    for batch in file.batches([*dict.fromkeys(roles.values()), *wanted], 1024 if full else 64):
+        values = {role: _values(batch.column(name), role, path) for role, name in roles.items()}
+        cells = batch.column(column) if wanted else None
+        names, inside = [None] * len(batch), [full] * len(batch)
+        if cells is not None:
+            names = cells.field("path").to_pylist() if "path" in fields else names if fields else cells.to_pylist()
+            inside = cells.field("bytes").is_valid().to_pylist() if "bytes" in fields and not full else inside
+        for index, name in enumerate(names):
+            audio, problem = AudioRef(location, row, column), None
+            name = name if isinstance(name, str) else columns.as_text(name)
+            found = (audio, problem) if inside[index] else folder.locate(name, path.parent)
+            row += 1
+            cell = {role: items[index] for role, items in values.items()}
+            yield columns.make_clip(cell, name or f"{path.name}:{row}", f"{location}, row {row}", *found, config)
+
+
+def _values(array: Any, role: str, path: Path) -> list[Any]:
+    if role not in ("tokens", "embedding") or pa.types.is_null(array.type):
+        return list(array.to_pylist())
+    if not hasattr(array, "value_lengths") or not pa.types.is_primitive(array.type.value_type):
+        raise UserError(f"{path}: the stored {role} must be lists of numbers, not {array.type}")
+    # Views of one array: Python lists of numbers would take most of the time.
+    flat, start, found = array.flatten().to_numpy(zero_copy_only=False), 0, []
+    for length in array.value_lengths().to_pylist():
+        found.append(None if length is None else flat[start : start + length])
+        start += length or 0
+    return found

@@ -1,0 +1,135 @@
+"""Kaldi folders: wav.scp and text, with segments, speakers, instructions and stored features if present."""
+
+import re
+from collections.abc import Container, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunebook.audio.clip import AudioRef, Clip
+from tunebook.audio.corpora.columns import as_text, seconds
+from tunebook.audio.corpora.corpus import Corpus
+from tunebook.audio.corpora.locate import AudioFolder, is_audio_name
+from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.data.tables import MAX_TABLE_BYTES
+from tunebook.encoding import read_text
+from tunebook.errors import UserError
+
+_LISTS = ("wav.scp", "text", "segments", "utt2spk", "instruct")
+_FEATURES = ("utt2speech_token.pt", "utt2embedding.pt")
+FILES = (*_LISTS, *_FEATURES, "spk2utt")
+
+Entries = dict[str, list[tuple[int, str]]]
+"""For each id, the lines that have it: their numbers and values."""
+
+
+def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
+    # Notepad adds .txt to a name that has no suffix.
+    files = {
+        name: file for name in (*_LISTS, *_FEATURES) for file in (path / f"{name}.txt", path / name) if file.is_file()
+    }
+    if "text" not in files:
+        raise UserError(f"{path} has a wav.scp, but no file named text with the transcripts")
+    lists = {name: _entries(file, config.encoding) for name, file in files.items() if name in _LISTS}
+    for name, lines in lists["wav.scp"].items():
+        for number, value in lines:
+            if value.endswith("|") or value.startswith("|") or value == "-":
+                raise UserError(
+                    f"{files['wav.scp']}, line {number}: {name} is a command, and commands in data files are never "
+                    "run, as they could do anything. List the audio file itself: any usual format and rate is read."
+                )
+            if re.search(r"\.ark:\d+$", value):
+                raise UserError(f"{files['wav.scp']}, line {number}: Kaldi archives are not read. List audio files.")
+    return Corpus("Kaldi", _clips(path, files, lists, folder), list(files.values()))
+
+
+def _entries(path: Path, encoding: str | None) -> Entries:
+    entries: Entries = {}
+    for number, line in enumerate(read_text(path, MAX_TABLE_BYTES, encoding).split("\n"), 1):
+        if (parts := line.split(None, 1)) and not line.startswith("#"):
+            entries.setdefault(parts[0], []).append((number, parts[1].strip() if len(parts) > 1 else ""))
+    return entries
+
+
+def _without_title(entries: Entries, others: Container[str]) -> Entries:
+    """Leave out a first line that the other file knows nothing of, if it is plainly words and not an id."""
+    name = next(iter(entries), "")
+    ids_have_digits = all(re.search(r"\d", other) for other, _ in zip(list(entries)[1:], range(20), strict=False))
+    if len(entries) > 1 and name not in others and ids_have_digits and not re.search(r"\d", name):
+        if not is_audio_name(entries[name][0][1]):
+            return {other: lines for other, lines in entries.items() if other != name}
+    return entries
+
+
+def _features(path: Path | None, dtype: type) -> dict[str, Any]:
+    if path is None:
+        return {}
+    import torch
+
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+        return {str(name): np.asarray(stored.pop(name), dtype).reshape(-1) for name in list(stored.keys())}
+    except Exception:  # unpickling fails in many ways
+        raise UserError(
+            f"{path} is damaged, or holds more than lists of numbers. Move it away, and the features are made anew."
+        ) from None
+
+
+def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder: AudioFolder) -> Iterator[Clip]:
+    tokens, embeddings = _features(files.get(_FEATURES[0]), np.int64), _features(files.get(_FEATURES[1]), np.float32)
+    source = "segments" if "segments" in lists else "wav.scp"
+    utterances = _without_title(lists[source], lists["text"])
+    texts = _without_title(lists["text"], utterances)
+    recordings = {
+        name: [folder.locate(value.strip('"'), path) for _, value in lines] for name, lines in lists["wav.scp"].items()
+    }
+
+    def value(file: str, name: str) -> str:
+        lines = lists[file].get(name) if file in lists else None
+        return as_text(lines[0][1]) if lines else ""
+
+    used = set()
+    for name, lines in utterances.items():
+        for index, (number, rest) in enumerate(lines):
+            if source == "segments":
+                used.add(rest.partition(" ")[0].partition("\t")[0])
+                audio, problem = _segment(rest, recordings)
+            else:
+                audio, problem = recordings[name][index]
+            if name not in texts:
+                problem = problem or "no_transcript"
+            elif len({text for _, text in texts[name]}) > 1 or len({other for _, other in lines}) > 1:
+                problem = "conflicting_rows"  # there is no telling which text goes with which audio
+            yield Clip(
+                id=name,
+                origin=f"{files[source]}, line {number}",
+                audio=audio,
+                text=value("text", name),
+                speaker=value("utt2spk", name),
+                instruct=value("instruct", name) or None,
+                speech_tokens=tokens.get(name),
+                embedding=embeddings.get(name),
+                problem=problem,
+            )
+    for name, ((number, text), *_) in texts.items():
+        if name not in utterances:
+            yield Clip(
+                id=name, origin=f"{files['text']}, line {number}", audio=None, text=text, problem="missing_audio"
+            )
+    for name, ((audio, _), *_) in recordings.items():
+        if source == "segments" and name not in used and audio:
+            yield Clip(id=name, origin=str(files["wav.scp"]), audio=audio, text="", problem="no_transcript")
+
+
+def _segment(
+    line: str, recordings: dict[str, list[tuple[AudioRef | None, str | None]]]
+) -> tuple[AudioRef | None, str | None]:
+    try:
+        recording, first, last = line.split()[:3]
+        start, end = seconds(first), None if re.fullmatch(r"-1(\.0*)?", last) else seconds(last)
+    except ValueError:
+        return None, "malformed_row"
+    found = recordings.get(recording, [(None, "missing_audio")])
+    audio, problem = found[0] if len(set(found)) == 1 else (None, "conflicting_rows")
+    return audio and AudioRef(audio.path, start=start, end=end), problem

@@ -1,0 +1,158 @@
+"""Finding the file that a row names, as it was written on whatever machine."""
+
+# Paths are strings here: pathlib would take most of the time that a large corpus needs.
+# ruff: noqa: PTH
+
+import collections
+import functools
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunebook.audio.clip import AudioRef, Clip
+from tunebook.errors import UserError
+
+AUDIO_SUFFIXES = tuple(
+    f".{suffix}"
+    for suffix in "wav wave flac mp3 ogg oga opus m4a m4b aac wma aif aiff aifc au caf amr ape wv w64 sph ac3 mka "
+    "mp4 m4v mov mkv webm avi flv wmv mpg mpeg mts m2ts 3gp".split()
+)
+_MAX_DEPTH = 32
+
+
+def is_audio_name(name: str) -> bool:
+    return name.lower().endswith(AUDIO_SUFFIXES)
+
+
+def is_hidden(name: str) -> bool:
+    """What operating systems and editors leave behind. A clip's own name may start with a dot."""
+    return name.startswith(("._", "~$", ".~")) or name == "__MACOSX" or (name[0] == "." and not is_audio_name(name))
+
+
+def fold(name: str) -> str:
+    """A name as Windows and macOS compare it."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+def listing(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted((entry for entry in entries if not is_hidden(entry.name)), key=lambda entry: entry.name)
+    except OSError as error:
+        raise UserError(f"cannot read the folder {folder}: {error.strerror}") from None
+
+
+def walk(root: str) -> list[str]:
+    """The files under a folder, sorted. Links are followed, each folder once."""
+    found: list[str] = []
+    seen: set[str] = set()
+
+    def visit(folder: str, depth: int) -> None:
+        if (real := os.path.realpath(folder)) in seen or (depth and not os.access(folder, os.R_OK)):
+            return
+        if depth > _MAX_DEPTH:
+            raise UserError(f"{root} has folders nested more than {_MAX_DEPTH} deep")
+        seen.add(real)
+        for entry in listing(folder):
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                visit(entry.path, depth + 1)
+            else:
+                found.append(entry.path)
+
+    visit(root, 0)
+    return found
+
+
+def bases(folder: Path) -> list[str]:
+    """What a relative path in a list may start from: the list's folder, the working directory, or a folder above."""
+    return list(dict.fromkeys(map(str, (folder, *folder.parents[:1], Path.cwd(), *folder.parents[1:4]))))
+
+
+class AudioFolder:
+    """The audio under one folder, and which of it the rows have named."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = str(root)
+        self.named: set[str] = set()
+        self._homes: dict[tuple[Path, str], list[str]] = {}
+
+    @functools.cached_property
+    def files(self) -> list[str]:
+        return walk(self.root)
+
+    @functools.cached_property
+    def audio(self) -> list[str]:
+        return [path for path in self.files if is_audio_name(path)]
+
+    @functools.cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        found = collections.defaultdict(list)
+        for path in self.audio:
+            found[fold(path[path.rfind("/") + 1 : path.rfind(".")])].append(path)
+        return found
+
+    def relative(self, path: str) -> str:
+        return path.removeprefix(self.root).lstrip("/")
+
+    def locate(self, written: str, folder: Path) -> tuple[AudioRef | None, str | None]:
+        """The audio that a file in `folder` means by `written`, and the problem if there is none."""
+        found = self.matches(written, folder)
+        self.named.update(found)
+        if len(found) == 1:
+            return AudioRef(found[0]), None
+        return None, "ambiguous_audio" if found else "missing_audio"
+
+    def matches(self, written: str, folder: Path) -> list[str]:
+        path = written.replace("\\", "/")
+        if not path or "\0" in path or len(path) > 4096:
+            return []
+        parent, slash, name = path.rpartition("/")
+        homes = self._folders(folder, parent + slash)
+        for home in homes if slash else homes[:1]:
+            if os.path.isfile(exact := f"{home}/{name}"):
+                return [exact]
+        if path != written and os.path.isfile(exact := os.path.join(folder, written)):
+            return [exact]
+        if found := self._search(path, folder, homes):
+            return found
+        return [exact for home in homes[1:] if os.path.isfile(exact := f"{home}/{name}")][:1]
+
+    def _folders(self, folder: Path, parent: str) -> list[str]:
+        """The existing folders that the folder part of a written path may mean."""
+        if (folder, parent) not in self._homes:
+            joined = (os.path.normpath(os.path.join(base, os.path.expanduser(parent))) for base in bases(folder))
+            homes = [home for home in dict.fromkeys(joined) if os.path.isdir(home)]
+            # If the table's own folder has it, a clip missing there is missing, whatever other folders hold.
+            own = parent and homes and homes[0] == os.path.normpath(os.path.join(folder, parent))
+            self._homes[folder, parent] = homes[:1] if own else homes
+        return self._homes[folder, parent]
+
+    def _search(self, path: str, folder: Path, homes: list[str]) -> list[str]:
+        """Files whose path ends as `path` does, or the reverse, in any letter case and with or without a suffix.
+
+        A shared name alone is not enough: `bob/1.wav` is no stand-in for a missing `ann/1.wav`.
+        """
+        wanted = "/" + fold(re.sub(r"^(\.{0,2}/)+", "", os.path.normpath(path)))
+        has_suffix = is_audio_name(wanted)
+        name = wanted[wanted.rfind("/") + 1 :]
+        ranked: dict[tuple[bool, int, bool], list[str]] = collections.defaultdict(list)
+        for candidate in self._by_stem.get(name[: name.rfind(".")] if has_suffix else name, ()):
+            own = "/" + fold(self.relative(candidate))
+            own = own if has_suffix else own[: own.rfind(".")]
+            moved = wanted.endswith(own) and not homes
+            if moved or own.endswith(wanted):
+                ranked[candidate.startswith(f"{folder}/"), min(len(own), len(wanted)), own == wanted].append(candidate)
+        return ranked[max(ranked)] if ranked else []
+
+    def unnamed(self, everywhere: bool) -> Iterator[Clip]:
+        """The audio that no row has named: under the whole folder, or only beside the named files."""
+        if everywhere:
+            paths = self.audio
+        else:
+            folders = sorted({path[: path.rfind("/")] for path in self.named if path.startswith(self.root + "/")})
+            paths = [entry.path for folder in folders for entry in listing(folder) if is_audio_name(entry.name)]
+        for path in paths:
+            if path not in self.named:
+                yield Clip(id=self.relative(path), origin=path, audio=AudioRef(path), text="", problem="no_transcript")

@@ -1,0 +1,141 @@
+"""A table that names audio files: metadata.csv and its kin, LJSpeech, GPT-SoVITS lists and Common Voice."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunebook.audio.clip import Clip
+from tunebook.audio.corpora import columns
+from tunebook.audio.corpora.corpus import Corpus
+from tunebook.audio.corpora.locate import AudioFolder, is_audio_name
+from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.data.tables import MAX_TABLE_BYTES, Table, column_key, parse_table, unprotect
+from tunebook.encoding import read_text
+from tunebook.errors import UserError
+
+_LANGUAGE = re.compile(r"(?i)(all_)?[a-z]{2,3}([-_][a-z]{2,4})?|auto")
+
+
+def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
+    table = _parse(read_text(path, MAX_TABLE_BYTES, config.encoding), path, config, folder)
+    if table is None:
+        raise UserError(
+            f"{path} names no audio. It needs a header such as file_name,text and a row for each clip; "
+            "--data.audio-column and --data.text-column take other names."
+        )
+    sample = [cells for _, cells in itertools.islice(table.rows(), 200) if cells]
+    sample = [[_cell(cell) for cell in cells] + [""] * (table.width - len(cells)) for cells in sample]
+    names = table.columns or [str(number + 1) for number in range(table.width)]
+    roles = columns.assign(names, config, path)
+    if "audio" not in roles and (index := _audio_column(sample, table, folder, roles)) is not None:
+        roles = {role: other for role, other in roles.items() if other != index} | {"audio": index}
+    columns.require("audio", roles, names, path)
+    layout = "Common Voice" if {"clientid", "sentence"} <= set(map(column_key, names)) else "metadata table"
+    if table.columns is None:
+        layout, roles = _by_position(sample, table.width, roles)
+    columns.require("text", roles, names, path)
+    return Corpus(layout, _clips(table, roles, config, folder), [path])
+
+
+def names_audio(text: str, path: Path, config: CorpusConfig, folder: AudioFolder) -> bool:
+    """Whether the start of a file looks like such a table."""
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        strings = re.findall(r'"([^"\n]{1,300})"', text)[:200]
+        return _is_header(strings, config) or any(is_audio_name(s) or folder.matches(s, path.parent) for s in strings)
+    try:
+        return _parse(text, path, config, folder) is not None
+    except UserError:  # JSON under another suffix, of which this is only the start
+        return True
+
+
+def _parse(text: str, path: Path, config: CorpusConfig, folder: AudioFolder) -> Table | None:
+    def is_data(cells: Sequence[str]) -> bool:
+        first = cells[0].strip()
+        if any(is_audio_name(cell.strip()) for cell in cells) and not first.startswith("#"):
+            return True
+        return bool(folder.matches(first, path.parent))
+
+    return parse_table(text, path, lambda cells: _is_header(cells, config), is_data)
+
+
+def _is_header(cells: Sequence[str], config: CorpusConfig) -> bool:
+    keys = set(map(column_key, cells))
+    named = {role: {column_key(name)} for role, name in columns.chosen(config).items() if not name.isdecimal()}
+    audio = {*columns.NAMES["audio"], *columns.NAMES["id"], *named.get("audio", ())}
+    return bool(keys & audio and keys & {*columns.NAMES["text"], *named.get("text", ())})
+
+
+def _audio_column(sample: list[list[str]], table: Table, folder: AudioFolder, roles: dict[str, int]) -> int | None:
+    """The one column, of whatever name, whose cells are audio files."""
+    found = [index for index in range(table.width) if any(is_audio_name(row[index]) for row in sample)]
+    found = found or [
+        index for index in range(table.width) if any(folder.matches(row[index], table.path.parent) for row in sample)
+    ]
+    found = [index for index in found if index not in (roles.get("text"), roles.get("speaker"))]
+    if len(found) > 1 and (table.columns is None or roles.get("id") in found):
+        return found[0] if table.columns is None else roles["id"]
+    return found[0] if len(found) == 1 else roles.get("id") if not found else None
+
+
+def _by_position(sample: list[list[str]], width: int, roles: dict[str, int]) -> tuple[str, dict[str, int]]:
+    """The conventions of tables with no header."""
+    rest = [i for i in range(width) if i not in roles.values() and any(row[i] for row in sample)]
+    if "text" in roles or not rest:
+        return "metadata table", roles
+    if len(rest) == 1:
+        return "metadata table", {**roles, "text": rest[0]}
+    if len(rest) == 3 and all(_LANGUAGE.fullmatch(row[rest[1]]) for row in sample if row[rest[2]] and row[rest[1]]):
+        return "GPT-SoVITS list", {"speaker": rest[0], **roles, "text": rest[2]}
+    if len(rest) == 2:
+        first, second = (_is_prose([row[index] for row in sample if row[index]]) for index in rest)
+        if (first and second) or 2 * sum(row[rest[0]] == row[rest[1]] for row in sample) >= len(sample):
+            return "LJSpeech", {**roles, "text": rest[1], "fallback": rest[0]}
+        if first != second:
+            text, speaker = rest if first else rest[::-1]
+            return "metadata table", {"speaker": speaker, **roles, "text": text}
+    return "metadata table", roles
+
+
+def _is_prose(cells: list[str]) -> bool:
+    """Transcripts differ from row to row, and have spaces, punctuation or the like; speakers' names repeat."""
+    wordy = sum(not re.fullmatch(r"[A-Za-z0-9_\-]+|\w{1,4}", cell) for cell in cells)
+    return 2 * len(set(cells)) > len(cells) and 2 * wordy >= len(cells)
+
+
+def _cell(cell: Any) -> str:
+    if isinstance(cell, dict):
+        cell = cell.get("path")
+    return cell.strip() if isinstance(cell, str) else columns.as_text(cell)
+
+
+def _clips(table: Table, roles: dict[str, int], config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
+    roles = {role: index for role, index in roles.items() if role not in ("tokens", "embedding")}
+    width, base, prefix = table.width, table.path.parent, f"{table.path}, {table.unit} "
+    text_is_last = roles["text"] == width - 1 and "fallback" not in roles
+    header = table.columns and [name.strip() for name in table.columns]
+    for number, cells in table.rows():
+        origin, fault = f"{prefix}{number}", None
+        if cells is None:
+            yield Clip(id=f"{table.path.name}:{number}", origin=origin, audio=None, text="", problem="malformed_row")
+            continue
+        if len(cells) < width:
+            cells = cells + [""] * (width - len(cells))
+        elif len(cells) > width and any(map(str.strip, cells[width:])):
+            if text_is_last and table.separator:  # typed by hand, with no quotes around the commas
+                cells = [*cells[: width - 1], table.separator.join(cells[width - 1 :])]
+            else:
+                fault = "malformed_row"
+        row = {role: cells[index] for role, index in roles.items()}
+        written = _cell(row["audio"])
+        if table.separator:
+            if header and written == header[roles["audio"]]:  # the header again, where two files were joined
+                continue
+            row["text"] = unprotect(row["text"].strip() or row.get("fallback", ""))
+            if "speaker" in row:
+                row["speaker"] = unprotect(row["speaker"].strip())
+        audio, problem = folder.locate(written, base)
+        if problem and table.separator and written.startswith(("#", "//")):  # a comment
+            continue
+        yield columns.make_clip(row, written or f"{table.path.name}:{number}", origin, audio, fault or problem, config)

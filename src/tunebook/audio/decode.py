@@ -1,0 +1,157 @@
+"""Following an `AudioRef` to its samples."""
+
+import contextlib
+import io
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import soundfile
+
+from tunebook.audio.clip import AudioRef
+from tunebook.audio.formats import AudioError, Decoder, Samples, open_decoder
+from tunebook.errors import first_line
+
+__all__ = ["Audio", "AudioError", "load", "probe", "read_bytes", "stream"]
+
+T = TypeVar("T")
+_END_TOLERANCE = 0.5  # seconds by which a segment may overshoot its recording, as in Kaldi
+_recent = threading.local()
+
+
+@dataclass(frozen=True, slots=True)
+class Audio:
+    samples: Samples
+    """float32, [channels, frames]."""
+    rate: int
+
+
+def load(ref: AudioRef) -> Audio:
+    with _opened(ref) as decoder:
+        if _is_segment(ref):
+            samples = decoder.read(*_span(ref, decoder))
+        else:
+            blocks = list(decoder.blocks())
+            samples = blocks[0] if len(blocks) == 1 else np.concatenate(blocks or [np.empty((1, 0))], axis=1)
+        if not samples.size:
+            raise AudioError("empty_audio", "it holds no samples")
+        return Audio(_checked(samples), decoder.rate)
+
+
+def stream(ref: AudioRef) -> Iterator[Audio]:
+    """A whole recording in consecutive pieces, for those too long to hold in memory."""
+    with _opened(ref) as decoder:
+        for block in decoder.blocks():
+            yield Audio(_checked(block), decoder.rate)
+
+
+def probe(ref: AudioRef) -> tuple[float, int]:
+    """The length in seconds and the sample rate, from the header where there is one. `load` may yet find damage."""
+    with _opened(ref) as decoder:
+        start, stop = _span(ref, decoder)
+        if stop <= start:
+            raise AudioError("empty_audio", "it holds no samples")
+        return (stop - start) / decoder.rate, decoder.rate
+
+
+def read_bytes(ref: AudioRef) -> bytes:
+    """The encoded file or cell. A segment becomes a WAV file that decodes to the same samples."""
+    if _is_segment(ref):
+        return _as_wav(load(ref))
+    with _explained(ref):
+        source = _source(ref)
+        return source if isinstance(source, bytes) else Path(source).read_bytes()
+
+
+def _is_segment(ref: AudioRef) -> bool:
+    return ref.start is not None or ref.end is not None
+
+
+def _span(ref: AudioRef, decoder: Decoder) -> tuple[int, int]:
+    start = round((ref.start or 0) * decoder.rate)
+    stop = decoder.frames if ref.end is None else round(ref.end * decoder.rate)
+    if stop > decoder.frames + _END_TOLERANCE * decoder.rate:
+        raise AudioError("corrupt_audio", f"it ends at {decoder.frames / decoder.rate:.2f} s, before {ref.end} s")
+    stop = min(stop, decoder.frames)
+    if not 0 <= start < stop:
+        raise AudioError("empty_audio", "it holds no samples")
+    return start, stop
+
+
+def _checked(samples: Samples) -> Samples:
+    if not np.isfinite(samples).all():
+        raise AudioError("corrupt_audio", "some samples are not numbers")
+    return np.ascontiguousarray(samples)
+
+
+def _as_wav(audio: Audio) -> bytes:
+    scaled = audio.samples.T * 32768
+    whole = scaled.clip(-32768, 32767).astype(np.int16)
+    samples, subtype = (whole, "PCM_16") if np.array_equal(whole, scaled) else (audio.samples.T, "FLOAT")
+    buffer = io.BytesIO()
+    soundfile.write(buffer, samples, audio.rate, subtype, format="WAV")
+    return buffer.getvalue()
+
+
+@contextlib.contextmanager
+def _explained(ref: AudioRef) -> Iterator[None]:
+    """Turn every way that a file can be bad into an AudioError that names it."""
+    name = ref.path if ref.row is None else f"{ref.path}, row {ref.row + 1}"
+    try:
+        yield
+    except AudioError as error:
+        raise AudioError(error.reason, f"{name}: {error}") from None
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        raise AudioError("missing_audio", f"{name}: {error.strerror}") from None
+    except (OSError, ValueError, soundfile.SoundFileError) as error:
+        raise AudioError("corrupt_audio", f"{name}: {first_line(error)}") from None
+
+
+@contextlib.contextmanager
+def _opened(ref: AudioRef) -> Iterator[Decoder]:
+    with _explained(ref):
+        if _is_segment(ref):
+            yield _kept_open("recording", ref, ref.row, lambda: open_decoder(_source(ref)))
+        else:
+            with contextlib.closing(open_decoder(_source(ref))) as decoder:
+                yield decoder
+
+
+def _source(ref: AudioRef) -> str | bytes:
+    """The path of an audio file, or the bytes of an embedded one."""
+    status = Path(ref.path).stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise AudioError("missing_audio", "it is not a file")
+    if not status.st_size:
+        raise AudioError("empty_audio", "the file is empty")
+    if ref.row is None:
+        return ref.path
+    from tunebook.data.columnar import CellReader
+
+    cell = _kept_open("cells", ref, None, lambda: CellReader(Path(ref.path), ref.column or "")).get(ref.row)
+    if isinstance(cell, dict) and cell.get("array") is not None:
+        samples = np.atleast_2d(np.asarray(cell["array"], np.float32))
+        return _as_wav(Audio(samples, int(cell.get("sampling_rate") or 0)))
+    data = cell.get("bytes") if isinstance(cell, dict) else cell
+    if not isinstance(data, bytes):
+        raise AudioError("missing_audio", "the cell holds no audio")
+    if not data:
+        raise AudioError("empty_audio", "the cell is empty")
+    return data
+
+
+def _kept_open(slot: str, ref: AudioRef, part: int | None, open_: Callable[[], T]) -> T:
+    """Each thread keeps its last container open, as the next clip is usually in it too."""
+    status = Path(ref.path).stat()
+    # After a fork, parent and child would share one file position.
+    key = (os.getpid(), ref.path, ref.column, part, status.st_ino, status.st_size, status.st_mtime_ns)
+    kept: tuple[Any, T] | None = getattr(_recent, slot, None)
+    if kept is None or kept[0] != key:
+        kept = (key, open_())
+        setattr(_recent, slot, kept)
+    return kept[1]

@@ -1,0 +1,88 @@
+"""Splitting lines into cells, where quotes may be CSV's or may be part of the text."""
+
+import collections
+import csv
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+SEPARATORS = "\t|;,"
+_MAX_CELL_LINES = 100
+
+
+def likely_separators(lines: list[str], index: int) -> list[str]:
+    """Those in a line, the one that its neighbours use most steadily first. A space is the last resort."""
+    sample = [line for line in lines[index : index + 20] if line.strip()]
+
+    def unsteadiness(separator: str) -> int:
+        return sum(separator not in line for line in sample)
+
+    return [*sorted((mark for mark in SEPARATORS if mark in lines[index]), key=unsteadiness), " "]
+
+
+def split(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.split(None, 1)
+    return ('"' in line and _as_csv(line, separator)) or line.split(separator)
+
+
+def usual_width(lines: Sequence[str], separator: str) -> int:
+    """The number of cells in a table with no header. Unquoted commas in the text only ever add to it."""
+    rows = [cells for line in lines if len(cells := split(line, separator)) > 1 and any(map(str.strip, cells))]
+    counts = collections.Counter(map(len, rows))
+    return (min(counts) if separator in ",;" else counts.most_common(1)[0][0]) if counts else 2
+
+
+def rows(
+    lines: list[str], first: int, separator: str, width: int, is_data: Callable[[Sequence[str]], bool]
+) -> Iterator[tuple[int, list[str] | None]]:
+    """Line numbers and cells. A stray quote stays in its own row, and never swallows the rows after it."""
+    # Programs that write tabs or pipes mostly do not quote. One quote that CSV would not write shows that.
+    literal = separator in "\t|" and any(_has_bare_quote(line, separator) for line in lines[first:] if '"' in line)
+    index = first
+    while index < len(lines):
+        line = lines[index]
+        number = index = index + 1
+        if separator == " ":
+            cells = line.split(None, 1)
+        elif '"' not in line or (literal and '""' not in line):
+            cells = line.split(separator)
+        elif quoted := _as_csv(line, separator):
+            cells = quoted
+        else:
+            cells = line.split(separator)
+            for end in range(index, min(index + _MAX_CELL_LINES, len(lines))):
+                following = lines[end].split(separator)
+                if len(following) >= width and (separator in "\t|" or is_data(following)):
+                    break
+                if '"' in lines[end] and (quoted := _as_csv("\n".join(lines[number - 1 : end + 1]), separator)):
+                    cells, index = quoted, end + 1
+                    break
+        if any(map(str.strip, cells)):
+            yield number, cells
+
+
+def _as_csv(record: str, separator: str) -> list[str] | None:
+    """The cells of one whole CSV record; None if it is not that."""
+    # People pad cells to line them up; a space before an opening quote would make it part of the text.
+    padded = f'{separator} "' in record or record.startswith(" ")
+    for attempt in (record, re.sub(rf'" +(?={re.escape(separator)}|$)', '"', record)) if '" ' in record else (record,):
+        try:
+            # In a row with no quoted cell at all, `, "so"` is a quotation inside the text.
+            skip = padded and attempt.rstrip().endswith('"') | (f'"{separator}' in attempt)
+            return next(csv.reader([attempt], delimiter=separator, strict=True, skipinitialspace=skip))
+        except csv.Error:
+            continue
+    return None
+
+
+def _has_bare_quote(line: str, separator: str) -> bool:
+    return _bare_quote(separator).match(line) is not None
+
+
+@functools.cache
+def _bare_quote(separator: str) -> re.Pattern[str]:
+    """Matches a line in which a quote stands inside a cell: after sound cells, text on both sides of one."""
+    mark = re.escape(separator)
+    quoted = r' *"(?:[^"]|"")*+" *'
+    return re.compile(rf'(?:(?:{quoted}|[^"{mark}]*){mark})++(?:{quoted}[^ {mark}]| *[^" {mark}][^"{mark}]*")')
