@@ -1,10 +1,89 @@
 """The `--data.*` settings, which training and `prepare` share."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, fields
+from typing import Literal
 
-from tunebook.config.sections import DataConfig
+from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.config.sections import DataConfig, flag
+
+READING_FIELDS = (
+    *(field.name for field in fields(CorpusConfig) if not hasattr(DataConfig, field.name)),
+    "reuse_tokens",
+    "check_transcripts",
+)
+"""Fixed once a set is prepared."""
+PROMPT_FIELDS = ("instruct", "speaker_template")
+SELECTION_FIELDS = (
+    "min_seconds",
+    "max_seconds",
+    "min_text_tokens",
+    "max_text_tokens",
+    "min_tokens_per_second",
+    "max_tokens_per_second",
+    "min_sample_rate",
+    "max_clipping",
+    "max_silence",
+    "max_word_error_rate",
+    "drop_unknown_tags",
+    "trim_to_mel",
+)
+"""Applied each time that a set is opened, so changing them extracts nothing again."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeechDataConfig(DataConfig):
+class SpeechDataConfig(CorpusConfig):
     """The recordings to train on, and which of them to leave out."""
+
+    min_seconds: float = 1
+    """Drop shorter clips."""
+    max_seconds: float = 30
+    """Drop longer clips. Past 30 s, a clip is of use only if the corpus holds its speech tokens."""
+    min_text_tokens: int = 1
+    """Drop clips with a shorter transcript."""
+    max_text_tokens: int = 200
+    """Drop clips with a longer transcript."""
+    min_tokens_per_second: float = 0.05
+    """Drop clips with fewer text tokens per second of audio."""
+    max_tokens_per_second: float = 100
+    """Drop clips with more text tokens per second of audio."""
+    min_sample_rate: int = 16000
+    """Drop clips recorded at a lower rate, in Hz."""
+    max_clipping: float = 1
+    """Drop clips with a larger share of their samples at full scale."""
+    max_silence: float = 1
+    """Drop clips with a larger share of silence."""
+    drop_unknown_tags: bool = False
+    """Drop clips whose transcript has a [tag] or <tag> that the model does not know."""
+    check_transcripts: bool = False
+    """Transcribe each clip with Whisper, and report the transcripts that disagree with it."""
+    max_word_error_rate: float | None = None
+    """Drop clips that disagree more with Whisper; 0.5 is every second word."""
+    trim_to_mel: bool = False
+    """Keep no more speech tokens than half the clip's 24 kHz mel frames, as MindSpeed-MM does."""
+    instruct: str | None = None
+    """The instruction for clips that have none. By default, the published model's: You are a helpful assistant."""
+    speaker_template: str | None = None
+    """Words that name the speaker after the instruction, such as "Speak as {speaker}."."""
+    reuse_tokens: bool = True
+    """Use the speech tokens and speaker vectors that a corpus holds. Turn it off if another model made them."""
+    cache_dir: str | None = None
+    """Where extracted tokens are kept. By default TUNEBOOK_CACHE, or else ~/.cache/tunebook."""
+    processes: int | None = None
+    """Processes per rank that extract tokens. By default one per core, up to 8; one on an accelerator."""
+    extract_on: Literal["auto", "npu", "cuda", "cpu"] = "auto"
+    """The device for extraction. auto takes this rank's accelerator if onnxruntime supports it."""
+
+    def problems(self) -> list[str]:
+        found = super().problems()
+        for name in ("seconds", "text_tokens", "tokens_per_second"):
+            low, high = f"min_{name}", f"max_{name}"
+            found += self.out_of_range("data", low, high, low=0)
+            if getattr(self, low) > getattr(self, high):
+                found.append(f"{flag('data', low)} is above {flag('data', high)}")
+        found += self.out_of_range("data", "min_sample_rate", "max_word_error_rate", low=0)
+        found += self.out_of_range("data", "max_clipping", "max_silence", low=0, high=1)
+        found += self.out_of_range("data", "processes", low=1, high=256)
+        if self.speaker_template is not None and set(re.findall(r"{.*?}", self.speaker_template)) != {"{speaker}"}:
+            found.append("--data.speaker-template must hold {speaker}, and nothing else in braces")
+        return found

@@ -1,0 +1,75 @@
+"""Resampling and spectral features of one mono signal, on the CPU: some accelerators have no Fourier transform."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from tunebook.audio.torchaudio_compat import import_torchaudio
+
+WHISPER_RATE = 16_000
+MEL_RATE = 24_000
+MEL_HOP = 480
+_MEL_WINDOW = 1920
+_LARGEST_KERNEL = 2_000_000
+
+
+def resample(wave: torch.Tensor, rate: int, new_rate: int) -> torch.Tensor:
+    """torchaudio's windowed sinc. Speech tokenizers were trained behind it, and another filter changes their tokens."""
+    if rate == new_rate:
+        return wave
+    if rate * new_rate // math.gcd(rate, new_rate) ** 2 > _LARGEST_KERNEL:
+        return _resample_without_table(wave, rate, new_rate)
+    return _resampler(rate, new_rate)(wave)
+
+
+def whisper_log_mel(wave: torch.Tensor, bins: int = 128) -> torch.Tensor:
+    """[bins, samples // 160] of a 16 kHz signal, which is not padded to 30 s."""
+    power = _power(wave, size=400, hop=160, padding=200)[:, :-1]
+    level = (_slaney(bins, WHISPER_RATE, 400) @ power).clamp_(min=1e-10).log10_()
+    return level.clamp_(min=level.max() - 8).add_(4).div_(4)
+
+
+def kaldi_fbank(wave: torch.Tensor) -> torch.Tensor:
+    """[frames, 80] of a 16 kHz signal of at least 400 samples, with no dither."""
+    kaldi = import_torchaudio().compliance.kaldi
+    return kaldi.fbank(wave[None], num_mel_bins=80, dither=0, sample_frequency=WHISPER_RATE)
+
+
+def log_mel_24k(wave: torch.Tensor) -> torch.Tensor:
+    """[samples // 480, 80] of a 24 kHz signal, as vocoders of the HiFi-GAN family take it."""
+    magnitude = (_power(wave, _MEL_WINDOW, MEL_HOP, padding=(_MEL_WINDOW - MEL_HOP) // 2) + 1e-9).sqrt()
+    return (_slaney(80, MEL_RATE, _MEL_WINDOW) @ magnitude).clamp(min=1e-5).log().T
+
+
+def _power(wave: torch.Tensor, size: int, hop: int, padding: int) -> torch.Tensor:
+    padded = torch.nn.functional.pad(wave[None], (padding, padding), mode="reflect")[0]
+    spectrum = torch.stft(padded, size, hop, window=torch.hann_window(size), center=False, return_complex=True)
+    return spectrum.real.square() + spectrum.imag.square()
+
+
+@functools.cache
+def _slaney(bins: int, rate: int, size: int) -> torch.Tensor:
+    make = import_torchaudio().functional.melscale_fbanks
+    return make(size // 2 + 1, 0, rate / 2, bins, rate, norm="slaney", mel_scale="slaney").T.contiguous()
+
+
+@functools.lru_cache(maxsize=16)
+def _resampler(rate: int, new_rate: int) -> Any:
+    return import_torchaudio().transforms.Resample(rate, new_rate)
+
+
+def _resample_without_table(wave: torch.Tensor, rate: int, new_rate: int) -> torch.Tensor:
+    """The same filter for rates with no large common divisor, such as 44,101 Hz, where its table takes gigabytes."""
+    scale = 0.99 * min(rate, new_rate) / rate
+    reach = math.ceil(6 / scale)
+    padded = torch.nn.functional.pad(wave, (reach, reach + 1))
+    taps = torch.arange(-reach, reach + 1)
+    parts = []
+    for outputs in torch.arange(-(-len(wave) * new_rate // rate)).split(8192):
+        whole, fraction = outputs * rate // new_rate, outputs * rate % new_rate / new_rate
+        distance = ((taps - fraction[:, None]) * scale).clamp_(-6, 6)
+        weights = distance.sinc() * (distance * (math.pi / 12)).cos().square() * scale
+        parts.append((padded[whole[:, None] + taps + reach] * weights).sum(1))
+    return torch.cat(parts)

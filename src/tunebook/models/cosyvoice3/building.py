@@ -1,0 +1,92 @@
+"""From a corpus in any layout to a prepared set in the cache. Every rank runs this, and they share the work."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import xxhash
+
+from tunebook import files
+from tunebook.audio.corpora import read_corpus
+from tunebook.data.shards import key_of, locked
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3 import extraction, prepared
+from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.scan import scan
+from tunebook.models.cosyvoice3.selection import drop_reasons, require_usable
+from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
+from tunebook.models.cosyvoice3.transcripts import text_columns
+
+_KEEP_UNUSED_SECONDS = 30 * 24 * 3600
+
+
+def cached_set(
+    path: str, config: SpeechDataConfig, folder: ModelFolder, digests: dict[str, str], workdir: Path | None = None
+) -> prepared.PreparedSet:
+    """The set for this corpus as it is now. `workdir` takes the clips and transcripts of raw recordings."""
+    cache = Path(config.cache_dir).expanduser().absolute() if config.cache_dir else files.cache_root().absolute()
+    place = key_of(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (as the readers see it)
+    if workdir is None and config.cache_dir:
+        workdir = cache / "recordings" / place
+    cache /= "cosyvoice3"
+    versions = cache / "sets" / place
+    with locked(versions / "reading.lock"):
+        corpus = read_corpus(path, config, workdir)
+    clips, content = scan(corpus.clips, folder.speech_token_size, config.reuse_tokens)
+
+    manifest = {
+        "layout": corpus.layout,
+        "model": digests,
+        "reading": {name: getattr(config, name) for name in READING_FIELDS},
+        "prompts": {name: getattr(config, name) for name in PROMPT_FIELDS},
+        "settings": {},
+    }
+    root = versions / key_of(prepared.FORMAT, extraction.VERSION, content, manifest)
+    with contextlib.suppress(UserError, OSError):  # one that is absent or damaged is made anew
+        os.utime(root)
+        return prepared.open_set(root, folder, digests)
+
+    tokenizer = load_tokenizer(folder)
+    clips = extraction.inspect_audio(clips, config, cache)
+    clips = prepared.with_columns(clips, text_columns(clips, config, tokenizer))
+    require_usable(path, clips, drop_reasons(_completed(clips), config), config)  # before the costly part
+    clips = extraction.extract(clips, config, folder, digests, cache)
+
+    with locked(versions / "writing.lock"):
+        with contextlib.suppress(UserError):  # another rank may have been quicker
+            return prepared.open_set(root, folder, digests)
+        _remove_unused(versions)
+        with files.atomic(root) as temporary:
+            manifest |= {"text_token_size": len(tokenizer)}
+            prepared.write_set(temporary, _completed(_with_hashes(clips)), clips["speaker_vector"], manifest)
+    return prepared.open_set(root, folder, digests)
+
+
+def _completed(clips: pa.Table) -> pa.Table:
+    absent = [field for field in prepared.SCHEMA if field.name not in clips.column_names]
+    return prepared.with_columns(clips, {field.name: pa.nulls(len(clips), field.type) for field in absent})
+
+
+def _with_hashes(clips: pa.Table) -> pa.Table:
+    text, text_offsets = prepared.ragged(clips["text_tokens"])
+    speech, speech_offsets = prepared.ragged(clips["speech_tokens"])
+    token_hashes, sound_hashes = [], clips["sound_hash"].to_pylist()
+    for row, reused in enumerate(clips["reused"].to_pylist()):
+        spoken = speech[speech_offsets[row] : speech_offsets[row + 1]]
+        written = xxhash.xxh3_64_intdigest(text[text_offsets[row] : text_offsets[row + 1]])
+        token_hashes.append(xxhash.xxh3_64_intdigest(spoken, seed=written))
+        if reused:  # then the tokens are what is trained on, and the audio may be absent or a placeholder
+            sound_hashes[row] = xxhash.xxh3_64_intdigest(spoken, seed=sound_hashes[row] or 0)
+    hashes = {"token_hash": token_hashes, "sound_hash": sound_hashes}
+    return prepared.with_columns(clips, {name: pa.array(values, pa.uint64()) for name, values in hashes.items()})
+
+
+def _remove_unused(versions: Path) -> None:
+    """Each edit of a corpus leaves a set behind. Recent ones stay, as a run may be reading them."""
+    files.remove_leftovers(versions)
+    for root in versions.iterdir():
+        if root.is_dir() and time.time() - root.stat().st_mtime > _KEEP_UNUSED_SECONDS:
+            files.discard(root)

@@ -1,0 +1,144 @@
+"""What training reads: each `--data.path` as token sequences, with the report on what was left out."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+
+from tunebook.config.sections import flag
+from tunebook.config.values import override
+from tunebook.data.shards import key_of
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3 import prepared
+from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, READING_FIELDS, SELECTION_FIELDS, SpeechDataConfig
+from tunebook.models.cosyvoice3.data_report import OpenSource, build_report, summarize
+from tunebook.models.cosyvoice3.folder import DEMO, ModelFolder
+from tunebook.models.cosyvoice3.selection import require_usable, select, speech_lengths
+from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
+from tunebook.models.cosyvoice3.transcripts import check_prompt_settings, instruct_tokens
+from tunebook.models.cosyvoice3.utterances import Utterance, Utterances
+
+__all__ = ["Source", "SpeechCorpus", "Utterance", "Utterances", "load_corpus", "open_sources"]
+
+_DEFAULTS = SpeechDataConfig()
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """Short, and unique in the corpus."""
+    train: Utterances
+    validation: Utterances
+
+
+@dataclass(frozen=True)
+class SpeechCorpus:
+    sources: list[Source]
+    """In the order of `--data.path`. A set that was prepared from several sources gives them all."""
+    report: dict[str, Any]
+    """The content of data_report.json."""
+    summary: str
+    fingerprint: str
+    """Of the kept tokens, their order and the split, wherever the files lie."""
+
+
+def load_corpus(config: SpeechDataConfig, folder: ModelFolder) -> SpeechCorpus:
+    """Open each source, preparing it first if need be. Every rank calls this; it needs no process group."""
+    opened = open_sources(config, folder)
+    sources = []
+    for source in opened:
+        file, lengths = source.prepared.root / prepared.CLIPS, speech_lengths(source.clips, source.config)
+        splits = source.selection.train, source.selection.validation
+        sources.append(Source(source.name, *(Utterances(file, source.clips, rows, lengths) for rows in splits)))
+    report = build_report(opened)
+    fingerprint = key_of([(source.train.fingerprint(), source.validation.fingerprint()) for source in sources])
+    return SpeechCorpus(sources, report, summarize(report, config), fingerprint)
+
+
+def open_sources(config: SpeechDataConfig, folder: ModelFolder, workdir: Path | None = None) -> list[OpenSource]:
+    """The sources with all their columns. Raw recordings are cut and transcribed under `workdir`, or in the cache."""
+    check_prompt_settings(config)
+    sources = []
+    for name, path, found in _sets(config, folder, workdir):
+        settings, clips = _settings(config, found), found.clips
+        if found.manifest.get("prompts") != {field: getattr(settings, field) for field in PROMPT_FIELDS}:
+            tokens = instruct_tokens(clips, settings, load_tokenizer(folder))
+            clips = prepared.with_columns(clips, {"instruct_tokens": tokens})
+        selection = select(clips, settings)
+        require_usable(path, clips, selection.dropped, settings)
+        sources.append(OpenSource(name, path, found, clips, settings, selection))
+    if config.speaker_template and not any(pc.any(pc.not_equal(s.clips["speaker"], "")).as_py() for s in sources):
+        raise UserError("--data.speaker-template has no effect, as no clip has a speaker; see --data.speaker-column")
+    return sources
+
+
+def _sets(
+    config: SpeechDataConfig, folder: ModelFolder, workdir: Path | None
+) -> Iterator[tuple[str, str, prepared.PreparedSet]]:
+    digests, names = prepared.model_digests(folder), set[str]()
+    roots = [_prepared_root(path) for path in config.path]
+    for path, root in zip(config.path, roots, strict=True):
+        if root is None:
+            from tunebook.models.cosyvoice3.building import cached_set
+
+            name = _unique_name("demo" if path == DEMO else path, names)
+            yield name, path, cached_set(_located(path), config, folder, digests, workdir and workdir / name)
+            continue
+        members = prepared.member_sets(root)
+        if len(members) > 1 and config.weights:
+            paths = " ".join(map(str, members))
+            raise UserError(f"{path} holds {len(members)} sources. To weigh them, give each as --data.path: {paths}")
+        for member in members:
+            found = prepared.open_set(member, folder, digests)
+            if all(roots):
+                _refuse_reading_flags(config, found)
+            yield _unique_name(str(member), names), str(member), found
+
+
+def _located(path: str) -> str:
+    if path != DEMO:
+        return path
+    from tunebook.models.cosyvoice3.demo import demo_clips
+
+    return str(demo_clips())
+
+
+def _prepared_root(path: str) -> Path | None:
+    root = Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
+    if root.name in (prepared.MANIFEST, prepared.CLIPS):
+        root = root.parent
+    return root if path and os.path.isfile(root / prepared.MANIFEST) else None  # noqa: PTH113 (never raises)
+
+
+def _unique_name(path: str, taken: set[str]) -> str:
+    place = Path(os.path.abspath(path))  # noqa: PTH100 (links keep their names)
+    stem = place.stem if os.path.isfile(place) else place.name  # noqa: PTH113 (never raises)
+    stem = place.parent.name if stem.lower() in ("metadata", "data", "train", "wav", "validated") else stem
+    name = stem = re.sub(r"[^\w.-]+", "_", stem).strip("._")[:40] or "data"
+    for number in range(2, len(taken) + 2):
+        if name in taken:
+            name = f"{stem}-{number}"
+    taken.add(name)
+    return name
+
+
+def _settings(config: SpeechDataConfig, found: prepared.PreparedSet) -> SpeechDataConfig:
+    """A flag that is left at its default takes the value that the set was prepared with."""
+    stored = found.manifest["settings"]
+    names = [name for name in (*SELECTION_FIELDS, *PROMPT_FIELDS) if getattr(config, name) == getattr(_DEFAULTS, name)]
+    values = {name: stored[name] for name in names if name in stored}
+    return override(config, values, str(found.root / prepared.MANIFEST))
+
+
+def _refuse_reading_flags(config: SpeechDataConfig, found: prepared.PreparedSet) -> None:
+    stored = found.manifest["reading"]
+    changed = [name for name in READING_FIELDS if getattr(config, name) != getattr(_DEFAULTS, name)]
+    if late := [
+        flag("data", name) for name in changed if json.dumps(getattr(config, name)) != json.dumps(stored.get(name))
+    ]:
+        raise UserError(f"{found.root} is prepared already: give {', '.join(late)} to `tunebook cosyvoice3 prepare`")

@@ -1,0 +1,94 @@
+"""The folder's two ONNX models, which turn 16 kHz audio into speech tokens and a speaker vector."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunebook import console
+from tunebook.audio.features import kaldi_fbank, whisper_log_mel
+from tunebook.device.runtime import best_device
+from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.folder import SPEAKER_ENCODER, SPEECH_TOKENIZER, ModelFolder
+
+Provider = tuple[str, dict[str, Any]]
+
+CPU: Provider = ("CPUExecutionProvider", {})
+_ACCELERATED: dict[str, tuple[str, dict[str, Any], str]] = {
+    # Reduced precision flips tokens. Every clip has a new shape, so a search for the best kernel never pays.
+    "cuda": ("CUDAExecutionProvider", {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}, "onnxruntime-gpu"),
+    "npu": ("CANNExecutionProvider", {"precision_mode": "must_keep_origin_dtype"}, "onnxruntime-cann"),
+}
+
+
+def choose_provider(wanted: str = "auto") -> Provider:
+    """onnxruntime's provider for this rank's device. With `auto`, the CPU stands in for one that is not installed."""
+    import onnxruntime
+
+    try:
+        device = best_device(wanted)
+    except UserError as error:
+        raise UserError(str(error).replace("--training.device", "--data.extract-on")) from error
+    if device.type == "cpu":
+        return CPU
+    name, options, package = _ACCELERATED[device.type]
+    if name in onnxruntime.get_available_providers():
+        return name, {"device_id": device.index, **options}
+    remedy = f"this onnxruntime cannot use the {device.type} device; install {package} in its place"
+    if wanted != "auto":
+        raise UserError(f"--data.extract-on is {wanted}, but {remedy}")
+    console.warn(f"speech tokens are extracted on the CPU: {remedy}")
+    return CPU
+
+
+class Frontend:
+    """Each model loads on first use, so a new instance can be handed to another process."""
+
+    def __init__(self, folder: ModelFolder, provider: Provider = CPU, threads: int = 1) -> None:
+        self._token_size = folder.speech_token_size
+        self._tokenizer = _Graph(folder.root / SPEECH_TOKENIZER, provider, threads)
+        self._encoder = _Graph(folder.root / SPEAKER_ENCODER, provider, threads)
+
+    def speech_tokens(self, wave: torch.Tensor) -> np.ndarray:
+        """25 per second, for at most 30 s."""
+        mel = whisper_log_mel(wave).numpy()
+        tokens = self._tokenizer(mel[None], np.array([mel.shape[1]], np.int32))
+        if tokens.dtype.kind not in "iu" or not tokens.size or tokens.min() < 0 or tokens.max() >= self._token_size:
+            raise UserError(f"{self._tokenizer.path} does not give this model's {self._token_size} speech tokens")
+        return tokens.astype(np.int32)
+
+    def speaker_vector(self, wave: torch.Tensor) -> np.ndarray:
+        """As the encoder gives it, not of unit length."""
+        fbank = kaldi_fbank(wave)
+        return self._encoder((fbank - fbank.mean(0))[None].numpy()).astype(np.float32)
+
+
+class _Graph:
+    def __init__(self, path: Path, provider: Provider, threads: int) -> None:
+        self.path, self._provider, self._threads = path, provider, threads
+
+    def __call__(self, *inputs: np.ndarray) -> np.ndarray:
+        """Inputs and outputs go by position: their names differ between releases."""
+        session = self._session
+        try:
+            feed = {slot.name: value for slot, value in zip(session.get_inputs(), inputs, strict=True)}
+            return session.run(None, feed)[0].ravel()
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise UserError(f"{self.path} failed on {self._provider[0]}: {first_line(error)}") from error
+
+    @functools.cached_property
+    def _session(self) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self._threads, 4
+        try:
+            session = onnxruntime.InferenceSession(self.path, options, [self._provider], enable_fallback=False)
+        except Exception as error:
+            cause = "is damaged" if self._provider == CPU else f"is damaged, or {self._provider[0]} cannot run it"
+            raise UserError(f"{self.path} {cause}: {first_line(error)}") from error
+        if self._provider[0] not in session.get_providers():
+            raise UserError(f"{self._provider[0]} did not start: check its libraries, or give --data.extract-on cpu")
+        return session

@@ -1,0 +1,53 @@
+"""`tunebook cosyvoice3 prepare`: extract tokens ahead of training, into a set that `--data.path` opens."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunebook import console
+from tunebook.config.parse import parse_flags
+from tunebook.config.sections import ModelConfig, Settings
+from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
+
+_PUBLISHED = ModelConfig(path="FunAudioLLM/Fun-CosyVoice3-0.5B-2512")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareConfig(Settings):
+    """Turn recordings into a prepared set, and report on them. The same command again redoes only what changed."""
+
+    model: ModelConfig = _PUBLISHED
+    data: SpeechDataConfig = field(default=SpeechDataConfig())
+    output: str = ""
+    """The folder for the set: a new or empty one, or one that this command wrote."""
+    parquet: bool = False
+    """Also write CosyVoice's parquet shards and data.list, with the audio, into OUTPUT/parquet."""
+
+    def problems(self) -> list[str]:
+        found = self.data.without_effect("data", "weights", reason="on a prepared set; give it when training")
+        return found + ([] if self.output else ["--output is needed"])
+
+
+def main(argv: list[str]) -> None:
+    config = parse_flags(PrepareConfig(), argv, prog="tunebook cosyvoice3 prepare")
+
+    from tunebook.models.cosyvoice3.corpus import open_sources
+    from tunebook.models.cosyvoice3.data_report import build_report, summarize
+    from tunebook.models.cosyvoice3.folder import open_folder
+    from tunebook.models.cosyvoice3.prepare_output import PARQUET, RECORDINGS, claimed, publish
+
+    folder, output = open_folder(config.model.path, "prepare"), Path(config.output).expanduser()
+    with claimed(output, config.data.path):
+        sources = open_sources(config.data, folder, output / RECORDINGS)
+    if not console.is_main_process():
+        return
+    report = build_report(sources)
+    console.say(summarize(report, config.data))
+    publish(output, sources, report)
+    if config.parquet:
+        from tunebook.models.cosyvoice3.parquet_writer import write_parquet
+
+        write_parquet(sources, output / PARQUET)
+        console.say(f"CosyVoice's shards are listed in {output / PARQUET / 'data.list'}")
+    elif (output / PARQUET).exists():
+        console.warn(f"{output / PARQUET} is from an earlier run; --parquet writes it again")
+    console.say(f"The full report is {output / 'data_report.json'}. Train with --data.path {output}")
