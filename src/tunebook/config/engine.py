@@ -80,7 +80,9 @@ def _layout_problems(config: RecipeConfig, choice: EngineChoice, world_size: int
         found.append("FSDP2 and DeepSpeed exclude each other: launch with accelerate_configs/fsdp2.yaml and no JSON")
     if tensor > 1:
         if choice.name not in ("zero1", "zero2"):
-            found.append(f"tensor parallelism needs ZeRO-1 or ZeRO-2, not {choice.name}: add --deepspeed ds_configs/zero1.json")
+            found.append(
+                f"tensor parallelism needs ZeRO-1 or ZeRO-2, not {choice.name}: add --deepspeed ds_configs/zero1.json"
+            )
         if context > 1:
             found.append("tensor and context parallelism cannot be combined")
         if config.lora.enabled:

@@ -46,7 +46,9 @@ def parse_config(
     def from_preset(preset: str) -> C:
         if preset not in presets:
             raise UserError(f"there is no preset {preset}. {nearest(preset, presets)}")
-        return functools.reduce(lambda config, item: with_document(config, item[1], item[0]), documents, presets[preset]())
+        return functools.reduce(
+            lambda config, item: with_document(config, item[1], item[0]), documents, presets[preset]()
+        )
 
     if preset := start.preset or (named and named[-1]):
         config = from_preset(preset)

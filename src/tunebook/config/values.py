@@ -33,7 +33,9 @@ def override(settings: S, values: Mapping[str, Any], source: str, prefix: str = 
     changes: dict[str, Any] = {}
     for name, value in _grouped(values, source, prefix).items():
         if name not in names:
-            raise UserError(f"{source}: there is no setting {prefix}{name}. {nearest(prefix + name, _paths(settings, prefix))}")
+            raise UserError(
+                f"{source}: there is no setting {prefix}{name}. {nearest(prefix + name, _paths(settings, prefix))}"
+            )
         current = getattr(settings, name)
         if not isinstance(current, Section):
             changes[name] = convert(value, hints[name], f"{source}: {prefix}{name}")

@@ -1,1 +1,16 @@
 """CosyVoice3, a text-to-speech model."""
+
+from tunebook.lazy import lazy_exports
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "PRESETS": "config_registry",
+        "check_inputs": "checks",
+        "open_folder": "folder",
+        "load_data": "data",
+        "load_model": "loading",
+        "adapt_model": "parallelize",
+        "export_checkpoint": "export",
+    },
+)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import yaml
 
 from tunebook.config.documents import DocumentLoader, read_document
+from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
 
 DEMO = "builtin:demo"
@@ -51,6 +52,12 @@ class ModelFolder:
         if not isinstance(size, int) or size < 1:
             raise UserError(f"{self.root / SETTINGS}: llm.speech_token_size must be a whole number, not {size!r}")
         return size
+
+    @property
+    def mix_ratio(self) -> tuple[int, int]:
+        return convert(
+            self.lm_settings.get("mix_ratio", [5, 15]), tuple[int, int], f"{self.root / SETTINGS}: mix_ratio"
+        )
 
 
 def open_folder(path: str, purpose: Purpose = "train") -> ModelFolder:

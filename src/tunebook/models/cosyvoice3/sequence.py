@@ -75,7 +75,9 @@ class Layout:
         ids[0], is_speech[0], ids[1:first] = self.start, True, instruct
 
         if blocks:
-            block_ids, block_is_speech, block_labels = (a[first:tail].reshape(blocks, -1) for a in (ids, is_speech, labels))
+            block_ids, block_is_speech, block_labels = (
+                a[first:tail].reshape(blocks, -1) for a in (ids, is_speech, labels)
+            )
             block_ids[:, :text_block] = text[: blocks * text_block].reshape(blocks, -1)
             block_ids[:, text_block:] = speech[: blocks * speech_block].reshape(blocks, -1)
             block_is_speech[:, text_block:] = True

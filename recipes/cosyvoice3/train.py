@@ -1,0 +1,31 @@
+"""Fine-tune the CosyVoice3 language model. Run it with --help to see the settings.
+
+accelerate launch --config_file recipes/cosyvoice3/accelerate.yaml recipes/cosyvoice3/train.py --data.path RECORDINGS
+"""
+
+from tunebook import training
+from tunebook.config.parse import parse_config
+from tunebook.errors import exit_on_user_error
+from tunebook.models import cosyvoice3
+
+
+@exit_on_user_error
+def main() -> None:
+    config = parse_config(cosyvoice3.PRESETS)
+    with training.start_run(config, check=cosyvoice3.check_inputs) as run:
+        folder = cosyvoice3.open_folder(config.model.path)
+        data = cosyvoice3.load_data(config, folder)
+
+        model = cosyvoice3.load_model(folder, config.loss.label_smoothing)
+        model = cosyvoice3.adapt_model(model, run)
+        model = training.add_lora(model, config.lora, config.lora.also_train)
+
+        trainer = training.RecipeTrainer(run, model, data, model.fingerprint)
+        best = trainer.fit()
+
+        export, adapter = run.output_dir / "export", run.output_dir / "adapter"
+        run.topology.on_main(lambda: cosyvoice3.export_checkpoint(best, export, adapter, config=run.config))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""The `tunebook` command: dispatch only."""
+
+import importlib
+import sys
+
+import tunebook
+from tunebook.errors import UserError, exit_on_user_error, nearest
+
+# Each verb's module has `main(argv)`. Every recipe also has `train` and `copy`.
+RECIPES = {
+    "cosyvoice3": {
+        "prepare": ("tunebook.models.cosyvoice3.prepare", "extract and check the data ahead of training"),
+        "export": ("tunebook.models.cosyvoice3.export", "write a checkpoint as a complete model folder"),
+    },
+}
+COMMANDS = {"doctor": ("tunebook.doctor", "check this machine's devices and libraries")}
+_SHARED = {"train": "launch the recipe's train.py", "copy": "write an editable copy of the recipe to a folder"}
+
+
+@exit_on_user_error
+def main(argv: list[str] | None = None) -> None:
+    first, second, *_ = [*(words := sys.argv[1:] if argv is None else argv), "--help", "--help"]
+    if first == "--version":
+        print(tunebook.__version__)
+    elif first in COMMANDS:
+        importlib.import_module(COMMANDS[first][0]).main(words[1:])
+    elif first in ("-h", "--help") or (first in RECIPES and second in ("-h", "--help")):
+        print(_usage())
+    elif first not in RECIPES:
+        raise UserError(f"there is no recipe or command {first}. {nearest(first, [*RECIPES, *COMMANDS])}")
+    elif second in _SHARED:
+        getattr(importlib.import_module("tunebook.launch"), second)(first, words[2:])
+    elif second in RECIPES[first]:
+        importlib.import_module(RECIPES[first][second][0]).main(words[2:])
+    else:
+        raise UserError(f"{first} has no command {second}. {nearest(second, [*_SHARED, *RECIPES[first]])}")
+
+
+def _usage() -> str:
+    rows = {}
+    for recipe, verbs in RECIPES.items():
+        summaries = _SHARED | {verb: summary for verb, (_, summary) in verbs.items()}
+        rows |= {f"{recipe} {verb}": summary for verb, summary in summaries.items()}
+    rows |= {command: summary for command, (_, summary) in COMMANDS.items()}
+    lines = [f"  tunebook {command:<20} {summary}" for command, summary in rows.items()]
+    return "\n".join(["usage:", *lines, "", "Add --help to a command for its flags."])

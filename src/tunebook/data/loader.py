@@ -1,0 +1,72 @@
+"""One rank's micro-batches of a plan, built and packed."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from tunebook.data.packing import IGNORE, blank, pack
+from tunebook.data.plan import BatchPlan, Position
+
+
+@dataclass(frozen=True)
+class Row:
+    """What a micro-batch holds, before it is split for context parallelism. It travels under the key `row`."""
+
+    samples: tuple[int, ...]
+    tokens: int
+    targets: int
+    seconds: float
+    end: Position
+    """The position after the step that it belongs to."""
+
+
+class Rows(IterableDataset):
+    def __init__(self, plan: BatchPlan, start: Position, steps: int, replica: int = 0, part: int = 0, parts: int = 1):
+        """`part` of `parts` is this rank's slice of each row."""
+        self.plan, self.start, self.steps = plan, start, steps
+        self.replica, self.part, self.parts = replica, part, parts
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        plan, worker = self.plan, get_worker_info()
+        steps = itertools.islice(plan.steps(self.start), self.steps)
+        rows = ((step, places) for step in steps for places in step.rows[self.replica :: plan.replicas])
+        # The loader asks its workers in turn, which puts these strides back in order.
+        for step, places in itertools.islice(rows, worker.id, None, worker.num_workers) if worker else rows:
+            numbers = plan.order(step.epoch)[places]
+            samples = [self._build(n, step.epoch, p) for n, p in zip(numbers.tolist(), places.tolist(), strict=True)]
+            row = Row(
+                samples=tuple(numbers.tolist()),
+                tokens=sum(len(sample["labels"]) for sample in samples),
+                targets=sum(int(np.count_nonzero(sample["labels"] != IGNORE)) for sample in samples),
+                seconds=float(plan.seconds[numbers].sum()),
+                end=step.end,
+            )
+            yield {**pack(samples or [blank(self._build(0, 0, 0), 2)], self.part, self.parts), "row": row}
+
+    def _build(self, number: int, epoch: int, place: int) -> dict[str, np.ndarray]:
+        source, index = self.plan.locate(number)
+        return source.build(index, np.random.default_rng([self.plan.training.seed, 1, epoch, place]))
+
+
+def data_loader(rows: Rows, device: torch.device) -> DataLoader:
+    config = rows.plan.loader
+    return DataLoader(
+        rows,
+        batch_size=None,
+        num_workers=config.num_workers,
+        prefetch_factor=config.prefetch_factor if config.num_workers else None,
+        pin_memory=config.pin_memory and device.type != "cpu",
+        worker_init_fn=_leave_process_group,
+        generator=torch.Generator(),  # or starting the loader would draw from the one that dropout uses
+    )
+
+
+def _leave_process_group(_worker: int) -> None:
+    """Ctrl-C goes to the whole group. The workers must outlive it, so that the step can end and be saved."""
+    os.setpgid(0, 0)

@@ -1,0 +1,160 @@
+"""Which samples make up each step. Every rank works out the same plan, so none can run out before the others."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tunebook.config.sections import LoaderConfig, TrainingConfig
+from tunebook.data.samples import Samples
+from tunebook.errors import UserError
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has read. It counts samples, so it means the same on any layout and with any batch size."""
+
+    epoch: int = 0
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    epoch: int
+    rows: list[np.ndarray]
+    """For each micro-batch, its places in the epoch's order. Replica r takes rows r, r + replicas, and so on.
+    At an epoch's end some may be empty."""
+    end: Position
+
+
+class BatchPlan:
+    def __init__(
+        self,
+        sources: Sequence[Samples],
+        training: TrainingConfig,
+        loader: LoaderConfig,
+        *,
+        replicas: int = 1,
+        weights: Sequence[float] = (),
+        balance: bool = True,
+    ) -> None:
+        """`replicas` counts the ranks that take different samples. `balance` evens out the tokens of a step's rows."""
+        self.sources, self.training, self.loader = sources, training, loader
+        self.replicas, self.balance = replicas, balance
+        self.lengths = np.concatenate([source.lengths for source in sources]).astype(np.int64)
+        self.seconds = np.concatenate([source.seconds for source in sources])
+        self._sizes = [len(source.lengths) for source in sources]
+        self._starts = np.cumsum([0, *self._sizes])
+        shares = [weight / sum(weights) for weight in weights]
+        self._quotas = [max(1, round(share * len(self.lengths))) for share in shares] or self._sizes
+        self.epoch_size = sum(self._quotas)
+        self._cached_order = (-1, np.empty(0, np.int64))
+        self._check_budgets()
+
+    def order(self, epoch: int) -> np.ndarray:
+        """The epoch's samples, numbered through all sources."""
+        if self._cached_order[0] != epoch:
+            self._cached_order = (epoch, self._draw_order(epoch))
+        return self._cached_order[1]
+
+    def locate(self, sample: int) -> tuple[Samples, int]:
+        """The source of a sample from `order`, and its index there."""
+        source = int(self._starts.searchsorted(sample, side="right")) - 1
+        return self.sources[source], int(sample - self._starts[source])
+
+    def steps(self, start: Position) -> Iterator[Step]:
+        """The steps from `start` on, without end."""
+        for epoch, cuts, end in self._cuts(start):
+            rows = [np.arange(first, last) for first, last in itertools.pairwise(cuts)]
+            rows += [np.arange(0)] * (self._slots - len(rows))
+            if self.balance and self.training.micro_batch_size:
+                rows = self._dealt(np.concatenate(rows), epoch)
+            yield Step(epoch, rows, end)
+
+    def count_steps(self, start: Position, until_epochs: float) -> int:
+        count, position, cuts = 0, start, self._cuts(start)
+        while self.epochs_at(position) < until_epochs:
+            count, position = count + 1, next(cuts)[2]
+        return count
+
+    def epochs_at(self, position: Position) -> float:
+        return position.epoch + position.offset / self.epoch_size
+
+    @property
+    def _slots(self) -> int:
+        return self.replicas * self.training.gradient_accumulation_steps
+
+    def _cuts(self, start: Position) -> Iterator[tuple[int, list[int], Position]]:
+        """For each step: its epoch, the bounds of its rows, and the position after it."""
+        for epoch in itertools.count(start.epoch):
+            offset = start.offset if epoch == start.epoch else 0
+            ends = self._row_ends(epoch, offset)
+            while cuts := list(itertools.islice(ends, self._slots)):
+                end = Position(epoch, cuts[-1]) if cuts[-1] < self.epoch_size else Position(epoch + 1)
+                yield epoch, [offset, *cuts], end
+                offset = cuts[-1]
+
+    def _row_ends(self, epoch: int, offset: int) -> Iterator[int]:
+        training, size = self.training, self.epoch_size
+        if training.micro_batch_size:
+            yield from range(offset + training.micro_batch_size, size, training.micro_batch_size)
+        elif training.token_budget:
+            before = np.concatenate([[0], self.lengths[self.order(epoch)].cumsum()])
+            while (offset := int(before.searchsorted(before[offset] + training.token_budget, "right")) - 1) < size:
+                yield offset
+        elif training.seconds_budget:
+            longest = 0.0
+            for place, seconds in enumerate(self.seconds[self.order(epoch)[offset:]].tolist(), offset):
+                longest = max(longest, seconds)
+                if longest * (place - offset + 1) > training.seconds_budget:
+                    yield place
+                    offset, longest = place, seconds
+        yield size
+
+    def _dealt(self, places: np.ndarray, epoch: int) -> list[np.ndarray]:
+        """Deal longest first, there and back again, so that no rank waits long for another."""
+        places = places[np.argsort(-self.lengths[self.order(epoch)[places]], kind="stable")]
+        lap, seat = np.divmod(np.arange(len(places)), self._slots)
+        slots = np.where(lap % 2, self._slots - 1 - seat, seat)
+        return np.split(places[slots.argsort(kind="stable")], np.bincount(slots, minlength=self._slots).cumsum()[:-1])
+
+    def _draw_order(self, epoch: int) -> np.ndarray:
+        draws = [self._draw(source, epoch) for source in range(len(self.sources))]
+        # Each source is spread evenly through the epoch, so any stretch of steps has the wanted mix.
+        spread = np.concatenate([(np.arange(len(draw)) + 0.5) / len(draw) for draw in draws])
+        order = np.concatenate(draws)[spread.argsort(kind="stable")]
+        if window := self.loader.sort_window:
+            order = order[np.lexsort((self.lengths[order], np.arange(len(order)) // window))]
+        return order
+
+    def _draw(self, source: int, epoch: int) -> np.ndarray:
+        """The epoch's stretch of the source's endless passes, so no sample repeats before all have been seen."""
+        size, quota = self._sizes[source], self._quotas[source]
+        first, skip = divmod(epoch * quota, size)
+        passes = [self._pass(source, number) for number in range(first, first + (skip + quota - 1) // size + 1)]
+        return np.concatenate(passes)[skip : skip + quota] + self._starts[source]
+
+    def _pass(self, source: int, number: int) -> np.ndarray:
+        size = self._sizes[source]
+        if not self.loader.shuffle:
+            return np.arange(size)
+        order = np.random.default_rng([self.training.seed, 0, source, number]).permutation(size)
+        window = self.loader.shuffle_window
+        return order[(order // window).argsort(kind="stable")] if window else order
+
+    def _check_budgets(self) -> None:
+        training = self.training
+        if training.seconds_budget and not self.seconds.any():
+            raise UserError("--training.seconds-budget needs audio; use --training.token-budget")
+        for name, budget, sizes in (
+            ("token", training.token_budget, self.lengths),
+            (
+                "seconds",
+                training.seconds_budget,
+                self.seconds,
+            ),
+        ):
+            if budget and float(sizes.max()) > budget:
+                source, index = self.locate(int(sizes.argmax()))
+                raise UserError(f"--training.{name}-budget is {budget}, but {source.name(index)} takes {sizes.max():g}")

@@ -1,0 +1,36 @@
+"""What a recipe hands to the Trainer as its data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+
+class Samples(Protocol):
+    """An indexed set of samples whose sizes are known without reading them."""
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The positions that each takes in a packed row."""
+
+    @property
+    def seconds(self) -> np.ndarray:
+        """The audio behind each; zeros where there is none."""
+
+    def name(self, index: int) -> str:
+        """What messages call it."""
+
+    def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Its arrays for `packing.pack`. All chance comes from `rng`, which is the same on any layout of ranks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingData:
+    train: Mapping[str, Samples]
+    """By source, in the order of `--data.path`."""
+    validation: Mapping[str, Samples] = field(default_factory=dict)
+    fingerprint: str
+    """Changes whenever the samples or their split do."""
+    report: Mapping[str, Any]
+    """The content of data_report.json."""

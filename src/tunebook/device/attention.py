@@ -1,0 +1,78 @@
+"""Causal attention inside each sequence of a packed row, with no mask."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from tunebook.data.packing import Segments
+
+PACKED = "tunebook_packed"
+"""The `attn_implementation` to ask for. The model's keyword arguments must then include `segments`."""
+
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments, float], torch.Tensor]
+"""(query, key, value, segments, scale) to output; tensors are [positions, heads, head size].
+An attention module whose `packed_kernel` attribute holds one uses it in place of the default."""
+
+
+def per_sequence(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
+    pieces = zip(*(x.transpose(0, 1)[None].split(list(segments.lengths), dim=2) for x in (q, k, v)), strict=True)
+    outputs = [scaled_dot_product_attention(*piece, is_causal=True, scale=scale, enable_gqa=True) for piece in pieces]
+    return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+
+def flash_varlen(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    bounds, longest = _bounds(segments, q.device), max(segments.lengths)
+    output = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scale, window_size=(-1, 0), enable_gqa=True)
+    assert isinstance(output, torch.Tensor)
+    return output
+
+
+def packed_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    scaling: float,
+    segments: Segments,
+    context_group: Any = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """With `context_group`, each of its ranks holds one slice of the row (Ulysses)."""
+    # Under autocast the rotation leaves query and key in fp32.
+    q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
+    if context_group is not None:
+        q, k, v = (_exchange(x, context_group, scatter=2, gather=1) for x in (q, k, v))
+    kernel: Kernel = getattr(module, "packed_kernel", None) or _default_kernel(q)
+    output = kernel(q[0], k[0], v[0], segments, scaling)[None]
+    if context_group is not None:
+        output = _exchange(output, context_group, scatter=1, gather=2)
+    return output, None
+
+
+def _default_kernel(query: torch.Tensor) -> Kernel:
+    fits = query.is_cuda and query.dtype != torch.float32 and query.shape[-1] % 8 == 0
+    return flash_varlen if fits and torch.cuda.get_device_capability(query.device) >= (8, 0) else per_sequence
+
+
+@functools.lru_cache(maxsize=1)  # every layer of a pass asks for the same one
+def _bounds(segments: Segments, device: torch.device) -> torch.Tensor:
+    return torch.tensor([0, *segments.ends], dtype=torch.int32).to(device, non_blocking=True)
+
+
+def _exchange(x: torch.Tensor, group: Any, scatter: int, gather: int) -> torch.Tensor:
+    """Trade a slice of the positions for a slice of the heads, or back. DeepSpeed's own Ulysses attention wraps
+    this function too, but knows nothing of packed rows."""
+    from deepspeed.sequence.layer import _SeqAllToAll
+
+    return _SeqAllToAll.apply(group, x, scatter, gather, 0)
+
+
+AttentionInterface.register(PACKED, packed_attention)

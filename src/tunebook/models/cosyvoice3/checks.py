@@ -1,0 +1,38 @@
+"""The recipe's quick look at its inputs, before anything is downloaded, prepared or loaded."""
+
+import re
+from pathlib import Path
+
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
+from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, open_folder
+
+
+def check_inputs(config: CosyVoice3Config) -> None:
+    for name in config.data.path:
+        path = Path(name).expanduser()
+        could_be_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(path.parts[0]).is_dir()
+        if name != DEMO and not path.exists() and not could_be_on_hub:
+            raise UserError(f"--data.path {name} does not exist")
+    folder = open_folder(config.model.path, "inspect")
+    output = Path(config.training.output_dir).expanduser().resolve()
+    if folder.root.resolve() in (output, output / "export"):
+        raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
+
+    from tunebook.models.cosyvoice3.export import settings_text
+    from tunebook.models.cosyvoice3.loading import empty_model
+    from tunebook.models.cosyvoice3.parallelize import check_degrees
+    from tunebook.models.cosyvoice3.state_dict_adapter import from_published, read_published
+    from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
+    from tunebook.training.lora import check_targets
+
+    model = empty_model(folder)
+    if folder.weights.is_file():  # on the hub it has yet to be downloaded
+        from_published(read_published(folder.weights, shapes_only=True), model.state_dict(), folder.weights)
+    if (tokens := len(load_tokenizer(folder))) > (rows := model.config.vocab_size):
+        raise UserError(
+            f"the tokenizer in {folder.root / BACKBONE} has {tokens} tokens, but the model only {rows} rows"
+        )
+    check_degrees(model.config, config.parallelism)
+    check_targets(model, config.lora, config.lora.also_train)
+    settings_text(folder, config)

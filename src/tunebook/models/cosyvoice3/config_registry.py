@@ -1,0 +1,127 @@
+"""The recipe's settings and its presets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tunebook.config.sections import (
+    CheckpointConfig,
+    LoraConfig,
+    LossConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RecipeConfig,
+    Section,
+    TrainingConfig,
+)
+from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
+from tunebook.models.cosyvoice3.folder import DEMO
+
+PUBLISHED_MODEL = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechModelConfig(ModelConfig):
+    """The model to start from."""
+
+    path: str = PUBLISHED_MODEL
+    """A model folder, a weights file inside one (such as llm.rl.pt), or either by its Hugging Face name."""
+    train_module: Literal["llm", "flow"] = "llm"
+    """The network to train. Only llm, which turns text into speech tokens, is available."""
+    interleave_probability: float = 0.5
+    """How often a sample alternates blocks of text and speech, which keeps streamed input working."""
+    mix_ratio: tuple[int, int] | None = None
+    """Text and speech tokens in each such block. By default the folder's: 5 15."""
+
+    def problems(self) -> list[str]:
+        found = super().problems() + self.out_of_range("model", "interleave_probability", low=0, high=1)
+        if self.train_module != "llm":
+            found.append(f"--model.train-module {self.train_module} is not available: only llm can be trained")
+        if self.mix_ratio and min(self.mix_ratio) < 1:
+            found.append("--model.mix-ratio must be two numbers above 0")
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechLossConfig(LossConfig):
+    """How the losses of single targets become the loss of a step."""
+
+    label_smoothing: float = 0.0
+    """The probability that is spread over the wrong tokens, in a KL divergence."""
+
+    def problems(self) -> list[str]:
+        return self.out_of_range("loss", "label_smoothing", low=0, high=0.99)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechLoraConfig(LoraConfig):
+    """Train low-rank adapters in place of the weights."""
+
+    train_speech_head: bool = False
+    """Also train the whole output layer."""
+    train_speech_embedding: bool = False
+    """Also train the whole table of speech tokens."""
+
+    @property
+    def also_train(self) -> tuple[str, ...]:
+        return ("llm_decoder",) * self.train_speech_head + ("speech_embedding",) * self.train_speech_embedding
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Section):
+    """How the exported model draws speech tokens. Each goes into its cosyvoice3.yaml; by default the base's stays."""
+
+    top_p: float | None = None
+    """Draw among the likeliest tokens that together have this probability."""
+    top_k: int | None = None
+    """Draw among at most this many."""
+    win_size: int | None = None
+    """Look for repetition among this many recent tokens."""
+    tau_r: float | None = None
+    """Draw again when the token already makes up this share of them."""
+
+    def problems(self) -> list[str]:
+        shares = self.out_of_range("sampling", "top_p", "tau_r", low=0.001, high=1)
+        return shares + self.out_of_range("sampling", "top_k", "win_size", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CosyVoice3Config(RecipeConfig):
+    model: SpeechModelConfig = SpeechModelConfig()
+    data: SpeechDataConfig = SpeechDataConfig()
+    loss: SpeechLossConfig = SpeechLossConfig()
+    lora: SpeechLoraConfig = SpeechLoraConfig()
+    sampling: SamplingConfig = SamplingConfig()
+
+
+def full() -> CosyVoice3Config:
+    """The published recipe's update, with validation and early stopping on top."""
+    return CosyVoice3Config(
+        training=TrainingConfig(epochs=5, micro_batch_size=16, gradient_accumulation_steps=2, max_grad_norm=5.0),
+        optimizer=OptimizerConfig(lr=1e-5),
+    )
+
+
+def lora() -> CosyVoice3Config:
+    """For minutes to hours of one voice, on one card."""
+    base = full()
+    return replace(
+        base,
+        training=replace(base.training, epochs=20, micro_batch_size=8, gradient_accumulation_steps=1),
+        optimizer=replace(base.optimizer, lr=1e-4),
+        lora=replace(base.lora, enabled=True),
+    )
+
+
+def demo() -> CosyVoice3Config:
+    """A small random model on a few synthetic clips, with no download."""
+    return CosyVoice3Config(
+        model=SpeechModelConfig(path=DEMO),
+        data=SpeechDataConfig(path=(DEMO,), validation_fraction=0.15),
+        training=TrainingConfig(output_dir="out/demo", epochs=None, steps=30, micro_batch_size=4, max_grad_norm=5.0),
+        optimizer=OptimizerConfig(lr=2e-3),
+        checkpoint=CheckpointConfig(interval=10),
+    )
+
+
+PRESETS: dict[str, Callable[[], CosyVoice3Config]] = {"demo": demo, "full": full, "lora": lora}

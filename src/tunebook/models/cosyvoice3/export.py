@@ -1,0 +1,162 @@
+"""From a checkpoint to a model folder that stock CosyVoice loads, and the `export` command."""
+
+import dataclasses
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunebook.config.documents import MAX_BYTES, read_document
+from tunebook.config.parse import parse_flags, with_document
+from tunebook.config.sections import ModelConfig, Settings
+from tunebook.console import say, warn
+from tunebook.encoding import read_text
+from tunebook.errors import UserError, first_line
+from tunebook.files import atomic, write_json
+from tunebook.models.cosyvoice3 import folder as files
+from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
+from tunebook.models.cosyvoice3.folder import ModelFolder, open_folder
+
+EXPORT_FORMAT = 1
+MARK = "tunebook.json"
+# By name, so that other LM weights and a `vllm/` folder made from the old ones stay behind.
+_COPIED = (
+    f"{files.BACKBONE}/*",
+    "*.onnx",
+    "flow.pt",
+    "hift.pt",
+    "spk2info.pt",
+    "config.json",
+    "configuration.json",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(Settings):
+    """Write a checkpoint as a complete model folder."""
+
+    checkpoint: str = ""
+    """A checkpoint, or a run's output folder for its best one."""
+    output: str | None = None
+    """The folder to write; a LoRA adapter goes beside it, with -adapter added to the name.
+    By default, export/ and adapter/ in the run's output folder."""
+    model: ModelConfig = ModelConfig()
+
+    def problems(self) -> list[str]:
+        return [] if self.checkpoint else ["--checkpoint is needed"]
+
+
+def main(argv: list[str]) -> None:
+    settings = parse_flags(
+        ExportSettings(),
+        argv,
+        prog="tunebook cosyvoice3 export",
+        description="Write a checkpoint as a complete model folder. Give --model.path if the base model has moved.",
+    )
+    path = Path(settings.checkpoint).expanduser().absolute()
+    if not path.is_dir():
+        raise UserError(f"--checkpoint {settings.checkpoint} is not a folder")
+
+    from tunebook.training.checkpoints import MANIFEST, best_checkpoint, newest_whole
+
+    if not (path / MANIFEST).exists():
+        if (newest := newest_whole(path)) is None:
+            raise UserError(f"--checkpoint {settings.checkpoint} is not a checkpoint, and holds none")
+        path = best_checkpoint(newest.progress, path)
+    if settings.output:
+        output = Path(settings.output).expanduser().resolve()
+        export_checkpoint(path, output, Path(f"{output}-adapter"), settings.model.path)
+    else:
+        export_checkpoint(path, path.parent / "export", path.parent / "adapter", settings.model.path)
+
+
+def export_checkpoint(
+    path: Path, output: Path, adapter: Path, model_path: str = "", config: CosyVoice3Config | None = None
+) -> None:
+    """Write the model to `output` and, for a LoRA run, merge the adapter and write it to `adapter` too.
+    The base model and the settings are the checkpoint's, unless `model_path` or `config` gives others."""
+    import torch
+
+    from tunebook.models.cosyvoice3.state_dict_adapter import to_published
+    from tunebook.training.checkpoints import CONFIG, Checkpoint
+
+    checkpoint = Checkpoint.open(path)
+    config = config or with_document(CosyVoice3Config(), read_document(path / CONFIG), str(path / CONFIG))
+    base_name = model_path or config.model.path
+    base = open_folder(base_name)
+    for target in (output, adapter) if config.lora.enabled else (output,):
+        _check_target(target, base)
+    model = _trained_model(checkpoint, config, base)
+    mark = {"format": EXPORT_FORMAT, "base_model": base_name, "step": checkpoint.progress.step}
+    mark["eval_loss"] = checkpoint.progress.scores.get(checkpoint.progress.step)
+
+    if config.lora.enabled:
+        model.peft_config["default"].base_model_name_or_path = base_name
+        with atomic(adapter) as temporary:
+            model.save_pretrained(temporary, save_embedding_layers=False)
+            (temporary / "README.md").unlink(missing_ok=True)  # peft's template, with nothing filled in
+            write_json(temporary / MARK, mark)
+        model = model.merge_and_unload()
+    with atomic(output) as temporary:
+        for source in (file for pattern in _COPIED for file in base.root.glob(pattern) if file.is_file()):
+            copy = temporary / source.relative_to(base.root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+        (temporary / files.SETTINGS).write_text(settings_text(base, config), encoding="utf-8")
+        try:
+            torch.save(to_published(model.state_dict()), temporary / files.LM_WEIGHTS)
+        except RuntimeError as error:
+            raise UserError(f"cannot write {output}; is the disk full? ({first_line(error)})") from error
+        write_json(temporary / MARK, mark)
+
+    say(f"Exported {path.name} to {output}" + (f", and its adapter to {adapter}" if config.lora.enabled else ""))
+    if base_name == files.DEMO:
+        say("The demo model has no flow or vocoder, so it cannot speak.")
+    elif missing := [name for name in files.SYNTHESIS_FILES if not (output / name).is_file()]:
+        warn(f"CosyVoice also needs {', '.join(missing)}, which {base.root} lacks: copy them into {output}")
+
+
+def settings_text(base: ModelFolder, config: CosyVoice3Config) -> str:
+    """The base's cosyvoice3.yaml, changed only in the values that the run sets."""
+    path = base.root / files.SETTINGS
+    text = read_text(path, MAX_BYTES)
+    changes: dict[tuple[str, ...], Any] = {
+        ("llm", "sampling", key): value for key, value in dataclasses.asdict(config.sampling).items()
+    }
+    changes["llm", "mix_ratio"] = config.model.mix_ratio and list(config.model.mix_ratio)
+    for keys, value in changes.items():
+        if value is None:
+            continue
+        node = yaml.compose(text, yaml.SafeLoader)
+        for key in keys:
+            children = node.value if isinstance(node, yaml.MappingNode) else []
+            if (node := next((child for name, child in children if name.value == key), None)) is None:
+                raise UserError(f"{path} has no {'.'.join(keys)} to set")
+        old = text[node.start_mark.index : node.end_mark.index]
+        text = text[: node.start_mark.index] + str(value) + old[len(old.rstrip()) :] + text[node.end_mark.index :]
+    return text
+
+
+def _check_target(target: Path, base: ModelFolder) -> None:
+    if base.root.resolve().is_relative_to(target.resolve()):
+        raise UserError(f"{target} holds the base model, which an export must not replace")
+    if target.exists() and not (target / MARK).is_file() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an earlier export: move it, or choose another --output")
+
+
+def _trained_model(checkpoint: Any, config: CosyVoice3Config, base: ModelFolder) -> Any:
+    from tunebook.models.cosyvoice3.loading import load_model
+    from tunebook.training.lora import add_lora, trained_parameters
+
+    model = load_model(base)
+    if model.fingerprint != checkpoint.identity["model weights"]:
+        raise UserError(f"{base.weights} is not the model that {checkpoint.path} started from: give it as --model.path")
+    model = add_lora(model, config.lora, config.lora.also_train)
+    parameters, weights = trained_parameters(model), checkpoint.weights()
+    if {name: p.shape for name, p in parameters.items()} != {name: w.shape for name, w in weights.items()}:
+        raise UserError(f"the weights in {checkpoint.path} do not fit the settings beside them")
+    for name, parameter in parameters.items():
+        parameter.data = weights[name]
+    return model

@@ -1,0 +1,75 @@
+"""The one function that turns our settings into Trainer's."""
+
+import os
+from typing import Any
+
+from accelerate import ParallelismConfig
+from transformers import TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
+
+from tunebook.errors import UserError
+from tunebook.training import workarounds
+from tunebook.training.run import Run
+
+
+def training_arguments(run: Run, total_steps: int) -> TrainingArguments:
+    training, optimizer = run.config.training, run.config.optimizer
+    if missing := set(training.report_to) - set(available := get_available_reporting_integrations()):
+        raise UserError(f"--training.report-to: {', '.join(missing)} is not installed; there is {', '.join(available)}")
+    os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run.output_dir / "tensorboard"))
+    arguments = TrainingArguments(
+        output_dir=str(run.output_dir),
+        max_steps=total_steps,
+        seed=training.seed,
+        per_device_train_batch_size=training.micro_batch_size or 1,
+        gradient_accumulation_steps=training.gradient_accumulation_steps,
+        max_grad_norm=_engine_clipping(run),
+        learning_rate=optimizer.lr,
+        lr_scheduler_type="constant_with_warmup" if optimizer.schedule == "constant" else optimizer.schedule,
+        warmup_steps=int(total_steps * optimizer.warmup_ratio),
+        bf16=run.precision == "bf16",
+        fp16=run.precision == "fp16",
+        activation_checkpointing=training.recompute,
+        use_cpu=run.device.type == "cpu",
+        ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=False,
+        ddp_timeout=training.timeout,
+        report_to=list(training.report_to),
+        # Our callbacks log, validate and save.
+        logging_strategy="no",
+        logging_nan_inf_filter=False,
+        save_strategy="no",
+        disable_tqdm=True,
+        **_engine_arguments(run),
+    )
+    # With several cards and one process, Trainer would scatter a packed row over them with DataParallel.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    if run.engine.name == "fsdp2" and run.device.type == "cpu":
+        workarounds.allow_fsdp_on_cpu()
+    return arguments
+
+
+def clips_by_hook(run: Run) -> bool:
+    """In fp32, DeepSpeed's stage 0 neither reports the norm nor skips a non-finite gradient, so we clip for it."""
+    return run.engine.name == "zero0" and run.precision == "fp32"
+
+
+def _engine_clipping(run: Run) -> float:
+    return 0.0 if clips_by_hook(run) else run.config.training.max_grad_norm
+
+
+def _engine_arguments(run: Run) -> dict[str, Any]:
+    if (document := run.engine.deepspeed) is not None:
+        # Trainer checks this key against a formula of its own, which does not know tensor parallelism.
+        document = {key: value for key, value in document.items() if key != "train_batch_size"}
+        return {"deepspeed": document | {"gradient_clipping": _engine_clipping(run)}}
+    if run.engine.name == "fsdp2":
+        shards = run.engine.shard_degree
+        layout = ParallelismConfig(dp_shard_size=shards, dp_replicate_size=run.topology.world_size // shards)
+        reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() not in ("false", "0")
+        return {
+            "fsdp": True,
+            "fsdp_config": {"version": 2, "reshard_after_forward": reshard},
+            "parallelism_config": layout,
+        }
+    return {}

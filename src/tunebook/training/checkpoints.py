@@ -1,0 +1,160 @@
+"""The checkpoint format. It holds whole fp32 tensors by name and no pickle, so any engine and layout can resume it."""
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from tunebook.console import warn
+from tunebook.data.plan import Position
+from tunebook.errors import UserError, first_line
+from tunebook.files import atomic, digest, discard
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+CONFIG = "config.yaml"
+WEIGHT = "weight"
+"""Stands for the weight itself among the keys of its optimizer state."""
+
+
+class DamagedCheckpointError(UserError):
+    pass
+
+
+@dataclass
+class Progress:
+    """Where a run stands, apart from its tensors."""
+
+    step: int = 0
+    updates: int = 0
+    """The steps that were not skipped."""
+    position: Position = field(default_factory=Position)
+    scores: dict[int, float] = field(default_factory=dict)
+    """Validation loss by step; step 0 is the base model."""
+    loss_scale: float | None = None
+
+    def ranking(self) -> list[int]:
+        """The scored steps after 0, best first."""
+        return sorted(
+            (step for step, score in self.scores.items() if step and math.isfinite(score)), key=self.scores.__getitem__
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    progress: Progress
+    identity: dict[str, Any]
+    """What must be the same in a run that continues this one."""
+    files: dict[str, str]
+    """The digest of each file."""
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
+            if manifest["format"] != FORMAT:
+                raise UserError(f"{path} has format {manifest['format']}, but this tunebook reads {FORMAT}: upgrade it")
+            values = manifest["progress"]
+            scores = {int(step): float(score) for step, score in values["scores"].items()}
+            progress = Progress(**values | {"position": Position(**values["position"]), "scores": scores})
+            return cls(path, progress, dict(manifest["identity"]), dict(manifest["files"]))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpointError(
+                f"{path} is not a whole checkpoint: {MANIFEST} is missing or damaged"
+            ) from error
+
+    def verify(self, *names: str) -> None:
+        """Check these files, or all."""
+        for name in names or self.files:
+            if not (self.path / name).is_file() or digest(self.path / name) != self.files.get(name):
+                raise DamagedCheckpointError(f"{self.path} is not a whole checkpoint: {name} is missing or damaged")
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The trained parameters only: under LoRA, the adapters."""
+        self.verify(file_name(WEIGHT))
+        return load_file(self.path / file_name(WEIGHT))
+
+
+def file_name(key: str) -> str:
+    return "weights.safetensors" if key == WEIGHT else f"optimizer.{key}.safetensors"
+
+
+def write_checkpoint(
+    folder: Path,
+    progress: Progress,
+    identity: Mapping[str, Any],
+    config: str,
+    tensors: Iterable[tuple[str, dict[str, torch.Tensor]]],
+) -> Path:
+    """`tensors` yields each key with its tensors by parameter. The folder appears whole or not at all."""
+    path = folder / f"checkpoint-{progress.step}"
+    with atomic(path) as temporary:
+        temporary.mkdir()
+        (temporary / CONFIG).write_text(config, encoding="utf-8")
+        for key, by_name in tensors:
+            if broken := next((name for name, tensor in by_name.items() if not is_finite(tensor)), None):
+                raise UserError(
+                    f"training has diverged: {broken} is no longer finite, so {path.name} is not written. "
+                    "Lower --optimizer.lr; the same command resumes from the last checkpoint."
+                )
+            try:
+                save_file(by_name, temporary / file_name(key))
+            except SafetensorError as error:
+                raise UserError(f"cannot write {path}: {first_line(error)}") from error
+            by_name.clear()  # before the next key is gathered
+        files = {file.name: digest(file) for file in sorted(temporary.iterdir())}
+        manifest = {"format": FORMAT, "progress": dataclasses.asdict(progress), "identity": identity, "files": files}
+        (temporary / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    return path
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """Without the tensor-sized temporaries of `isfinite`."""
+    return tensor.numel() == 0 or all(math.isfinite(bound) for bound in torch.aminmax(tensor))
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.glob("checkpoint-*"))
+    return dict(sorted((int(match[1]), path) for match, path in found if match and path.is_dir()))
+
+
+def newest_whole(folder: Path) -> Checkpoint | None:
+    """None only if there are no checkpoints at all: a run never silently starts over."""
+    paths = list(list_checkpoints(folder).values())
+    for path in reversed(paths):
+        try:
+            checkpoint = Checkpoint.open(path)
+            checkpoint.verify()
+        except DamagedCheckpointError as error:
+            if path == paths[0]:
+                raise UserError(
+                    f"{error}, and there is no earlier one. To start over, use another output folder."
+                ) from error
+            warn(f"{error}; trying the one before")
+        else:
+            return checkpoint
+    return None
+
+
+def best_checkpoint(progress: Progress, *folders: Path) -> Path:
+    """The best scored checkpoint that is still in one of the folders; without scores, that of `progress` itself."""
+    paths = {step: path for folder in reversed(folders) for step, path in list_checkpoints(folder).items()}
+    return next(paths[step] for step in (*progress.ranking(), progress.step) if step in paths)
+
+
+def prune(folder: Path, progress: Progress, keep: int) -> None:
+    """Leave the newest `keep` and the best."""
+    paths = {step: path for step, path in list_checkpoints(folder).items() if step <= progress.step}
+    for step in list(paths)[:-keep] if keep else ():
+        if step not in progress.ranking()[:1]:
+            discard(paths[step])

@@ -1,0 +1,126 @@
+"""What a step measured, and the lines that metrics.jsonl and the screen get."""
+
+import json
+import math
+import resource
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunebook.data.loader import Row
+from tunebook.errors import UserError
+from tunebook.files import write_text
+from tunebook.training.topology import Topology
+
+
+@dataclass
+class StepRecord:
+    rows: Sequence[Row] = ()
+    """This rank's. The five counts below are those of all ranks."""
+    filled_rows: float = 0
+    samples: float = 0
+    tokens: float = 0
+    targets: float = 0
+    seconds: float = 0
+    losses: list[torch.Tensor] = field(default_factory=list)
+    correct: list[torch.Tensor] = field(default_factory=list)
+    grad_norm: float | None = None
+    lr: float = 0
+    wall_seconds: float = 0
+
+    @classmethod
+    def start(cls, rows: Sequence[Row], topology: Topology) -> "StepRecord":
+        counts = [(bool(row.samples), len(row.samples), row.tokens, row.targets, row.seconds) for row in rows]
+        totals = topology.total([sum(column) for column in zip(*counts, strict=True)])
+        team = topology.world_size // topology.replicas
+        filled_rows, samples, tokens, targets, seconds = (total / team for total in totals)
+        return cls(rows, filled_rows, samples, tokens, targets, seconds)
+
+    @property
+    def skipped(self) -> bool:
+        return self.grad_norm is None or not math.isfinite(self.grad_norm)
+
+    def add(self, output: Any) -> None:
+        """Keeps tensors, not numbers: reading one would make the host wait for the device."""
+        self.losses.append(output.loss.detach())
+        if (correct := getattr(output, "correct", None)) is not None:
+            self.correct.append(correct)
+
+    def totals(self, topology: Topology) -> list[float]:
+        """The loss and the right guesses (NaN if the model counts none) of all ranks."""
+        local = [sum(torch.stack(parts).tolist()) if parts else math.nan for parts in (self.losses, self.correct)]
+        return [total / topology.tensor_degree for total in topology.total(local)]
+
+
+def summarise(records: Sequence[StepRecord], topology: Topology, steps_left: int) -> dict[str, Any]:
+    """One line for the steps since the last. Loss and accuracy are means over them; the norm is the last step's."""
+    wall = sum(record.wall_seconds for record in records)
+    line: dict[str, Any] = {}
+    if taken := [record for record in records if not record.skipped]:
+        losses, correct = zip(*(record.totals(topology) for record in taken), strict=True)
+        line = {"loss": sum(losses) / len(taken), "grad_norm": taken[-1].grad_norm}
+        if not math.isnan(sum(correct)):
+            line["accuracy"] = sum(correct) / sum(record.targets for record in taken)
+    line |= {
+        "lr": records[-1].lr,
+        "step_seconds": wall / len(records),
+        "samples_per_second": sum(record.samples for record in records) / wall,
+        "tokens_per_second": sum(record.tokens for record in records) / wall,
+    }
+    if audio := sum(record.seconds for record in records):
+        line["audio_hours_per_hour"] = audio / wall
+    return line | {"memory_gb": peak_memory(topology.device) / 1e9, "seconds_left": steps_left * wall / len(records)}
+
+
+def peak_memory(device: torch.device) -> int:
+    """This rank's peak in bytes: of the device's tensors, or on CPU of the process."""
+    if device.type == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return torch.get_device_module(device).max_memory_allocated(device)
+
+
+def screen_line(step: int, total: int, values: Mapping[str, Any]) -> str:
+    formats = {
+        "loss": "loss {:.4f}",
+        "accuracy": "accuracy {:.3f}",
+        "grad_norm": "norm {:.3f}",
+        "lr": "lr {:.2e}",
+        "step_seconds": "{:.2f} s/step",
+        "samples_per_second": "{:.1f} samples/s",
+        "tokens_per_second": "{:,.0f} tokens/s",
+        "audio_hours_per_hour": "{:,.1f} audio h/h",
+        "memory_gb": "{:.1f} GB",
+    }
+    parts = [text.format(values[key]) for key, text in formats.items() if key in values]
+    parts += [f"{key} {value:.4f}" for key, value in values.items() if key.startswith("eval_")]
+    if "seconds_left" in values:
+        parts.append(f"{timedelta(seconds=round(values['seconds_left']))} left")
+    return " | ".join([f"step {step}/{total}", *parts])
+
+
+class MetricsFile:
+    def __init__(self, path: Path, resumed_step: int | None) -> None:
+        """Keeps the lines up to the resumed step; the later ones are about to be lived again."""
+        self.path = path
+        lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
+        write_text(path, "".join(f"{line}\n" for line in lines if resumed_step and _step_of(line) <= resumed_step))
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        # JSON has no NaN.
+        line = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line) + "\n")
+        except OSError as error:
+            raise UserError(f"cannot write {self.path}: {error.strerror}") from error
+
+
+def _step_of(line: str) -> float:
+    try:
+        return json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):
+        return math.inf  # cut off by a crash

@@ -1,0 +1,134 @@
+"""The update rules: AdamW, AdamW with its state on the host, Muon paired with AdamW, and SGD."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.adamw import adamw
+
+from tunebook.config.sections import OptimizerConfig
+
+_ADAM_STATE = ("exp_avg", "exp_avg_sq")
+
+
+def build_optimizer(
+    config: OptimizerConfig, model: torch.nn.Module, device: torch.device, swap: bool = False
+) -> torch.optim.Optimizer:
+    """With `swap`, Adam's state stays on the host."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
+    # On an NPU the fused kernel depends on the CANN release; without it torch picks `foreach`.
+    fused = True if config.fused and _has_fused_adamw(device) else None
+    if config.name == "sgd":
+        return torch.optim.SGD(parameters, **shared)
+    adam = shared | {"betas": config.betas, "eps": config.eps, "fused": fused}
+    if config.name == "adamw":
+        return (SwappedAdamW if swap else torch.optim.AdamW)(parameters, **adam)
+    muon = shared | {"momentum": config.muon_momentum, "adjust_lr_fn": config.muon_adjust_lr_fn}
+    if config.muon_lr is not None:
+        muon["lr"] = config.muon_lr
+    matrices = dict.fromkeys(_layer_matrices(model))
+    return MuonWithAdamW(list(matrices), [p for p in parameters if p not in matrices], muon, adam)
+
+
+def state_keys(optimizer: torch.optim.Optimizer, parameter: torch.Tensor | None) -> tuple[str, ...]:
+    """The tensors, each of the parameter's shape, that the optimizer keeps for it."""
+    if isinstance(optimizer, MuonWithAdamW) and any(parameter is p for p in optimizer.param_groups[0]["params"]):
+        return ("momentum_buffer",)
+    return () if isinstance(optimizer, torch.optim.SGD) else _ADAM_STATE
+
+
+class MuonWithAdamW(torch.optim.Optimizer):
+    """torch's two optimizers behind one, as Trainer and the engines take only one. Muon has the first group."""
+
+    def __init__(
+        self, matrices: list[torch.Tensor], others: list[torch.Tensor], muon: dict[str, Any], adam: dict[str, Any]
+    ) -> None:
+        self._rules: list[torch.optim.Optimizer] = [torch.optim.Muon(matrices, **muon)]
+        if others:
+            self._rules.append(torch.optim.AdamW(others, **adam))
+        super().__init__([rule.param_groups[0] for rule in self._rules], {})
+
+    def step(self, closure: Any = None) -> Any:
+        for rule, group in zip(self._rules, self.param_groups, strict=True):
+            # Loading a checkpoint replaces both, and so does an engine that keeps master weights.
+            rule.param_groups, rule.state = [group], self.state
+            rule.step()
+
+
+class SwappedAdamW(torch.optim.AdamW):
+    """The moments live in host memory and visit the device a few at a time, so the arithmetic is AdamW's own."""
+
+    PARTS = 16
+
+    def __init__(self, parameters: Iterable[torch.Tensor], **settings: Any) -> None:
+        super().__init__(parameters, **settings)
+        self._step_supports_amp_scaling = False  # the fp16 scaler must unscale and skip for us
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for part in self._parts([p for p in group["params"] if p.grad is not None]):
+                states = [self.state[p] or self._start(p, bool(group["fused"])) for p in part]
+                pairs = [(state[key], p.device) for key in _ADAM_STATE for state, p in zip(states, part, strict=True)]
+                visiting = [moment.to(device, non_blocking=True, copy=True) for moment, device in pairs]
+                adamw(
+                    part,
+                    [p.grad for p in part if p.grad is not None],
+                    visiting[: len(part)],
+                    visiting[len(part) :],
+                    [],
+                    [state["step"] for state in states],
+                    fused=group["fused"],
+                    amsgrad=False,
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    lr=group["lr"],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    maximize=False,
+                )
+                for (moment, _), updated in zip(pairs, visiting, strict=True):
+                    moment.copy_(updated)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch's own would move every moment to the device."""
+        self.state.clear()
+        held = [(p, bool(group["fused"])) for group in self.param_groups for p in group["params"]]
+        for number, saved in state_dict["state"].items():
+            for key, tensor in self._start(*held[number]).items():
+                tensor.copy_(saved[key])
+
+    def _start(self, parameter: torch.Tensor, fused: bool) -> dict[str, torch.Tensor]:
+        pinned = parameter.device.type != "cpu"
+        state = {key: torch.zeros(parameter.shape, device="cpu", pin_memory=pinned) for key in _ADAM_STATE}
+        self.state[parameter] = state | {"step": torch.zeros((), device=parameter.device if fused else "cpu")}
+        return self.state[parameter]
+
+    def _parts(self, parameters: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+        limit = sum(p.numel() for p in parameters) // self.PARTS
+        part: list[torch.Tensor] = []
+        for parameter in parameters:
+            if part and sum(p.numel() for p in part) + parameter.numel() > limit:
+                yield part
+                part = []
+            part.append(parameter)
+        if part:
+            yield part
+
+
+def _layer_matrices(model: Any) -> Iterator[torch.Tensor]:
+    """The matrices inside the repeated layers. Going by place, not by name, leaves out every embedding and head."""
+    for module in model.modules():
+        if type(module).__name__ in model._no_split_modules:
+            yield from (p for p in module.parameters() if p.requires_grad and p.ndim == 2)
+
+
+def _has_fused_adamw(device: torch.device) -> bool:
+    probe = torch.zeros(1, device=device, requires_grad=True)
+    probe.grad = torch.zeros_like(probe)
+    try:
+        torch.optim.AdamW([probe], fused=True).step()
+    except (RuntimeError, NotImplementedError):
+        return False
+    return True

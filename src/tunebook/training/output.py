@@ -1,0 +1,93 @@
+"""A run's output folder: claiming it, and deciding whether what it holds may be continued."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tunebook.config.documents import read_document
+from tunebook.config.sections import RecipeConfig, flag
+from tunebook.config.values import to_mapping
+from tunebook.console import say
+from tunebook.errors import UserError
+from tunebook.files import remove_leftovers
+from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, newest_whole
+
+RUN_FORMAT = 1
+_LOCK = ".tunebook.lock"
+_MARK = ".tunebook"
+_WRITTEN = ("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json", "export", "adapter")
+_FIXED = ("lora.", "optimizer.name", "training.seed", "data.weights", "loader.shuffle", "loader.sort_window")
+"""Settings that give a checkpoint's tensors and data position their meaning."""
+
+
+def check_output(folder: Path) -> None:
+    """Refuse a folder that cannot be written, or in which a run would replace files that no run made."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir():
+        raise UserError(f"--training.output-dir {folder}: {existing} is a file")
+    if not os.access(existing, os.W_OK):
+        raise UserError(f"--training.output-dir {folder}: {existing} is read-only")
+    ours = (folder / _MARK).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
+    if not ours and (taken := [name for name in _WRITTEN if (folder / name).exists()]):
+        raise UserError(
+            f"--training.output-dir {folder} holds {', '.join(taken)}, which a run would replace: use another"
+        )
+
+
+def claim_output(folder: Path) -> FileLock:
+    """The operating system frees the lock when the process ends, however it ends."""
+    check_output(folder)
+    lock = FileLock(folder / _LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+        (folder / _MARK).touch()
+    except Timeout:
+        raise UserError(f"another run is using {folder}: wait for it, or give another --training.output-dir") from None
+    except OSError as error:
+        raise UserError(f"--training.output-dir {folder}: {error.strerror}") from error
+    remove_leftovers(folder)
+    return lock
+
+
+def find_resume(config: RecipeConfig, folder: Path) -> Checkpoint | None:
+    """The output folder's newest whole checkpoint, else that of `--checkpoint.load`."""
+    checkpoint = newest_whole(folder)
+    if checkpoint is None and config.checkpoint.load:
+        source = Path(config.checkpoint.load).expanduser().absolute()
+        if (source / MANIFEST).is_file():
+            checkpoint = Checkpoint.open(source)
+            checkpoint.verify()
+        elif (checkpoint := newest_whole(source)) is None:
+            raise UserError(f"--checkpoint.load {source} is not a tunebook checkpoint, and holds none")
+    if checkpoint is not None:
+        _compare_settings(config, checkpoint)
+    return checkpoint
+
+
+def check_identity(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
+    if other := [name for name, value in identity.items() if checkpoint.identity.get(name, value) != value]:
+        raise UserError(
+            f"{checkpoint.path} was trained with other {' and other '.join(other)}, so it cannot be resumed. "
+            "Give another --training.output-dir; to build on that run, give its export as --model.path."
+        )
+
+
+def _compare_settings(config: RecipeConfig, checkpoint: Checkpoint) -> None:
+    then, now = _flattened(read_document(checkpoint.path / CONFIG)), _flattened(to_mapping(config))
+    changed = {key: f"{flag(key)} was {then[key]}, is {now[key]}" for key in now if then.get(key, now[key]) != now[key]}
+    if refused := [change for key, change in changed.items() if key.startswith(_FIXED)]:
+        raise UserError(
+            f"{checkpoint.path} cannot be resumed with other settings ({'; '.join(refused)}). "
+            "Restore them, or give another --training.output-dir."
+        )
+    if changed:
+        say(f"Changed since the checkpoint: {'; '.join(changed.values())}")
+
+
+def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    sections = {name: section for name, section in values.items() if isinstance(section, dict)}
+    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}

@@ -1,0 +1,120 @@
+"""Setting a run up, in the order that finds mistakes soonest: settings, device, ranks, output folder."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from tunebook.config import zero
+from tunebook.config.engine import EngineChoice, choose_engine
+from tunebook.config.launcher import Ranks, check_process_count
+from tunebook.config.parse import dump_config
+from tunebook.config.sections import RecipeConfig
+from tunebook.console import say
+from tunebook.device.runtime import BACKENDS, resolve_precision, set_up_device
+
+if TYPE_CHECKING:
+    import torch
+
+    from tunebook.training.checkpoints import Checkpoint
+    from tunebook.training.topology import Topology
+
+C = TypeVar("C", bound=RecipeConfig)
+
+
+@dataclass(frozen=True)
+class Run:
+    config: RecipeConfig
+    """With local paths made absolute."""
+    device: "torch.device"
+    precision: str
+    engine: EngineChoice
+    topology: "Topology"
+    resume: "Checkpoint | None"
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(self.config.training.output_dir)
+
+
+class StopRun(Exception):
+    """The run has saved itself and ends early, as it was asked to."""
+
+
+@contextlib.contextmanager
+def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator[Run]:
+    """Everything before the model and the data. `check` is the recipe's own look at its inputs, and should be quick;
+    a dry run prints the settings after it, and exits."""
+    ranks = Ranks.from_environment()
+    check_process_count(ranks)
+    choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
+    config = _with_absolute_paths(config)
+    if check:
+        check(config)
+
+    from tunebook.training import output, workarounds
+    from tunebook.training.topology import Topology
+
+    device = set_up_device(config.training)
+    precision = resolve_precision(config.training.precision, device)
+    engine = choose_engine(config, ranks.world_size, precision)
+    folder = Path(config.training.output_dir)
+    summary = f"{engine.name} on {ranks.world_size} x {device.type}, {precision}"
+    if engine.deepspeed is not None:
+        summary += f", with {zero.choose_json(config)}"
+    if config.dry_run:
+        output.check_output(folder)
+        say(f"{dump_config(config)}# Would run as {summary}")
+        if engine.deepspeed is not None:
+            say(f"# which resolves to {json.dumps(engine.deepspeed)}")
+        raise SystemExit(0)
+
+    say(f"Running as {summary}")
+    _align_libraries(device.type)
+    topology = Topology(config, device, needs_group=engine.deepspeed is not None)
+    with contextlib.ExitStack() as stack:
+        stack.push(lambda _type, error, _trace: topology.close(error))
+        topology.on_main(lambda: stack.callback(output.claim_output(folder).release) and None)
+        resume = topology.on_main(lambda: output.find_resume(config, folder))
+        if engine.deepspeed is not None or topology.context_degree > 1:
+            workarounds.start_deepspeed(BACKENDS[device.type])
+
+        import torch
+
+        torch.manual_seed(config.training.seed)  # new weights, such as adapters, start alike on every rank
+        with contextlib.suppress(StopRun):
+            yield Run(config, device, precision, engine, topology, resume)
+
+
+def _with_absolute_paths(config: C) -> C:
+    """So that config.yaml and the checkpoints mean the same from any working folder."""
+
+    def absolute(name: str) -> str:
+        path = Path(name).expanduser()
+        return str(path.absolute()) if name and path.exists() else name
+
+    replace = dataclasses.replace
+    return replace(
+        config,
+        model=replace(config.model, path=absolute(config.model.path)),
+        data=replace(config.data, path=tuple(map(absolute, config.data.path))),
+        training=replace(config.training, output_dir=str(Path(config.training.output_dir).expanduser().absolute())),
+        deepspeed=zero.choose_json(config),
+    )
+
+
+def _align_libraries(device_type: str) -> None:
+    """We have chosen the device, and tell the libraries; left alone, each would choose again."""
+    os.environ.pop("ACCELERATE_USE_CPU", None)  # with it, accelerate silently drops DeepSpeed
+    os.environ.setdefault("DS_ACCELERATOR", device_type)
+    # Notices about what Trainer itself has arranged, which a user cannot act on.
+    for name, notice in (
+        ("accelerate.accelerator", "Gradient accumulation steps mismatch"),
+        ("DeepSpeed", "untested optimizer"),
+    ):
+        logging.getLogger(name).addFilter(lambda record, notice=notice: notice not in record.getMessage())  # type: ignore[misc]

@@ -1,0 +1,102 @@
+"""The ranks of a run: who takes which samples, and the little that they tell each other on the host."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from tunebook.config.launcher import Ranks
+from tunebook.config.sections import RecipeConfig
+from tunebook.device.runtime import BACKENDS
+from tunebook.errors import UserError
+from tunebook.training.watchdog import Watchdog
+
+T = TypeVar("T")
+
+_PATIENT = timedelta(days=7)
+
+
+class Topology:
+    def __init__(self, config: RecipeConfig, device: torch.device, needs_group: bool) -> None:
+        """Join the other ranks. DeepSpeed `needs_group` even on one process."""
+        ranks = Ranks.from_environment()
+        self.rank, self.world_size, self.device = ranks.rank, ranks.world_size, device
+        self.context_degree = config.parallelism.context_parallel_degree
+        self.tensor_degree = config.parallelism.tensor_parallel_degree
+        # Neighbouring ranks split a row or a layer between them; each such team is one replica.
+        team = self.context_degree * self.tensor_degree
+        self.replica, self.replicas = self.rank // team, self.world_size // team
+        self.context_rank = self.rank % self.context_degree
+        self.context_group: Any = None
+        self._watchdog: Watchdog | None = None
+
+        timeout = timedelta(seconds=config.training.timeout)
+        if needs_group and "RANK" not in os.environ:
+            _pose_as_launcher()
+        if "RANK" in os.environ:
+            dist.init_process_group(BACKENDS[device.type], timeout=timeout)
+        if self.world_size > 1:
+            # Host groups never wait for a device. The patient one covers preparing data, saving and exporting.
+            self._host = dist.new_group(backend="gloo", timeout=timeout)
+            self._patient = dist.new_group(backend="gloo", timeout=_PATIENT)
+            self._watchdog = Watchdog(dist.new_group(backend="gloo", timeout=timedelta(days=365)))
+        if self.context_degree > 1:
+            self.context_group, _ = dist.new_subgroups(self.context_degree, timeout=timeout)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def total(self, values: Sequence[float]) -> list[float]:
+        """Each value summed over all ranks."""
+        if self.world_size == 1:
+            return list(values)
+        sums = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(sums, group=self._host)
+        return sums.tolist()
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, however long the slowest takes to bring its own."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, group=self._patient)
+        return values
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on the first rank, the only one that touches the output folder. All get its result or error."""
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = action()
+            except UserError as error:
+                outcome = error
+        outcome = self.collect(outcome)[0]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The first rank's tensor, on this rank's device."""
+        tensor = tensor.to(self.device)
+        if self.world_size > 1:
+            dist.broadcast(tensor, src=0)
+        return tensor
+
+    def close(self, error: BaseException | None) -> None:
+        if self._watchdog:
+            if error is None:
+                self.collect(None)
+            self._watchdog.close(error)
+        if error is None and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _pose_as_launcher() -> None:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))

@@ -1,0 +1,165 @@
+"""The Trainer that every recipe uses: packed rows from a plan, and a loss that does not depend on the layout."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.utils.data import DataLoader
+from transformers import PrinterCallback, Trainer
+
+from tunebook.config.sections import LoaderConfig
+from tunebook.data.loader import Row, Rows, data_loader
+from tunebook.data.plan import BatchPlan, Position
+from tunebook.data.samples import Samples, TrainingData
+from tunebook.errors import UserError
+from tunebook.training.arguments import clips_by_hook, training_arguments
+from tunebook.training.checkpoints import Progress
+from tunebook.training.lifecycle import Lifecycle
+from tunebook.training.metrics import StepRecord
+from tunebook.training.optimizers import build_optimizer
+from tunebook.training.output import check_identity
+from tunebook.training.run import Run
+
+
+class RecipeTrainer(Trainer):
+    """Trains a model whose `forward` takes the arguments of `data.packing.pack` and `num_items_in_batch`, and returns
+    `loss`, the summed loss over that number, and optionally `correct`, a count of right guesses."""
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(self, run: Run, model: Any, data: TrainingData, model_fingerprint: str, **trainer_options: Any):
+        self.run, self.data = run, data
+        config, topology = run.config, run.topology
+        self.identity = {"model weights": model_fingerprint, "data": data.fingerprint}
+        if any(identity != self.identity for identity in topology.collect(self.identity)):
+            raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
+        if run.resume:
+            check_identity(run.resume, self.identity)
+        self.progress = run.resume.progress if run.resume else Progress()
+        self.plan = BatchPlan(
+            list(data.train.values()),
+            config.training,
+            config.loader,
+            replicas=topology.replicas,
+            weights=config.data.weights,
+            balance=not config.loss.mean_of_means,
+        )
+        self._validation_plans = {name: self._scoring_plan(samples) for name, samples in data.validation.items()}
+        total_steps = config.training.steps or (
+            self.progress.step + self.plan.count_steps(self.progress.position, config.training.epochs or 0)
+        )
+        super().__init__(model=model, args=training_arguments(run, total_steps), **trainer_options)
+        if run.engine.name == "fsdp2" and run.precision != "fp32":
+            dtype = torch.bfloat16 if run.precision == "bf16" else torch.float16
+            self.accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy(dtype, torch.float32)
+        self.record = StepRecord()
+        self.lifecycle = Lifecycle(self)
+        self.remove_callback(PrinterCallback)
+        self.add_callback(self.lifecycle)
+
+    def fit(self) -> Path:
+        """Train, or go on from the newest checkpoint. Returns the best checkpoint; without validation, the last."""
+        with self.lifecycle:
+            if not self.lifecycle.is_finished():
+                self.train()
+        return self.lifecycle.conclude()
+
+    def get_train_dataloader(self) -> DataLoader:
+        rows = self._rows(self.plan, self.progress.position, self.args.max_steps - self.progress.step)
+        return data_loader(rows, self.run.device)
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        if self.optimizer is None:  # type: ignore[has-type]
+            run = self.run
+            # ZeRO 1 to 3 swap by their own offloading.
+            swap = run.config.training.swap_optimizer and run.engine.name in ("single", "ddp", "zero0")
+            self.optimizer = build_optimizer(run.config.optimizer, self.model, run.device, swap)
+            if clips_by_hook(run):
+                self.optimizer.register_step_pre_hook(self._clip_for_stage0)
+        return self.optimizer
+
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, None]:
+        batches = [next(epoch_iterator) for _ in range(num_batches)]
+        self.record = StepRecord.start([batch["row"] for batch in batches], self.run.topology)
+        return batches, None
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> torch.Tensor:
+        row, record, config = inputs["row"], self.record, self.run.config.loss
+        if config.mean_of_means:
+            divisor = record.filled_rows * max(1, row.targets if config.normalize == "token" else len(row.samples))
+        else:
+            divisor = record.targets if config.normalize == "token" else record.samples
+        output = self._forward(model, inputs, divisor)
+        record.add(output)
+        # Engines average gradients over these ranks, but the divisor already counts them all.
+        ranks = self.run.topology.world_size // self.run.topology.tensor_degree
+        # Adding 0 x loss turns an infinite loss into a NaN gradient, which makes every rank skip the step.
+        return output.loss * (ranks + 0 * output.loss.detach())
+
+    @torch.no_grad()
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        """Score each held-out sample once. Trainer's own mean would depend on the batches and the ranks."""
+        self.model_wrapped.eval()
+        sums = {name: self._score(plan) for name, plan in self._validation_plans.items()}
+        suffixes = {"": [sum(column) for column in zip(*sums.values(), strict=True)]}
+        if len(self.data.train) > 1:
+            suffixes |= {f"_{name}": values for name, values in sums.items()}
+        metrics = {}
+        for suffix, (loss, correct, targets, samples) in suffixes.items():
+            metrics[f"eval_loss{suffix}"] = loss / (targets if self.run.config.loss.normalize == "token" else samples)
+            if not math.isnan(correct):
+                metrics[f"eval_accuracy{suffix}"] = correct / targets
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)  # type: ignore[has-type]
+        return metrics
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return 0  # Trainer's estimate walks every parameter for every micro-batch, and nothing reads it
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        """The one private method that we override: no callback sees the norm before the update."""
+        grad_norm = super()._get_grad_norm(model, grad_norm)
+        if not self.is_deepspeed_enabled:
+            self._accept_norm(float(grad_norm))
+        elif self.record.grad_norm is None:  # DeepSpeed has already updated, or skipped
+            self.record.grad_norm = math.inf if self.optimizer.step_was_skipped else float(grad_norm)
+        return grad_norm
+
+    def _clip_for_stage0(self, *_: Any) -> None:
+        limit = self.run.config.training.max_grad_norm or math.inf
+        self._accept_norm(float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)))
+
+    def _accept_norm(self, norm: float) -> None:
+        """The gradient has been summed over the ranks, so all decide alike. fp16's scaler skips by itself."""
+        self.record.grad_norm = norm
+        if not math.isfinite(norm) and self.accelerator.scaler is None:
+            self.model.zero_grad(set_to_none=True)
+
+    def _forward(self, model: Any, inputs: dict[str, Any], divisor: float) -> Any:
+        inputs = {name: value for name, value in inputs.items() if name != "row"}
+        if (group := self.run.topology.context_group) is not None:
+            inputs["context_group"] = group
+        return model(**inputs, num_items_in_batch=divisor)
+
+    def _scoring_plan(self, samples: Samples) -> BatchPlan:
+        """The same draws at every validation, whatever the run's seed."""
+        training = dataclasses.replace(self.run.config.training, seed=0, gradient_accumulation_steps=1)
+        return BatchPlan([samples], training, LoaderConfig(shuffle=False), replicas=self.run.topology.replicas)
+
+    def _score(self, plan: BatchPlan) -> list[float]:
+        """Summed loss, right guesses, targets and samples."""
+        rows: list[Row] = []
+        record = StepRecord()
+        for batch in self._rows(plan, Position(), plan.count_steps(Position(), 1)):
+            rows.append(batch["row"])
+            record.add(self._forward(self.model_wrapped, self._prepare_inputs(batch), 1))
+        counts = StepRecord.start(rows, self.run.topology)
+        return [*record.totals(self.run.topology), counts.targets, counts.samples]
+
+    def _rows(self, plan: BatchPlan, start: Position, steps: int) -> Rows:
+        topology = self.run.topology
+        return Rows(plan, start, steps, topology.replica, topology.context_rank, topology.context_degree)

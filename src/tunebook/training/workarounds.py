@@ -1,0 +1,62 @@
+"""Every use of a library's private state, with its reason. The engine tests fail if one stops working."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def start_deepspeed(backend: str) -> None:
+    """Attach DeepSpeed to our process group. On CPU it would first compile a shared-memory all-reduce, which takes
+    minutes and a compiler, and hangs every later run if it is interrupted."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+def allow_fsdp_on_cpu() -> None:
+    """accelerate silently gives CPU ranks DDP in place of FSDP2, although torch's FSDP2 runs there."""
+    from accelerate import DistributedType, PartialState
+
+    PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+
+
+def zero_partitions(zero_optimizer: Any) -> list[torch.Tensor]:
+    """The flat fp32 tensors that stand for the parameters in the optimizer under ZeRO 1 to 3."""
+    if hasattr(zero_optimizer, "fp32_partitioned_groups_flat"):
+        return zero_optimizer.fp32_partitioned_groups_flat
+    return [flat for group in zero_optimizer.optimizer.param_groups for flat in group["params"]]
+
+
+def link_zero_state(zero_optimizer: Any) -> None:
+    """ZeRO 1 and 2 connect their public state accessors only after a first step, which a resume precedes."""
+    if hasattr(zero_optimizer, "_lazy_init_hp_params_optimizer_state"):
+        zero_optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def refresh_zero_weights(zero_optimizer: Any) -> None:
+    """`safe_set_full_fp32_param` sets the master weights alone; the model's would follow only after a step."""
+    if hasattr(zero_optimizer, "fp32_partitioned_groups_flat"):
+        zero_optimizer._partition_all_parameters()
+        for group in range(len(zero_optimizer.fp16_groups)):
+            zero_optimizer._reassign_or_swap_out_partitioned_parameters(group)
+    else:
+        zero_optimizer.update_lp_params()
+
+
+def stage0_masters(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Stage 0 in 16 bits keeps an fp32 copy of each weight that DeepSpeed's accessors do not reach."""
+    for weights, masters in zip(
+        getattr(optimizer, "fp16_groups", ()), getattr(optimizer, "fp32_groups", ()), strict=True
+    ):
+        yield from zip(weights, masters, strict=True)
+
+
+def loss_scale_owner(accelerator: Any, engine: Any) -> tuple[Any, str] | None:
+    """The object and attribute that hold fp16's loss scale, which no engine lets a caller set."""
+    if (scaler := accelerator.scaler) is not None:
+        return scaler, "_init_scale" if scaler._scale is None else "_scale"
+    if hasattr(engine, "fp16_enabled") and engine.fp16_enabled():
+        return getattr(engine.optimizer, "loss_scaler", None) or engine.optimizer.loss_scale_config, "cur_scale"
+    return None
