@@ -44,6 +44,8 @@ class ModelConfig(Section):
 
     path: str = ""
     """A model folder, a weights file inside one, or a name on the Hugging Face hub."""
+    converters: tuple[str, ...] = ("auto",)
+    """Fused operators to swap in, by name. auto is all of them on an NPU and none elsewhere; no value is none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,13 +141,15 @@ class TrainingConfig(Section):
     """Let fp32 products use TF32 on CUDA or HF32 on NPU."""
     timeout: int = 1800
     """Seconds that a rank waits for the others inside a step before it gives up."""
+    flight_recorder: int = 0
+    """Remember this many HCCL or NCCL calls, and write them to the output folder when a rank times out."""
 
     def problems(self) -> list[str]:
         counts = "steps", "log_interval", "micro_batch_size", "token_budget", "gradient_accumulation_steps", "timeout"
         return [
             *self.out_of_range("training", *counts, low=1),
             *self.out_of_range("training", "epochs", "seconds_budget", low=0.001, high=1e6),
-            *self.out_of_range("training", "max_grad_norm", low=0),
+            *self.out_of_range("training", "max_grad_norm", "flight_recorder", low=0),
             *self.out_of_range("training", "seed", low=0, high=2**32 - 1),
             *([] if self.output_dir else ["--training.output-dir is empty"]),
         ]

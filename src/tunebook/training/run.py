@@ -16,6 +16,7 @@ from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import dump_config
 from tunebook.config.sections import RecipeConfig
 from tunebook.console import say
+from tunebook.device.environment import prepare_environment
 from tunebook.device.runtime import BACKENDS, resolve_precision, set_up_device
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
     check_process_count(ranks)
     choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
     config = _with_absolute_paths(config)
+    prepare_environment(config)
     if check:
         check(config)
 

@@ -22,6 +22,7 @@ from tunebook.training.lifecycle import Lifecycle
 from tunebook.training.metrics import StepRecord
 from tunebook.training.optimizers import build_optimizer
 from tunebook.training.output import check_identity
+from tunebook.training.profiling import profiling_callbacks
 from tunebook.training.run import Run
 
 
@@ -59,7 +60,8 @@ class RecipeTrainer(Trainer):
         self.record = StepRecord()
         self.lifecycle = Lifecycle(self)
         self.remove_callback(PrinterCallback)
-        self.add_callback(self.lifecycle)
+        for callback in *profiling_callbacks(run, total_steps), self.lifecycle:
+            self.add_callback(callback)
 
     def fit(self) -> Path:
         """Train, or go on from the newest checkpoint. Returns the best checkpoint; without validation, the last."""
