@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from tunebook.audio.torchaudio_compat import import_torchaudio
@@ -26,27 +27,47 @@ def resample(wave: torch.Tensor, rate: int, new_rate: int) -> torch.Tensor:
 
 def whisper_log_mel(wave: torch.Tensor, bins: int = 128) -> torch.Tensor:
     """[bins, samples // 160] of a 16 kHz signal, which is not padded to 30 s."""
-    power = _power(wave, size=400, hop=160, padding=200)[:, :-1]
-    level = (_slaney(bins, WHISPER_RATE, 400) @ power).clamp_(min=1e-10).log10_()
-    return level.clamp_(min=level.max() - 8).add_(4).div_(4)
+    power = _power(_frames(wave, size=400, hop=160, padding=200)[:-1])
+    level = (_slaney(bins, WHISPER_RATE, 400) @ power.T).clamp_(min=1e-10).log10_()
+    return level.clamp_(min=level.max().item() - 8).add_(4).div_(4)
 
 
 def kaldi_fbank(wave: torch.Tensor) -> torch.Tensor:
-    """[frames, 80] of a 16 kHz signal of at least 400 samples, with no dither."""
-    kaldi = import_torchaudio().compliance.kaldi
-    return kaldi.fbank(wave[None], num_mel_bins=80, dither=0, sample_frequency=WHISPER_RATE)
+    """[frames, 80] of a 16 kHz signal of at least 400 samples, with no dither.
+
+    It equals torchaudio's `fbank`, which is several times slower as it builds its filters anew for every call.
+    """
+    window, filters = _kaldi_tables()
+    # Pre-emphasis commutes with framing: only a frame's first sample differs, and there the window is 0.
+    emphasized = torch.cat([wave[:1], torch.add(wave[1:], wave[:-1], alpha=-0.97)])
+    offsets = wave.unfold(0, 400, 160).mean(1, keepdim=True)
+    frames = wave.new_zeros(len(offsets), 512)
+    torch.sub(emphasized.unfold(0, 400, 160), offsets, alpha=0.03, out=frames[:, :400]).mul_(window)
+    return (_power(frames)[:, :-1] @ filters).clamp_(min=torch.finfo(torch.float32).eps).log_()
 
 
 def log_mel_24k(wave: torch.Tensor) -> torch.Tensor:
     """[samples // 480, 80] of a 24 kHz signal, as vocoders of the HiFi-GAN family take it."""
-    magnitude = (_power(wave, _MEL_WINDOW, MEL_HOP, padding=(_MEL_WINDOW - MEL_HOP) // 2) + 1e-9).sqrt()
-    return (_slaney(80, MEL_RATE, _MEL_WINDOW) @ magnitude).clamp(min=1e-5).log().T
+    power = _power(_frames(wave, _MEL_WINDOW, MEL_HOP, padding=(_MEL_WINDOW - MEL_HOP) // 2))
+    return (power.add_(1e-9).sqrt_() @ _slaney(80, MEL_RATE, _MEL_WINDOW).T).clamp_(min=1e-5).log_()
 
 
-def _power(wave: torch.Tensor, size: int, hop: int, padding: int) -> torch.Tensor:
-    padded = torch.nn.functional.pad(wave[None], (padding, padding), mode="reflect")[0]
-    spectrum = torch.stft(padded, size, hop, window=torch.hann_window(size), center=False, return_complex=True)
-    return spectrum.real.square() + spectrum.imag.square()
+def _frames(wave: torch.Tensor, size: int, hop: int, padding: int) -> torch.Tensor:
+    padded = torch.from_numpy(np.pad(wave.numpy(), padding, mode="reflect"))
+    return padded.unfold(0, size, hop) * _hann(size)
+
+
+def _power(frames: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.abs(torch.fft.rfft(frames).numpy())).square_()  # numpy's abs is vectorised
+
+
+_hann = functools.cache(torch.hann_window)
+
+
+@functools.cache
+def _kaldi_tables() -> tuple[torch.Tensor, torch.Tensor]:
+    filters, _ = import_torchaudio().compliance.kaldi.get_mel_banks(80, 512, WHISPER_RATE, 20, 0, 100, -500, 1)
+    return torch.hann_window(400, periodic=False).pow(0.85), filters.T.contiguous()
 
 
 @functools.cache

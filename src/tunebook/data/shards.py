@@ -61,6 +61,8 @@ class ShardCache:
     folder: Path
     schema: pa.Schema
     """The columns that the function returns."""
+    shard_rows: int = 128
+    """The most rows in a shard, and so the most that a killed process loses."""
 
     def map(
         self, function: RowFunction, rows: pa.Table, description: str, processes: int = 1, start_method: str = "fork"
@@ -101,7 +103,7 @@ class ShardCache:
         rows = pc.index_in(unique, keys).to_numpy()
         stored = pa.chunked_array([shard[KEY].to_pylist() for shard in self._shards()], pa.string())
         missing = ~pc.is_in(unique, stored).to_numpy(zero_copy_only=False)
-        size = min(max(len(rows) // 64, 32), 512)
+        size = min(max(len(rows) // 16, 32), self.shard_rows)  # a small job is still split between processes
         parts = (rows[start : start + size][missing[start : start + size]] for start in range(0, len(rows), size))
         return {self.folder / _FORMAT / _name(keys.take(part)): part for part in parts if len(part)}
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import xxhash
@@ -37,7 +38,7 @@ def cached_set(
         corpus = read_corpus(path, config, workdir)
     clips, content = scan(corpus.clips, folder.speech_token_size, config.reuse_tokens)
 
-    manifest = {
+    manifest: dict[str, Any] = {
         "layout": corpus.layout,
         "model": digests,
         "reading": {name: getattr(config, name) for name in READING_FIELDS},
@@ -75,8 +76,8 @@ def _with_hashes(clips: pa.Table) -> pa.Table:
     speech, speech_offsets = prepared.ragged(clips["speech_tokens"])
     token_hashes, sound_hashes = [], clips["sound_hash"].to_pylist()
     for row, reused in enumerate(clips["reused"].to_pylist()):
-        spoken = speech[speech_offsets[row] : speech_offsets[row + 1]]
-        written = xxhash.xxh3_64_intdigest(text[text_offsets[row] : text_offsets[row + 1]])
+        spoken = speech[speech_offsets[row] : speech_offsets[row + 1]].data
+        written = xxhash.xxh3_64_intdigest(text[text_offsets[row] : text_offsets[row + 1]].data)
         token_hashes.append(xxhash.xxh3_64_intdigest(spoken, seed=written))
         if reused:  # then the tokens are what is trained on, and the audio may be absent or a placeholder
             sound_hashes[row] = xxhash.xxh3_64_intdigest(spoken, seed=sound_hashes[row] or 0)

@@ -37,7 +37,7 @@ _EXTRACTED = pa.schema([*map(SCHEMA.field, _MEASURED), ("speaker_vector", VECTOR
 
 def inspect_audio(clips: pa.Table, config: SpeechDataConfig, cache: Path) -> pa.Table:
     """Adds each clip's digest, length and rate, and the problems that these show."""
-    store = ShardCache(cache / f"audio-{VERSION}", _INSPECTED)
+    store = ShardCache(cache / f"audio-{VERSION}", _INSPECTED, shard_rows=1024)
     rows = with_columns(clips.select(list(REFERENCE)), {KEY: clips["file_key"]})
     found = store.map(_inspect, rows, "reading audio", _cpu_processes(config))
 
@@ -134,11 +134,11 @@ class _Extractor:
             return {"problem": "too_short_to_tokenize", "seconds": seconds}
         if seconds > LONGEST_SECONDS and row["need_tokens"]:
             return {"problem": "too_long_to_tokenize", "seconds": seconds}
-        found = {
+        found: dict[str, Any] = {
             "seconds": seconds,
             "clipping": np.count_nonzero(np.abs(audio.samples) >= 0.999) / audio.samples.size,
             "silence": _silence(mono, audio.rate),
-            "sound_hash": xxhash.xxh3_64_intdigest(mono, seed=audio.rate),
+            "sound_hash": xxhash.xxh3_64_intdigest(mono.data, seed=audio.rate),
         }
         if row["need_tokens"] or row["need_vector"]:
             wave = resample(torch.from_numpy(mono[: LONGEST_SECONDS * audio.rate]), audio.rate, WHISPER_RATE)

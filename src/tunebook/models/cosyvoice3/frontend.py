@@ -84,6 +84,8 @@ class _Graph:
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self._threads, 4
+        # Idle threads would spin on the cores that decode the next clip.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             session = onnxruntime.InferenceSession(self.path, options, [self._provider], enable_fallback=False)
         except Exception as error:

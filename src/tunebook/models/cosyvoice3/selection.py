@@ -90,7 +90,8 @@ def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndar
         "unknown_tag": (lengths(clips, "unknown_tags") > 0) & config.drop_unknown_tags,
         "wrong_transcript": numbers(clips, "word_error_rate") > worst_errors,
     }
-    kept, dropped = np.ones(len(clips), bool), {}
+    kept = np.ones(len(clips), bool)
+    dropped: dict[str, np.ndarray] = {}
     for reason, failed in itertools.chain(tests.items(), filters.items()):
         dropped[reason] = np.union1d(dropped.get(reason, np.empty(0, int)), np.flatnonzero(kept & failed))
         kept &= ~failed

@@ -52,7 +52,7 @@ class Utterances:
         hasher = xxhash.xxh3_128()
         instructs = pa.LargeListArray.from_arrays(self._instruct_offsets, self._instruct).take(self._rows)
         for array in self._hashes[self._rows], self._speech_lengths, self.token_counts, instructs.values.to_numpy():
-            hasher.update(array)
+            hasher.update(array.data)
         return hasher.hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:
