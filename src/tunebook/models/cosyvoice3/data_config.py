@@ -35,6 +35,8 @@ SELECTION_FIELDS = (
 class SpeechDataConfig(CorpusConfig):
     """The recordings to train on, and which of them to leave out."""
 
+    max_validation_clips: int = 500
+    """The most clips that the fraction holds out of one source. More make each score slower, and hardly surer."""
     min_seconds: float = 1
     """Drop shorter clips."""
     max_seconds: float = 30
@@ -84,6 +86,9 @@ class SpeechDataConfig(CorpusConfig):
         found += self.out_of_range("data", "min_sample_rate", "max_word_error_rate", low=0)
         found += self.out_of_range("data", "max_clipping", "max_silence", low=0, high=1)
         found += self.out_of_range("data", "processes", low=1, high=256)
+        found += self.out_of_range("data", "max_validation_clips", low=1)
+        if not self.validation_fraction:
+            found += self.without_effect("data", "max_validation_clips", reason="with --data.validation-fraction 0")
         if self.speaker_template is not None and set(re.findall(r"{.*?}", self.speaker_template)) != {"{speaker}"}:
             found.append("--data.speaker-template must hold {speaker}, and nothing else in braces")
         return found

@@ -85,6 +85,8 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
             f"{source['name']} ({source['layout']}): kept {source['kept']:,} of {source['clips']:,} clips, "
             f"{_duration(source['kept_hours'])}; {source['train']:,} to train, {source['validation']:,} to validate"
         )
+        if source["validation"] <= config.max_validation_clips < round(config.validation_fraction * source["kept"]):
+            lines[-1] += f" (--data.max-validation-clips is {config.max_validation_clips})"
         if stored := [f"{flag('data', k)} {v}" for k, v in source["settings"].items() if v != getattr(config, k)]:
             lines.append(f"  as prepared: {', '.join(stored)}")
         for reason, group in source["dropped"].items():

@@ -66,7 +66,7 @@ def select(clips: pa.Table, config: SpeechDataConfig) -> Selection:
     kept = np.ones(len(clips), bool)
     for rows in dropped.values():
         kept[rows] = False
-    held_out = _held_out(clips, kept, config.validation_fraction)
+    held_out = _held_out(clips, kept, config)
     return Selection(np.flatnonzero(kept & ~held_out), np.flatnonzero(held_out), dropped)
 
 
@@ -159,21 +159,21 @@ def marked(clips: pa.Table, column: str, value: str) -> np.ndarray:
     return pc.equal(clips[column], value).fill_null(False).to_numpy()
 
 
-def _held_out(clips: pa.Table, kept: np.ndarray, fraction: float) -> np.ndarray:
+def _held_out(clips: pa.Table, kept: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
     """The corpus's own choice, or else the clips whose words hash lowest.
 
     So the split survives new rows and a new order, and readings of one sentence stay on one side.
     """
     held_out, rows = np.zeros(len(clips), bool), np.flatnonzero(kept)
-    if not fraction or len(rows) < 2:
+    if not config.validation_fraction or len(rows) < 2:
         return held_out
     if has_own_split(clips, kept):
         return kept & marked(clips, "split", "validation")
     tokens, texts = (clips[name].fill_null(0).to_numpy()[rows] for name in ("token_hash", "text_hash"))
     order = np.lexsort([tokens, texts])
-    count = min(max(round(fraction * len(rows)), 1), len(rows) - 1)
+    count = min(max(round(config.validation_fraction * len(rows)), 1), len(rows) - 1, config.max_validation_clips)
     ends = np.flatnonzero(np.diff(texts[order])) + 1  # of each sentence's readings
-    if len(near := ends[(ends * 2 >= count) & (ends <= count * 2)]):
+    if len(near := ends[(ends * 2 >= count) & (ends <= min(count * 2, config.max_validation_clips))]):
         count = near[np.abs(near - count).argmin()]
     held_out[rows[order[:count]]] = True
     return held_out

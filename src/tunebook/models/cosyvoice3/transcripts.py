@@ -45,7 +45,7 @@ def instruct_tokens(clips: pa.Table, config: SpeechDataConfig, tokenizer: Any) -
     prompts: dict[tuple[str | None, str], int] = {}
     pairs = zip(clips["instruct"].to_pylist(), clips["speaker"].to_pylist(), strict=True)
     indices = [prompts.setdefault(pair, len(prompts)) for pair in pairs]
-    return _encode([prompt_for(config, *pair) for pair in prompts], tokenizer).take(indices)
+    return encode([prompt_for(config, *pair) for pair in prompts], tokenizer).take(indices)
 
 
 def text_columns(clips: pa.Table, config: SpeechDataConfig, tokenizer: Any) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def text_columns(clips: pa.Table, config: SpeechDataConfig, tokenizer: Any) -> d
     tags = [[tag for tag in _TAG.findall(text) if tag not in known] for text in texts]
     return {
         "instruct_tokens": instruct_tokens(clips, config, tokenizer),
-        "text_tokens": _encode(texts, tokenizer),
+        "text_tokens": encode(texts, tokenizer),
         "unknown_tags": pa.array(tags, SCHEMA.field("unknown_tags").type),
         "text_hash": pa.array([xxhash.xxh3_64_intdigest(_spoken(text).encode()) for text in texts], pa.uint64()),
     }
@@ -69,9 +69,9 @@ def _spoken(text: str) -> str:
     return _NOT_A_WORD.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
-def _encode(texts: Sequence[str], tokenizer: Any) -> pa.ChunkedArray:
-    encode = tokenizer.backend_tokenizer.encode_batch_fast
+def encode(texts: Sequence[str], tokenizer: Any) -> pa.ChunkedArray:
+    batch_encode = tokenizer.backend_tokenizer.encode_batch_fast
     batches = (
-        encode(texts[start : start + _BATCH], add_special_tokens=False) for start in range(0, len(texts), _BATCH)
+        batch_encode(texts[start : start + _BATCH], add_special_tokens=False) for start in range(0, len(texts), _BATCH)
     )
     return pa.chunked_array([pa.array([text.ids for text in batch], IDS) for batch in batches], IDS)

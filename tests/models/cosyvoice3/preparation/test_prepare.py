@@ -1,0 +1,180 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3 import parquet_writer, prepared
+
+
+def edit_manifest(root, **changes):
+    path = root / "prepared.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_set_stands_alone_and_can_be_moved(clips, prepare, load, tmp_path):
+    clips.add("short.wav", seconds=0.5)
+    direct, output = load(clips.root), prepare(clips.root)
+    report = json.loads((output / "data_report.json").read_text())
+    assert (report["format"], report["kept"], report["dropped"]) == (1, 6, {"too_short": ["short.wav"]})
+    row = prepared.map_table(output / prepared.CLIPS).to_pylist()[0]
+    assert prepared.audio_ref(row).path == str(clips.root / "0.wav")
+    shutil.rmtree(clips.root), shutil.rmtree(tmp_path / "cache")
+    moved = load(output.rename(tmp_path / "moved"))
+    assert (moved.fingerprint, moved.report["dropped"]) == (direct.fingerprint, report["dropped"])
+
+
+def test_a_set_keeps_its_settings_unless_a_flag_changes_them(clips, prepare, load):
+    clips.add("short.wav", seconds=0.5)
+    output = prepare(clips.root, "--data.min-seconds", 0.2, "--data.instruct", "Read.")
+    assert load(output).fingerprint == load(clips.root, min_seconds=0.2, instruct="Read.").fingerprint
+    assert "as prepared: --data.min-seconds 0.2" in load(output).summary
+    changed = {"min_seconds": 0.7, "instruct": "Sing it all."}
+    assert load(output, **changed).fingerprint == load(clips.root, **changed).fingerprint
+    with pytest.raises(UserError, match=r"prepared already: give --data\.text-column"):
+        load(output, text_column="other")
+
+
+def test_several_sources_stay_apart(make_clips, prepare, load):
+    one, two = make_clips("one"), make_clips("two", seed=1)
+    prepare(one.root)
+    output = prepare(one.root, two.root)
+    assert [source.name for source in load(output).sources] == ["one", "two"]
+    assert load(output).fingerprint == load(one.root, two.root).fingerprint
+    with pytest.raises(UserError, match="sources/two"):
+        load(output, weights=(1,))
+    assert load(prepare(two.root)).fingerprint == load(two.root).fingerprint
+    assert not (output / "sources").exists()
+
+
+def test_other_peoples_folders_are_left_alone(clips, prepare, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    (other / "clips.arrow").write_text("mine")
+    for output in other, other / "clips.arrow", clips.root, clips.root / "set", tmp_path:
+        with pytest.raises(UserError, match="--output"):
+            prepare(clips.root, output=output)
+    (other / "prepared.json").write_text("{}")
+    with pytest.raises(UserError, match="was not written by"):
+        prepare(clips.root, output=other)
+    assert {path.name: path.read_text() for path in other.iterdir()} == {"clips.arrow": "mine", "prepared.json": "{}"}
+
+
+def test_a_failed_run_leaves_the_earlier_set(clips, prepare, load):
+    before = load(output := prepare(clips.root)).fingerprint
+    with pytest.raises(UserError, match="no usable clip"):
+        prepare(clips.root, "--data.min-seconds", 9)
+    assert load(output).fingerprint == before
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda root: edit_manifest(root, format=2), "format 2"),
+        (lambda root: edit_manifest(root, model=None), "damaged"),
+        (lambda root: edit_manifest(root, settings={"min_seconds": "x"}), "min_seconds"),
+        (lambda root: edit_manifest(root, unfinished=True), "not fully prepared"),
+        (lambda root: (root / "prepared.json").write_text("{"), "damaged"),
+        (lambda root: os.truncate(root / "clips.arrow", 500), "damaged"),
+        (lambda root: (root / "clips.arrow").unlink(), "damaged"),
+    ],
+)
+def test_a_damaged_set_is_refused(clips, prepare, load, damage, message):
+    damage(output := prepare(clips.root))
+    with pytest.raises(UserError, match=message):
+        load(output)
+
+
+@pytest.mark.parametrize("column", ["speech_tokens", "text_tokens", "instruct_tokens"])
+def test_ids_in_a_set_are_range_checked(clips, prepare, load, column):
+    output = prepare(clips.root)
+    table = prepared.with_columns(prepared.map_table(output / prepared.CLIPS), {column: pa.array([[60_000]] * 6)})
+    prepared.write_set(output, table, pa.nulls(6, prepared.VECTOR), prepared.read_manifest(output))
+    with pytest.raises(UserError, match=f"{column.replace('_', ' ')} outside"):
+        load(output)
+
+
+def test_parquet_reads_back_the_same(clips, prepare, load, by_id, extractions, monkeypatch):
+    monkeypatch.setattr(parquet_writer, "SHARD_ROWS", 4)
+    clips.add("a b.wav", speaker="Ann", instruct="Be sad."), clips.add("a_b.wav", speaker="Ann")
+    output, direct = prepare(clips.root, "--parquet") / "parquet", by_id(load(clips.root))
+    lists = {name: (output / f"{name}.list").read_text().splitlines() for name in ("data", "train.data", "dev.data")}
+    assert [pq.read_metadata(shard).num_rows for shard in lists["data"]] == [4, 3, 1]
+    assert lists["data"] == lists["train.data"] + lists["dev.data"]
+
+    rows = {row["wav"]: row for shard in lists["data"] for row in pq.read_table(shard).to_pylist()}
+    ann = [rows[str(clips.root / name)] for name in ("a b.wav", "a_b.wav")]
+    assert ann[0]["audio_data"] == (clips.root / "a b.wav").read_bytes()
+    np.testing.assert_allclose(ann[0]["spk_embedding"], np.mean([row["utt_embedding"] for row in ann], 0))
+
+    def tokens(utterances):
+        return sorted([part.tolist() for part in utterance[1:]] for utterance in utterances.values())
+
+    extractions()
+    assert tokens(by_id(load(output / "data.list"))) == tokens(direct)
+    assert extractions() == 0
+
+
+def test_help_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "tunebook", "cosyvoice3", "prepare", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--data.min-seconds" in result.stdout
+    assert not {"torch", "pyarrow"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+
+
+# The real command, with each tokenized clip logged. It stalls once the log has STALL_AT lines.
+LOGGED = """
+import os, pathlib, time
+from tunebook import cli
+from tunebook.models.cosyvoice3.frontend import Frontend
+
+def logged(self, wave, real=Frontend.speech_tokens, log=pathlib.Path(__file__).with_name("log")):
+    with log.open("a") as file:
+        file.write(os.environ.get("RANK", "0") + "\\n")
+    while len(set(log.read_text().split())) < int(os.environ.get("WORLD_SIZE", 1)):
+        time.sleep(0.01)
+    if len(log.read_text().split()) == int(os.environ.get("STALL_AT", 0)):
+        time.sleep(1000)
+    return real(self, wave)
+
+Frontend.speech_tokens = logged
+cli.main()
+"""
+
+
+@pytest.fixture
+def logged_command(make_clips, model, tmp_path):
+    (tmp_path / "logged.py").write_text(LOGGED), (tmp_path / "log").touch()
+    flags = ["--model.path", model.root, "--data.path", make_clips(count=70).root, "--output", tmp_path / "set"]
+    flags += ["--data.cache-dir", tmp_path / "cache", "--data.processes", "1"]
+    return [tmp_path / "logged.py", "cosyvoice3", "prepare", *flags]
+
+
+@pytest.mark.launch
+def test_a_killed_run_redoes_one_shard(logged_command, prepare, load, extractions, tmp_path):
+    with subprocess.Popen([sys.executable, *logged_command], env={**os.environ, "STALL_AT": "50"}) as process:
+        while len((tmp_path / "log").read_text().split()) < 50 and process.poll() is None:
+            time.sleep(0.05)
+        process.kill()
+    with pytest.raises(UserError, match="not fully prepared"):
+        load(tmp_path / "set")
+    prepare(tmp_path / "voice")
+    assert extractions() == 70 - 32
+    assert load(tmp_path / "set").fingerprint == load(tmp_path / "voice", cache_dir=str(tmp_path / "new")).fingerprint
+
+
+@pytest.mark.launch
+def test_two_ranks_prepare_once(logged_command, load, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [*launcher, "--nproc-per-node", "2", *logged_command]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=300)
+    ranks = (tmp_path / "log").read_text().split()
+    assert (len(ranks), set(ranks)) == (70, {"0", "1"})
+    assert result.stdout.count("kept 70 of 70") == 1
+    assert load(tmp_path / "set").report["kept"] == 70
