@@ -35,7 +35,7 @@ SELECTION_FIELDS = (
 class SpeechDataConfig(CorpusConfig):
     """The recordings to train on, and which of them to leave out."""
 
-    max_validation_clips: int = 500
+    max_validation_clips: int = 250
     """The most clips that the fraction holds out of one source. More make each score slower, and hardly surer."""
     min_seconds: float = 1
     """Drop shorter clips."""

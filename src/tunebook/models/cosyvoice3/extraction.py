@@ -4,6 +4,9 @@ The first takes a digest of each clip's bytes, and is redone when a file's size 
 kept under that digest, so they survive an edited transcript, a touched file and a moved folder.
 """
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,10 +23,12 @@ from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.config.launcher import Ranks
 from tunebook.data.shards import KEY, RowFunction, ShardCache, key_of
 from tunebook.device.runtime import available_cores
+from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.frontend import CPU, Frontend, choose_provider
 from tunebook.models.cosyvoice3.prepared import REFERENCE, SCHEMA, VECTOR, audio_ref, with_columns
+from tunebook.models.cosyvoice3.scan import file_key
 from tunebook.models.cosyvoice3.selection import LONGEST_SECONDS, SHORTEST_SECONDS, numbers
 
 VERSION = 1
@@ -38,8 +43,7 @@ _EXTRACTED = pa.schema([*map(SCHEMA.field, _MEASURED), ("speaker_vector", VECTOR
 def inspect_audio(clips: pa.Table, config: SpeechDataConfig, cache: Path) -> pa.Table:
     """Adds each clip's digest, length and rate, and the problems that these show."""
     store = ShardCache(cache / f"audio-{VERSION}", _INSPECTED, shard_rows=1024)
-    rows = with_columns(clips.select(list(REFERENCE)), {KEY: clips["file_key"]})
-    found = store.map(_inspect, rows, "reading audio", _cpu_processes(config))
+    found = map_audio(store, _inspect, clips, {KEY: clips["file_key"]}, "reading audio", _cpu_processes(config))
 
     stored = pc.list_value_length(clips["speech_tokens"]).to_numpy()  # NaN where there are none
     seconds = np.where(clips["audio_path"].is_null().to_numpy(), stored / 25, numbers(found, "seconds"))
@@ -71,12 +75,12 @@ def extract(
 
     needs = {"need_tokens": clips["speech_tokens"].is_null(), "need_vector": clips["speaker_vector"].is_null()}
     keys = pc.binary_join_element_wise(usable_digests(clips), *(need.cast(pa.string()) for need in needs.values()), "-")
-    rows = with_columns(clips.select(list(REFERENCE)), {KEY: keys, **needs})
     models = key_of(VERSION, digests["speech tokenizer"], digests["speaker encoder"])
+    store = ShardCache(cache / f"tokens-{models}", _EXTRACTED)
     # A forked process cannot use an accelerator that its parent has opened.
     start_method = "fork" if provider == CPU else "spawn"
-    store = ShardCache(cache / f"tokens-{models}", _EXTRACTED)
-    found = _map_with_one_thread(store, extractor, rows, "extracting tokens", processes, start_method)
+    with _one_torch_thread():
+        found = map_audio(store, extractor, clips, {KEY: keys, **needs}, "extracting tokens", processes, start_method)
 
     merged = {name: pc.coalesce(clips[name], found[name]) for name in ("problem", "speech_tokens", "speaker_vector")}
     measured = {name: found[name] for name in ("clipping", "silence", "sound_hash")}
@@ -88,12 +92,29 @@ def usable_digests(clips: pa.Table) -> pa.ChunkedArray:
     return pc.if_else(clips["problem"].is_null(), clips["digest"], None)
 
 
-def _map_with_one_thread(store: ShardCache, function: RowFunction, *arguments: Any) -> pa.Table:
+def map_audio(
+    store: ShardCache, function: RowFunction, clips: pa.Table, columns: dict[str, Any], *options: Any
+) -> pa.Table:
+    """`store.map` over the clips' audio references and `columns`."""
+    rows = with_columns(clips.select([*REFERENCE, "file_key"]), columns)
+    return store.map(functools.partial(_if_unchanged, function), rows, *options)
+
+
+def _if_unchanged(function: RowFunction, row: dict[str, Any]) -> dict[str, Any]:
+    """What came of a file that changed, or of a disk that went away, must not be stored under the old key."""
+    result = function(row)
+    if file_key(row) != row["file_key"]:
+        raise UserError(f"{audio_ref(row).path} changed or vanished while it was prepared: run the command again")
+    return result
+
+
+@contextlib.contextmanager
+def _one_torch_thread() -> Iterator[None]:
     """The features are too small to gain from torch's threads, and its thread pool does not survive a fork."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return store.map(function, *arguments)
+        yield
     finally:
         torch.set_num_threads(threads)
 
@@ -116,6 +137,8 @@ def _inspect(row: dict[str, Any]) -> dict[str, Any]:
             digest = xxhash.xxh3_128_hexdigest(decode.read_bytes(ref))
     except decode.AudioError as error:
         return {"problem": error.reason}
+    except OSError:
+        return {"problem": "corrupt_audio"}
     return {"seconds": seconds, "sample_rate": rate, "digest": digest}
 
 
@@ -129,6 +152,8 @@ class _Extractor:
         except decode.AudioError as error:
             return {"problem": error.reason}
         mono = audio.samples[0] if len(audio.samples) == 1 else audio.samples.mean(0)
+        if (peak := np.abs(mono).max()) > 2:  # a float file on an integer scale; lossy codecs overshoot by less
+            mono = mono / peak
         seconds = len(mono) / audio.rate
         if seconds < SHORTEST_SECONDS:
             return {"problem": "too_short_to_tokenize", "seconds": seconds}

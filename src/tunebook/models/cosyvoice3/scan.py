@@ -17,12 +17,15 @@ from tunebook.models.cosyvoice3.prepared import REFERENCE, SCHEMA, VECTOR, refer
 from tunebook.models.cosyvoice3.tokenizer import END_OF_PROMPT
 from tunebook.models.cosyvoice3.transcripts import own_instruction
 
+_VECTOR_SIZE = 192
 _READ = "id", "origin", "problem", "text", "instruct", "speaker", "split", *REFERENCE, "speech_tokens"
 _SCHEMA = pa.schema([*map(SCHEMA.field, _READ), ("speaker_vector", VECTOR), ("file_key", pa.string())])
 
 
 def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[pa.Table, str]:
     """The table, and a key that changes with any row or audio file."""
+    if token_size > 2**16:
+        raise UserError(f"the model has {token_size:,} speech tokens, but a prepared set can hold only 65,536")
     hasher, batches = xxhash.xxh3_128(), []
     rows = (_row(clip, token_size, reuse) for clip in clips)
     while chunk := list(itertools.islice(rows, 4096)):
@@ -54,18 +57,24 @@ def _row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
         if tokens is None or not np.all((tokens >= 0) & (tokens < token_size) & (tokens == tokens.round())):
             return row | {"problem": "invalid_speech_tokens"}
         row["speech_tokens"] = tokens.astype(np.uint16)
-    if reuse and clip.embedding is not None and (vector := _flat(clip.embedding)) is not None and vector.size:
+    vector = _flat(clip.embedding) if reuse and clip.embedding is not None else None
+    if vector is not None and vector.size == _VECTOR_SIZE:  # any other is made anew
         row["speaker_vector"] = vector.astype(np.float32)
 
     if clip.audio is None:
         return row if "speech_tokens" in row else row | {"problem": "missing_audio"}
+    key = file_key(row)
+    return row | ({"file_key": key} if key else {"problem": "missing_audio"})
+
+
+def file_key(row: dict[str, Any]) -> str | None:
+    """Changes when the row's audio file does. None if there is no such file."""
     try:
-        status = os.stat(clip.audio.path)  # noqa: PTH116 (a Path costs more than the call)
+        status = os.stat(row["audio_path"])  # noqa: PTH116 (a Path costs more than the call)
     except (OSError, ValueError):
-        return row | {"problem": "missing_audio"}
+        return None
     # The change time also shows a rewrite that kept the size and put the old date back.
-    stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return row | {"file_key": key_of([row[name] for name in REFERENCE], stamp)}
+    return key_of([row[name] for name in REFERENCE], status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _flat(values: Sequence[float]) -> np.ndarray | None:

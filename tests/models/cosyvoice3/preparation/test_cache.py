@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3 import extraction
 from tunebook.models.cosyvoice3.folder import BACKBONE, SPEAKER_ENCODER, SPEECH_TOKENIZER
 
 
@@ -96,6 +97,20 @@ def test_a_damaged_cache_is_mended(clips, load, tmp_path):
     assert load(clips.root).fingerprint == first
 
 
-def test_workers_give_what_one_process_gives(make_clips, load, tmp_path):
+def test_audio_that_vanishes_for_a_while_is_not_remembered_as_missing(clips, load, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        real = extraction.extract
+        patch.setattr(extraction, "extract", lambda *args: clips.root.rename(tmp_path / "away") and real(*args))
+        with pytest.raises(UserError, match="changed or vanished"):
+            load(clips.root)
+    (tmp_path / "away").rename(clips.root)
+    assert load(clips.root).report["kept"] == 6
+
+
+def test_workers_give_what_one_process_gives(make_clips, load, tmp_path, monkeypatch):
     clips = make_clips(count=40)
-    assert load(clips.root, processes=2, cache_dir=str(tmp_path / "two")).fingerprint == load(clips.root).fingerprint
+    expected = load(clips.root).fingerprint
+    assert load(clips.root, processes=2, cache_dir=str(tmp_path / "forked")).fingerprint == expected
+    # Any provider but the plain CPU one is taken for an accelerator's, and gets fresh processes.
+    monkeypatch.setattr(extraction, "choose_provider", lambda wanted: ("CPUExecutionProvider", {"use_arena": 1}))
+    assert load(clips.root, processes=2, cache_dir=str(tmp_path / "spawned")).fingerprint == expected
