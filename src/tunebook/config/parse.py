@@ -7,12 +7,13 @@ import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import tyro
 import yaml
 
 from tunebook.config.documents import read_document
+from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig, Section, Settings, flag
 from tunebook.config.values import override, to_mapping
 from tunebook.console import is_main_process
@@ -23,8 +24,19 @@ S = TypeVar("S", bound=Settings)
 
 CONFIG_FORMAT = 1
 
-Importer = Callable[[dict[str, Any], str], dict[str, Any]]
-"""Given a settings file's content and name, returns it in our terms. Ours it returns unchanged."""
+
+class Imported(Protocol):
+    """A settings file of another program."""
+
+    values: dict[str, Any]
+    """Its content in our terms."""
+
+    def settle(self, config: Any) -> Any:
+        """The final settings. It is called once the flags are in, as they decide what is left to check."""
+
+
+Importer = Callable[[dict[str, Any], str], Imported | None]
+"""Takes a settings file's content and name. Returns None for one of ours."""
 
 
 def parse_config(
@@ -39,8 +51,13 @@ def parse_config(
     except argparse.ArgumentError as error:
         raise UserError(str(error)) from error
 
-    documents = [(name, read_document(Path(name).expanduser())) for name in start.config]
-    documents = [(name, importer(values, name) if importer else values) for name, values in documents]
+    documents, imports = [], []
+    for name in start.config:
+        values = read_document(Path(name).expanduser())
+        if importer and (imported := importer(values, name)):
+            imports.append(imported)
+            values = imported.values
+        documents.append((name, values))
     named = [str(values.pop("preset")) for _, values in documents if "preset" in values]
 
     def from_preset(preset: str) -> C:
@@ -60,11 +77,22 @@ def parse_config(
         f"Settings come from --preset NAME ({', '.join(presets)}), then --config FILE, then these flags. "
         "With no preset: full if data is named, else demo."
     )
-    return parse_flags(config, flags, description=description)
+    config = _with_flags(config, flags, None, description)
+    for imported in imports:
+        config = imported.settle(config)
+    config.check()
+    check_profiling(config.profiling, config.training.steps)
+    return config
 
 
 def parse_flags(default: S, argv: Sequence[str], prog: str | None = None, description: str | None = None) -> S:
     """`default` with the flags applied, checked."""
+    settings = _with_flags(default, argv, prog, description)
+    settings.check()
+    return settings
+
+
+def _with_flags(default: S, argv: Sequence[str], prog: str | None, description: str | None) -> S:
     fields = _fields_by_flag(default)
     runs = _merged_runs(argv, default, fields)
     arguments = [word for name, values in runs for word in (name, *values) if word is not None]
@@ -74,9 +102,7 @@ def parse_flags(default: S, argv: Sequence[str], prog: str | None = None, descri
     except (TypeError, ValueError) as error:
         raise UserError(str(error)) from error
     given = {".".join(fields[name]): _get(parsed, fields[name]) for name, _ in runs if name in fields}
-    settings = override(default, given, "the command line")
-    settings.check()
-    return settings
+    return override(default, given, "the command line")
 
 
 def with_document(settings: S, values: Mapping[str, Any], source: str) -> S:

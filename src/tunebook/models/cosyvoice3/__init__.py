@@ -6,6 +6,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "PRESETS": "config_registry",
+        "import_config": "mindspeed",
         "check_inputs": "checks",
         "open_folder": "folder",
         "load_data": "data",

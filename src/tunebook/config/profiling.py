@@ -1,0 +1,81 @@
+"""Which `--profiling.*` settings can work. That depends on the run's length, ranks and device as well."""
+
+from dataclasses import dataclass
+
+from tunebook.config.sections import ProfilingConfig, flag
+from tunebook.errors import UserError
+
+_NPU_FIELDS = "npu_level", "npu_metrics", "npu_simplify"
+_TRACE_FIELDS = "first_step", "last_step", "ranks", "output_dir", "with_cpu", "with_stack", "with_memory"
+_SNAPSHOT_FIELDS = "first_step", "last_step", "ranks", "dir", "stacks", "max_entries"
+
+
+@dataclass(frozen=True)
+class Window:
+    first: int
+    last: int
+    ranks: tuple[int, ...]
+
+    def has_rank(self, rank: int) -> bool:
+        return rank in self.ranks or self.ranks == (-1,)
+
+
+def trace_window(config: ProfilingConfig) -> Window:
+    return Window(config.first_step, config.last_step or config.first_step, config.ranks)
+
+
+def snapshot_window(config: ProfilingConfig) -> Window:
+    first = config.snapshot_first_step
+    return Window(first, config.snapshot_last_step or first, config.snapshot_ranks)
+
+
+def idle_fields(config: ProfilingConfig) -> dict[str, str]:
+    """The fields that the others leave without effect, each with the reason."""
+    idle = {}
+    if config.npu_level == "level0":
+        idle["npu_metrics"] = "with --profiling.npu-level level0"
+    if not config.enabled:
+        idle |= dict.fromkeys((*_TRACE_FIELDS, "record_shapes", *_NPU_FIELDS), "without --profiling.enabled")
+    if not config.snapshot:
+        idle |= {f"snapshot_{name}": "without --profiling.snapshot" for name in _SNAPSHOT_FIELDS}
+    return idle
+
+
+def check_profiling(
+    config: ProfilingConfig, steps: int | None, world_size: int | None = None, device_type: str | None = None
+) -> None:
+    """What is not yet known of the run is None, so this can be called early and again."""
+    idle = idle_fields(config)
+    if device_type not in (None, "npu"):
+        idle = dict.fromkeys(_NPU_FIELDS, f"on {device_type}") | idle
+    found = [text for name, reason in idle.items() for text in config.without_effect("profiling", name, reason=reason)]
+    counts = "first_step", "last_step", "snapshot_first_step", "snapshot_last_step", "snapshot_max_entries"
+    found += config.out_of_range("profiling", *counts, low=1)
+    if config.enabled:
+        found += _window_problems(trace_window(config), "", steps, world_size)
+        if device_type == "cpu" and not config.with_cpu:
+            found.append("--profiling.no-with-cpu leaves nothing to trace on CPU")
+    if config.snapshot:
+        found += _window_problems(snapshot_window(config), "snapshot_", steps, world_size)
+        if device_type == "cpu":
+            found.append(
+                "--profiling.snapshot needs an NPU or GPU, whose allocator keeps a history. On CPU, "
+                "--profiling.enabled --profiling.with-memory traces each allocation."
+            )
+    if found:
+        raise UserError(found[0] if len(found) == 1 else "\n  - ".join(["profiling cannot work as set:", *found]))
+
+
+def _window_problems(window: Window, prefix: str, steps: int | None, world_size: int | None) -> list[str]:
+    first, last, ranks = (flag("profiling", prefix + name) for name in ("first_step", "last_step", "ranks"))
+    found = []
+    if window.last < window.first:
+        found.append(f"{last} {window.last} is before {first} {window.first}")
+    elif steps is not None and window.last > steps:
+        name, step = (first, window.first) if window.first > steps else (last, window.last)
+        found.append(f"{name} is {step}, but the run ends at step {steps}")
+    if not window.ranks or (min(window.ranks) < 0 and window.ranks != (-1,)):
+        found.append(f"{ranks} takes ranks from 0, or -1 alone for all")
+    elif world_size is not None and max(window.ranks) >= world_size:
+        found.append(f"{ranks} names rank {max(window.ranks)}, but the run's last rank is {world_size - 1}")
+    return found
