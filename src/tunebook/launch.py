@@ -1,17 +1,26 @@
 """`tunebook RECIPE train` and `tunebook RECIPE copy`: the shipped recipe, from any working folder."""
 
 import argparse
+import contextlib
+import importlib
+import io
 import logging
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tunebook.bundled import bundled_root, find_file
-from tunebook.errors import UserError
+from tunebook.config.documents import read_document
+from tunebook.config.parse import parse_config
+from tunebook.config.sections import RecipeConfig, flag
+from tunebook.config.values import convert
+from tunebook.errors import UserError, first_line
 from tunebook.files import atomic
+
+_PLAIN_LAUNCH = "accelerate_configs/multi_node.yaml"
 
 
 def train(recipe: str, argv: list[str]) -> None:
@@ -26,17 +35,21 @@ def train(recipe: str, argv: list[str]) -> None:
     if "--help" in flags or "-h" in flags:
         print(parser.format_help(), flush=True)
         _replace_process(script)
-    if launch.num_processes is not None and launch.num_processes < 1:
-        raise UserError("--num-processes must be at least 1")
     if launch.config_file:
         if not (path := find_file(launch.config_file)).is_file():
             raise UserError(f"--config-file {launch.config_file} does not exist")
         launch.config_file = path
-    elif not launch.num_machines:
-        launch.num_processes = launch.num_processes or _accelerator_count()
-        if launch.num_processes == 1:
-            _replace_process(script)
-    options = {"config_file": folder / "accelerate.yaml"} | {k: v for k, v in vars(launch).items() if v is not None}
+    if launch.num_processes is None and (launch.num_machines is not None or not launch.config_file):
+        launch.num_processes = (launch.num_machines or 1) * _accelerator_count()
+    options = {name: value for name, value in vars(launch).items() if value is not None}
+    _check_topology(options)
+    if launch.num_processes == 1 and not launch.config_file:
+        _replace_process(script)
+    # Settings that choose FSDP2 or DDP get plain processes; the recipe's own file would add DeepSpeed.
+    plain = _settings(recipe, flags).parallelism.data_parallel_shard_degree is not None
+    if not launch.config_file:
+        options["config_file"] = bundled_root() / _PLAIN_LAUNCH if plain else folder / "accelerate.yaml"
+        options.setdefault("num_machines", 1)
     _accelerate_launch([f"--{name}={value}" for name, value in options.items()] + script)
 
 
@@ -50,9 +63,8 @@ def copy(recipe: str, argv: list[str]) -> None:
         with atomic(target / part) as temporary:
             ignore = shutil.ignore_patterns("__pycache__")
             shutil.copytree(bundled_root() / part, temporary, ignore=ignore, copy_function=shutil.copyfile)
-    print(
-        f"In {target}, run:\n  accelerate launch --config_file recipes/{recipe}/accelerate.yaml recipes/{recipe}/train.py"
-    )
+    command = f"accelerate launch --config_file recipes/{recipe}/accelerate.yaml recipes/{recipe}/train.py"
+    print(f"In {target}, run:\n  {command}")
 
 
 def _launch_parser(recipe: str) -> argparse.ArgumentParser:
@@ -65,7 +77,7 @@ def _launch_parser(recipe: str) -> argparse.ArgumentParser:
     )
     group = parser.add_argument_group("launch options")
     for name, kind, text in (
-        ("num-processes", int, "ranks in all; by default one per accelerator, or one on CPU"),
+        ("num-processes", int, "ranks on all machines together; by default one per accelerator, or per CPU machine"),
         ("config-file", str, "an accelerate file; for several ranks the default is the recipe's, with DeepSpeed"),
         ("num-machines", int, "machines in the run"),
         ("machine-rank", int, "this machine's number, from 0"),
@@ -76,6 +88,37 @@ def _launch_parser(recipe: str) -> argparse.ArgumentParser:
             f"--{name}", f"--{name.replace('-', '_')}", type=kind, help=text, metavar=kind.__name__.upper()
         )
     return parser
+
+
+def _check_topology(options: dict[str, Any]) -> None:
+    """A wrong number here would leave the machines waiting for each other, or start fewer ranks than were asked."""
+    path = options.get("config_file")
+    values = {"num_machines": 1, "num_processes": 1} | (read_document(path) if path else {}) | options
+    machines, processes = (convert(values[key], int, f"{path}: {key}") for key in ("num_machines", "num_processes"))
+    if machines < 1 or processes < 1:
+        raise UserError(f"{'--num-machines' if machines < 1 else '--num-processes'} must be at least 1")
+    if processes % machines:
+        raise UserError(f"--num-processes counts the ranks of all {machines} machines, so it cannot be {processes}")
+    if machines > 1 and (missing := [flag(key) for key in ("machine_rank", "main_process_ip") if key not in values]):
+        raise UserError(f"{machines} machines need {' and '.join(missing)}")
+    if not 0 <= options.get("machine_rank", 0) < machines:
+        raise UserError(f"--machine-rank must be from 0 to {machines - 1}, as --num-machines is {machines}")
+    if not (lowest := int(machines > 1)) <= options.get("main_process_port", 1) < 1 << 16:
+        raise UserError(f"--main-process-port must be from {lowest} to 65535")
+    # YAML reads an unquoted NO as false.
+    if processes > 1 and values.get("distributed_type") in ("NO", False, "MULTI_CPU") and "mpirun_config" not in values:
+        raise UserError(f"{path} starts one process, not {processes}: leave --config-file out, or use another")
+
+
+def _settings(recipe: str, flags: list[str]) -> RecipeConfig:
+    """Read ahead of the ranks, so that a mistake stops this machine before it waits for the others."""
+    package = importlib.import_module(f"tunebook.models.{recipe}")
+    try:
+        with contextlib.redirect_stderr(messages := io.StringIO()):  # the first rank repeats any notices
+            return parse_config(package.PRESETS, flags, getattr(package, "import_config", None))
+    except SystemExit:
+        sys.stderr.write(messages.getvalue())
+        raise
 
 
 def _accelerator_count() -> int:
@@ -94,9 +137,12 @@ def _replace_process(script: list[str]) -> NoReturn:
 def _accelerate_launch(arguments: list[str]) -> None:
     """In this process, so that a rank's own message and status are not buried under the launcher's traceback."""
     from accelerate.commands.launch import launch_command, launch_command_parser
+    from torch.distributed import DistError
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    # After SIGTERM the ranks end their step and save. torch would kill them in 30 s.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "300")
     try:
         launch_command(launch_command_parser().parse_args(arguments))
     except subprocess.CalledProcessError as error:
@@ -107,5 +153,10 @@ def _accelerate_launch(arguments: list[str]) -> None:
             raise SystemExit(2) from None
         rank, failure = error.get_first_failure()
         raise SystemExit(f"error: rank {rank} ended with status {failure.exitcode}") from None
+    except DistError as error:
+        raise UserError(
+            f"the machines did not meet, or lost each other ({first_line(error)}). Each needs its own --machine-rank, "
+            "and must reach --main-process-ip on --main-process-port."
+        ) from error
     except (ValueError, ConnectionError) as error:
         raise UserError(f"accelerate launch: {error}") from error
