@@ -1,6 +1,5 @@
 """Choosing the DeepSpeed JSON, and making it agree with the settings, which own every value that both could hold."""
 
-import copy
 import os
 from typing import Any
 
@@ -9,6 +8,12 @@ from tunebook.config.documents import read_document
 from tunebook.config.launcher import is_set
 from tunebook.config.sections import RecipeConfig
 from tunebook.errors import UserError
+
+_IGNORED_BLOCKS = {
+    "activation_checkpointing": "use --training.recompute",
+    "checkpoint": "checkpoints are tunebook's own, and resume on any layout",
+    "sequence_parallel_size": "use --parallelism.context-parallel-degree",
+}
 
 
 def choose_json(config: RecipeConfig) -> str | None:
@@ -30,7 +35,7 @@ def load_json(config: RecipeConfig, world_size: int, precision: str | None = Non
     """The chosen JSON with our values written in. `precision` is what `auto` came to, once that is known."""
     if (name := choose_json(config)) is None:
         return None
-    document = copy.deepcopy(read_document(find_file(name)))
+    document = read_document(find_file(name))
     problems = []
     for key, (value, owner) in _owned_values(config, document, name, world_size, precision).items():
         *parents, leaf = key.split(".")
@@ -90,6 +95,9 @@ def _unsupported(config: RecipeConfig, document: dict[str, Any]) -> list[str]:
             rate = params.get("lr", "auto") if isinstance(params, dict) else "auto"
             clash = "" if rate == "auto" else f" (its rate is {rate}, and --optimizer.lr is {config.optimizer.lr})"
             found.append(f"remove the {block} block{clash}: {flags} decide that under every engine")
+    for block, remedy in _IGNORED_BLOCKS.items():
+        if block in document:
+            found.append(f"remove {block}, which would have no effect: {remedy}")
     for block in "offload_optimizer", "offload_param":
         offload = document.get("zero_optimization", {}).get(block)
         device = offload.get("device", "none") if isinstance(offload, dict) else "none"

@@ -27,7 +27,9 @@ class Row:
 
 
 class Rows(IterableDataset):
-    def __init__(self, plan: BatchPlan, start: Position, steps: int, replica: int = 0, part: int = 0, parts: int = 1):
+    def __init__(
+        self, plan: BatchPlan, start: Position, steps: int, replica: int = 0, part: int = 0, parts: int = 1
+    ) -> None:
         """`part` of `parts` is this rank's slice of each row."""
         self.plan, self.start, self.steps = plan, start, steps
         self.replica, self.part, self.parts = replica, part, parts

@@ -50,7 +50,8 @@ class BatchPlan:
         self._quotas = [max(1, round(share * len(self.lengths))) for share in shares] or self._sizes
         self.epoch_size = sum(self._quotas)
         self._cached_order = (-1, np.empty(0, np.int64))
-        self._check_budgets()
+        for source in sources:
+            check_budget(source, training)
 
     def order(self, epoch: int) -> np.ndarray:
         """The epoch's samples, numbered through all sources."""
@@ -143,18 +144,13 @@ class BatchPlan:
         window = self.loader.shuffle_window
         return order[(order // window).argsort(kind="stable")] if window else order
 
-    def _check_budgets(self) -> None:
-        training = self.training
-        if training.seconds_budget and not self.seconds.any():
-            raise UserError("--training.seconds-budget needs audio; use --training.token-budget")
-        for name, budget, sizes in (
-            ("token", training.token_budget, self.lengths),
-            (
-                "seconds",
-                training.seconds_budget,
-                self.seconds,
-            ),
-        ):
-            if budget and float(sizes.max()) > budget:
-                source, index = self.locate(int(sizes.argmax()))
-                raise UserError(f"--training.{name}-budget is {budget}, but {source.name(index)} takes {sizes.max():g}")
+
+def check_budget(samples: Samples, training: TrainingConfig) -> None:
+    """A row cannot hold less than one sample."""
+    if training.seconds_budget and not samples.seconds.any():
+        raise UserError("--training.seconds-budget needs audio; use --training.token-budget")
+    budgets = {"token": (training.token_budget, samples.lengths), "seconds": (training.seconds_budget, samples.seconds)}
+    for name, (budget, sizes) in budgets.items():
+        if budget and float(sizes.max()) > budget:
+            longest = samples.name(int(sizes.argmax()))
+            raise UserError(f"--training.{name}-budget is {budget}, but {longest} takes {sizes.max():g}")

@@ -5,17 +5,13 @@ from typing import Any
 
 from accelerate import ParallelismConfig
 from transformers import TrainingArguments
-from transformers.integrations import get_available_reporting_integrations
 
-from tunebook.errors import UserError
 from tunebook.training import workarounds
 from tunebook.training.run import Run
 
 
 def training_arguments(run: Run, total_steps: int) -> TrainingArguments:
     training, optimizer = run.config.training, run.config.optimizer
-    if missing := set(training.report_to) - set(available := get_available_reporting_integrations()):
-        raise UserError(f"--training.report-to: {', '.join(missing)} is not installed; there is {', '.join(available)}")
     os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run.output_dir / "tensorboard"))
     arguments = TrainingArguments(
         output_dir=str(run.output_dir),
@@ -42,8 +38,7 @@ def training_arguments(run: Run, total_steps: int) -> TrainingArguments:
         disable_tqdm=True,
         **_engine_arguments(run),
     )
-    # With several cards and one process, Trainer would scatter a packed row over them with DataParallel.
-    arguments._n_gpu = min(arguments.n_gpu, 1)
+    workarounds.forbid_data_parallel(arguments)
     if run.engine.name == "fsdp2" and run.device.type == "cpu":
         workarounds.allow_fsdp_on_cpu()
     return arguments

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -37,20 +38,19 @@ def check_output(folder: Path) -> None:
         )
 
 
-def claim_output(folder: Path) -> FileLock:
-    """The operating system frees the lock when the process ends, however it ends."""
+def claim_output(folder: Path, stack: ExitStack) -> None:
+    """Lock the folder until `stack` closes. The operating system frees the lock however the process ends."""
     check_output(folder)
     lock = FileLock(folder / _LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
+        stack.enter_context(lock.acquire(blocking=False))
         (folder / _MARK).touch()
     except Timeout:
         raise UserError(f"another run is using {folder}: wait for it, or give another --training.output-dir") from None
     except OSError as error:
         raise UserError(f"--training.output-dir {folder}: {error.strerror}") from error
     remove_leftovers(folder)
-    return lock
 
 
 def find_resume(config: RecipeConfig, folder: Path) -> Checkpoint | None:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,7 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
     if check:
         check(config)
 
-    from tunebook.training import output, workarounds
+    from tunebook.training import output, preflight, workarounds
     from tunebook.training.topology import Topology
 
     device = set_up_device(config.training)
@@ -67,8 +68,11 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
     engine = choose_engine(config, ranks.world_size, precision)
     folder = Path(config.training.output_dir)
     summary = f"{engine.name} on {ranks.world_size} x {device.type}, {precision}"
+    _align_libraries(device.type)
+    preflight.check_trackers(config.training.report_to)
     if engine.deepspeed is not None:
-        summary += f", with {zero.choose_json(config)}"
+        preflight.check_deepspeed_json(engine.deepspeed, config.deepspeed)
+        summary += f", with {config.deepspeed}"
     if config.dry_run:
         output.check_output(folder)
         say(f"{dump_config(config)}# Would run as {summary}")
@@ -77,11 +81,10 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
         raise SystemExit(0)
 
     say(f"Running as {summary}")
-    _align_libraries(device.type)
     topology = Topology(config, device, needs_group=engine.deepspeed is not None)
     with contextlib.ExitStack() as stack:
         stack.push(lambda _type, error, _trace: topology.close(error))
-        topology.on_main(lambda: stack.callback(output.claim_output(folder).release) and None)
+        topology.on_main(lambda: output.claim_output(folder, stack))
         resume = topology.on_main(lambda: output.find_resume(config, folder))
         if engine.deepspeed is not None or topology.context_degree > 1:
             workarounds.start_deepspeed(BACKENDS[device.type])
@@ -114,7 +117,8 @@ def _align_libraries(device_type: str) -> None:
     """We have chosen the device, and tell the libraries; left alone, each would choose again."""
     os.environ.pop("ACCELERATE_USE_CPU", None)  # with it, accelerate silently drops DeepSpeed
     os.environ.setdefault("DS_ACCELERATOR", device_type)
-    # Notices about what Trainer itself has arranged, which a user cannot act on.
+    # Notices about how the libraries call each other, which a user cannot act on.
+    warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
     for name, notice in (
         ("accelerate.accelerator", "Gradient accumulation steps mismatch"),
         ("DeepSpeed", "untested optimizer"),

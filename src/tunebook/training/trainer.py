@@ -32,7 +32,9 @@ class RecipeTrainer(Trainer):
 
     loss_is_scaled_for_ga = True
 
-    def __init__(self, run: Run, model: Any, data: TrainingData, model_fingerprint: str, **trainer_options: Any):
+    def __init__(
+        self, run: Run, model: Any, data: TrainingData, model_fingerprint: str, **trainer_options: Any
+    ) -> None:
         self.run, self.data = run, data
         config, topology = run.config, run.topology
         self.identity = {"model weights": model_fingerprint, "data": data.fingerprint}

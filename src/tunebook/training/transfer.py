@@ -1,4 +1,4 @@
-"""Between the ranks' live state and a checkpoint. Only the first rank reads or writes, so nodes need no shared folder."""
+"""Between the ranks' state and a checkpoint. Only the first rank reads or writes, so nodes need no shared folder."""
 
 import collections
 import functools

@@ -15,6 +15,11 @@ def start_deepspeed(backend: str) -> None:
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
+def forbid_data_parallel(arguments: Any) -> None:
+    """With several cards and one process, Trainer would scatter a packed row over them with DataParallel."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+
+
 def allow_fsdp_on_cpu() -> None:
     """accelerate silently gives CPU ranks DDP in place of FSDP2, although torch's FSDP2 runs there."""
     from accelerate import DistributedType, PartialState
@@ -47,10 +52,9 @@ def refresh_zero_weights(zero_optimizer: Any) -> None:
 
 def stage0_masters(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Stage 0 in 16 bits keeps an fp32 copy of each weight that DeepSpeed's accessors do not reach."""
-    for weights, masters in zip(
-        getattr(optimizer, "fp16_groups", ()), getattr(optimizer, "fp32_groups", ()), strict=True
-    ):
-        yield from zip(weights, masters, strict=True)
+    if type(optimizer).__name__ == "FP16_UnfusedOptimizer":
+        for weights, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
+            yield from zip(weights, masters, strict=True)
 
 
 def loss_scale_owner(accelerator: Any, engine: Any) -> tuple[Any, str] | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunebook.console import say, warn
+from tunebook.data.plan import check_budget
 from tunebook.data.samples import TrainingData
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.corpus import Utterances, load_corpus
@@ -41,7 +42,9 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     say(corpus.summary)
 
     def samples(utterances: Utterances) -> SpeechSamples:
-        return SpeechSamples(utterances, layout, config.model.interleave_probability)
+        result = SpeechSamples(utterances, layout, config.model.interleave_probability)
+        check_budget(result, config.training)  # now, before the model loads
+        return result
 
     validation = {source.name: samples(source.validation) for source in corpus.sources if len(source.validation)}
     if config.data.validation_fraction and not validation:

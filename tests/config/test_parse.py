@@ -1,0 +1,137 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.ranks import TRAIN
+from tunebook.config.parse import dump_config, parse_config
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config_registry import PRESETS
+
+
+def parse(*flags):
+    return parse_config(PRESETS, [str(flag) for flag in flags])
+
+
+def file(tmp_path, text, encoding="utf-8", name="settings.yaml"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return tmp_path / name
+
+
+def test_the_starting_preset_depends_on_whether_data_is_named(tmp_path):
+    assert parse() == PRESETS["demo"]()
+    for flags in ["--data.path", "x"], ["--data.path=x"], ["--config", file(tmp_path, "data: {path: x}")]:
+        config = parse(*flags)
+        assert (config.model, config.data.path) == (PRESETS["full"]().model, ("x",))
+    assert parse("--config", file(tmp_path, "preset: lora\ndata.path: x")).lora.enabled
+
+
+def test_full_is_the_published_recipe():
+    config = parse("--data.path", "x")
+    training, optimizer = config.training, config.optimizer
+    assert (training.micro_batch_size, training.gradient_accumulation_steps, training.max_grad_norm) == (16, 2, 5)
+    assert (optimizer.lr, optimizer.schedule, optimizer.warmup_ratio, optimizer.weight_decay) == (
+        1e-5,
+        "constant",
+        0,
+        0,
+    )
+
+
+def test_flags_win_over_the_file_and_the_file_over_the_preset(tmp_path):
+    path = file(tmp_path, "optimizer: {lr: 3e-4, eps: 1e-6}\ntraining: {steps: 9}")
+    config = parse("--preset", "lora", "--config", path, "--optimizer.lr", 0.5, "--data.path", "x")
+    assert (config.optimizer.lr, config.optimizer.eps, config.lora.enabled) == (0.5, 1e-6, True)
+    assert (config.training.steps, config.training.epochs) == (9, None)
+    config = parse("--config", path, "--training.epochs", 2, "--training.token_budget", 900)
+    assert (config.training.steps, config.training.micro_batch_size, config.training.token_budget) == (None, None, 900)
+
+
+def test_a_repeated_list_flag_keeps_every_value():
+    assert parse("--data.path", "a", "b", "--training.seed", 1, "--data.path=c").data.path == ("a", "b", "c")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_written_config_reads_back(tmp_path, preset):
+    config = parse("--preset", preset, "--data.path", "数据 1", "no", "1e3", "--training.seconds-budget", 40)
+    assert parse("--config", file(tmp_path, dump_config(config))) == config
+
+
+CLEAN = "optimizer:\n  lr: 1.0e-4\n  name: sgd\nlora:\n  enabled: true\ntraining:\n  output_dir: 2026-01-31 é\n"
+AS_JSON = {"optimizer": {"lr": 1e-4, "name": "sgd"}, "lora.enabled": True, "training.output-dir": "2026-01-31 é"}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
+        (CLEAN, "utf-16"),
+        ("# My run\n\n" + CLEAN.replace("1.0e-4", "1e-4").replace("true", "Yes"), "utf-8"),
+        (CLEAN.replace("1.0e-4", "'0.0001'").replace("sgd", "SGD").replace("optimizer", "Optimizer"), "utf-8"),
+        (json.dumps(AS_JSON, indent="\t").replace("{", "{ // a note\n", 1), "utf-8"),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
+    expected = parse(
+        "--optimizer.lr", 1e-4, "--optimizer.name", "sgd", "--lora.enabled", "--training.output-dir", "2026-01-31 é"
+    )
+    assert parse("--config", file(tmp_path, text, encoding)) == expected
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 30))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("training: {step: 3}", "there is no setting training.step. Did you mean training.steps?"),
+        ("training: {steps: 2.5}", "training.steps must be a whole number, not 2.5"),
+        ("training: {steps: true}", "training.steps must be a whole number"),
+        ("training: 3", "training is a section"),
+        ("optimizer:\n  lr: 0,001", "optimizer.lr must be a number, not '0,001'"),
+        ("optimizer:\n  lr: 1\n  lr: 2", "line 3: `lr` is given twice"),
+        ("optimizer: {lr: 1}\noptimizer.lr: 2", "is given twice"),
+        ("a:\n\tb: 1", "line 2"),
+        ("x: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+        ("format: 2", "has format 2"),
+        ("", "it is empty"),
+        ("a: " + "[" * 5000, "past the limit"),
+        (BOMB, "past the limit"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_fault_in_a_file_is_named_with_the_file(tmp_path, text, message):
+    with pytest.raises(UserError, match=rf"settings\.yaml.*{re.escape(message)}"):
+        parse("--config", file(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--preset loar", "Did you mean lora?"),
+        ("--preset", "expected one argument"),
+        ("--training.step 3", "Did you mean --training.steps?"),
+        ("--lr 3", "Did you mean --optimizer.lr?"),
+        ("--lora.enabled true", "takes no value"),
+        ("--lora.rank 4", "--lora.rank has no effect without --lora.enabled"),
+        ("--optimizer.muon-lr 0.1", "has no effect with --optimizer.name adamw"),
+        ("--training.steps 3 --training.epochs 1", "exactly one of --training.steps, --training.epochs"),
+        ("--training.steps 0 --optimizer.lr nan", "at least 1, not 0\n  - --optimizer.lr must be at least 0, not nan"),
+        ("--data.validation-fraction 0 --validation.patience 9", "has no effect"),
+        ("--data.path a --data.weights 1 2", "has 2 values"),
+        ("--preset full", "--data.path is needed"),
+        ("--model.train-module flow", "only llm can be trained"),
+    ],
+)
+def test_a_mistake_in_the_flags_is_named(flags, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        parse(*flags.split())
+
+
+def test_help_explains_the_flags_without_importing_torch():
+    done = subprocess.run([sys.executable, "-X", "importtime", TRAIN, "--help"], capture_output=True, text=True)
+    assert done.returncode == 0
+    assert all(word in done.stdout for word in ("--lora.rank", "inner size", "--preset", "--deepspeed"))
+    assert not re.search(r"\| +(torch|transformers|datasets)$", done.stderr, re.MULTILINE)
