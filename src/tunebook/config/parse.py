@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import tyro
 import yaml
 
-from tunebook.config.documents import read_document
+from tunebook.config.documents import DocumentLoader, read_document
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig, Section, Settings, flag
 from tunebook.config.values import override, to_mapping
@@ -115,7 +115,13 @@ def with_document(settings: S, values: Mapping[str, Any], source: str) -> S:
 
 def dump_config(config: RecipeConfig) -> str:
     values = to_mapping(dataclasses.replace(config, dry_run=False))
-    return yaml.safe_dump({"format": CONFIG_FORMAT, **values}, sort_keys=False, allow_unicode=True)
+    return yaml.dump({"format": CONFIG_FORMAT, **values}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that our loader would take for a number, such as a folder called 1e-5."""
+
+    yaml_implicit_resolvers = DocumentLoader.yaml_implicit_resolvers
 
 
 def _merged_runs(
@@ -140,7 +146,7 @@ def _merged_runs(
         if "=" in word:
             current.append(word.partition("=")[2])
     for name_or_none, values in runs:
-        if values and name_or_none in fields and isinstance(_get(default, path := fields[name_or_none]), bool):
+        if values and (path := fields.get(name_or_none or "")) and isinstance(_get(default, path), bool):
             off = flag(*path[:-1], f"no_{path[-1]}")
             raise UserError(f"{name_or_none} takes no value: write {flag(*path)} or {off}, without `{values[0]}`")
     return runs
@@ -155,7 +161,7 @@ def _suggest(name: str, fields: Mapping[str, tuple[str, ...]]) -> str:
 
 
 def _fields_by_flag(section: Section, *prefix: str) -> dict[str, tuple[str, ...]]:
-    fields = {}
+    fields: dict[str, tuple[str, ...]] = {}
     for field in dataclasses.fields(section):
         value, path = getattr(section, field.name), (*prefix, field.name)
         if isinstance(value, Section):
