@@ -209,7 +209,7 @@ def test_two_nodes_stop_and_resume_as_one_process_would(sbatch, start, tmp_path)
     assert (result.run["engine"], result.run["world_size"], result.run["resumed_from_step"]) == ("fsdp2", 2, stopped)
     assert (out / "export/llm.pt").is_file()
     assert any((tmp_path / "cache1").iterdir()) and not (tmp_path / "out1").exists()
-    assert "Traceback" not in log.read_text()
+    assert "Traceback" not in log.read_text() and "death signal" not in log.read_text()
 
     alone = train(tmp_path / "alone", *common, "--training.micro-batch-size", 4, *steps)
     assert_same_run(result, alone)
