@@ -4,11 +4,11 @@ import importlib.util
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tunebook.config.launcher import Ranks, is_set
 from tunebook.config.sections import TrainingConfig
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_line
 
 if TYPE_CHECKING:
     import torch
@@ -26,19 +26,40 @@ def available_cores() -> int:
         return cores
 
 
-def device_count(kind: str) -> int:
-    import torch
+def has_torch_npu() -> bool:
+    return importlib.util.find_spec("torch_npu") is not None
 
-    if kind == "npu" and not hasattr(torch, "npu") and importlib.util.find_spec("torch_npu"):
-        import torch_npu  # noqa: F401  (registers torch.npu when autoloading is off)
-    module = getattr(torch, kind, None)
+
+def import_torch() -> Any:
+    """torch, with `torch.npu` where torch_npu is installed. torch loads that by itself, and fails with it."""
+    if not has_torch_npu():
+        return importlib.import_module("torch")
+    try:
+        torch = importlib.import_module("torch")
+        importlib.import_module("torch_npu")  # turning autoloading off is no way round it: transformers imports it too
+    except Exception as error:  # torch_npu raises the bare class too
+        cause = first_line(error.__cause__ or error)
+        raise UserError(
+            f"torch_npu is installed, but does not load ({cause}). {_npu_remedy(cause)} "
+            "On a machine with no NPU, run `pip uninstall torch-npu`."
+        ) from error
+    return torch
+
+
+def _npu_remedy(cause: str) -> str:
+    if "Two accelerators" in cause or "undefined symbol" in cause:
+        return "It needs a matching CANN and CPU build of torch: pip install -r requirements-npu.txt."
+    return "Install the Ascend driver and CANN, then run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
+
+
+def device_count(kind: str) -> int:
+    module = getattr(import_torch(), kind, None)
     return module.device_count() if module and module.is_available() else 0
 
 
 def best_device(wanted: str = "auto") -> "torch.device":
     """This rank's device."""
-    import torch
-
+    torch = import_torch()
     if wanted == "auto":
         kinds = ["cpu"] if is_set("ACCELERATE_USE_CPU") else BACKENDS
         wanted = next(kind for kind in kinds if device_count(kind))
@@ -72,10 +93,11 @@ def resolve_precision(wanted: str, device: "torch.device") -> str:
 
 def set_up_device(config: TrainingConfig) -> "torch.device":
     """Make this rank's device current, and apply the settings for its arithmetic."""
-    import torch
-
+    torch = import_torch()
     device = best_device(config.device)
     if device.type == "cpu":
+        if config.flight_recorder:
+            raise UserError("--training.flight-recorder records HCCL or NCCL calls, and a run on CPU makes none")
         torch.set_num_threads(_cpu_threads())
     else:
         torch.get_device_module(device).set_device(device)
@@ -84,10 +106,18 @@ def set_up_device(config: TrainingConfig) -> "torch.device":
     elif device.type == "npu":
         npu = torch.get_device_module("npu")
         npu.matmul.allow_hf32 = npu.conv.allow_hf32 = config.allow_tf32
+        npu.set_compile_mode(jit_compile=False)  # or each new length of row would compile its operators anew
     elif config.allow_tf32:
         raise UserError("--training.allow-tf32 has no effect on CPU")
     torch.use_deterministic_algorithms(config.deterministic)
     return device
+
+
+def keep_deepspeed_from_float64() -> None:
+    """ZeRO sums gradient norms in float64 unless its accelerator says that it has none, which the NPU's omits to."""
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().is_fp64_supported = lambda: False
 
 
 def _cpu_threads() -> int:

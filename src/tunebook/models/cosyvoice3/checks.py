@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from tunebook.device.runtime import best_device
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, open_folder
@@ -19,6 +20,7 @@ def check_inputs(config: CosyVoice3Config) -> None:
     if folder.root.resolve() in (output, output / "export"):
         raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
 
+    from tunebook.device.converters import choose_converters
     from tunebook.models.cosyvoice3.export import settings_text
     from tunebook.models.cosyvoice3.loading import empty_model
     from tunebook.models.cosyvoice3.parallelize import check_degrees
@@ -34,5 +36,6 @@ def check_inputs(config: CosyVoice3Config) -> None:
             f"the tokenizer in {folder.root / BACKBONE} has {tokens} tokens, but the model only {rows} rows"
         )
     check_degrees(model.config, config.parallelism)
+    choose_converters(config.model.converters, best_device(config.training.device), model.config)
     check_targets(model, config.lora, config.lora.also_train)
     settings_text(folder, config)

@@ -3,6 +3,9 @@
 from typing import Any
 
 from tunebook.config.sections import ParallelismConfig
+from tunebook.console import say
+from tunebook.device import converters
+from tunebook.device.runtime import keep_deepspeed_from_float64
 from tunebook.errors import UserError
 from tunebook.training.run import Run
 
@@ -25,5 +28,10 @@ def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
 
 
 def adapt_model(model: Any, run: Run) -> Any:
-    """Prepare the model for the run's device."""
+    """Swap in the device's fused operators. Adapters and the engine come after this."""
+    if names := converters.choose_converters(run.config.model.converters, run.device, model.config):
+        converters.convert(model, names)
+        say(f"Converters: {', '.join(names)}")
+    if run.device.type == converters.DEVICE_TYPE and run.engine.deepspeed is not None:
+        keep_deepspeed_from_float64()
     return model

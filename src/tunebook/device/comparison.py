@@ -1,0 +1,47 @@
+"""A small decoder's output and gradients, so that two ways of computing them can be compared on a real device."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from transformers import Qwen2Config, Qwen2Model
+
+from tunebook.data.packing import Segments
+from tunebook.device.attention import PACKED, Kernel, per_sequence
+from tunebook.device.converters import convert
+
+LENGTHS = (37, 1, 2100, 130)
+"""One is longer than the mask of the NPU's attention operator."""
+TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 1e-2}
+"""Well above rounding, and well below what a wrong mask, scale or order gives."""
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def trial(
+    device: torch.device, precision: str, converters: Sequence[str] = (), kernel: Kernel = per_sequence
+) -> dict[str, torch.Tensor]:
+    """One pass forward and back, with the same weights and packed row each time. The results are on the host."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = Qwen2Model(Qwen2Config(vocab_size=1, num_hidden_layers=1, attn_implementation=PACKED, **sizes))
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        # Larger than a fresh model's, so that every part moves the result.
+        torch.nn.init.normal_(parameter, std=1 if parameter.ndim == 1 else 1 / 16, generator=generator)
+    model.layers[0].self_attn.packed_kernel = kernel
+    convert(model.to(device), converters)
+
+    inputs, direction = torch.randn(2, 1, sum(LENGTHS), sizes["hidden_size"], generator=generator).to(device)
+    positions = torch.cat([torch.arange(length) for length in LENGTHS])[None].to(device)
+    with torch.autocast(device.type, _DTYPES.get(precision), enabled=precision != "fp32"):
+        output = model(inputs_embeds=inputs, position_ids=positions, use_cache=False, segments=Segments(LENGTHS))[0]
+    output.backward(direction)
+    gradients = {f"gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {name: tensor.detach().float().cpu() for name, tensor in {"output": output, **gradients}.items()}
+
+
+def largest_error(found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> tuple[float, str]:
+    """Relative to the tensor's norm, with its name. A missing gradient or a NaN is infinitely wrong."""
+    errors = {
+        name: float((found.get(name, math.nan) - right).norm() / right.norm()) for name, right in expected.items()
+    }
+    return max((math.inf if math.isnan(error) else error, name) for name, error in errors.items())
