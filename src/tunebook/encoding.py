@@ -5,6 +5,7 @@ import re
 import stat
 from pathlib import Path
 
+from tunebook import codepages
 from tunebook.errors import UserError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -54,7 +55,7 @@ def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
     if chosen is None and b"\0" in data and not encoding:
         raise UserError(f"{path} is not a text file")
     if chosen is None or (encoding and _is_utf8_by_chance(data, encoding)):
-        chosen = encoding or legacy_encoding(data, path)
+        chosen = encoding or codepages.guess(data, path)
     try:
         text = data.decode(chosen)
     except UnicodeDecodeError as error:
@@ -98,13 +99,8 @@ def _decodes(data: bytes, encoding: str) -> bool:
 
 
 def _is_utf8_by_chance(data: bytes, encoding: str) -> bool:
-    """A few Chinese characters can be valid UTF-8 too. Then the user's word decides."""
-    return False
-
-
-def legacy_encoding(data: bytes, path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    if best := from_bytes(data).best():
-        return best.encoding
-    raise UserError(f"cannot tell the encoding of {path}. Save it as UTF-8, or name it with --data.encoding.")
+    """A word or two of Chinese can be valid UTF-8 too, spelling Cyrillic or the like. Then the user's word decides."""
+    if len(data) > 16 or not _decodes(data, encoding) or not _decodes(data, "utf-8"):
+        return False
+    text = data.decode()
+    return "\u0250" <= max(text, default="") < "\u0800" and len(data.decode(encoding)) == len(text)

@@ -1,5 +1,6 @@
 """What a reader returns, and the names of splits."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,3 +40,18 @@ def is_split(name: str, wanted: str) -> bool:
     if wanted.lower() in _SPLITS:
         return _SPLITS[wanted.lower()] == split_of(name)
     return name == wanted or (bool(phrase) and f" {phrase} " in f" {words} ")
+
+
+def usable_splits(splits: list[str | None] | list[None]) -> list[str | None]:
+    """Names count as splits only beside a training split. Without a validation split, one is still to be drawn."""
+    if "train" not in splits:
+        return [None] * len(splits)
+    return [None if split == "train" and "validation" not in splits else split for split in splits]
+
+
+def labelled(corpus: Corpus, split: str | None, prefix: str) -> Iterator[Clip]:
+    if split is None and not prefix:
+        return corpus.clips
+    if split == "test":
+        return (dataclasses.replace(clip, id=prefix + clip.id, problem="other_split") for clip in corpus.clips)
+    return (dataclasses.replace(clip, id=prefix + clip.id, split=split or clip.split) for clip in corpus.clips)

@@ -16,8 +16,44 @@ from tunebook.errors import UserError
 
 AUDIO_SUFFIXES = tuple(
     f".{suffix}"
-    for suffix in "wav wave flac mp3 ogg oga opus m4a m4b aac wma aif aiff aifc au caf amr ape wv w64 sph ac3 mka "
-    "mp4 m4v mov mkv webm avi flv wmv mpg mpeg mts m2ts 3gp".split()
+    for suffix in [
+        "wav",
+        "wave",
+        "flac",
+        "mp3",
+        "ogg",
+        "oga",
+        "opus",
+        "m4a",
+        "m4b",
+        "aac",
+        "wma",
+        "aif",
+        "aiff",
+        "aifc",
+        "au",
+        "caf",
+        "amr",
+        "ape",
+        "wv",
+        "w64",
+        "sph",
+        "ac3",
+        "mka",
+        "mp4",
+        "m4v",
+        "mov",
+        "mkv",
+        "webm",
+        "avi",
+        "flv",
+        "wmv",
+        "mpg",
+        "mpeg",
+        "mts",
+        "m2ts",
+        "3gp",
+    ]
 )
 _MAX_DEPTH = 32
 

@@ -39,6 +39,15 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     return Corpus(layout, _clips(table, roles, config, folder), [path])
 
 
+def as_saved(path: Path, config: CorpusConfig) -> tuple[str, list[str], str]:
+    """The text, the columns and the separator of a table that is to be added to."""
+    text = read_text(path, MAX_TABLE_BYTES, config.encoding)
+    table = _parse(text, path, config, AudioFolder(path.parent))
+    if table is None or not table.columns or not table.separator:
+        raise UserError(f"{path} has lost its header. Put it back, or delete the file to have it written anew.")
+    return text, table.columns, table.separator
+
+
 def names_audio(text: str, path: Path, config: CorpusConfig, folder: AudioFolder) -> bool:
     """Whether the start of a file looks like such a table."""
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunebook.audio.clip import Clip
 from tunebook.audio.corpora import detect, sidecars
-from tunebook.audio.corpora.corpus import Corpus, is_split, split_of
+from tunebook.audio.corpora.corpus import Corpus, is_split, labelled, split_of, usable_splits
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
@@ -33,7 +33,10 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None) ->
         from tunebook.audio.corpora import hub
 
         _refuse(config, path, "a set on the hub", "audio_dir", "encoding", "slice_seconds")
-        return hub.read(path, config)
+        fetched = hub.fetch(path, config)
+        if isinstance(fetched, Corpus):
+            return fetched
+        source = fetched
     _refuse(config, path, "not on the hub", "subset")
     root = source if source.is_dir() else source.parent
     folder = AudioFolder(_audio_dir(config) or root)
@@ -112,24 +115,9 @@ def _join(parts: list[detect.Part], root: Path, config: CorpusConfig, folder: Au
     # Tables in different folders may well use the same file names.
     folders = [os.path.dirname(label) for label in labels]  # noqa: PTH120
     prefixes = [f"{name}/" if name and len(set(folders)) > 1 else "" for name in folders]
-    clips = itertools.chain.from_iterable(map(_labelled, corpora, usable_splits(splits), prefixes))
+    clips = itertools.chain.from_iterable(map(labelled, corpora, usable_splits(splits), prefixes))
     files = [file for corpus in corpora for file in corpus.files]
     return Corpus(", ".join(layouts), _with_split(clips, root, config.split) if config.split else clips, files)
-
-
-def usable_splits(splits: list[str | None] | list[None]) -> list[str | None]:
-    """Names count as splits only beside a training split. Without a validation split, one is still to be drawn."""
-    if "train" not in splits:
-        return [None] * len(splits)
-    return [None if split == "train" and "validation" not in splits else split for split in splits]
-
-
-def _labelled(corpus: Corpus, split: str | None, prefix: str) -> Iterator[Clip]:
-    if split is None and not prefix:
-        return corpus.clips
-    if split == "test":
-        return (dataclasses.replace(clip, id=prefix + clip.id, problem="other_split") for clip in corpus.clips)
-    return (dataclasses.replace(clip, id=prefix + clip.id, split=split or clip.split) for clip in corpus.clips)
 
 
 def _with_split(clips: Iterator[Clip], root: Path, split: str) -> Iterator[Clip]:

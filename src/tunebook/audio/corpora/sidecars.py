@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunebook import encoding
+from tunebook import codepages, encoding
 from tunebook.audio.clip import AudioRef, Clip
 from tunebook.audio.corpora.columns import as_text
 from tunebook.audio.corpora.corpus import Corpus
@@ -70,7 +70,7 @@ def _shared_encoding(pairs: dict[str, str], first: Path) -> str:
             sample += data + b"\n"
         if len(sample) > 1 << 16:
             break
-    return encoding.legacy_encoding(bytes(sample), first)
+    return codepages.guess(bytes(sample), first)
 
 
 def _speaker(name: str) -> str:

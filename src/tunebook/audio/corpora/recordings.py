@@ -1,0 +1,201 @@
+"""Recordings with no transcripts: cut and transcribed into a work folder, whose metadata.csv the user may edit.
+
+Each recording has a folder under clips/, named after its content. Its journal gains a line for each transcribed
+clip, and `listed` marks that its rows went into metadata.csv. From then on those rows are the user's.
+"""
+
+import contextlib
+import csv
+import dataclasses
+import functools
+import hashlib
+import io
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import soundfile
+
+from tunebook import files
+from tunebook.audio.clip import AudioRef, Clip
+from tunebook.audio.corpora import metadata
+from tunebook.audio.corpora.corpus import Corpus
+from tunebook.audio.corpora.locate import AudioFolder
+from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.audio.decode import AudioError, probe
+from tunebook.console import progress, say, warn
+from tunebook.data.tables import protect
+from tunebook.errors import UserError
+
+_VERSION = 1
+_COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds")
+
+
+def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Path | None) -> Corpus:
+    home = _home(source, workdir)
+    table = home / "metadata.csv"
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(home / ".lock"):
+            current, failed = _update(home, source, recordings, config)
+            rows = list(_rows(home, config))
+    except OSError as error:
+        raise UserError(f"cannot work in {home}: {error.strerror or error}") from error
+    if rows:
+        say(f"The transcripts of {source} are in {table}. Correct or delete rows there; your edits are kept.")
+    stale = {path.name for path in home.glob("clips/*")} - current
+    clips = [
+        dataclasses.replace(clip, problem="recording_changed")
+        if clip.audio and Path(clip.audio.path).parent.name in stale
+        else clip
+        for clip in rows
+    ]
+    return Corpus("raw recordings", iter([*clips, *failed]), [table] if table.exists() else [])
+
+
+def _home(source: Path, workdir: Path | None) -> Path:
+    name = f"{_plain(source.stem)}-{hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]}"
+    home = (workdir or files.cache_root() / "recordings").resolve() / name
+    if home.is_relative_to(source.resolve()):
+        raise UserError(f"the clips would be written to {home}, inside {source}. Choose a folder outside it.")
+    return home
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"\W+", "_", name)[:40]
+
+
+def _rows(home: Path, config: CorpusConfig) -> Iterator[Clip]:
+    table = home / "metadata.csv"
+    return metadata.read(table, config, AudioFolder(home)).clips if table.exists() else iter(())
+
+
+def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfig) -> tuple[set[str], list[Clip]]:
+    """Bring the work folder up to date. Returns the recordings' folders, and those recordings that gave no clip."""
+
+    @functools.cache
+    def transcriber() -> Any:
+        from tunebook.audio.transcribe import Transcriber
+
+        say(f"{source} has no transcripts: cutting it at pauses and transcribing with {config.whisper_model}")
+        return Transcriber(config.whisper_model, config.language)
+
+    digests = _digests(home, config)
+    if not (home / "metadata.csv").exists():  # deleting it gives Whisper's text back
+        for mark in home.glob("clips/*/listed"):
+            mark.unlink()
+    current: set[str] = set()
+    failed = []
+    for path in map(Path, recordings):
+        name = str(path.relative_to(source if source.is_dir() else source.parent))
+        try:
+            seconds, _ = probe(AudioRef(str(path)))
+            status = path.stat()
+            stamp = f"{name}:{status.st_size}:{status.st_mtime_ns}"
+            if stamp not in digests:
+                digests[stamp] = files.digest(path)[:12]
+                _save_state(home, config, digests)
+            known = home.glob(f"clips/*-{digests[stamp]}")  # a renamed recording keeps its rows
+            folder = next(known, home / "clips" / f"{_plain(path.stem)}-{digests[stamp]}")
+            problem = "duplicate" if folder.name in current else None
+            if not (folder / "listed").exists():
+                _list(home, folder, name, _transcribe(path, seconds, folder, config, transcriber), config)
+            current.add(folder.name)
+            problem = problem or (None if _journal(folder) else "no_speech")
+        except AudioError as error:
+            problem = error.reason
+        if problem:
+            failed.append(Clip(id=name, origin=str(path), audio=None, text="", problem=problem))
+    return current, failed
+
+
+def _settings(config: CorpusConfig) -> list[Any]:
+    return [config.whisper_model, config.language, list(config.slice_seconds)]
+
+
+def _save_state(home: Path, config: CorpusConfig, digests: dict[str, str]) -> None:
+    state = {"version": _VERSION, "settings": _settings(config), "digests": digests}
+    files.write_text(home / ".state", json.dumps(state))
+
+
+def _digests(home: Path, config: CorpusConfig) -> dict[str, str]:
+    """The known recordings' digests, by name, size and time. Checks that the work so far suits the settings."""
+    if not (home / ".state").exists() or not any(home.glob("clips/*/journal")):
+        return {}
+    try:
+        state = json.loads((home / ".state").read_bytes())
+        if state["version"] != _VERSION:
+            raise ValueError
+        (model, language, lengths), digests = state["settings"], dict(state["digests"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{home} is damaged or from another version. Move it away to start again.") from None
+    if state["settings"] != _settings(config):
+        message = (
+            f"{home} was made with --data.whisper-model {model}, --data.language {language} and --data.slice-seconds "
+            f"{lengths[0]:g} {lengths[1]:g}, and may hold your edits. To redo it with other settings, delete it."
+        )
+        if _settings(config) != _settings(CorpusConfig()) or lengths != list(config.slice_seconds):
+            raise UserError(message)
+        warn(message)
+    return digests
+
+
+def _journal(folder: Path) -> dict[str, str]:
+    """The text of each clip so far, by file name."""
+    texts = {}
+    for line in (folder / "journal").read_bytes().splitlines() if (folder / "journal").exists() else ():
+        with contextlib.suppress(ValueError):  # a line that a kill cut short
+            texts.update(json.loads(line))
+    return texts
+
+
+def _transcribe(
+    path: Path, seconds: float, folder: Path, config: CorpusConfig, transcriber: Callable[[], Any]
+) -> dict[str, str]:
+    from tunebook.audio.slicing import slice_recording
+
+    folder.mkdir(parents=True, exist_ok=True)
+    files.remove_leftovers(folder)
+    texts = _journal(folder)
+    cut = slice_recording(AudioRef(str(path)), *config.slice_seconds)
+    pending = ((name, audio) for start, audio in cut if (name := f"{round(start * 1000):09}.flac") not in texts)
+    for first in pending:
+        whisper = transcriber()
+        with progress(f"transcribing {path.name}", round(seconds), "s") as bar:
+            clips = itertools.chain([first], pending)
+            while batch := dict(itertools.islice(clips, whisper.batch_size)):
+                for name, audio in batch.items():
+                    with files.atomic(folder / name) as temporary, temporary.open("wb") as file:
+                        soundfile.write(file, audio.samples.T.clip(-1, 1), audio.rate, "PCM_24", format="FLAC")
+                heard = dict(zip(batch, whisper(list(batch.values())), strict=True))
+                with (folder / "journal").open("a") as journal:
+                    journal.write("\n" + json.dumps(heard))
+                texts |= heard
+                bar.update(int(max(batch)[:9]) // 1000 - bar.n)
+            bar.update(bar.total - bar.n)
+    return texts
+
+
+def _list(home: Path, folder: Path, recording: str, texts: dict[str, str], config: CorpusConfig) -> None:
+    """Add a recording's rows to metadata.csv, in the columns and with the separator that it now has."""
+    table = home / "metadata.csv"
+    text, names, separator = metadata.as_saved(table, config) if table.exists() else ("", None, ",")
+    if texts and folder.name not in text:  # it is there already after a kill just before the mark
+        buffer = io.StringIO(newline="")
+        buffer.write(text.rstrip("\n").replace("\n", "\r\n") + "\r\n" if text else "")
+        writer = csv.DictWriter(buffer, names or _COLUMNS, delimiter=separator, extrasaction="ignore")
+        if not text:
+            writer.writeheader()
+        if not {"file_name", "text"} <= set(writer.fieldnames):
+            raise UserError(f"{table} needs its columns file_name and text back, so that new rows can be added")
+        speaker = protect(os.path.dirname(recording))  # noqa: PTH120
+        for name, heard in sorted(texts.items()):
+            cells = (f"clips/{folder.name}/{name}", protect(heard), speaker, "", protect(recording), int(name[:6]))
+            writer.writerow(dict(zip(_COLUMNS, cells, strict=True)))
+        files.write_text(table, "\ufeff" + buffer.getvalue())  # Excel needs the mark to read UTF-8
+    (folder / "listed").touch()

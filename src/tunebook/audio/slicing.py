@@ -1,0 +1,93 @@
+"""Cutting a long recording at its pauses, which Silero VAD finds."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunebook.audio import decode
+from tunebook.audio.clip import AudioRef
+from tunebook.audio.features import WHISPER_RATE, resample
+from tunebook.audio.formats import Samples
+
+Span = tuple[float, float]
+_PAD = 0.15  # seconds kept on each side of the speech
+_LONG_PAUSE = 2.0  # never left inside a clip
+_WINDOW = 600  # seconds held in memory
+
+
+def slice_recording(ref: AudioRef, shortest: float, longest: float) -> Iterator[tuple[float, decode.Audio]]:
+    """Mono clips at the recording's own rate, each with its start in seconds."""
+    held: list[Samples] = []
+    count = offset = rate = 0
+    pieces = decode.stream(ref)
+    while True:
+        if piece := next(pieces, None):
+            held.append(piece.samples.mean(axis=0))
+            count, rate = count + len(held[-1]), piece.rate
+            if count < _WINDOW * rate:
+                continue
+        if not count:
+            return
+        wave = np.concatenate(held)
+        done = max(count - round(2 * longest * rate), 0)
+        for start, end in plan(_speech(wave, rate, longest), count / rate, shortest, longest):
+            first, last = round(start * rate), round(end * rate)
+            if piece and last > count - longest * rate:  # it may go on in the next window
+                done = first
+                break
+            yield (offset + first) / rate, decode.Audio(wave[None, first:last], rate)
+            done = max(done, last)
+        if piece is None:
+            return
+        held, count, offset = [wave[done:]], count - done, offset + done
+
+
+def plan(speech: list[Span], length: float, shortest: float, longest: float) -> list[Span]:
+    """Group stretches of speech into clips, cutting at the longest pauses that keep the clips within the limits.
+
+    Speech that has no neighbour near enough stays a short clip; the length filter judges it later.
+    """
+    if not speech:
+        return []
+    pauses = [speech[n + 1][0] - speech[n][1] for n in range(len(speech) - 1)]
+    starts = [max(start - min(_PAD, pause / 2), 0) for (start, _), pause in zip(speech, [1, *pauses], strict=True)]
+    ends = [min(end + min(_PAD, pause / 2), length) for (_, end), pause in zip(speech, [*pauses, 1], strict=True)]
+    best = [(0.0, 0)]  # for the first n stretches: the least cost, and where their last clip starts
+    for last, pause in enumerate([*pauses, 0]):
+        choice = (math.inf, last)
+        for first in range(last, -1, -1):
+            seconds = ends[last] - starts[first]
+            if first < last and (seconds > longest or pauses[first] > _LONG_PAUSE):
+                break
+            # A cut in a pause of over half a second, likely a sentence's end, is a gain; in a shorter one, a cost.
+            cost = 0.5 - min(pause, 1) + (100 if seconds < shortest else 0)
+            choice = min(choice, (best[first][0] + cost, first))
+        best.append(choice)
+    clips, stop = [], len(speech)
+    while stop:
+        first = best[stop][1]
+        clips.append((starts[first], ends[stop - 1]))
+        stop = first
+    return clips[::-1]
+
+
+def _speech(wave: Samples, rate: int, longest: float) -> list[Span]:
+    silero, model = _detector()
+    heard = resample(torch.from_numpy(wave), rate, WHISPER_RATE).numpy()
+    found = silero.get_speech_timestamps_sequence(
+        heard, model, min_speech_duration_ms=100, max_speech_duration_s=longest - 2 * _PAD, speech_pad_ms=0
+    )
+    return [(span["start"] / WHISPER_RATE, span["end"] / WHISPER_RATE) for span in found]
+
+
+@functools.cache
+def _detector() -> tuple[Any, Any]:
+    threads = torch.get_num_threads()
+    import silero_vad
+
+    torch.set_num_threads(threads)  # that import leaves the whole process with one thread
+    return silero_vad, silero_vad.load_silero_vad(sequence=True)
