@@ -36,7 +36,7 @@ def test_files_and_segments_give_the_signal(tmp_path, suffix):
     for start in (2, 0, 1):
         part = load(AudioRef(path, start=start, end=start + 1)).samples[0]
         # WebM's clock counts milliseconds.
-        assert np.abs(part - WAVE[start * RATE :][:RATE]).mean() < (0.2 if suffix == "webm" else 0.02)
+        assert np.abs(part - WAVE[start * RATE :][:RATE]).mean() < (0.1 if suffix == "webm" else 0.02)
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

@@ -37,7 +37,9 @@ def load(ref: AudioRef) -> Audio:
             samples = decoder.read(*_span(ref, decoder))
         else:
             blocks = list(decoder.blocks())
-            samples = blocks[0] if len(blocks) == 1 else np.concatenate(blocks or [np.empty((1, 0))], axis=1)
+            samples = (
+                blocks[0] if len(blocks) == 1 else np.concatenate(blocks or [np.empty((1, 0), np.float32)], axis=1)
+            )
         if not samples.size:
             raise AudioError("empty_audio", "it holds no samples")
         return Audio(_checked(samples), decoder.rate)

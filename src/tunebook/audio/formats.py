@@ -55,9 +55,11 @@ class Sndfile:
             raise _cut_short()
 
     def read(self, start: int, stop: int) -> Samples:
-        if self._file.tell() != start:
-            self._file.seek(start)
-        samples = self._file.read(stop - start, dtype="float32", always_2d=True)
+        # An MP3 frame draws on the frames before it.
+        lead = min(start, round(_PRE_ROLL * self.rate)) if self._file.format == "MP3" else 0
+        if self._file.tell() != start - lead:
+            self._file.seek(start - lead)
+        samples = self._file.read(stop - start + lead, dtype="float32", always_2d=True)[lead:]
         if len(samples) < stop - start:
             raise _cut_short()
         return samples.T
@@ -95,10 +97,11 @@ class FFmpeg:
     def read(self, start: int, stop: int) -> Samples:
         parts, position = [], None
         with self._errors():
+            origin = self._first_time
             self._seek(start / self.rate - _PRE_ROLL)
             for time, block in self._decoded():
                 if position is None:
-                    position = round((time - self._origin) * self.rate) if start > _PRE_ROLL * self.rate else 0
+                    position = round((time - origin) * self.rate) if start > _PRE_ROLL * self.rate else 0
                 parts.append(block[:, max(start - position, 0) : max(stop - position, 0)])
                 position += block.shape[1]
                 if position >= stop:
@@ -124,6 +127,17 @@ class FFmpeg:
     def __del__(self) -> None:
         if hasattr(self, "_file"):
             self._file.close()
+
+    @functools.cached_property
+    def _first_time(self) -> float:
+        """The time of the first sample, as later frames count it: a codec's delay can shift the first frame's own."""
+        self._seek(0)
+        time, count = 0.0, 0
+        for time, block in self._decoded():
+            if count:
+                return time - count / self.rate
+            count = block.shape[1]
+        return time
 
     def _declared_seconds(self) -> float:
         """The length that the header promises; 0 for formats whose length FFmpeg only estimates."""
@@ -161,7 +175,7 @@ class FFmpeg:
         to_float = av.AudioResampler(format="flt", rate=self.rate)
         for frame in self._container.decode(self._stream):
             for block in to_float.resample(frame):
-                yield frame.time or 0.0, block.to_ndarray().reshape(block.samples, -1).T
+                yield frame.time or 0.0, np.asarray(block.to_ndarray(), np.float32).reshape(block.samples, -1).T
 
     @staticmethod
     @contextlib.contextmanager

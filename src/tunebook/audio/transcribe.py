@@ -49,4 +49,5 @@ class Transcriber:
                 max_length=limit,
                 **self._options,
             )
-        return [" ".join(text.split()) for text in self._processor.batch_decode(ids, skip_special_tokens=True)]
+        texts = self._processor.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return [" ".join(text.split()) for text in texts]

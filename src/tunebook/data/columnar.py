@@ -88,5 +88,7 @@ class CellReader:
 def _as_value_error() -> Iterator[None]:
     try:
         yield
+    except GeneratorExit:  # a reader that is still open at exit, when `pa` is gone
+        raise
     except pa.ArrowException as error:
         raise ValueError(first_line(error)) from None

@@ -49,7 +49,7 @@ def _is_comment(line: str) -> bool:
 
 def _value(line: str) -> Any:
     try:
-        return _DECODER.decode(line.rstrip().removesuffix(","))
+        return _DECODER.decode(re.sub(r",\s*}$", "}", line.rstrip().removesuffix(",")))
     except (ValueError, RecursionError):
         return None
 

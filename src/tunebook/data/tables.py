@@ -42,6 +42,8 @@ def read_table(path: Path, is_header: RowTest, is_data: RowTest, encoding: str |
 
 def parse_table(text: str, path: Path, is_header: RowTest, is_data: RowTest) -> Table | None:
     """`read_table` for text; None if no row passes either test."""
+    if "```" in text:  # pasted from a chat or a web page
+        text = re.sub(r"(?m)^```\w* *$", "", text)
     if records.is_json(text, path):
         columns, unit, rows = records.parse(text, path)
         return Table(path, columns, len(columns), rows, unit=unit) if columns else None

@@ -20,6 +20,8 @@ LAYOUTS = [
     {"mine.csv": f'My clips;\n\nFile Name;Transcript\nD:\\set\\wavs\\A1.WAV;{QUOTED}\n;\nb2;"{B}"'},
     {"metadata.csv": f"file_name,text\nwavs/a1.wav,{A}\nwavs/b2.wav,{B}"},
     {"metadata.jsonl": "\n".join(map(json.dumps, ROWS))},
+    {"metadata.jsonl": f"```json\n{json.dumps(ROWS[0])}\n{json.dumps(ROWS[1])[:-1]},}}\n```"},
+    {"metadata.csv": f"```\nfile,text\na1,{QUOTED}\nb2,\x1b[32m{B}\x1b[0m\n```"},
     {"metadata.json": json.dumps({"data": ROWS}, indent=1)},
     {"metadata.csv": f"a1|{A}|{A}\nb2|2; of them|{B}"},
     {"voice.list": f"wavs/a1.wav|ann|EN|{A}\nwavs/b2.wav|ann|EN|{B}"},

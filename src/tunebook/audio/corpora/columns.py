@@ -35,6 +35,7 @@ _NAMES = {
 }
 NAMES = {role: names.split() for role, names in _NAMES.items()}
 SELECTABLE = ("audio", "text", "speaker", "instruct")
+_TERMINAL_CODES = re.compile(r"\x1b\[[\d;]*m|\x00")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d*)?)")
 
 
@@ -86,7 +87,7 @@ def require(role: str, roles: Mapping[str, int], columns: Sequence[str], path: P
 def as_text(cell: Any) -> str:
     """A cell on one line, with single spaces."""
     if isinstance(cell, str):
-        text = " ".join(cell.split())
+        text = " ".join(_TERMINAL_CODES.sub("", cell).split())
         return text if text.isascii() else text.encode(errors="replace").decode()  # JSON can hold half a character
     if isinstance(cell, float):
         return "" if math.isnan(cell) else str(cell).removesuffix(".0")

@@ -42,7 +42,7 @@ def is_split(name: str, wanted: str) -> bool:
     return name == wanted or (bool(phrase) and f" {phrase} " in f" {words} ")
 
 
-def usable_splits(splits: list[str | None] | list[None]) -> list[str | None]:
+def usable_splits(splits: list[str | None]) -> list[str | None]:
     """Names count as splits only beside a training split. Without a validation split, one is still to be drawn."""
     if "train" not in splits:
         return [None] * len(splits)

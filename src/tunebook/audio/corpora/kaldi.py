@@ -56,9 +56,9 @@ def _without_title(entries: Entries, others: Container[str]) -> Entries:
     """Leave out a first line that the other file knows nothing of, if it is plainly words and not an id."""
     name = next(iter(entries), "")
     ids_have_digits = all(re.search(r"\d", other) for other, _ in zip(list(entries)[1:], range(20), strict=False))
-    if len(entries) > 1 and name not in others and ids_have_digits and not re.search(r"\d", name):
-        if not is_audio_name(entries[name][0][1]):
-            return {other: lines for other, lines in entries.items() if other != name}
+    is_odd = len(entries) > 1 and name not in others and ids_have_digits and not re.search(r"\d", name)
+    if is_odd and not is_audio_name(entries[name][0][1]):
+        return {other: lines for other, lines in entries.items() if other != name}
     return entries
 
 

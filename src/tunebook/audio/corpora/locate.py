@@ -1,7 +1,7 @@
 """Finding the file that a row names, as it was written on whatever machine."""
 
 # Paths are strings here: pathlib would take most of the time that a large corpus needs.
-# ruff: noqa: PTH
+# ruff: noqa: PTH111, PTH112, PTH113, PTH118
 
 import collections
 import functools
@@ -14,47 +14,9 @@ from pathlib import Path
 from tunebook.audio.clip import AudioRef, Clip
 from tunebook.errors import UserError
 
-AUDIO_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in [
-        "wav",
-        "wave",
-        "flac",
-        "mp3",
-        "ogg",
-        "oga",
-        "opus",
-        "m4a",
-        "m4b",
-        "aac",
-        "wma",
-        "aif",
-        "aiff",
-        "aifc",
-        "au",
-        "caf",
-        "amr",
-        "ape",
-        "wv",
-        "w64",
-        "sph",
-        "ac3",
-        "mka",
-        "mp4",
-        "m4v",
-        "mov",
-        "mkv",
-        "webm",
-        "avi",
-        "flv",
-        "wmv",
-        "mpg",
-        "mpeg",
-        "mts",
-        "m2ts",
-        "3gp",
-    ]
-)
+_SOUND = "wav wave flac mp3 ogg oga opus m4a m4b aac wma aif aiff aifc au caf amr ape wv w64 sph ac3 mka"
+_VIDEO = "mp4 m4v mov mkv webm avi flv wmv mpg mpeg mts m2ts 3gp"
+AUDIO_SUFFIXES = tuple(f".{suffix}" for suffix in f"{_SOUND} {_VIDEO}".split())
 _MAX_DEPTH = 32
 
 

@@ -99,6 +99,7 @@ def _read_recordings(source: Path, recordings: list[str], config: CorpusConfig, 
 def _join(parts: list[detect.Part], root: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     """One corpus of several files or folders, whose names may be those of splits."""
     labels = [str(part.path.relative_to(root)) for part in parts]
+    splits: list[str | None]
     if config.split and (wanted := [n for n, label in enumerate(labels) if is_split(label, config.split)]):
         parts, labels = [parts[n] for n in wanted], [labels[n] for n in wanted]
         config, splits = dataclasses.replace(config, split=None), [None] * len(parts)
