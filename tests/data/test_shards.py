@@ -27,7 +27,10 @@ class Square:
     stall: tuple = ()
     pause: float = 0
 
-    def __call__(self, row):
+    def __call__(self, rows):
+        return map(self.square, rows)
+
+    def square(self, row):
         with self.log.open("a") as file:
             file.write(f"{row['number']} {os.getpid()}\n")
         time.sleep(1000 if row["number"] in self.stall else self.pause)
@@ -124,7 +127,7 @@ def test_a_damaged_shard_alone_is_made_again(tmp_path, size):
     assert len(square.calls()) == 16
 
 
-def die(row):
+def die(rows):
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -29,7 +29,8 @@ KEY = "key"
 _FORMAT = "shards-1"
 _POLL_SECONDS = 0.1
 
-RowFunction = Callable[[dict[str, Any]], dict[str, Any]]
+ShardFunction = Callable[[list[dict[str, Any]]], Iterable[dict[str, Any]]]
+"""From a shard's rows to a result for each. A column that a result leaves out is null."""
 
 
 def key_of(*parts: object) -> str:
@@ -65,9 +66,9 @@ class ShardCache:
     """The most rows in a shard, and so the most that a killed process loses."""
 
     def map(
-        self, function: RowFunction, rows: pa.Table, description: str, processes: int = 1, start_method: str = "fork"
+        self, function: ShardFunction, rows: pa.Table, description: str, processes: int = 1, start_method: str = "fork"
     ) -> pa.Table:
-        """The results for `rows`, in order. `function` runs once for each value of their `key` column that is new.
+        """The results for `rows`, in order. `function` gets one row for each new value in their `key` column.
 
         A row with no key gets nulls. Each process gets its own copy of `function`, which should load what is
         heavy on its first call.
@@ -136,7 +137,7 @@ _Shard = tuple[Path, np.ndarray]
 
 @dataclass(frozen=True)
 class _Filler:
-    function: RowFunction
+    function: ShardFunction
     rows: pa.Table
     schema: pa.Schema
 
@@ -152,7 +153,8 @@ class _Filler:
         return path.exists()
 
     def _results(self, rows: pa.Table) -> pa.Table:
-        return pa.Table.from_pylist([{**self.function(row), KEY: row[KEY]} for row in rows.to_pylist()], self.schema)
+        pairs = zip(rows[KEY].to_pylist(), self.function(rows.to_pylist()), strict=True)
+        return pa.Table.from_pylist([{**result, KEY: key} for key, result in pairs], self.schema)
 
     def _write(self, rows: pa.Table, scratch: Path, path: Path) -> None:
         import datasets

@@ -13,7 +13,7 @@ from tunebook import files
 from tunebook.audio.corpora import read_corpus
 from tunebook.data.shards import key_of, locked
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import extraction, prepared
+from tunebook.models.cosyvoice3 import extraction, prepared, transcript_check
 from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.scan import scan
@@ -31,11 +31,15 @@ def cached_set(
     cache = Path(config.cache_dir).expanduser().absolute() if config.cache_dir else files.cache_root().absolute()
     place = key_of(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (as the readers see it)
     if workdir is None and config.cache_dir:
-        workdir = cache / "recordings" / place
+        workdir = cache / "recordings"
     cache /= "cosyvoice3"
     versions = cache / "sets" / place
     with locked(versions / "reading.lock"):
         corpus = read_corpus(path, config, workdir)
+    if len(config.path) == 1 and corpus.layout != "raw recordings" and not config.needs_whisper:
+        reason = f"as {path} has transcripts, unless you give --data.check-transcripts"
+        if unused := config.without_effect("data", "whisper_model", "language", reason=reason):
+            raise UserError("; ".join(unused))
     clips, content = scan(corpus.clips, folder.speech_token_size, config.reuse_tokens)
 
     manifest: dict[str, Any] = {
@@ -44,6 +48,7 @@ def cached_set(
         "reading": {name: getattr(config, name) for name in READING_FIELDS},
         "prompts": {name: getattr(config, name) for name in PROMPT_FIELDS},
         "settings": {},
+        "whisper": transcript_check.listener_key(config) if config.needs_whisper else None,
     }
     root = versions / key_of(prepared.FORMAT, extraction.VERSION, content, manifest)
     with contextlib.suppress(UserError, OSError):  # one that is absent or damaged is made anew
@@ -55,6 +60,9 @@ def cached_set(
     clips = prepared.with_columns(clips, text_columns(clips, config, tokenizer))
     require_usable(path, clips, drop_reasons(_completed(clips), config), config)  # before the costly part
     clips = extraction.extract(clips, config, folder, digests, cache)
+    if config.needs_whisper:
+        rates = transcript_check.word_error_rates(clips, config, cache / f"heard-{manifest['whisper']}")
+        clips = prepared.with_columns(clips, {"word_error_rate": rates})
 
     with locked(versions / "writing.lock"):
         with contextlib.suppress(UserError):  # another rank may have been quicker

@@ -87,7 +87,7 @@ def _sets(
             from tunebook.models.cosyvoice3.building import cached_set
 
             name = _unique_name("demo" if path == DEMO else path, names)
-            yield name, path, cached_set(_located(path), config, folder, digests, workdir and workdir / name)
+            yield name, path, cached_set(_located(path), config, folder, digests, workdir)
             continue
         members = prepared.member_sets(root)
         if len(members) > 1 and config.weights:
@@ -95,6 +95,8 @@ def _sets(
             raise UserError(f"{path} holds {len(members)} sources. To weigh them, give each as --data.path: {paths}")
         for member in members:
             found = prepared.open_set(member, folder, digests)
+            if config.needs_whisper and not found.manifest.get("whisper"):
+                raise UserError(f"{member} was not checked with Whisper: prepare it with --data.check-transcripts")
             if all(roots):
                 _refuse_reading_flags(config, found)
             yield _unique_name(str(member), names), str(member), found

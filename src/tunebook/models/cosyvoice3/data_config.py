@@ -10,7 +10,6 @@ from tunebook.config.sections import DataConfig, flag
 READING_FIELDS = (
     *(field.name for field in fields(CorpusConfig) if not hasattr(DataConfig, field.name)),
     "reuse_tokens",
-    "check_transcripts",
 )
 """Fixed once a set is prepared."""
 PROMPT_FIELDS = ("instruct", "speaker_template")
@@ -60,7 +59,7 @@ class SpeechDataConfig(CorpusConfig):
     check_transcripts: bool = False
     """Transcribe each clip with Whisper, and report the transcripts that disagree with it."""
     max_word_error_rate: float | None = None
-    """Drop clips that disagree more with Whisper; 0.5 is every second word."""
+    """Drop clips that disagree more with Whisper; 0.5 is every second word. It turns the check on."""
     trim_to_mel: bool = False
     """Keep no more speech tokens than half the clip's 24 kHz mel frames, as MindSpeed-MM does."""
     instruct: str | None = None
@@ -75,6 +74,10 @@ class SpeechDataConfig(CorpusConfig):
     """Processes per rank that extract tokens. By default one per core, up to 8; one on an accelerator."""
     extract_on: Literal["auto", "npu", "cuda", "cpu"] = "auto"
     """The device for extraction. auto takes this rank's accelerator if onnxruntime supports it."""
+
+    @property
+    def needs_whisper(self) -> bool:
+        return self.check_transcripts or self.max_word_error_rate is not None
 
     def problems(self) -> list[str]:
         found = super().problems()

@@ -21,7 +21,7 @@ from tunebook import files
 from tunebook.audio import decode
 from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.config.launcher import Ranks
-from tunebook.data.shards import KEY, RowFunction, ShardCache, key_of
+from tunebook.data.shards import KEY, ShardCache, ShardFunction, key_of
 from tunebook.device.runtime import available_cores
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
@@ -43,7 +43,8 @@ _EXTRACTED = pa.schema([*map(SCHEMA.field, _MEASURED), ("speaker_vector", VECTOR
 def inspect_audio(clips: pa.Table, config: SpeechDataConfig, cache: Path) -> pa.Table:
     """Adds each clip's digest, length and rate, and the problems that these show."""
     store = ShardCache(cache / f"audio-{VERSION}", _INSPECTED, shard_rows=1024)
-    found = map_audio(store, _inspect, clips, {KEY: clips["file_key"]}, "reading audio", _cpu_processes(config))
+    inspector = functools.partial(map, _inspect)
+    found = map_audio(store, inspector, clips, {KEY: clips["file_key"]}, "reading audio", _cpu_processes(config))
 
     stored = pc.list_value_length(clips["speech_tokens"]).to_numpy()  # NaN where there are none
     seconds = np.where(clips["audio_path"].is_null().to_numpy(), stored / 25, numbers(found, "seconds"))
@@ -93,19 +94,20 @@ def usable_digests(clips: pa.Table) -> pa.ChunkedArray:
 
 
 def map_audio(
-    store: ShardCache, function: RowFunction, clips: pa.Table, columns: dict[str, Any], *options: Any
+    store: ShardCache, function: ShardFunction, clips: pa.Table, columns: dict[str, Any], *options: Any
 ) -> pa.Table:
     """`store.map` over the clips' audio references and `columns`."""
     rows = with_columns(clips.select([*REFERENCE, "file_key"]), columns)
     return store.map(functools.partial(_if_unchanged, function), rows, *options)
 
 
-def _if_unchanged(function: RowFunction, row: dict[str, Any]) -> dict[str, Any]:
+def _if_unchanged(function: ShardFunction, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """What came of a file that changed, or of a disk that went away, must not be stored under the old key."""
-    result = function(row)
-    if file_key(row) != row["file_key"]:
-        raise UserError(f"{audio_ref(row).path} changed or vanished while it was prepared: run the command again")
-    return result
+    results = list(function(rows))
+    for row in rows:
+        if file_key(row) != row["file_key"]:
+            raise UserError(f"{audio_ref(row).path} changed or vanished while it was prepared: run the command again")
+    return results
 
 
 @contextlib.contextmanager
@@ -146,7 +148,11 @@ def _inspect(row: dict[str, Any]) -> dict[str, Any]:
 class _Extractor:
     frontend: Frontend
 
-    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """One clip at a time: padding to a batch changes the tokens."""
+        return [self._extract(row) for row in rows]
+
+    def _extract(self, row: dict[str, Any]) -> dict[str, Any]:
         try:
             audio = decode.load(audio_ref(row))
         except decode.AudioError as error:

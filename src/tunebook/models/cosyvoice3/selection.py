@@ -40,11 +40,13 @@ _ADVICE = {
     "invalid_text": "a text holds broken characters, or more than one instruction",
     "no_speech_tokens": "the stored token list is empty; --data.no-reuse-tokens extracts it",
     "invalid_speech_tokens": "the stored tokens are not this model's; --data.no-reuse-tokens extracts new ones",
+    "recording_changed": "the recording that they were cut from is gone or has changed",
+    "no_speech": "no speech was found in these recordings",
     "other_split": "--data.split reads it",
     "no_transcript": "no row or file gives their text",
     "missing_audio": "check the paths",
 }
-_NOT_ASKED_FOR = {"other_split", "no_transcript"}
+_NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed"}
 _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize"}
 
 
