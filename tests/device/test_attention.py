@@ -1,0 +1,66 @@
+"""Packed attention against stock attention under a mask."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tunebook.data.packing import Segments
+from tunebook.device.attention import flash_varlen, per_sequence
+
+
+def masked(q, k, v, segments, scale, causal=True):
+    owner = torch.repeat_interleave(torch.tensor(segments.lengths))
+    visible = owner[:, None] == owner
+    q, k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1).transpose(0, 1) for x in (q, k, v))
+    mask = visible.tril() if causal else visible
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(0, 1)
+
+
+def compare(kernel, lengths, shared_heads):
+    torch.manual_seed(0)
+    inputs = [torch.randn(sum(lengths), heads, 8, requires_grad=True) for heads in (4, shared_heads, shared_heads)]
+    direction = torch.randn(sum(lengths), 4, 8)
+    outputs = [attend(*inputs, Segments(tuple(lengths)), 0.3) for attend in (kernel, masked)]
+    torch.testing.assert_close(*([output, *torch.autograd.grad(output, inputs, direction)] for output in outputs))
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=6), st.sampled_from([1, 2, 4]))
+def test_per_sequence_equals_masked_attention(lengths, shared_heads):
+    compare(per_sequence, lengths, shared_heads)
+
+
+def flash(q, k, v, q_bounds, k_bounds, max_q, max_k, dropout, causal, scale=None, **window):
+    """What the CUDA kernel asks of its arguments, and computes from them."""
+    assert q_bounds.dtype == torch.int32 and torch.equal(q_bounds, k_bounds)
+    assert (q_bounds[0], q_bounds[-1]) == (0, len(q))
+    assert max_q == max_k == q_bounds.diff().max() and not dropout
+    assert window == {"window_size_left": -1, "window_size_right": 0}
+    return masked(q, k, v, Segments(tuple(q_bounds.diff().tolist())), scale, causal)
+
+
+@pytest.fixture
+def flash_on_cpu():
+    """Stands in for the two CUDA kernels alone: `varlen_attn`, its operator and its autograd are torch's own."""
+    calls = []
+
+    def forward(*arguments, **options):
+        calls.append("forward")
+        q = arguments[0]
+        return flash(*arguments[:9], **options).contiguous(), q.new_zeros(q.shape[1], len(q)), *torch.empty(3, 0)
+
+    def backward(direction, q, k, v, _output, _sums, *arguments, **options):
+        calls.append("backward")
+        return tuple(torch.func.vjp(lambda *x: flash(*x, *arguments[:6], **options), q, k, v)[1](direction))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield calls
+
+
+@pytest.mark.parametrize(("lengths", "shared_heads"), [([5, 1, 12], 2), ([7], 4), ([3, 3], 1)])
+def test_the_cuda_call_equals_masked_attention(flash_on_cpu, lengths, shared_heads):
+    compare(flash_varlen, lengths, shared_heads)
+    assert flash_on_cpu == ["forward", "backward"]
