@@ -4,6 +4,7 @@ import gc
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 import deepspeed  # noqa: F401
 import peft  # noqa: F401

@@ -68,6 +68,7 @@ AS_JSON = {"optimizer": {"lr": 1e-4, "name": "sgd"}, "lora.enabled": True, "trai
     [
         (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
         (CLEAN, "utf-16"),
+        (CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"), "utf-8"),
         ("# My run\n\n" + CLEAN.replace("1.0e-4", "1e-4").replace("true", "Yes"), "utf-8"),
         (CLEAN.replace("1.0e-4", "'0.0001'").replace("sgd", "SGD").replace("optimizer", "Optimizer"), "utf-8"),
         (json.dumps(AS_JSON, indent="\t").replace("{", "{ // a note\n", 1), "utf-8"),

@@ -1,6 +1,7 @@
 """One global batch gives one result, whatever runs it."""
 
 import pytest
+import torch
 
 from tests.ranks import assert_same_run, assert_same_tensors, train, zero
 
@@ -95,6 +96,24 @@ def test_lora_matches_one_process_and_its_adapter_is_whole(tmp_path, one_process
     assert len(adapters[0]) == 2 * 4 * 2 + 2
     assert all(tensor.abs().max() > 0 for tensor in adapters[0].values())
     assert_same_tensors(*adapters)
+
+
+def count_layer_passes():
+    from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
+
+    def note(module, _inputs):
+        if isinstance(module, Qwen2MLP) and module.training:
+            print("layer pass", flush=True)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(note)
+
+
+def test_recomputation_runs_each_layer_twice_for_the_same_adapters(tmp_path):
+    flags = [*COMMON, *LORA[:3], *SGD, *split(6)]
+    plain = train(tmp_path / "plain", *flags, before=count_layer_passes)
+    again = train(tmp_path / "again", *flags, "--training.recompute", before=count_layer_passes)
+    assert (plain.output.count("layer pass"), again.output.count("layer pass")) == (6 * 2, 6 * 2 * 2)
+    assert_same_run(again, plain, tolerance=0)
 
 
 @pytest.mark.parametrize("layout", ["ddp", "zero0"])

@@ -80,6 +80,13 @@ def test_when_one_rank_dies_the_others_exit_with_a_message(tmp_path, busy):
     assert "Traceback" not in result.output
 
 
+def test_a_stuck_rank_is_given_up_after_the_timeout(tmp_path):
+    stuck = partial(faults.at_step, 2, partial(time.sleep, 600), on_rank=1)
+    assert "has not answered for 15 s" in refusal(
+        tmp_path / "out", *ENDLESS, "--training.timeout", 15, ranks=2, before=stuck
+    )
+
+
 SPOILED = ["--training.steps", 3, "--training.micro-batch-size", 1, "--training.gradient-accumulation-steps", 2]
 SPOILED += ["--checkpoint.interval", 1, "--checkpoint.keep", 0, "--data.validation-fraction", 0, "--loader.no-shuffle"]
 SPOILED += ["--loss.mean-of-means"]  # which keeps the clips in order: step 2 is 04 to 07, and rank 1 starts with 05

@@ -49,7 +49,7 @@ def test_three_steps_and_three_more_equal_six(tmp_path, unbroken):
         pytest.param("zero3", 2, zero(3), id="zero3"),
         pytest.param("zero3", 2, zero(3) + LORA, id="zero3-lora"),
         pytest.param("zero0", 1, [*zero(0), *BF16, "--optimizer.name", "muon"], id="zero0-bf16-muon"),
-        pytest.param("zero3", 2, zero("3_offload") + BF16, id="zero3-offload-bf16"),
+        pytest.param("zero3", 2, zero("3_offload") + BF16 + LORA, id="zero3-offload-bf16-lora"),
         pytest.param("single", 1, ["--training.swap-optimizer", "--optimizer.schedule", "linear"], id="swap-linear"),
     ],
 )

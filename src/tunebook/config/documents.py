@@ -42,16 +42,21 @@ class DocumentLoader(yaml.SafeLoader):
         return super().construct_document(node)
 
 
-DocumentLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+class _Dumper(yaml.SafeDumper):
+    """Quotes the strings that DocumentLoader would take for numbers."""
+
+
+for _kind in DocumentLoader, _Dumper:
+    _kind.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    )
 # A folder may be called 2026-01-31; no setting is a date.
 DocumentLoader.add_constructor("tag:yaml.org,2002:timestamp", DocumentLoader.construct_yaml_str)
 
 
 def read_document(path: Path, loader: type[DocumentLoader] = DocumentLoader) -> dict[str, Any]:
     """The file's top-level mapping."""
-    text = read_text(path, MAX_BYTES)
+    text = _plain_spaces(read_text(path, MAX_BYTES))
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         text = _json_as_yaml(text)
     try:
@@ -66,6 +71,15 @@ def read_document(path: Path, loader: type[DocumentLoader] = DocumentLoader) -> 
     if not isinstance(document, dict):
         raise UserError(f"{path} must hold names with their values, but it is {'not' if document else 'empty'}")
     return document
+
+
+def dump_document(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _plain_spaces(text: str) -> str:
+    """Text pasted from a web page has no-break spaces where YAML needs plain ones: in indents and after a key."""
+    return re.sub(r"(?m)^[ \xa0]*(?:[\w.-]+:[ \xa0]*)?", lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _json_as_yaml(text: str) -> str:

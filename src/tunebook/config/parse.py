@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import tyro
-import yaml
 
-from tunebook.config.documents import DocumentLoader, read_document
+from tunebook.config.documents import dump_document, read_document
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig, Section, Settings, flag
 from tunebook.config.values import override, to_mapping
@@ -115,13 +114,7 @@ def with_document(settings: S, values: Mapping[str, Any], source: str) -> S:
 
 def dump_config(config: RecipeConfig) -> str:
     values = to_mapping(dataclasses.replace(config, dry_run=False))
-    return yaml.dump({"format": CONFIG_FORMAT, **values}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that our loader would take for a number, such as a folder called 1e-5."""
-
-    yaml_implicit_resolvers = DocumentLoader.yaml_implicit_resolvers
+    return dump_document({"format": CONFIG_FORMAT, **values})
 
 
 def _merged_runs(

@@ -17,13 +17,16 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 def to_mapping(settings: Section) -> dict[str, Any]:
     """Plain values only, fit for YAML or JSON."""
+    hints = typing.get_type_hints(type(settings))
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, Section):
+    def plain(name: str) -> Any:
+        if isinstance(value := getattr(settings, name), Section):
             return to_mapping(value)
+        if type(value) is int and float in (hints[name], *typing.get_args(hints[name])):
+            return float(value)  # as it will read back
         return list(value) if isinstance(value, tuple) else value
 
-    return {field.name: plain(getattr(settings, field.name)) for field in dataclasses.fields(settings)}
+    return {field.name: plain(field.name) for field in dataclasses.fields(settings)}
 
 
 def override(settings: S, values: Mapping[str, Any], source: str, prefix: str = "") -> S:
@@ -52,14 +55,14 @@ def override(settings: S, values: Mapping[str, Any], source: str, prefix: str = 
 def convert(value: Any, kind: Any, what: str) -> Any:
     """`value` as the annotated type. Quoted numbers and other letter case are understood."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    word = str(value).strip().lower()
+    word, shown = str(value).strip().lower(), "empty" if value is None else repr(value)
     if origin in (typing.Union, types.UnionType):
         return None if word in ("none", "null", "") else convert(value, arguments[0], what)
     if origin is Literal:
         for choice in arguments:
             if word == str(choice).lower():
                 return choice
-        raise UserError(f"{what} must be one of {', '.join(map(str, arguments))}, not {value!r}")
+        raise UserError(f"{what} must be one of {', '.join(map(str, arguments))}, not {shown}")
     if origin is tuple:
         items = [] if value is None else value if isinstance(value, list | tuple) else [value]
         kinds = [arguments[0]] * len(items) if arguments[-1] is ... else arguments
@@ -79,7 +82,7 @@ def convert(value: Any, kind: Any, what: str) -> Any:
         except (KeyError, ValueError):
             pass
     advice = " (put it in quotes)" if kind is str and isinstance(value, bool | float) else ""
-    raise UserError(f"{what} must be {_KINDS[kind]}, not {'empty' if value is None else repr(value)}{advice}")
+    raise UserError(f"{what} must be {_KINDS[kind]}, not {shown}{advice}")
 
 
 def _grouped(values: Mapping[str, Any], source: str, prefix: str) -> dict[str, Any]:

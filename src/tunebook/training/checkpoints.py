@@ -146,10 +146,9 @@ def newest_whole(folder: Path) -> Checkpoint | None:
     return None
 
 
-def best_checkpoint(progress: Progress, *folders: Path) -> Path:
-    """The best scored checkpoint that is still in one of the folders; without scores, that of `progress` itself."""
-    paths = {step: path for folder in reversed(folders) for step, path in list_checkpoints(folder).items()}
-    return next(paths[step] for step in (*progress.ranking(), progress.step) if step in paths)
+def best_step(progress: Progress, paths: Mapping[int, Path]) -> int:
+    """Of these checkpoints' steps, the best scored; without scores, that of `progress` itself."""
+    return next(step for step in (*progress.ranking(), progress.step) if step in paths)
 
 
 def prune(folder: Path, progress: Progress, keep: int) -> None:

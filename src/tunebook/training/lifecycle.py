@@ -19,7 +19,7 @@ from tunebook.data.plan import Position
 from tunebook.errors import UserError
 from tunebook.files import write_json, write_text
 from tunebook.training import workarounds
-from tunebook.training.checkpoints import best_checkpoint
+from tunebook.training.checkpoints import best_step, list_checkpoints
 from tunebook.training.engines import EngineState, ZeroState, observed_engine
 from tunebook.training.lora import trained_parameters
 from tunebook.training.metrics import MetricsFile, StepRecord, screen_line, summarise
@@ -148,9 +148,8 @@ class Lifecycle(TrainerCallback):
             say(
                 f"Stopped early at step {progress.step}: no new best in {patience} validations (--validation.patience)."
             )
-        folders = [run.output_dir, *([run.resume.path.parent] if run.resume else [])]
-        path = self.topology.on_main(lambda: best_checkpoint(progress, *folders))
-        score = progress.scores.get(int(path.name.removeprefix("checkpoint-")))
+        step, path = self.topology.on_main(self._best_checkpoint)
+        score = progress.scores.get(step)
         if score is not None and 0 in progress.scores:
             base, last = progress.scores[0], progress.scores[max(progress.scores)]
             say(f"Validation loss: base {base:.4f}, best {score:.4f} ({path.name}), last {last:.4f}")
@@ -161,6 +160,14 @@ class Lifecycle(TrainerCallback):
                     "a lower --optimizer.lr, fewer steps or more data may help."
                 )
         return path
+
+    def _best_checkpoint(self) -> tuple[int, Path]:
+        """After `--checkpoint.load`, the best may lie beside the checkpoint that was loaded."""
+        resume, paths = self.run.resume, list_checkpoints(self.run.output_dir)
+        if resume:
+            paths = list_checkpoints(resume.path.parent) | {resume.progress.step: resume.path} | paths
+        step = best_step(self.progress, paths)
+        return step, paths[step]
 
     def _validate(self) -> None:
         self.progress.scores[self.progress.step] = self.trainer.evaluate()["eval_loss"]

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +13,13 @@ from tunebook.config import zero
 from tunebook.config.engine import EngineChoice, choose_engine
 from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import dump_config
+from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
 from tunebook.console import say
 from tunebook.device.environment import prepare_environment
 from tunebook.device.runtime import BACKENDS, resolve_precision, set_up_device
+from tunebook.errors import UserError
+from tunebook.training.notices import hide_notices
 
 if TYPE_CHECKING:
     import torch
@@ -69,6 +70,8 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
     folder = Path(config.training.output_dir)
     summary = f"{engine.name} on {ranks.world_size} x {device.type}, {precision}"
     _align_libraries(device.type)
+    hide_notices()
+    check_profiling(config.profiling, config.training.steps, ranks.world_size, device.type)
     preflight.check_trackers(config.training.report_to)
     if engine.deepspeed is not None:
         preflight.check_deepspeed_json(engine.deepspeed, config.deepspeed)
@@ -84,6 +87,7 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
     topology = Topology(config, device, needs_group=engine.deepspeed is not None)
     with contextlib.ExitStack() as stack:
         stack.push(lambda _type, error, _trace: topology.close(error))
+        stack.enter_context(_explaining_timeouts(config.training.timeout))
         topology.on_main(lambda: output.claim_output(folder, stack))
         resume = topology.on_main(lambda: output.find_resume(config, folder))
         if engine.deepspeed is not None or topology.context_degree > 1:
@@ -94,6 +98,19 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
         torch.manual_seed(config.training.seed)  # new weights, such as adapters, start alike on every rank
         with contextlib.suppress(StopRun):
             yield Run(config, device, precision, engine, topology, resume)
+
+
+@contextlib.contextmanager
+def _explaining_timeouts(seconds: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "Timed out waiting" not in str(error):
+            raise
+        raise UserError(
+            f"a rank has not answered for {seconds} s. If it is only slow, raise --training.timeout; "
+            "the same command resumes from the last checkpoint."
+        ) from error
 
 
 def _with_absolute_paths(config: C) -> C:
@@ -117,10 +134,3 @@ def _align_libraries(device_type: str) -> None:
     """We have chosen the device, and tell the libraries; left alone, each would choose again."""
     os.environ.pop("ACCELERATE_USE_CPU", None)  # with it, accelerate silently drops DeepSpeed
     os.environ.setdefault("DS_ACCELERATOR", device_type)
-    # Notices about how the libraries call each other, which a user cannot act on.
-    warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
-    for name, notice in (
-        ("accelerate.accelerator", "Gradient accumulation steps mismatch"),
-        ("DeepSpeed", "untested optimizer"),
-    ):
-        logging.getLogger(name).addFilter(lambda record, notice=notice: notice not in record.getMessage())  # type: ignore[misc]

@@ -1,5 +1,6 @@
 """The Trainer that every recipe uses: packed rows from a plan, and a loss that does not depend on the layout."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ class RecipeTrainer(Trainer):
             raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
         if run.resume:
             check_identity(run.resume, self.identity)
-        self.progress = run.resume.progress if run.resume else Progress()
+        self.progress = copy.deepcopy(run.resume.progress) if run.resume else Progress()
         self.plan = BatchPlan(
             list(data.train.values()),
             config.training,

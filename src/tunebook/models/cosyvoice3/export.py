@@ -59,12 +59,13 @@ def main(argv: list[str]) -> None:
     if not path.is_dir():
         raise UserError(f"--checkpoint {settings.checkpoint} is not a folder")
 
-    from tunebook.training.checkpoints import MANIFEST, best_checkpoint, newest_whole
+    from tunebook.training.checkpoints import MANIFEST, best_step, list_checkpoints, newest_whole
 
     if not (path / MANIFEST).exists():
         if (newest := newest_whole(path)) is None:
             raise UserError(f"--checkpoint {settings.checkpoint} is not a checkpoint, and holds none")
-        path = best_checkpoint(newest.progress, path)
+        paths = list_checkpoints(path)
+        path = paths[best_step(newest.progress, paths)]
     if settings.output:
         output = Path(settings.output).expanduser().resolve()
         export_checkpoint(path, output, Path(f"{output}-adapter"), settings.model.path)
