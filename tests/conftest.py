@@ -30,7 +30,8 @@ def prompts_en():
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEBOOK_CACHE", str(tmp_path_factory.mktemp("cache")))
-        # The exact comparisons are for fp32 on CPU, also on a machine with an accelerator.
+        # The exact comparisons are for fp32 on CPU, also on a machine with an accelerator or with bf16.
+        patch.setenv("ONEDNN_MAX_CPU_ISA", "AVX512_CORE")
         for variable in "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES":
             patch.setenv(variable, "")
         yield

@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _usage() -> str:
-    rows = {}
+    rows: dict[str, str] = {}
     for recipe, verbs in RECIPES.items():
         summaries = _SHARED | {verb: summary for verb, (_, summary) in verbs.items()}
         rows |= {f"{recipe} {verb}": summary for verb, summary in summaries.items()}

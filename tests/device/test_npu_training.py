@@ -95,9 +95,9 @@ def test_training_uses_nothing_that_an_npu_lacks(tmp_path, case):
 
 
 def without_the_float64_workaround():
-    from tunebook.models.cosyvoice3 import parallelize
+    from tunebook.training import workarounds
 
-    parallelize.keep_deepspeed_from_float64 = lambda: None
+    workarounds.keep_deepspeed_from_float64 = lambda: None
 
 
 def test_the_guard_catches_zeros_own_float64(tmp_path):

@@ -50,8 +50,7 @@ def things(tmp_path_factory):
     ],
 )
 def test_one_clear_message(tmp_path, things, flags, message):
-    env = {"CUDA_VISIBLE_DEVICES": ""}
-    said = refusal(tmp_path / "out", "--preset", "demo", *flags.format(things).split(), env=env)
+    said = refusal(tmp_path / "out", "--preset", "demo", *flags.format(things).split())
     assert message in said
     assert said.count("error: ") == 1
     assert not (tmp_path / "out/metrics.jsonl").exists()

@@ -51,7 +51,7 @@ for _kind in DocumentLoader, _Dumper:
         "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
     )
 # A folder may be called 2026-01-31; no setting is a date.
-DocumentLoader.add_constructor("tag:yaml.org,2002:timestamp", DocumentLoader.construct_yaml_str)
+DocumentLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, node: node.value)
 
 
 def read_document(path: Path, loader: type[DocumentLoader] = DocumentLoader) -> dict[str, Any]:

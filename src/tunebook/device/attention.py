@@ -20,8 +20,8 @@ An attention module whose `packed_kernel` attribute holds one uses it in place o
 
 def per_sequence(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
     pieces = zip(*(x.transpose(0, 1)[None].split(list(segments.lengths), dim=2) for x in (q, k, v)), strict=True)
-    outputs = [scaled_dot_product_attention(*piece, is_causal=True, scale=scale, enable_gqa=True) for piece in pieces]
-    return torch.cat([output[0].transpose(0, 1) for output in outputs])
+    attend = functools.partial(scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
+    return torch.cat([attend(*piece)[0].transpose(0, 1) for piece in pieces])
 
 
 def flash_varlen(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
+_ISAS_WITHOUT_BF16 = "SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI"
 
 
 def available_cores() -> int:
@@ -82,8 +83,7 @@ def resolve_precision(wanted: str, device: "torch.device") -> str:
     elif device.type == "npu":
         native = torch.get_device_module("npu").is_bf16_supported()
     else:
-        capabilities = torch.cpu.get_capabilities()
-        native = any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+        native = _cpu_has_bf16()
     if wanted == "fp16" and device.type == "cpu":
         raise UserError("--training.precision fp16 needs an accelerator; on CPU use fp32 or bf16")
     if wanted == "bf16" and device.type != "cpu" and not native:
@@ -113,11 +113,12 @@ def set_up_device(config: TrainingConfig) -> "torch.device":
     return device
 
 
-def keep_deepspeed_from_float64() -> None:
-    """ZeRO sums gradient norms in float64 unless its accelerator says that it has none, which the NPU's omits to."""
-    from deepspeed.accelerator import get_accelerator
+def _cpu_has_bf16() -> bool:
+    """ONEDNN_MAX_CPU_ISA can keep torch from instructions that the processor has."""
+    import torch
 
-    get_accelerator().is_fp64_supported = lambda: False
+    capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _ISAS_WITHOUT_BF16
+    return not capped and any(torch.cpu.get_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 
 def _cpu_threads() -> int:

@@ -30,9 +30,7 @@ def observed_engine(wrapped: torch.nn.Module) -> str:
 class EngineState:
     """For engines whose optimizer holds one tensor per parameter. Every rank must make the same calls."""
 
-    def __init__(
-        self, parameters: Mapping[str, torch.Tensor], shapes: Mapping[str, torch.Size], optimizer: Any
-    ) -> None:
+    def __init__(self, parameters: Mapping[str, Any], shapes: Mapping[str, torch.Size], optimizer: Any) -> None:
         """`optimizer` is the outermost wrapper, and `shapes` are those of the whole parameters."""
         self.parameters, self.shapes = parameters, shapes
         self.wrapper = self.optimizer = optimizer

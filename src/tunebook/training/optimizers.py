@@ -21,7 +21,7 @@ def build_optimizer(
     fused = True if config.fused and _has_fused_adamw(device) else None
     if config.name == "sgd":
         return torch.optim.SGD(parameters, **shared)
-    adam = shared | {"betas": config.betas, "eps": config.eps, "fused": fused}
+    adam: dict[str, Any] = shared | {"betas": config.betas, "eps": config.eps, "fused": fused}
     if config.name == "adamw":
         return (SwappedAdamW if swap else torch.optim.AdamW)(parameters, **adam)
     muon = shared | {"momentum": config.muon_momentum, "adjust_lr_fn": config.muon_adjust_lr_fn}

@@ -61,6 +61,7 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
     if check:
         check(config)
 
+    from tunebook.device import converters
     from tunebook.training import output, preflight, workarounds
     from tunebook.training.topology import Topology
 
@@ -92,6 +93,8 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
         resume = topology.on_main(lambda: output.find_resume(config, folder))
         if engine.deepspeed is not None or topology.context_degree > 1:
             workarounds.start_deepspeed(BACKENDS[device.type])
+            if device.type == converters.DEVICE_TYPE:
+                workarounds.keep_deepspeed_from_float64()
 
         import torch
 

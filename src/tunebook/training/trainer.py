@@ -32,6 +32,8 @@ class RecipeTrainer(Trainer):
     `loss`, the summed loss over that number, and optionally `correct`, a count of right guesses."""
 
     loss_is_scaled_for_ga = True
+    optimizer: Any
+    control: Any
 
     def __init__(
         self, run: Run, model: Any, data: TrainingData, model_fingerprint: str, **trainer_options: Any
@@ -78,7 +80,7 @@ class RecipeTrainer(Trainer):
         return data_loader(rows, self.run.device)
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        if self.optimizer is None:  # type: ignore[has-type]
+        if self.optimizer is None:
             run = self.run
             # ZeRO 1 to 3 swap by their own offloading.
             swap = run.config.training.swap_optimizer and run.engine.name in ("single", "ddp", "zero0")
@@ -119,7 +121,7 @@ class RecipeTrainer(Trainer):
             if not math.isnan(correct):
                 metrics[f"eval_accuracy{suffix}"] = correct / targets
         self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)  # type: ignore[has-type]
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:

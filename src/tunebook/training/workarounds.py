@@ -15,6 +15,13 @@ def start_deepspeed(backend: str) -> None:
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
+def keep_deepspeed_from_float64() -> None:
+    """ZeRO sums gradient norms in float64 unless its accelerator says that it has none, which the NPU's omits to."""
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().is_fp64_supported = lambda: False
+
+
 def forbid_data_parallel(arguments: Any) -> None:
     """With several cards and one process, Trainer would scatter a packed row over them with DataParallel."""
     arguments._n_gpu = min(arguments.n_gpu, 1)

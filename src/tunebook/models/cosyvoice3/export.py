@@ -130,7 +130,7 @@ def settings_text(base: ModelFolder, config: CosyVoice3Config) -> str:
     for keys, value in changes.items():
         if value is None:
             continue
-        node = yaml.compose(text, yaml.SafeLoader)
+        node: Any = yaml.compose(text, yaml.SafeLoader)
         for key in keys:
             children = node.value if isinstance(node, yaml.MappingNode) else []
             if (node := next((child for name, child in children if name.value == key), None)) is None:

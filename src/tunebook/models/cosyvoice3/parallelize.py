@@ -5,7 +5,6 @@ from typing import Any
 from tunebook.config.sections import ParallelismConfig
 from tunebook.console import say
 from tunebook.device import converters
-from tunebook.device.runtime import keep_deepspeed_from_float64
 from tunebook.errors import UserError
 from tunebook.training.run import Run
 
@@ -32,6 +31,4 @@ def adapt_model(model: Any, run: Run) -> Any:
     if names := converters.choose_converters(run.config.model.converters, run.device, model.config):
         converters.convert(model, names)
         say(f"Converters: {', '.join(names)}")
-    if run.device.type == converters.DEVICE_TYPE and run.engine.deepspeed is not None:
-        keep_deepspeed_from_float64()
     return model
