@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from tunebook.config.sections import flag
@@ -57,6 +58,7 @@ def load_corpus(config: SpeechDataConfig, folder: ModelFolder) -> SpeechCorpus:
         sources.append(Source(source.name, *(Utterances(file, source.clips, rows, lengths) for rows in splits)))
     report = build_report(opened)
     fingerprint = key_of([(source.train.fingerprint(), source.validation.fingerprint()) for source in sources])
+    pa.default_memory_pool().release_unused()
     return SpeechCorpus(sources, report, summarize(report, config), fingerprint)
 
 

@@ -25,8 +25,10 @@ class Utterances:
     def __init__(self, file: Path, clips: pa.Table, rows: np.ndarray, speech_lengths: np.ndarray) -> None:
         """`clips` is the table in `file`, perhaps with other instructions, and `speech_lengths` is for all its rows."""
         self._file, self._rows, self._speech_lengths = file, rows, speech_lengths[rows]
-        self._instruct, self._instruct_offsets = ragged(clips["instruct_tokens"])
-        self._attach(clips)
+        # Nothing here refers to `clips`, so the pages that the filters and the report read are freed with it.
+        self._instruct, self._instruct_offsets = map(np.array, ragged(clips["instruct_tokens"]))
+        self._instruct.flags.writeable = False
+        self._attach(map_table(file))
         text_lengths = lengths(clips, "instruct_tokens") + lengths(clips, "text_tokens")
         self.token_counts: np.ndarray = text_lengths[rows] + self._speech_lengths
         self.seconds: np.ndarray = numbers(clips, "seconds")[rows]
