@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tunebook.bundled import bundled_root, find_file
+from tunebook.config.base import flag
 from tunebook.config.documents import read_document
 from tunebook.config.parse import parse_config
-from tunebook.config.sections import RecipeConfig, flag
+from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
 from tunebook.files import atomic

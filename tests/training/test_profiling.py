@@ -13,7 +13,7 @@ import torch
 
 from tests.ranks import refusal, train
 from tunebook.config.parse import parse_config
-from tunebook.config.sections import ProfilingConfig
+from tunebook.config.profiling import ProfilingConfig
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS
 from tunebook.training import profiling

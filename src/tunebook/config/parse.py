@@ -11,9 +11,10 @@ from typing import Any, Protocol, TypeVar
 
 import tyro
 
+from tunebook.config.base import Section, Settings, flag
 from tunebook.config.documents import dump_document, read_document
 from tunebook.config.profiling import check_profiling
-from tunebook.config.sections import RecipeConfig, Section, Settings, flag
+from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import override, to_mapping
 from tunebook.console import is_main_process
 from tunebook.errors import UserError, nearest

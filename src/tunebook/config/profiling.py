@@ -1,13 +1,63 @@
-"""Which `--profiling.*` settings can work. That depends on the run's length, ranks and device as well."""
+"""The `--profiling.*` settings. Whether they can work depends on the run's length, ranks and device as well."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from tunebook.config.sections import ProfilingConfig, flag
+from tunebook.config.base import Section, flag
 from tunebook.errors import UserError
 
 _NPU_FIELDS = "npu_level", "npu_metrics", "npu_simplify"
 _TRACE_FIELDS = "first_step", "last_step", "ranks", "output_dir", "with_cpu", "with_stack", "with_memory"
 _SNAPSHOT_FIELDS = "first_step", "last_step", "ranks", "dir", "stacks", "max_entries"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfilingConfig(Section):
+    """A trace and a memory snapshot, each of a window of steps. Steps count from 1."""
+
+    enabled: bool = False
+    """Record a trace."""
+    first_step: int = 5
+    """The first step in the trace."""
+    last_step: int | None = None
+    """The last step in the trace. By default, the first."""
+    ranks: tuple[int, ...] = (0,)
+    """The ranks that record a trace; -1 is all."""
+    output_dir: str | None = None
+    """Where traces go. By default, profiling/ in the run's output folder."""
+    with_cpu: bool = True
+    """Trace the host's side as well as the accelerator's."""
+    with_stack: bool = False
+    """Trace Python's calls."""
+    with_memory: bool = False
+    """Trace each allocation."""
+    record_shapes: bool = False
+    """Trace the shapes of each operator's inputs."""
+    npu_level: Literal["level0", "level1", "level2"] = "level1"
+    """How much torch_npu collects."""
+    npu_metrics: Literal[
+        "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "MemoryAccess",
+        "ResourceConflictRatio", "L2Cache",
+    ] = "PipeUtilization"  # fmt: skip
+    """The AI Core counters that level1 and level2 read."""
+    npu_simplify: bool = False
+    """Have torch_npu delete its raw data once that is parsed."""
+    snapshot: bool = False
+    """Record the accelerator's allocations, for PyTorch's memory viewer."""
+    snapshot_first_step: int = 1
+    """The first step in the snapshot."""
+    snapshot_last_step: int | None = None
+    """The last step in the snapshot. By default, the first."""
+    snapshot_ranks: tuple[int, ...] = (0,)
+    """The ranks that record a snapshot; -1 is all."""
+    snapshot_dir: str | None = None
+    """Where snapshots go. By default, profiling/ in the run's output folder."""
+    snapshot_stacks: Literal["all", "python"] = "all"
+    """The frames kept for each allocation; all adds those of C++."""
+    snapshot_max_entries: int | None = None
+    """Keep only this many of the newest events."""
+    step_peaks: bool = False
+    """Measure peak memory anew for each step, and add the highest rank's to metrics.jsonl."""
 
 
 @dataclass(frozen=True)

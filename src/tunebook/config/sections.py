@@ -3,47 +3,24 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
-from tunebook.errors import UserError
-
-
-@dataclass(frozen=True, kw_only=True)
-class Section:
-    """A group of settings, spelled `--section.field` as flags."""
-
-    ALTERNATIVES: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    """Groups of fields of which one is set. Setting one clears what an earlier source gave the others."""
-
-    def problems(self) -> list[str]:
-        """What is wrong with the values, as sentences that name flags."""
-        return []
-
-    def out_of_range(self, prefix: str, *names: str, low: float, high: float = math.inf) -> list[str]:
-        """A problem for each of these fields that is set and lies outside [low, high]."""
-        limits = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-        return [
-            f"{flag(prefix, name)} must be {limits}, not {value}"
-            for name in names
-            if (value := getattr(self, name)) is not None and not (low <= value <= high and math.isfinite(value))
-        ]
-
-    def without_effect(self, prefix: str, *names: str, reason: str) -> list[str]:
-        """A problem for each of these fields that was changed from its default."""
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        return [f"{flag(prefix, n)} has no effect {reason}" for n in names if getattr(self, n) != defaults[n]]
-
-
-def flag(*path: str) -> str:
-    return "--" + ".".join(part for part in path if part).replace("_", "-")
+from tunebook.config.base import Section, Settings
+from tunebook.config.profiling import ProfilingConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(Section):
-    """The model to start from."""
+class ModelSource(Section):
+    """Where the model is."""
 
     path: str = ""
     """A model folder, a weights file inside one, or a name on the Hugging Face hub."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(ModelSource):
+    """The model to start from."""
+
     converters: tuple[str, ...] = ("auto",)
     """Fused operators to swap in, by name. auto is all of them on an NPU and none elsewhere; no value is none."""
 
@@ -275,75 +252,6 @@ class ParallelismConfig(Section):
         if self.data_parallel_shard_degree != -1:
             found += self.out_of_range("parallelism", "data_parallel_shard_degree", low=1)
         return found
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings(Section):
-    """The root of a command's settings."""
-
-    def sections(self) -> dict[str, Section]:
-        values: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Section)}
-
-    def check(self) -> None:
-        """Refuse, in one message, everything that is out of range or would be ignored."""
-        found = []
-        for name, section in {**self.sections(), "": self}.items():
-            found += section.problems()
-            for group in section.ALTERNATIVES:
-                if sum(getattr(section, field) is not None for field in group) != 1:
-                    found.append(f"give exactly one of {', '.join(flag(name, field) for field in group)}")
-        if found:
-            raise UserError(found[0] if len(found) == 1 else "\n  - ".join(["some settings cannot be used:", *found]))
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProfilingConfig(Section):
-    """A trace and a memory snapshot, each of a window of steps. Steps count from 1."""
-
-    enabled: bool = False
-    """Record a trace."""
-    first_step: int = 5
-    """The first step in the trace."""
-    last_step: int | None = None
-    """The last step in the trace. By default, the first."""
-    ranks: tuple[int, ...] = (0,)
-    """The ranks that record a trace; -1 is all."""
-    output_dir: str | None = None
-    """Where traces go. By default, profiling/ in the run's output folder."""
-    with_cpu: bool = True
-    """Trace the host's side as well as the accelerator's."""
-    with_stack: bool = False
-    """Trace Python's calls."""
-    with_memory: bool = False
-    """Trace each allocation."""
-    record_shapes: bool = False
-    """Trace the shapes of each operator's inputs."""
-    npu_level: Literal["level0", "level1", "level2"] = "level1"
-    """How much torch_npu collects."""
-    npu_metrics: Literal[
-        "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "MemoryAccess",
-        "ResourceConflictRatio", "L2Cache",
-    ] = "PipeUtilization"  # fmt: skip
-    """The AI Core counters that level1 and level2 read."""
-    npu_simplify: bool = False
-    """Have torch_npu delete its raw data once that is parsed."""
-    snapshot: bool = False
-    """Record the accelerator's allocations, for PyTorch's memory viewer."""
-    snapshot_first_step: int = 1
-    """The first step in the snapshot."""
-    snapshot_last_step: int | None = None
-    """The last step in the snapshot. By default, the first."""
-    snapshot_ranks: tuple[int, ...] = (0,)
-    """The ranks that record a snapshot; -1 is all."""
-    snapshot_dir: str | None = None
-    """Where snapshots go. By default, profiling/ in the run's output folder."""
-    snapshot_stacks: Literal["all", "python"] = "all"
-    """The frames kept for each allocation; all adds those of C++."""
-    snapshot_max_entries: int | None = None
-    """Keep only this many of the newest events."""
-    step_peaks: bool = False
-    """Measure peak memory anew for each step, and add the highest rank's to metrics.jsonl."""
 
 
 @dataclass(frozen=True, kw_only=True)

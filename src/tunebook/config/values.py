@@ -6,7 +6,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-from tunebook.config.sections import Section
+from tunebook.config.base import Section
 from tunebook.errors import UserError, nearest
 
 S = TypeVar("S", bound=Section)

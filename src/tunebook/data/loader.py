@@ -56,17 +56,26 @@ class Rows(IterableDataset):
         return source.build(index, np.random.default_rng([self.plan.training.seed, 1, epoch, place]))
 
 
-def data_loader(rows: Rows, device: torch.device) -> DataLoader:
+def data_loader(rows: Rows, device: torch.device) -> Iterator[dict[str, Any]]:
     config = rows.plan.loader
-    return DataLoader(
+    batches = DataLoader(
         rows,
         batch_size=None,
+        collate_fn=_as_arrays,
         num_workers=config.num_workers,
         prefetch_factor=config.prefetch_factor if config.num_workers else None,
-        pin_memory=config.pin_memory and device.type != "cpu",
         worker_init_fn=_leave_process_group,
         generator=torch.Generator(),  # or starting the loader would draw from the one that dropout uses
     )
+    pin = config.pin_memory and device.type != "cpu"
+    for batch in batches:
+        tensors = {name: torch.from_numpy(value) for name, value in batch.items() if isinstance(value, np.ndarray)}
+        yield batch | {name: tensor.pin_memory() if pin else tensor for name, tensor in tensors.items()}
+
+
+def _as_arrays(batch: Any) -> dict[str, Any]:
+    """A tensor leaves a worker through a shared-memory file of its own, which costs more than building the row."""
+    return {name: value.numpy() if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
 
 
 def _leave_process_group(_worker: int) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tunebook.config.base import flag
 from tunebook.config.documents import read_document
-from tunebook.config.sections import RecipeConfig, flag
+from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import to_mapping
 from tunebook.console import say
 from tunebook.errors import UserError

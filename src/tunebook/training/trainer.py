@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer
 
 from tunebook.config.sections import LoaderConfig
@@ -75,7 +74,7 @@ class RecipeTrainer(Trainer):
                 self.train()
         return self.lifecycle.conclude()
 
-    def get_train_dataloader(self) -> DataLoader:
+    def get_train_dataloader(self) -> Iterator[dict[str, Any]]:
         rows = self._rows(self.plan, self.progress.position, self.args.max_steps - self.progress.step)
         return data_loader(rows, self.run.device)
 

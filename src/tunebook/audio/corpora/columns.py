@@ -9,7 +9,7 @@ from typing import Any
 from tunebook.audio.clip import AudioRef, Clip
 from tunebook.audio.corpora.corpus import is_split, split_of
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.config.sections import flag
+from tunebook.config.base import flag
 from tunebook.console import warn
 from tunebook.data.tables import column_key
 from tunebook.errors import UserError, nearest

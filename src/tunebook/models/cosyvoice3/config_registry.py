@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tunebook.config.base import Section
 from tunebook.config.sections import (
     CheckpointConfig,
     LoraConfig,
@@ -11,13 +12,10 @@ from tunebook.config.sections import (
     ModelConfig,
     OptimizerConfig,
     RecipeConfig,
-    Section,
     TrainingConfig,
 )
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
-from tunebook.models.cosyvoice3.folder import DEMO
-
-PUBLISHED_MODEL = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
+from tunebook.models.cosyvoice3.folder import DEMO, PUBLISHED_MODEL
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tunebook.config.sections import flag
+from tunebook.config.base import flag
 from tunebook.config.values import override
 from tunebook.data.shards import key_of
 from tunebook.errors import UserError

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.config.sections import DataConfig, flag
+from tunebook.config.base import flag
+from tunebook.config.sections import DataConfig
 
 READING_FIELDS = (
     *(field.name for field in fields(CorpusConfig) if not hasattr(DataConfig, field.name)),

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tunebook.config.sections import flag
+from tunebook.config.base import flag
 from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, SELECTION_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.prepared import PreparedSet
 from tunebook.models.cosyvoice3.selection import (

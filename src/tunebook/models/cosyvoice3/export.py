@@ -8,9 +8,10 @@ from typing import Any
 
 import yaml
 
+from tunebook.config.base import Settings
 from tunebook.config.documents import MAX_BYTES, read_document
 from tunebook.config.parse import parse_flags, with_document
-from tunebook.config.sections import ModelConfig, Settings
+from tunebook.config.sections import ModelSource
 from tunebook.console import say, warn
 from tunebook.encoding import read_text
 from tunebook.errors import UserError, first_line
@@ -42,7 +43,7 @@ class ExportSettings(Settings):
     output: str | None = None
     """The folder to write; a LoRA adapter goes beside it, with -adapter added to the name.
     By default, export/ and adapter/ in the run's output folder."""
-    model: ModelConfig = ModelConfig()
+    model: ModelSource = ModelSource()
 
     def problems(self) -> list[str]:
         return [] if self.checkpoint else ["--checkpoint is needed"]

@@ -12,6 +12,7 @@ from tunebook.config.documents import DocumentLoader, read_document
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
 
+PUBLISHED_MODEL = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
 DEMO = "builtin:demo"
 """As `--model.path` or `--data.path`: the small model or the clips that ship with the package."""
 

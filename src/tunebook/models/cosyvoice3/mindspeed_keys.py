@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tunebook.config.sections import flag
+from tunebook.config.base import flag
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunebook import console
+from tunebook.config.base import Settings
+from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import parse_flags
-from tunebook.config.sections import ModelConfig, Settings
+from tunebook.config.sections import ModelSource
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
-
-_PUBLISHED = ModelConfig(path="FunAudioLLM/Fun-CosyVoice3-0.5B-2512")
+from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, open_folder
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareConfig(Settings):
     """Turn recordings into a prepared set, and report on them. The same command again redoes only what changed."""
 
-    model: ModelConfig = _PUBLISHED
+    model: ModelSource = ModelSource(path=PUBLISHED_MODEL)
     data: SpeechDataConfig = field(default=SpeechDataConfig())
     output: str = ""
     """The folder for the set: a new or empty one, or one that this command wrote."""
@@ -29,10 +30,10 @@ class PrepareConfig(Settings):
 
 def main(argv: list[str]) -> None:
     config = parse_flags(PrepareConfig(), argv, prog="tunebook cosyvoice3 prepare")
+    check_process_count(Ranks.from_environment())
 
     from tunebook.models.cosyvoice3.corpus import open_sources
     from tunebook.models.cosyvoice3.data_report import build_report, summarize
-    from tunebook.models.cosyvoice3.folder import open_folder
     from tunebook.models.cosyvoice3.prepare_output import PARQUET, RECORDINGS, claimed, publish
 
     folder, output = open_folder(config.model.path, "prepare"), Path(config.output).expanduser()

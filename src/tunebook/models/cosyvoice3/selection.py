@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tunebook.config.sections import flag
+from tunebook.config.base import flag
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 

@@ -1,0 +1,58 @@
+"""What all settings have in common: their spelling as flags, and their checks."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tunebook.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """A group of settings, spelled `--section.field` as flags."""
+
+    ALTERNATIVES: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """Groups of fields of which one is set. Setting one clears what an earlier source gave the others."""
+
+    def problems(self) -> list[str]:
+        """What is wrong with the values, as sentences that name flags."""
+        return []
+
+    def out_of_range(self, prefix: str, *names: str, low: float, high: float = math.inf) -> list[str]:
+        """A problem for each of these fields that is set and lies outside [low, high]."""
+        limits = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        return [
+            f"{flag(prefix, name)} must be {limits}, not {value}"
+            for name in names
+            if (value := getattr(self, name)) is not None and not (low <= value <= high and math.isfinite(value))
+        ]
+
+    def without_effect(self, prefix: str, *names: str, reason: str) -> list[str]:
+        """A problem for each of these fields that was changed from its default."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        return [f"{flag(prefix, n)} has no effect {reason}" for n in names if getattr(self, n) != defaults[n]]
+
+
+def flag(*path: str) -> str:
+    return "--" + ".".join(part for part in path if part).replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Section):
+    """The root of a command's settings."""
+
+    def sections(self) -> dict[str, Section]:
+        values: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Section)}
+
+    def check(self) -> None:
+        """Refuse, in one message, everything that is out of range or would be ignored."""
+        found = []
+        for name, section in {**self.sections(), "": self}.items():
+            found += section.problems()
+            for group in section.ALTERNATIVES:
+                if sum(getattr(section, field) is not None for field in group) != 1:
+                    found.append(f"give exactly one of {', '.join(flag(name, field) for field in group)}")
+        if found:
+            raise UserError(found[0] if len(found) == 1 else "\n  - ".join(["some settings cannot be used:", *found]))
