@@ -64,8 +64,9 @@ def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
         raise UserError(f"{path}, line {line}: this is not {chosen} text. {remedy}") from None
     except (LookupError, UnicodeError):
         raise UserError(f"cannot read {path} as {chosen}. Check --data.encoding.") from None
-    if _CONTROL.search(text, 0, 1 << 16) or "\0" in text:
-        raise UserError(f"{path} is not a text file")
+    if found := _CONTROL.search(text, 0, 1 << 16) or re.search("\0", text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise UserError(f"{path} is not a text file: line {line} holds the control character {found[0]!r}")
     # Files that were joined together have marks in the middle; DOS tools end a file with Ctrl-Z.
     return text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
@@ -84,6 +85,8 @@ def unicode_encoding(data: bytes) -> str | None:
         if data.startswith(mark):
             return name
     head = data[:4096]
+    if 0 < 10 * head.count(0) < len(head) and _decodes(data, "utf-8"):  # stray zero bytes, which `decode` points out
+        return "utf-8"
     if b"\0" in head:  # UTF-16 with no mark: each separator and line end has a zero byte, always on the same side
         name = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
         return name if _decodes(data, name) else None

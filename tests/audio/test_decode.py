@@ -72,3 +72,27 @@ def test_embedded_cells_in_any_order(tmp_path):
     pq.write_table(pa.table({"audio": cells}), tmp_path / "s", row_group_size=40)
     for row in [*range(100), 3, 77, 41, 39]:
         assert read_bytes(AudioRef(str(tmp_path / "s"), row, "audio")) == cells[row]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+@pytest.mark.parametrize("has_sound", [True, False])
+def test_a_video_gives_its_sound_track(tmp_path, suffix, has_sound):
+    path = tmp_path / f"film.{suffix}"
+    with av.open(str(path), "w") as container:
+        picture = container.add_stream("mpeg4", 2, width=32, height=32)
+        if has_sound:
+            sound = container.add_stream("aac", RATE, layout="mono")
+            frame = av.AudioFrame.from_ndarray(WAVE[None], "flt", "mono")
+            frame.rate, frame.pts = RATE, 0
+            container.mux([*sound.encode(frame), *sound.encode(None)])
+        for shade in range(12):  # 6 s, so longer than the sound
+            container.mux(picture.encode(av.VideoFrame.from_ndarray(np.full((32, 32, 3), shade, np.uint8), "rgb24")))
+        container.mux(picture.encode(None))
+    if not has_sound:
+        assert reason(path) == "empty_audio"
+        return
+    assert probe(AudioRef(str(path))) == (pytest.approx(4, abs=0.05), RATE)
+    whole = load(AudioRef(str(path))).samples[0]
+    assert len(whole) == pytest.approx(len(WAVE), abs=1024)  # one AAC frame
+    assert np.abs(whole[: 3 * RATE] - WAVE[: 3 * RATE]).mean() < 0.02
+    assert np.abs(load(AudioRef(str(path), start=2, end=3)).samples[0] - whole[2 * RATE : 3 * RATE]).mean() < 0.1

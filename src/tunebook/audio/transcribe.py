@@ -1,5 +1,6 @@
 """Speech to text with Whisper."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,11 @@ from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Whisper's own `generate` makes the call that transformers deprecates, so neither we nor the user can avoid it."""
+    return "Passing `generation_config` together with" not in record.getMessage()
+
+
 class Transcriber:
     """Call it with up to `batch_size` clips of at most 30 s."""
 
@@ -17,6 +23,7 @@ class Transcriber:
         from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
         from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
+        logging.getLogger("transformers.generation.utils").addFilter(_is_news)
         code = language and TO_LANGUAGE_CODE.get(language.lower(), language.lower())
         if code and code not in LANGUAGES:
             raise UserError(f"--data.language {language} is not one of Whisper's; examples are en, zh, ja and de")

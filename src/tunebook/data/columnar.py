@@ -33,10 +33,16 @@ class ColumnarFile:
         """Record batches that hold at least `columns`. `a.b` names one field of a struct."""
         with _as_value_error():
             if self.parquet is None:
-                yield from self.table.to_batches(size)
+                batches = iter(self.table.to_batches(size))
             else:
                 groups = None if group is None else [group]
-                yield from self.parquet.iter_batches(size, groups, list(columns), use_threads=False)
+                batches = self.parquet.iter_batches(size, groups, list(columns), use_threads=False)
+        while True:
+            with _as_value_error():
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch  # outside any handler: a reader that is left open is closed at exit, when `pa` is gone
 
     def is_full(self, leaf: str) -> bool:
         """Whether Parquet's statistics show that a column has no empty cell."""
@@ -88,7 +94,5 @@ class CellReader:
 def _as_value_error() -> Iterator[None]:
     try:
         yield
-    except GeneratorExit:  # a reader that is still open at exit, when `pa` is gone
-        raise
     except pa.ArrowException as error:
         raise ValueError(first_line(error)) from None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 SEPARATORS = "\t|;,"
 _MAX_CELL_LINES = 100
+_RUN_ON = re.compile(r'["”]? +[^ "]| +"\S')
 
 
 def likely_separators(lines: list[str], index: int) -> list[str]:
@@ -28,9 +29,19 @@ def split(line: str, separator: str) -> list[str]:
 
 def usual_width(lines: Sequence[str], separator: str) -> int:
     """The number of cells in a table with no header. Unquoted commas in the text only ever add to it."""
-    rows = [cells for line in lines if len(cells := split(line, separator)) > 1 and any(map(str.strip, cells))]
-    counts = collections.Counter(map(len, rows))
+    counts = collections.Counter(
+        len(cells) - (0 if f'{separator}"' in line else sum(run_on(cells, separator)))
+        for line in lines
+        if len(cells := split(line, separator)) > 1 and any(map(str.strip, cells))
+    )
     return (min(counts) if separator in ",;" else counts.most_common(1)[0][0]) if counts else 2
+
+
+def run_on(cells: Sequence[str], separator: str) -> list[bool]:
+    """For each cell, whether it looks like the rest of a sentence: only prose puts a space after some commas."""
+    if separator not in ",;" or len(cells) < 3 or cells[1].startswith(" "):
+        return [False] * len(cells)
+    return [index > 1 and _RUN_ON.match(cell) is not None for index, cell in enumerate(cells)]
 
 
 def rows(
@@ -48,7 +59,7 @@ def rows(
         elif '"' not in line or (literal and '""' not in line):
             cells = line.split(separator)
         elif quoted := _as_csv(line, separator):
-            cells = quoted
+            cells = _as_typed(line, quoted, separator, width)
         else:
             cells = line.split(separator)
             for end in range(index, min(index + _MAX_CELL_LINES, len(lines))):
@@ -60,6 +71,25 @@ def rows(
                     break
         if any(map(str.strip, cells)):
             yield number, cells
+
+
+def _as_typed(line: str, cells: list[str], separator: str, width: int) -> list[str]:
+    """A run-on cell, or one too many, shows that the text was not quoted. Then the quotes in it are its own."""
+    typed = line.split(separator)
+    if any(run_on(typed, separator)) and any(flags := run_on(next(csv.reader([line], delimiter=separator)), separator)):
+        text = flags.index(True) - 1
+        is_quoted = typed[text].startswith('"')
+        if (
+            is_quoted
+            and len(cells) == width
+            and (len(typed) > width or len(cells[min(text + 1, width - 1)].split()) < 2)
+        ):
+            return [cell.strip() for cell in cells]  # sound CSV, with a stray space
+    elif any(map(str.strip, cells[width:])):
+        text = width - 1
+    else:
+        return cells
+    return typed if list(map(str.strip, typed[:text])) == list(map(str.strip, cells[:text])) else cells
 
 
 def _as_csv(record: str, separator: str) -> list[str] | None:

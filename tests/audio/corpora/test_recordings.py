@@ -1,5 +1,8 @@
 import itertools
+import logging
+import multiprocessing
 import re
+import time
 
 import numpy as np
 import pytest
@@ -73,7 +76,40 @@ def test_resume_edits_and_changed_recordings(tmp_path, bursts, monkeypatch):
     assert run()[1] == ["Mine", "=take 3", "recording_changed", "=take 5", "=take 6"]
 
 
-def test_whisper_hears_a_real_recording(tmp_path, prompts_en):
+def test_two_ranks_transcribe_once(tmp_path, bursts, monkeypatch):
+    context = multiprocessing.get_context("fork")
+    together, calls = context.Barrier(2), context.Value("i", 0)
+
+    class Whisper:
+        batch_size = 1
+
+        def __call__(self, clips):
+            with calls.get_lock():
+                calls.value += 1
+            time.sleep(0.1)  # lets the other rank in, if nothing keeps it out
+            return ["Heard"]
+
+    def rank():
+        together.wait(60)
+        corpus = read_corpus(str(tmp_path / "in"), CorpusConfig(), tmp_path / "work")
+        assert [clip.text for clip in corpus.clips] == ["Heard"] * 3
+
+    monkeypatch.setattr(transcribe, "Transcriber", lambda *_: Whisper())
+    bursts("a.wav", 3)
+    ranks = [context.Process(target=rank, daemon=True) for _ in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(60)
+    assert ([process.exitcode for process in ranks], calls.value) == ([0, 0], 3)
+
+
+def test_whisper_hears_a_real_recording(tmp_path, prompts_en, caplog, monkeypatch):
+    from transformers.generation import utils
+
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [caplog.handler])
+    utils.logger.warning_once.cache_clear()
     config = CorpusConfig(whisper_model="openai/whisper-tiny", language="en")
     corpus = read_corpus(str(prompts_en / "audio/agent-alreadyon.flac"), config, tmp_path)
     assert "please enter your agent number" in " ".join(clip.text for clip in corpus.clips).lower()
+    assert "deprecated" not in caplog.text

@@ -49,6 +49,8 @@ def declared(path: Path, config: CorpusConfig) -> list[Part]:
     if {"state.json", "dataset_info.json"} <= names:
         return [_part(embedded.read_saved, path)]
     lists = [f for f in files if f.suffix == ".list" and not f.name.startswith(_INDEXES) and _is_shard_list(f)]
+    if {"data.list", "train.data.list"} <= {file.name for file in lists}:  # the whole, beside its splits
+        lists = [file for file in lists if file.name != "data.list"]
     if lists:
         return [_part(embedded.read_list, file) for file in _one_or_splits(lists)]
     if _is_kaldi(path):

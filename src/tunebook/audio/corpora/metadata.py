@@ -1,5 +1,6 @@
 """A table that names audio files: metadata.csv and its kin, LJSpeech, GPT-SoVITS lists and Common Voice."""
 
+import difflib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,13 @@ from tunebook.audio.corpora import columns
 from tunebook.audio.corpora.corpus import Corpus
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name
 from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.data.delimited import run_on
 from tunebook.data.tables import MAX_TABLE_BYTES, Table, column_key, parse_table, unprotect
 from tunebook.encoding import read_text
 from tunebook.errors import UserError
 
 _LANGUAGE = re.compile(r"(?i)(all_)?[a-z]{2,3}([-_][a-z]{2,4})?|auto")
+_DECIMAL = re.compile(r"-?\d*[.,]\d+|\d*")
 
 
 def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
@@ -36,6 +39,10 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     if table.columns is None:
         layout, roles = _by_position(sample, table.width, roles)
     columns.require("text", roles, names, path)
+    if config.text_column is None and "normalized" in column_key(names[roles["text"]]):
+        keys = [column_key(name) for name in names]  # people fill that column only where it differs
+        plain = [keys.index(key) for key in columns.NAMES["text"] if key in keys and "normalized" not in key]
+        roles |= {"fallback": plain[0]} if plain else {}
     return Corpus(layout, _clips(table, roles, config, folder), [path])
 
 
@@ -91,6 +98,7 @@ def _audio_column(sample: list[list[str]], table: Table, folder: AudioFolder, ro
 def _by_position(sample: list[list[str]], width: int, roles: dict[str, int]) -> tuple[str, dict[str, int]]:
     """The conventions of tables with no header."""
     rest = [i for i in range(width) if i not in roles.values() and any(row[i] for row in sample)]
+    rest = [i for i in rest if not _is_measure([row[i] for row in sample])]
     if "text" in roles or not rest:
         return "metadata table", roles
     if len(rest) == 1:
@@ -99,12 +107,26 @@ def _by_position(sample: list[list[str]], width: int, roles: dict[str, int]) -> 
         return "GPT-SoVITS list", {"speaker": rest[0], **roles, "text": rest[2]}
     if len(rest) == 2:
         first, second = (_is_prose([row[index] for row in sample if row[index]]) for index in rest)
-        if (first and second) or 2 * sum(row[rest[0]] == row[rest[1]] for row in sample) >= len(sample):
+        # The second may as well be phonemes, a translation or a name, so it must resemble the first.
+        pairs = [(row[rest[0]], row[rest[1]]) for row in sample if row[rest[1]]]
+        if 2 * sum(_resemble(*pair) for pair in pairs) >= len(pairs):
             return "LJSpeech", {**roles, "text": rest[1], "fallback": rest[0]}
         if first != second:
             text, speaker = rest if first else rest[::-1]
             return "metadata table", {"speaker": speaker, **roles, "text": text}
     return "metadata table", roles
+
+
+def _is_measure(cells: list[str]) -> bool:
+    """Such as durations. Whole numbers may be speakers."""
+    return all(map(_DECIMAL.fullmatch, cells)) and not "".join(cells).isdecimal()
+
+
+def _resemble(written: str, spoken: str) -> bool:
+    """Whether they share most of their words, apart from the numbers that normalizing spells out."""
+    first, second = (re.findall(r"[a-z]+|[^\W\d]", text[:300].casefold()) for text in (written, spoken))
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, first, second, False).get_matching_blocks())
+    return 2 * shared >= len(first) if first else written == spoken
 
 
 def _is_prose(cells: list[str]) -> bool:
@@ -119,29 +141,50 @@ def _cell(cell: Any) -> str:
     return cell.strip() if isinstance(cell, str) else columns.as_text(cell)
 
 
+def _fitted(cells: list[str], table: Table, separator: str, roles: dict[str, int], usual: set[str]) -> list[str] | None:
+    """A row with its text in one cell, though it was typed with no quotes around its commas. None if in doubt.
+
+    `usual` has what other rows hold in the column after the text.
+    """
+    text, width = roles["text"], table.width
+    is_long = len(cells) > width and any(map(str.strip, cells[width:]))
+    if text == width - 1:
+        if not is_long:
+            return cells
+        return None if "fallback" in roles else [*cells[:text], separator.join(cells[text:])]
+    pieces = len(list(itertools.takewhile(bool, run_on(cells, separator)[text + 1 :])))
+    if not pieces or (len(cells) == width and cells[text + 1].strip() in usual):
+        return None if is_long else cells
+    joined = [*cells[:text], separator.join(cells[text : text + pieces + 1]), *cells[text + pieces + 1 :]]
+    if len(joined) < width and (table.columns is None or any(table.columns[text + 1 :])):
+        # `a.wav,Well, yes` under three names: no speaker, or one named yes? After a full stop, the latter.
+        return cells if pieces == 1 and not is_long and cells[text].endswith(tuple(".!?。")) else None
+    return None if any(map(str.strip, joined[width:])) else joined
+
+
 def _clips(table: Table, roles: dict[str, int], config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
     roles = {role: index for role, index in roles.items() if role not in ("tokens", "embedding")}
     width, base, prefix = table.width, table.path.parent, f"{table.path}, {table.unit} "
-    text_is_last = roles["text"] == width - 1 and "fallback" not in roles
     header = table.columns and [name.strip() for name in table.columns]
+    head = (cells for _, cells in itertools.islice(table.rows(), 200) if table.separator and cells)
+    sound = (cells for cells in head if len(cells) == width and not any(run_on(cells, table.separator or "")))
+    usual = {cell for cells in sound for cell in cells[roles["text"] + 1 :][:1]}
     for number, cells in table.rows():
         origin, fault = f"{prefix}{number}", None
         if cells is None:
             yield Clip(id=f"{table.path.name}:{number}", origin=origin, audio=None, text="", problem="malformed_row")
             continue
-        if len(cells) < width:
-            cells = cells + [""] * (width - len(cells))
-        elif len(cells) > width and any(map(str.strip, cells[width:])):
-            if text_is_last and table.separator:  # typed by hand, with no quotes around the commas
-                cells = [*cells[: width - 1], table.separator.join(cells[width - 1 :])]
-            else:
-                fault = "malformed_row"
+        if table.separator and (fitted := _fitted(cells, table, table.separator, roles, usual)) is not cells:
+            cells, fault = fitted or cells, None if fitted else "malformed_row"
+        cells = cells + [""] * (width - len(cells))
         row = {role: cells[index] for role, index in roles.items()}
+        if "fallback" in row and not columns.as_text(row["text"]):
+            row["text"] = row["fallback"]
         written = _cell(row["audio"])
         if table.separator:
             if header and written == header[roles["audio"]]:  # the header again, where two files were joined
                 continue
-            row["text"] = unprotect(row["text"].strip() or row.get("fallback", ""))
+            row["text"] = unprotect(row["text"].strip())
             if "speaker" in row:
                 row["speaker"] = unprotect(row["speaker"].strip())
         audio, problem = folder.locate(written, base)

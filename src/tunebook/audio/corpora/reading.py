@@ -12,12 +12,15 @@ from tunebook.audio.corpora import detect, sidecars
 from tunebook.audio.corpora.corpus import Corpus, is_split, labelled, split_of, usable_splits
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name
 from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.console import warn
 from tunebook.errors import UserError
 
 _COLUMNS = ("audio_column", "text_column", "speaker_column", "instruct_column")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_NAME = re.compile(r"(?i).*\.(csv|tsv|jsonl?|list|txt|scp|parquet|arrow|tar)")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list")
+_MAYBE_TRANSCRIPTS = (".txt", ".lab", ".json", ".srt", ".vtt", ".ass", ".lrc", ".textgrid", ".docx", ".rtf")
 
 
 def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None) -> Corpus:
@@ -58,7 +61,7 @@ def _read_folder(source: Path, config: CorpusConfig, folder: AudioFolder, workdi
         if 2 * len(pairs) <= len(folder.audio):
             parts = detect.search(source, config, folder)
         if pairs and not parts:
-            _refuse(config, source, "audio with side-car transcripts", *_COLUMNS, "split", "slice_seconds")
+            _refuse(config, source, "audio with side-car transcripts", *_COLUMNS, "slice_seconds")
             return sidecars.read(folder, pairs, config)
     if not parts:
         _check_untranscribed(source, folder)
@@ -77,16 +80,25 @@ def _unnamed(folder: AudioFolder, corpus: Corpus) -> Iterator[Clip]:
 
 def _check_untranscribed(source: Path, folder: AudioFolder) -> None:
     """Transcribing takes long, so do not start if the transcripts may be there in a form that was not understood."""
+    stems = {audio[: audio.rfind(".")] for audio in folder.audio}
+    unread = []
     for path in folder.files:
         if path.lower().endswith(_WORKBOOKS):
             raise UserError(f"{path} is a workbook. If it has the transcripts, save it as metadata.csv (CSV UTF-8).")
-        if path.lower().endswith((".csv", ".tsv", ".jsonl", ".list")):
+        # Recorders and downloaders leave a .json beside each file.
+        is_companion = re.sub(r"(?i)(\.\w+)?\.json$", "", path) in stems or path[: -len(".json")] in stems
+        if path.lower().endswith(_TABLES) and not (is_companion and path.lower().endswith(".json")):
             raise UserError(
                 f"{path} names none of the audio in {source}. It needs a header such as file_name,text. "
                 "To have the recordings transcribed instead, move it away."
             )
+        if path.lower().endswith(_MAYBE_TRANSCRIPTS):
+            unread.append(folder.relative(path))
     if not folder.audio:
         raise UserError(f"{source} holds no audio files, and no list of clips such as metadata.csv")
+    if unread:
+        names = ", ".join(unread[:3]) + (f" and {len(unread) - 3:,} more" if len(unread) > 3 else "")
+        warn(f"{source}: not read as transcripts: {names}. To use your own text, list it in a metadata.csv.")
 
 
 def _read_recordings(source: Path, recordings: list[str], config: CorpusConfig, workdir: Path | None) -> Corpus:
