@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ import pyarrow.compute as pc
 
 from tunebook.config.base import flag
 from tunebook.config.values import override
+from tunebook.console import warn
 from tunebook.data.shards import key_of
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import prepared
 from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, READING_FIELDS, SELECTION_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.data_report import OpenSource, build_report, summarize
 from tunebook.models.cosyvoice3.folder import DEMO, ModelFolder
+from tunebook.models.cosyvoice3.relocation import relocated
 from tunebook.models.cosyvoice3.selection import require_usable, select, speech_lengths
 from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
 from tunebook.models.cosyvoice3.transcripts import check_prompt_settings, instruct_tokens
@@ -82,8 +84,11 @@ def open_sources(config: SpeechDataConfig, folder: ModelFolder, workdir: Path | 
 def _sets(
     config: SpeechDataConfig, folder: ModelFolder, workdir: Path | None
 ) -> Iterator[tuple[str, str, prepared.PreparedSet]]:
+    relocate = workdir is not None  # only `prepare` has one, and only it follows a set's references
     digests, names = prepared.model_digests(folder), set[str]()
     roots = [_prepared_root(path) for path in config.path]
+    if not config.as_prepared and not any(roots):
+        raise UserError("--data.no-as-prepared has no effect, as no --data.path is a prepared set")
     for path, root in zip(config.path, roots, strict=True):
         if root is None:
             from tunebook.models.cosyvoice3.building import cached_set
@@ -92,6 +97,7 @@ def _sets(
             yield name, path, cached_set(_located(path), config, folder, digests, workdir)
             continue
         members = prepared.member_sets(root)
+        _warn_of_later_edits(root)
         if len(members) > 1 and config.weights:
             paths = " ".join(map(str, members))
             raise UserError(f"{path} holds {len(members)} sources. To weigh them, give each as --data.path: {paths}")
@@ -99,9 +105,20 @@ def _sets(
             found = prepared.open_set(member, folder, digests)
             if config.needs_whisper and not found.manifest.get("whisper"):
                 raise UserError(f"{member} was not checked with Whisper: prepare it with --data.check-transcripts")
-            if all(roots):
+            if all(roots) and relocate and config.audio_dir:
+                _refuse_reading_flags(replace(config, audio_dir=None), found)
+                found = relocated(found, config.audio_dir)
+            elif all(roots):
                 _refuse_reading_flags(config, found)
             yield _unique_name(str(member), names), str(member), found
+
+
+def _warn_of_later_edits(root: Path) -> None:
+    """The transcripts of raw recordings lie inside the set, so it is natural to think that it follows them."""
+    written = (root / prepared.MANIFEST).stat().st_mtime
+    for table in root.glob(f"{prepared.RECORDINGS}/*/metadata.csv"):
+        if table.stat().st_mtime > written:
+            warn(f"{table} is newer than the set. To use your edits, run the same `tunebook cosyvoice3 prepare` again.")
 
 
 def _located(path: str) -> str:
@@ -133,7 +150,7 @@ def _unique_name(path: str, taken: set[str]) -> str:
 
 def _settings(config: SpeechDataConfig, found: prepared.PreparedSet) -> SpeechDataConfig:
     """A flag that is left at its default takes the value that the set was prepared with."""
-    stored = found.manifest["settings"]
+    stored = found.manifest["settings"] if config.as_prepared else {}
     names = [name for name in (*SELECTION_FIELDS, *PROMPT_FIELDS) if getattr(config, name) == getattr(_DEFAULTS, name)]
     values = {name: stored[name] for name in names if name in stored}
     return override(config, values, str(found.root / prepared.MANIFEST))

@@ -67,6 +67,8 @@ class SpeechDataConfig(CorpusConfig):
     """The instruction for clips that have none. By default, the published model's: You are a helpful assistant."""
     speaker_template: str | None = None
     """Words that name the speaker after the instruction, such as "Speak as {speaker}."."""
+    as_prepared: bool = True
+    """On a prepared set, a filter or instruction that is at its default takes the value given to `prepare`."""
     reuse_tokens: bool = True
     """Use the speech tokens and speaker vectors that a corpus holds. Turn it off if another model made them."""
     cache_dir: str | None = None

@@ -88,7 +88,7 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
         if source["validation"] <= config.max_validation_clips < round(config.validation_fraction * source["kept"]):
             lines[-1] += f" (--data.max-validation-clips is {config.max_validation_clips})"
         if stored := [f"{flag('data', k)} {v}" for k, v in source["settings"].items() if v != getattr(config, k)]:
-            lines.append(f"  as prepared: {', '.join(stored)}")
+            lines.append(f"  as prepared: {', '.join(stored)} (for the defaults, give --data.no-as-prepared)")
         for reason, group in source["dropped"].items():
             lines.append(
                 f"  dropped {len(group['ids']):,} {reason}, {_duration(group['hours'])} ({group['advice']}): "

@@ -108,7 +108,10 @@ def _portable_audio(clip: dict[str, Any]) -> bytes:
         except soundfile.SoundFileError:
             audio = decode.load(audio_ref(clip))
     except decode.AudioError as error:
-        raise UserError(f"the audio of {clip['id']} is needed for the parquet shards: {error}") from error
+        raise UserError(
+            f"the audio of {clip['id']} is needed for the parquet shards: {error}. "
+            "If it has moved, give its folder as --data.audio-dir."
+        ) from error
     buffer = io.BytesIO()
     soundfile.write(buffer, audio.samples.T.clip(-1, 1), audio.rate, "PCM_16", format="WAV")
     return buffer.getvalue()

@@ -34,7 +34,8 @@ def main(argv: list[str]) -> None:
 
     from tunebook.models.cosyvoice3.corpus import open_sources
     from tunebook.models.cosyvoice3.data_report import build_report, summarize
-    from tunebook.models.cosyvoice3.prepare_output import PARQUET, RECORDINGS, claimed, publish
+    from tunebook.models.cosyvoice3.prepare_output import PARQUET, claimed, publish
+    from tunebook.models.cosyvoice3.prepared import RECORDINGS
 
     folder, output = open_folder(config.model.path, "prepare"), Path(config.output).expanduser()
     with claimed(output, config.data.path):

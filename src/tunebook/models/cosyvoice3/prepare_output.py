@@ -15,7 +15,7 @@ from tunebook.models.cosyvoice3 import prepared
 from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, SELECTION_FIELDS
 from tunebook.models.cosyvoice3.data_report import OpenSource
 
-RECORDINGS, PARQUET = "recordings", "parquet"
+PARQUET = "parquet"
 _SOURCES, _LOCK = "sources", ".prepare.lock"
 
 
@@ -65,12 +65,16 @@ def publish(output: Path, sources: Sequence[OpenSource], report: dict[str, Any])
 
 
 def _copy(source: OpenSource, root: Path) -> None:
-    source.prepared.speaker_vectors()  # checks the one file that opening a set does not
+    vectors = source.prepared.speaker_vectors()  # checks the one file that opening a set does not
+    settings = {name: getattr(source.config, name) for name in (*SELECTION_FIELDS, *PROMPT_FIELDS)}
+    manifest = {**source.prepared.manifest, "settings": settings}
+    if source.prepared.relocated:
+        prepared.write_set(root, source.prepared.clips, vectors, manifest)
+        return
     for name in prepared.CLIPS, prepared.VECTORS:
         with files.atomic(root / name) as temporary:
             shutil.copyfile(source.prepared.root / name, temporary)
-    settings = {name: getattr(source.config, name) for name in (*SELECTION_FIELDS, *PROMPT_FIELDS)}
-    prepared.write_manifest(root, {**source.prepared.manifest, "settings": settings})
+    prepared.write_manifest(root, manifest)
 
 
 def _check_apart(output: Path, paths: Sequence[str]) -> None:
@@ -78,6 +82,6 @@ def _check_apart(output: Path, paths: Sequence[str]) -> None:
     target = Path(os.path.realpath(output))
     for path in paths:
         source = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (never raises)
-        inside_output = source.is_relative_to(target) and not source.is_relative_to(target / RECORDINGS)
+        inside_output = source.is_relative_to(target) and not source.is_relative_to(target / prepared.RECORDINGS)
         if target.is_relative_to(source) or inside_output:
             raise UserError(f"--output {output} and --data.path {path} must not lie one inside the other")

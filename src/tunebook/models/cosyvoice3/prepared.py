@@ -22,6 +22,7 @@ FORMAT = 1
 MANIFEST = "prepared.json"
 CLIPS = "clips.arrow"
 VECTORS = "speaker_vectors.arrow"
+RECORDINGS = "recordings"
 _ENTRIES = {"model": dict, "files": dict, "settings": dict, "reading": dict, "layout": str, "text_token_size": int}
 
 IDS = pa.large_list(pa.int32())
@@ -96,6 +97,8 @@ class PreparedSet:
     clips: pa.Table
     """A row of `SCHEMA` for each row of the source."""
     manifest: dict[str, Any]
+    relocated: bool = False
+    """Whether `clips` refers to the audio in another place than the stored file does."""
 
     def speaker_vectors(self) -> pa.ChunkedArray:
         """A list of floats for each row. They lie in a file of their own, which LM training never opens."""

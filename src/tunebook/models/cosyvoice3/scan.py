@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from tunebook.models.cosyvoice3.tokenizer import END_OF_PROMPT
 from tunebook.models.cosyvoice3.transcripts import own_instruction
 
 _VECTOR_SIZE = 192
+# What a spreadsheet leaves of a text that it took for a formula, or of letters that its code page lacks.
+_LOST_TEXT = re.compile(r"\ufffd|^#(NAME\?|VALUE!|REF!|DIV/0!|N/A|ERROR!)$|^(?=.*\?\?)[\W\d]+$")
 _READ = "id", "origin", "problem", "text", "instruct", "speaker", "split", *REFERENCE, "speech_tokens"
 _SCHEMA = pa.schema([*map(SCHEMA.field, _READ), ("speaker_vector", VECTOR), ("file_key", pa.string())])
 
@@ -47,7 +50,7 @@ def _row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
         row["instruct"], row["text"] = own_instruction(clip.text, clip.instruct)
     except (UnicodeError, UserError):
         return row | {"problem": "invalid_text"}
-    if END_OF_PROMPT in clip.speaker:
+    if END_OF_PROMPT in clip.speaker or _LOST_TEXT.search(row["text"]):
         return row | {"problem": "invalid_text"}
     if not row["text"].strip():
         return row | {"problem": "empty_text"}

@@ -37,14 +37,21 @@ _ADVICE = {
     "too_short_to_tokenize": f"they last under {SHORTEST_SECONDS} s",
     "duplicate": "the same audio as an earlier row",
     "empty_text": "write the transcripts",
-    "invalid_text": "a text holds broken characters, or more than one instruction",
+    "invalid_text": "a text holds more than one instruction, or broken characters such as a spreadsheet's ??? or "
+    "#NAME?: type it again, and save as CSV UTF-8",
     "no_speech_tokens": "the stored token list is empty; --data.no-reuse-tokens extracts it",
     "invalid_speech_tokens": "the stored tokens are not this model's; --data.no-reuse-tokens extracts new ones",
     "recording_changed": "the recording that they were cut from is gone or has changed",
     "no_speech": "no speech was found in these recordings",
     "other_split": "--data.split reads it",
     "no_transcript": "no row or file gives their text",
-    "missing_audio": "check the paths",
+    "missing_audio": "check the paths, or give --data.audio-dir",
+    "ambiguous_audio": "several files fit the name: write its folder and suffix too",
+    "corrupt_audio": "the file is damaged, cut short or not audio: copy or export it again",
+    "empty_audio": "the file or the segment holds no sound",
+    "malformed_row": "its cells do not fit the columns: put quotes around a text with commas, and check any times",
+    "conflicting_rows": "one id has several texts or recordings: keep one line for each id",
+    "unreadable_transcript": "save it as UTF-8 text under 1 MB, or give --data.encoding",
 }
 _NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed"}
 _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize"}

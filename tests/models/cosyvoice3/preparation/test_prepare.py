@@ -1,17 +1,22 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 
+from tunebook import audio
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import parquet_writer, prepared
+from tunebook.models.cosyvoice3.selection import advice
 
 
 def edit_manifest(root, **changes):
@@ -36,6 +41,10 @@ def test_a_set_keeps_its_settings_unless_a_flag_changes_them(clips, prepare, loa
     output = prepare(clips.root, "--data.min-seconds", 0.2, "--data.instruct", "Read.")
     assert load(output).fingerprint == load(clips.root, min_seconds=0.2, instruct="Read.").fingerprint
     assert "as prepared: --data.min-seconds 0.2" in load(output).summary
+    assert "give --data.no-as-prepared" in load(output).summary
+    assert load(output, as_prepared=False).fingerprint == load(clips.root).fingerprint != load(output).fingerprint
+    with pytest.raises(UserError, match="no-as-prepared has no effect"):
+        load(clips.root, as_prepared=False)
     changed = {"min_seconds": 0.7, "instruct": "Sing it all."}
     assert load(output, **changed).fingerprint == load(clips.root, **changed).fingerprint
     with pytest.raises(UserError, match=r"prepared already: give --data\.text-column"):
@@ -118,7 +127,51 @@ def test_parquet_reads_back_the_same(clips, prepare, load, by_id, extractions, m
 
     extractions()
     assert tokens(by_id(load(output / "data.list"))) == tokens(direct)
+    assert tokens(by_id(load(output))) == tokens(direct)
     assert extractions() == 0
+
+
+def test_a_set_is_pointed_at_audio_that_moved(clips, prepare, load, tmp_path):
+    old, new, again = prepare(clips.root), tmp_path / "disk", tmp_path / "again"
+    new.mkdir()
+    moved = clips.root.rename(new / "voice")
+    with pytest.raises(UserError, match=r"--data\.audio-dir"):
+        prepare(old, "--parquet", output=again)
+    for folder in new, moved:
+        prepare(old, "--parquet", "--data.audio-dir", folder, output=again)
+        assert prepared.map_table(again / prepared.CLIPS)["audio_path"][5].as_py() == bytes(moved / "5.wav")
+    assert load(again).fingerprint == load(old).fingerprint
+    soundfile.write(moved / "3.wav", clips.sound(seconds=3), 16000)
+    with pytest.raises(UserError, match=r"3\.wav is not the audio"):
+        prepare(old, "--data.audio-dir", moved, output=again)
+    with pytest.raises(UserError, match="does not hold"):
+        prepare(old, "--data.audio-dir", old, output=again)
+
+
+def test_transcripts_edited_after_prepare_are_pointed_out(clips, prepare, load, capsys):
+    table = prepare(clips.root) / "recordings/talk/metadata.csv"
+    table.parent.mkdir(parents=True)
+    table.write_text("file_name,text")
+    os.utime(table, (0, 0))
+    load(table.parents[2])
+    assert "newer than the set" not in capsys.readouterr().err
+    os.utime(table, (time.time() + 5,) * 2)
+    load(table.parents[2])
+    assert f"{table} is newer than the set" in capsys.readouterr().err
+
+
+def test_text_that_a_spreadsheet_destroyed_is_dropped(clips, load):
+    lost = {"a.wav": "????, 3 ???.", "b.wav": "#NAME?", "c.wav": "Gr\ufffd\ufffde"}
+    for name, text in {**lost, "d.wav": "What???"}.items():
+        clips.add(name, text)
+    assert load(clips.root).report["dropped"] == {"invalid_text": list(lost)}
+
+
+def test_every_reason_of_the_readers_has_advice():
+    source = "".join(path.read_text() for path in Path(audio.__file__).parent.rglob("*.py"))
+    reasons = set(re.findall(r'"([a-z]+_(?:audio|rows?|transcript|speech|changed))"', source))
+    assert {"ambiguous_audio", "malformed_row", "conflicting_rows", "unreadable_transcript"} <= reasons
+    assert [reason for reason in reasons if advice(reason, None) == advice("unheard_of", None)] == []
 
 
 def test_help_needs_no_torch():
