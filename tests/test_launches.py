@@ -88,6 +88,18 @@ def test_the_script_starts_ranks_under_the_recipes_json(tmp_path, one_process):
     assert_same_run(result, one_process)
 
 
+def test_the_ranks_save_and_end_when_their_launcher_is_killed(tmp_path):
+    flags = ["--num-processes", 2, "--main-process-port", free_port(), "--training.output-dir", tmp_path]
+    flags += ["--parallelism.data-parallel-shard-degree", 1, "--training.steps", 3000, "--data.validation-fraction", 0]
+    command = [BIN / "tunebook", "cosyvoice3", "train", *map(str, flags)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
+        assert any("step 2/" in line for line in launcher.stdout)
+        launcher.kill()
+        rest = launcher.stdout.read()  # until the last rank has closed it
+    (step,) = Result(tmp_path, [], "").checkpoints()
+    assert f"Stopped and saved at step {step}" in rest
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_mistake_under_the_script_is_one_message_and_status_2(ranks):
     launcher = ["--num-processes", ranks, "--main-process-port", free_port()]

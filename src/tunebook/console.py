@@ -1,8 +1,9 @@
 """Messages and progress bars, shown by the first rank only."""
 
+import contextlib
 import os
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 
 def is_main_process() -> bool:
@@ -10,18 +11,20 @@ def is_main_process() -> bool:
 
 
 def say(message: str) -> None:
-    if is_main_process():
-        from tqdm import tqdm
-
-        tqdm.write(message)
-        sys.stdout.flush()
+    _write(message, sys.stdout)
 
 
 def warn(message: str) -> None:
-    if is_main_process():
-        from tqdm import tqdm
+    _write(f"warning: {message}", sys.stderr)
 
-        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+def _write(line: str, stream: TextIO) -> None:
+    from tqdm import tqdm
+
+    if is_main_process():
+        with contextlib.suppress(OSError):  # a terminal that has gone must not keep a run from saving
+            tqdm.write(line, file=stream)
+            stream.flush()
 
 
 def progress(description: str, total: int | None, unit: str, initial: int = 0) -> Any:

@@ -17,6 +17,8 @@ _TEMPORARY = ".partial"
 @contextlib.contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or folder; it becomes `target`, flushed to disk, if the block succeeds."""
+    if target.is_symlink():  # the user has sent it elsewhere, perhaps to a larger disk
+        target = target.resolve()
     temporary = _temporary_name(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -86,4 +88,4 @@ def _sync(path: Path) -> None:
 
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

@@ -122,9 +122,13 @@ def _settings(recipe: str, flags: list[str]) -> RecipeConfig:
         raise
 
 
+def _has_driver() -> bool:
+    return any(any(Path("/dev").glob(pattern)) for pattern in ("nvidia*", "davinci*", "dxg", "kfd"))
+
+
 def _accelerator_count() -> int:
     """Importing torch takes seconds, so it is asked only on a machine that has a driver."""
-    if not any(any(Path("/dev").glob(pattern)) for pattern in ("nvidia*", "davinci*", "dxg", "kfd")):
+    if not _has_driver():
         return 1
     from tunebook.device.runtime import best_device, device_count
 
@@ -137,6 +141,8 @@ def _replace_process(script: list[str]) -> NoReturn:
 
 def _accelerate_launch(arguments: list[str]) -> None:
     """In this process, so that a rank's own message and status are not buried under the launcher's traceback."""
+    if not _has_driver():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns that it found none
     from accelerate.commands.launch import launch_command, launch_command_parser
     from torch.distributed import DistError
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

@@ -11,7 +11,7 @@ from tunebook.models.cosyvoice3.config_registry import PRESETS
 
 
 def choose(flags="", ranks=2):
-    return choose_engine(parse_config(PRESETS, flags.split()), ranks, "fp32")
+    return choose_engine(parse_config(PRESETS, flags.split()), ranks, None if "precision" in flags else "fp32")
 
 
 def test_the_flag_wins_over_the_accelerate_file_from_any_folder(monkeypatch, tmp_path):
@@ -48,6 +48,9 @@ def test_what_a_json_leaves_out_comes_from_the_settings_too(tmp_path):
         ({"tensor_parallel": {"autotp_size": 2}}, "--parallelism.tensor-parallel-degree gives 1"),
         ({"zero_optimization": {"stage": 4}}, "must be 0, 1, 2 or 3"),
         ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, "no effect below stage 3"),
+        ({"bf16": {"check_grad_overflow": False}}, "a non-finite gradient must be skipped"),
+        ({"torch_autocast": {"enabled": True}}, "use --training.precision"),
+        ({"data_types": {"grad_accum_dtype": "fp32"}}, "needs stage 2 or 3"),
         ({"bf16": True}, "bf16 must be an object"),
     ],
 )
@@ -64,6 +67,7 @@ def test_a_json_that_contradicts_a_flag_names_both_values(tmp_path, document, me
         ("--optimizer.name muon --parallelism.data-parallel-shard-degree 2", "which fsdp2 splits"),
         ("--parallelism.data-parallel-shard-degree 2 --deepspeed ds_configs/zero1.json", "exclude each other"),
         ("--parallelism.data-parallel-shard-degree 2 --training.swap-optimizer", "does not work under FSDP2"),
+        ("--training.precision fp16 --deepspeed ds_configs/zero0.json", "gradients that it never scaled"),
         ("--parallelism.context-parallel-degree 3", "3 does not divide the number of processes, 2"),
         ("--parallelism.tensor-parallel-degree 2", "needs ZeRO-1 or ZeRO-2, not ddp"),
         ("--parallelism.tensor-parallel-degree 2 --deepspeed ds_configs/zero1.json --lora.enabled", "LoRA"),
@@ -79,3 +83,10 @@ def test_the_launcher_may_repeat_a_setting_but_not_change_it(monkeypatch):
     with pytest.raises(UserError, match="the launcher sets mixed_precision to bf16"):
         choose()
     assert choose("--training.precision bf16").name == "ddp"
+
+
+@pytest.mark.parametrize("key", ["offload_params", "activation_checkpointing", "auto_wrap_policy"])
+def test_an_fsdp_option_that_we_would_not_honour_is_refused(monkeypatch, key):
+    monkeypatch.setenv(f"FSDP_{key.upper()}", "true")
+    with pytest.raises(UserError, match=f"fsdp_{key}"):
+        choose()

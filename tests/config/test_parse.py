@@ -28,6 +28,13 @@ def test_the_starting_preset_depends_on_whether_data_is_named(tmp_path):
     assert parse("--config", file(tmp_path, "preset: lora\ndata.path: x")).lora.enabled
 
 
+def test_a_real_model_on_the_demos_data_gets_a_warning(capsys):
+    parse("--preset", "demo", "--model.path", "real")
+    assert not capsys.readouterr().err
+    parse("--model.path", "real")
+    assert "no --data.path is given" in capsys.readouterr().err
+
+
 def test_full_is_the_published_recipe():
     config = parse("--data.path", "x")
     training, optimizer = config.training, config.optimizer

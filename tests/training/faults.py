@@ -4,6 +4,8 @@ import itertools
 import os
 import resource
 import signal
+import subprocess
+import time
 
 
 def rank():
@@ -42,7 +44,26 @@ def send_self(number):
     os.kill(os.getpid(), number)
 
 
-def fill_disk():
-    """From now on the kernel refuses to grow any file past 1 MB, which is less than the weights."""
+def hang():
+    print("hanging", flush=True)
+    time.sleep(600)
+
+
+def ask_too_much_memory():
+    import torch
+
+    torch.empty(1 << 58)
+
+
+def fill_disk(limit=1 << 20):
+    """From now on the kernel refuses to grow any file past the limit; by default, less than the weights."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+
+def signal_every_process(number):
+    """As a scheduler or a terminal does."""
+    import psutil
+
+    targets = " ".join(str(process.pid) for process in [*psutil.Process().children(), psutil.Process()])
+    subprocess.run(f"kill -{int(number)} {targets}; sleep 0.5", shell=True, check=True)

@@ -129,14 +129,54 @@ def test_loss_per_sample_matches_one_process(tmp_path, one_process):
     assert expected.metric("loss")[1] > 30 * one_process([]).metric("loss")[1]
 
 
+STILL = ["--optimizer.lr", 0, "--training.epochs", 0.3]
+
+
 @pytest.mark.parametrize("layout", ["ddp", "zero0", "zero2", "zero3", "fsdp2"])
 def test_bf16_stays_close_and_keeps_exact_fp32_weights(tmp_path, one_process, layout):
     engine, ranks, own = LAYOUTS[layout]
-    still = ["--optimizer.lr", 0, "--training.epochs", 0.3]
     bf16 = ["--training.precision", "bf16", "--training.reduce-dtype", "fp32"]
-    result, expected = train(tmp_path / "out", *COMMON, *still, *bf16, *own, ranks=ranks), one_process(still)
+    result, expected = train(tmp_path / "out", *COMMON, *STILL, *bf16, *own, ranks=ranks), one_process(STILL)
     assert (result.run["engine"], result.run["precision"]) == (engine, "bf16")
     assert result.metric("loss") != expected.metric("loss")
     for name in "loss", "grad_norm":
         assert result.metric(name) == pytest.approx(expected.metric(name), rel=2e-2)
+    assert_same_tensors(result.tensors("optimizer.exp_avg"), expected.tensors("optimizer.exp_avg"), 0.1)
     assert_same_tensors(result.tensors(), expected.tensors(), tolerance=0)
+
+
+def allow_fp16_on_cpu():
+    """With a first loss scale that overflows, and the scaler that accelerate makes only for accelerators."""
+    from deepspeed.accelerator import get_accelerator
+
+    from tunebook.training import run, trainer
+
+    run.resolve_precision = lambda wanted, _device: wanted
+    get_accelerator().is_fp16_supported = lambda: True
+    get_accelerator().supported_dtypes = lambda: [torch.float32, torch.float16]
+    real = trainer.RecipeTrainer.fit
+
+    def fit(self):
+        if self.is_deepspeed_enabled:
+            self.args.hf_deepspeed_config.config["fp16"] |= {"initial_scale_power": 21, "hysteresis": 1}
+        else:
+            self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu", init_scale=2.0**21)
+        return real(self)
+
+    trainer.RecipeTrainer.fit = fit
+
+
+@pytest.mark.parametrize("engine", [[], zero(2), zero(3)], ids=["single", "zero2", "zero3"])
+def test_fp16_finds_its_scale_updates_rightly_and_keeps_the_scale_over_a_resume(tmp_path, engine):
+    # Every step takes the same batch at the same weights, so Adam's first moment is a known share of one gradient.
+    flags = ["--optimizer.lr", 0, "--data.max-seconds", 2.45, "--data.validation-fraction", 0]
+    flags += ["--training.micro-batch-size", 24, "--model.interleave-probability", 0]
+    exact = train(tmp_path / "exact", *flags, "--training.steps", 1).tensors("optimizer.exp_avg")
+    for steps in 7, 9:
+        half = [*engine, "--training.precision", "fp16", "--training.steps", steps]
+        result = train(tmp_path / "out", *flags, *half, before=allow_fp16_on_cpu)
+    taken = list(result.metric("loss"))
+    assert 1 < taken[0] <= 7
+    assert taken == list(range(taken[0], 10))
+    share = (1 - 0.9 ** len(taken)) / 0.1
+    assert_same_tensors(result.tensors("optimizer.exp_avg"), {name: share * m for name, m in exact.items()}, 0.02)

@@ -58,6 +58,33 @@ def test_a_signal_to_one_rank_saves_and_ends_all(tmp_path, unbroken, number):
     assert_ends_like(result, unbroken)
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_that_reaches_the_loaders_workers_too_still_saves(tmp_path, number):
+    interrupt = partial(faults.at_step, 3, partial(faults.signal_every_process, number))
+    assert train(tmp_path / "out", *ENDLESS, "--loader.num-workers", 2, before=interrupt).checkpoints() == [3]
+
+
+def test_a_disk_that_fills_up_under_tensorboard_gives_a_message(tmp_path):
+    # TensorBoard's file starts as the largest, so it is the first to be refused.
+    fill = partial(faults.at_step, 2, partial(faults.fill_disk, 6000))
+    assert "cannot write the run's logs" in refusal(tmp_path / "out", *ENDLESS, before=fill)
+
+
+def test_a_second_ctrl_c_ends_a_stuck_step(tmp_path):
+    job = Job(tmp_path / "out", *ENDLESS, before=partial(faults.at_step, 2, faults.hang))
+    job.wait_for(lambda: "hanging" in job.output)
+    os.kill(job.processes[0].pid, signal.SIGINT)
+    job.wait_for(lambda: "Stopping after this step" in job.output)
+    time.sleep(2.2)
+    os.kill(job.processes[0].pid, signal.SIGINT)
+    assert job.finish(timeout=30).statuses == [130]
+
+
+def test_running_out_of_memory_names_the_flags(tmp_path):
+    message = refusal(tmp_path / "out", *ENDLESS, before=partial(faults.at_step, 1, faults.ask_too_much_memory))
+    assert "--training.token-budget" in message
+
+
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path, unbroken):
     folder = tmp_path / "out"
     message = refusal(folder, *RUN, *zero(2), ranks=2, before=partial(faults.at_step, 4, faults.fill_disk))
@@ -70,7 +97,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path, unbroken):
 @pytest.mark.parametrize("busy", [False, True], ids=["in-a-collective", "stuck-elsewhere"])
 def test_when_one_rank_dies_the_others_exit_with_a_message(tmp_path, busy):
     # A sleeping rank stands for one in an NCCL or HCCL call, which would not notice the death by itself.
-    stuck = partial(faults.at_step, 2, partial(time.sleep, 600)) if busy else None
+    stuck = partial(faults.at_step, 2, faults.hang) if busy else None
     job = Job(tmp_path / "out", *ENDLESS, ranks=3, before=stuck)
     job.wait_for(lambda: "step 1/" in job.output)
     os.kill(job.processes[1].pid, signal.SIGKILL)
@@ -81,7 +108,7 @@ def test_when_one_rank_dies_the_others_exit_with_a_message(tmp_path, busy):
 
 
 def test_a_stuck_rank_is_given_up_after_the_timeout(tmp_path):
-    stuck = partial(faults.at_step, 2, partial(time.sleep, 600), on_rank=1)
+    stuck = partial(faults.at_step, 2, faults.hang, on_rank=1)
     assert "has not answered for 15 s" in refusal(
         tmp_path / "out", *ENDLESS, "--training.timeout", 15, ranks=2, before=stuck
     )

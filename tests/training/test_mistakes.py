@@ -16,9 +16,14 @@ def things(tmp_path_factory):
     for name, file in ("cut", "llm.pt"), ("onnx", "campplus.onnx"), ("vocab", "CosyVoice-BlankEN/vocab.json"):
         path = shutil.copytree(demo_model(), folder / name) / file
         path.write_bytes(path.read_bytes()[:1000])
+    merges = shutil.copytree(demo_model(), folder / "merges") / "CosyVoice-BlankEN/merges.txt"
+    merges.write_text("".join(merges.read_text().splitlines(keepends=True)[:150]))
+    (shutil.copytree(demo_model(), folder / "flow") / "flow.pt").touch()
+    (shutil.copytree(demo_model(), folder / "blank") / "CosyVoice-BlankEN/model.safetensors").write_text("version 1")
     (folder / "empty").mkdir()
     (folder / "batch.json").write_text('{"gradient_accumulation_steps": 4}')
     (folder / "typo.json").write_text('{"zero_optimization": {"stage": 2, "overlap_com": true}}')
+    (folder / "auto.json").write_text('{"zero_optimization": {"stage": 2, "allgather_bucket_size": "auto"}}')
     (folder / "top.json").write_text('{"zero_optimisation": {"stage": 2}}')
     (folder / "config.yaml").write_text("mine")
     return folder
@@ -32,12 +37,16 @@ def things(tmp_path_factory):
         ("--model.path {0}/cut", "llm.pt is damaged"),
         ("--model.path {0}/onnx", "campplus.onnx"),
         ("--model.path {0}/vocab", "tokenizer in"),
+        ("--model.path {0}/merges", "merges.txt is cut short"),
+        ("--model.path {0}/flow", "flow.pt is damaged"),
+        ("--model.path {0}/blank", "model.safetensors is damaged"),
         ("--data.path {0}/nowhere", "nowhere does not exist"),
         ("--data.path {0}/empty", "empty"),
         ("--data.min-seconds 20", "--data.min-seconds"),
         ("--deepspeed {0}/nowhere.json", "nowhere.json"),
         ("--deepspeed {0}/batch.json", "is 4, but --training.gradient-accumulation-steps gives 1"),
         ("--deepspeed {0}/typo.json", "overlap_com"),
+        ("--deepspeed {0}/auto.json", "allgather_bucket_size"),
         ("--deepspeed {0}/top.json", "Did you mean zero_optimization?"),
         ("--training.output-dir {0}/batch.json/out", "batch.json is a file"),
         ("--training.output-dir {0}", "holds config.yaml, which a run would replace"),

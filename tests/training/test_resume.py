@@ -116,6 +116,32 @@ def test_load_continues_in_another_folder(tmp_path, unbroken):
     assert unbroken.checkpoints() == [3, 6]
 
 
+@pytest.fixture(scope="module")
+def spoiled(tmp_path_factory):
+    """A run that is best at step 2, and the flags of a second one that loads it and does harm."""
+    first = train(tmp_path_factory.mktemp("spoiled") / "first", "--training.steps", 2)
+    flags = ["--training.steps", 4, "--optimizer.lr", 0.5, "--checkpoint.load", first.folder]
+    return train(first.folder.with_name("second"), *flags), flags
+
+
+def exported_step(folder):
+    return json.loads((folder / "export/tunebook.json").read_text())["step"]
+
+
+def test_the_best_of_a_loaded_run_stays_the_best(tmp_path, spoiled):
+    second, flags = spoiled
+    folder = shutil.copytree(second.folder, tmp_path / "out", ignore=shutil.ignore_patterns("export"))
+    assert exported_step(second.folder) == exported_step(train(folder, *flags).folder) == 2
+
+
+def test_a_damaged_best_checkpoint_gives_way_to_the_next_best(tmp_path, spoiled):
+    second, flags = spoiled
+    folder = shutil.copytree(second.folder, tmp_path / "out")
+    (folder / "checkpoint-2/weights.safetensors").write_text("cut")
+    assert "taking the next best" in train(folder, *flags).output
+    assert exported_step(folder) == 4
+
+
 def test_a_finished_run_only_exports_again(tmp_path, unbroken):
     folder = shutil.copytree(unbroken.folder, tmp_path / "out", ignore=shutil.ignore_patterns("export"))
     again = train(folder, "--config", folder / "config.yaml")
@@ -130,12 +156,14 @@ def test_a_finished_run_only_exports_again(tmp_path, unbroken):
         (["--data.max-seconds", 2.7], "other data"),
         (["--model.path", "{export}"], "other model weights"),
         (["--lora.enabled"], "--lora.enabled was False, is True"),
+        (["--loss.label-smoothing", 0.1], "--loss.label-smoothing was 0.0, is 0.1"),
+        (["--checkpoint.load", "{export}"], "--checkpoint.load would have no effect"),
         (["--training.seed", 1], "--training.seed was 42, is 1"),
     ],
 )
 def test_a_resume_that_would_be_another_run_is_refused(tmp_path, unbroken, flags, reason):
     folder = stopped_at_3(unbroken, tmp_path / "out")
-    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    before = {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
     flags = [str(flag).format(export=unbroken.folder / "export") for flag in flags]
     assert reason in refusal(folder, *steps(6, 6), *flags)
-    assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
+    assert {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()} == before

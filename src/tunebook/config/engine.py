@@ -63,6 +63,12 @@ def _launcher_problems(config: RecipeConfig) -> list[str]:
     ]
     if is_set("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "2") != "2":
         found.append("only FSDP2 is supported: set fsdp_version: 2 in the accelerate file")
+    if is_set("FSDP_OFFLOAD_PARAMS"):
+        found.append("fsdp_offload_params is not supported: to offload, use ds_configs/zero3_offload.json")
+    if is_set("FSDP_ACTIVATION_CHECKPOINTING"):
+        found.append("the launcher sets fsdp_activation_checkpointing: remove that and use --training.recompute")
+    if os.environ.get("FSDP_AUTO_WRAP_POLICY", "TRANSFORMER_BASED_WRAP") != "TRANSFORMER_BASED_WRAP":
+        found.append("FSDP2 always shards layer by layer here: remove fsdp_auto_wrap_policy")
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
         found.append("the launcher sets dynamo_backend, but packed rows change shape at every step: remove it")
     return found
@@ -88,7 +94,13 @@ def _layout_problems(config: RecipeConfig, choice: EngineChoice, world_size: int
         if config.lora.enabled:
             found.append("tensor parallelism cannot split LoRA adapters")
     if config.optimizer.name == "muon" and choice.name not in ("single", "ddp", "zero0"):
-        found.append(f"Muon needs whole matrices, which {choice.name} splits: use DDP or ds_configs/zero0.json")
+        found.append(
+            f"Muon needs whole matrices, which {choice.name} splits: "
+            "use ds_configs/zero0.json, or DDP (accelerate_configs/multi_gpu.yaml, or for `tunebook` and the "
+            "scripts --parallelism.data-parallel-shard-degree 1)"
+        )
+    if choice.name == "zero0" and config.training.precision == "fp16":
+        found.append("in fp16, DeepSpeed's stage 0 unscales gradients that it never scaled: use DDP or another stage")
     if config.training.swap_optimizer and choice.name == "fsdp2":
         found.append("--training.swap-optimizer does not work under FSDP2: use a ZeRO config or DDP")
     return found

@@ -16,7 +16,7 @@ from tunebook.config.documents import dump_document, read_document
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import override, to_mapping
-from tunebook.console import is_main_process
+from tunebook.console import is_main_process, warn
 from tunebook.errors import UserError, nearest
 
 C = TypeVar("C", bound=RecipeConfig)
@@ -67,12 +67,13 @@ def parse_config(
             lambda config, item: with_document(config, item[1], item[0]), documents, presets[preset]()
         )
 
+    demo = None
     if preset := start.preset or (named and named[-1]):
         config = from_preset(preset)
     else:
         config = from_preset("full")
         if not config.data.path and "--data.path" not in map(_flag_name, flags):
-            config = from_preset("demo")
+            config, demo = from_preset("demo"), presets["demo"]()
     description = (
         f"Settings come from --preset NAME ({', '.join(presets)}), then --config FILE, then these flags. "
         "With no preset: full if data is named, else demo."
@@ -80,6 +81,8 @@ def parse_config(
     config = _with_flags(config, flags, None, description)
     for imported in imports:
         config = imported.settle(config)
+    if demo and config.model.path != demo.model.path:
+        warn("no --data.path is given, so this model is trained on the demo's data, with the demo's high learning rate")
     config.check()
     check_profiling(config.profiling, config.training.steps)
     return config

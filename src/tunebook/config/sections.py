@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tunebook.config.base import Section, Settings
 from tunebook.config.profiling import ProfilingConfig
@@ -178,7 +178,7 @@ class OptimizerConfig(Section):
         if self.name != "muon":
             found += self.without_effect("optimizer", "muon_momentum", "muon_adjust_lr_fn", "muon_lr", reason=reason)
         if self.name == "sgd":
-            found += self.without_effect("optimizer", "betas", "eps", reason=reason)
+            found += self.without_effect("optimizer", "betas", "eps", "fused", reason=reason)
         return found
 
 
@@ -230,7 +230,7 @@ class CheckpointConfig(Section):
     keep: int = 1
     """How many of the newest checkpoints to keep, beside the best. 0 keeps all."""
     load: str | None = None
-    """Resume from this checkpoint, or the newest in this folder, when the output folder has none of its own."""
+    """Resume from this checkpoint, or the newest in this folder, into an output folder that has none yet."""
 
     def problems(self) -> list[str]:
         return self.out_of_range("checkpoint", "interval", low=1) + self.out_of_range("checkpoint", "keep", low=0)
@@ -257,6 +257,13 @@ class ParallelismConfig(Section):
 @dataclass(frozen=True, kw_only=True)
 class RecipeConfig(Settings):
     """All settings of a training run."""
+
+    FIXED_ON_RESUME: ClassVar[tuple[str, ...]] = (
+        *("lora.", "optimizer.name"),
+        *("training.seed", "data.weights", "loader.shuffle", "loader.sort_window"),
+        "loss.normalize",
+    )
+    """The starts of the names that give a checkpoint's tensors, data position and scores their meaning."""
 
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()

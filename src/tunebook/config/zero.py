@@ -9,10 +9,19 @@ from tunebook.config.launcher import is_set
 from tunebook.config.sections import RecipeConfig
 from tunebook.errors import UserError
 
-_IGNORED_BLOCKS = {
+_REFUSED_BLOCKS = {
     "activation_checkpointing": "use --training.recompute",
     "checkpoint": "checkpoints are tunebook's own, and resume on any layout",
     "sequence_parallel_size": "use --parallelism.context-parallel-degree",
+    "torch_autocast": "use --training.precision",
+}
+_NEEDED_VALUES = {
+    "zero_force_ds_cpu_optimizer": (False, "it would swap in another optimizer"),
+    "zero_optimization.compute_grad_norm": (True, "the norm is logged, and decides whether a step is skipped"),
+    "bf16.check_grad_overflow": (True, "a non-finite gradient must be skipped"),
+    "bf16.bf16_master_weights_and_grads": (False, "weights are updated in fp32"),
+    "bf16.bf16_optimizer_states": (False, "weights are updated in fp32"),
+    "fp16.fp16_master_weights_and_grads": (False, "weights are updated in fp32"),
 }
 
 
@@ -95,9 +104,12 @@ def _unsupported(config: RecipeConfig, document: dict[str, Any]) -> list[str]:
             rate = params.get("lr", "auto") if isinstance(params, dict) else "auto"
             clash = "" if rate == "auto" else f" (its rate is {rate}, and --optimizer.lr is {config.optimizer.lr})"
             found.append(f"remove the {block} block{clash}: {flags} decide that under every engine")
-    for block, remedy in _IGNORED_BLOCKS.items():
-        if block in document:
-            found.append(f"remove {block}, which would have no effect: {remedy}")
+    found += [f"remove {block}: {remedy}" for block, remedy in _REFUSED_BLOCKS.items() if block in document]
+    for key, (value, reason) in _NEEDED_VALUES.items():
+        if _lookup(document, key) not in (None, value):
+            found.append(f"remove {key}: {reason}")
+    if _lookup(document, "data_types.grad_accum_dtype") and zero_stage(document) < 2:
+        found.append("data_types.grad_accum_dtype needs stage 2 or 3")
     for block in "offload_optimizer", "offload_param":
         offload = document.get("zero_optimization", {}).get(block)
         device = offload.get("device", "none") if isinstance(offload, dict) else "none"
@@ -106,3 +118,10 @@ def _unsupported(config: RecipeConfig, document: dict[str, Any]) -> list[str]:
         elif device != "none" and zero_stage(document) < (needed := 1 if block == "offload_optimizer" else 3):
             found.append(f"{block} has no effect below stage {needed}")
     return found
+
+
+def _lookup(document: dict[str, Any], key: str) -> Any:
+    node: Any = document
+    for name in key.split("."):
+        node = node.get(name) if isinstance(node, dict) else None
+    return node

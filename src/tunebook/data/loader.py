@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import signal
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +66,7 @@ def data_loader(rows: Rows, device: torch.device) -> Iterator[dict[str, Any]]:
         collate_fn=_as_arrays,
         num_workers=config.num_workers,
         prefetch_factor=config.prefetch_factor if config.num_workers else None,
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=_heed_parent_only,
         generator=torch.Generator(),  # or starting the loader would draw from the one that dropout uses
     )
     pin = config.pin_memory and device.type != "cpu"
@@ -78,6 +80,14 @@ def _as_arrays(batch: Any) -> dict[str, Any]:
     return {name: value.numpy() if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
 
 
-def _leave_process_group(_worker: int) -> None:
-    """Ctrl-C goes to the whole group. The workers must outlive it, so that the step can end and be saved."""
-    os.setpgid(0, 0)
+def _heed_parent_only(_worker: int) -> None:
+    """Terminals and schedulers signal every process. A worker must outlive that, so that the step can be saved."""
+    stops = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+
+    def wait() -> None:
+        while signal.sigwaitinfo(stops).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,9 +1,13 @@
 """The checkpoint format. It holds whole fp32 tensors by name and no pickle, so any engine and layout can resume it."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import math
+import os
 import re
+import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -146,9 +150,40 @@ def newest_whole(folder: Path) -> Checkpoint | None:
     return None
 
 
-def best_step(progress: Progress, paths: Mapping[int, Path]) -> int:
-    """Of these checkpoints' steps, the best scored; without scores, that of `progress` itself."""
-    return next(step for step in (*progress.ranking(), progress.step) if step in paths)
+def best_checkpoint(folder: Path, progress: Progress) -> Checkpoint:
+    """The best scored checkpoint whose weights are still whole; without scores, that of `progress` itself."""
+    paths = list_checkpoints(folder)
+    for step in itertools.takewhile(lambda step: step != progress.step, progress.ranking()):
+        if step in paths:
+            try:
+                checkpoint = Checkpoint.open(paths[step])
+                checkpoint.verify(file_name(WEIGHT), CONFIG)
+                return checkpoint
+            except DamagedCheckpointError as error:
+                warn(f"{error}; taking the next best")
+    return Checkpoint.open(folder / f"checkpoint-{progress.step}")
+
+
+def adopt(checkpoint: Checkpoint, folder: Path) -> None:
+    """Bring another folder's checkpoint here, with the best one before it, so that the run needs nothing outside."""
+    if checkpoint.path.parent == folder:
+        return
+    sources = {checkpoint.progress.step: checkpoint.path}
+    for step in checkpoint.progress.ranking()[:1]:
+        with contextlib.suppress(DamagedCheckpointError):
+            best = Checkpoint.open(checkpoint.path.with_name(f"checkpoint-{step}"))
+            if best.progress.scores.get(step) == checkpoint.progress.scores[step]:  # so it is of the same run
+                sources = {step: best.path} | sources
+    for step, source in sources.items():
+        with atomic(folder / f"checkpoint-{step}") as temporary:
+            shutil.copytree(source, temporary, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)  # a checkpoint's files are never written again
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def prune(folder: Path, progress: Progress, keep: int) -> None:

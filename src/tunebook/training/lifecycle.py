@@ -1,8 +1,6 @@
 """What happens around the steps: resuming, logging, validating, saving and stopping."""
 
-import contextlib
 import math
-import signal
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -19,7 +17,7 @@ from tunebook.data.plan import Position
 from tunebook.errors import UserError
 from tunebook.files import write_json, write_text
 from tunebook.training import workarounds
-from tunebook.training.checkpoints import best_step, list_checkpoints
+from tunebook.training.checkpoints import best_checkpoint
 from tunebook.training.engines import EngineState, ZeroState, observed_engine
 from tunebook.training.lora import trained_parameters
 from tunebook.training.metrics import MetricsFile, StepRecord, screen_line, summarise
@@ -36,8 +34,6 @@ MAX_VALIDATION_INTERVAL = 500
 
 
 class Lifecycle(TrainerCallback):
-    """As a context manager, it turns SIGTERM and Ctrl-C into a request to stop after the current step."""
-
     def __init__(self, trainer: "RecipeTrainer") -> None:
         self.trainer, self.run, self.progress = trainer, trainer.run, trainer.progress
         self.config, self.topology = trainer.run.config, trainer.run.topology
@@ -51,18 +47,8 @@ class Lifecycle(TrainerCallback):
         self._exact = {name: parameter.data for name, parameter in parameters.items()} if rounds else {}
         self._unlogged: list[StepRecord] = []
         self._skips = 0
-        self._signalled = self._interrupted = False
+        self._interrupted = False
         self._metrics: MetricsFile | None = None
-        self._restore_signals = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        for number in signal.SIGTERM, signal.SIGINT:
-            previous = signal.signal(number, lambda *_: setattr(self, "_signalled", True))
-            self._restore_signals.callback(signal.signal, number, previous)
-
-    def __exit__(self, *_: object) -> None:
-        if not self._interrupted:  # a launcher repeats its signal, which must not cut the exit short
-            self._restore_signals.close()
 
     def is_finished(self) -> bool:
         return self.progress.step >= self.trainer.args.max_steps or self._out_of_patience()
@@ -106,7 +92,7 @@ class Lifecycle(TrainerCallback):
         progress.step, progress.position = step, record.rows[-1].end
         progress.updates += not record.skipped
         state.epoch = trainer.plan.epochs_at(progress.position)
-        self._interrupted = bool(self.topology.total([self._signalled])[0])
+        self._interrupted = bool(self.topology.total([self.run.stop_request.made])[0])
         record.wall_seconds = time.perf_counter() - self._clock
         self._unlogged.append(record)
         self._skips = self._skips + 1 if record.skipped else 0
@@ -142,14 +128,15 @@ class Lifecycle(TrainerCallback):
         if not progress.updates:
             raise UserError("every step was skipped for a non-finite loss or gradient, so nothing was learned")
         if run.resume and self._metrics is None:
-            say(f"{run.resume.path} has already finished this run.")
+            say(f"{run.resume.path} has already finished this run, so only its export is written again.")
+            say("To train longer, raise --training.epochs or --training.steps; for a new run, use another folder.")
         if progress.step < self.trainer.args.max_steps:
             patience = self.config.validation.patience
             say(
                 f"Stopped early at step {progress.step}: no new best in {patience} validations (--validation.patience)."
             )
-        step, path = self.topology.on_main(self._best_checkpoint)
-        score = progress.scores.get(step)
+        best = self.topology.on_main(lambda: best_checkpoint(run.output_dir, progress))
+        path, score = best.path, progress.scores.get(best.progress.step)
         if score is not None and 0 in progress.scores:
             base, last = progress.scores[0], progress.scores[max(progress.scores)]
             say(f"Validation loss: base {base:.4f}, best {score:.4f} ({path.name}), last {last:.4f}")
@@ -160,14 +147,6 @@ class Lifecycle(TrainerCallback):
                     "a lower --optimizer.lr, fewer steps or more data may help."
                 )
         return path
-
-    def _best_checkpoint(self) -> tuple[int, Path]:
-        """After `--checkpoint.load`, the best may lie beside the checkpoint that was loaded."""
-        resume, paths = self.run.resume, list_checkpoints(self.run.output_dir)
-        if resume:
-            paths = list_checkpoints(resume.path.parent) | {resume.progress.step: resume.path} | paths
-        step = best_step(self.progress, paths)
-        return step, paths[step]
 
     def _validate(self) -> None:
         self.progress.scores[self.progress.step] = self.trainer.evaluate()["eval_loss"]

@@ -1,6 +1,7 @@
 """A run's output folder: claiming it, and deciding whether what it holds may be continued."""
 
 import os
+import socket
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,8 +22,6 @@ RUN_FORMAT = 1
 _LOCK = ".tunebook.lock"
 _MARK = ".tunebook"
 _WRITTEN = ("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json", "export", "adapter")
-_FIXED = ("lora.", "optimizer.name", "training.seed", "data.weights", "loader.shuffle", "loader.sort_window")
-"""Settings that give a checkpoint's tensors and data position their meaning."""
 
 
 def check_output(folder: Path) -> None:
@@ -46,9 +45,12 @@ def claim_output(folder: Path, stack: ExitStack) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         stack.enter_context(lock.acquire(blocking=False))
-        (folder / _MARK).touch()
+        (folder / _MARK).write_text(f"process {os.getpid()} on {socket.gethostname()}")
     except Timeout:
-        raise UserError(f"another run is using {folder}: wait for it, or give another --training.output-dir") from None
+        holder = (folder / _MARK).read_text(errors="replace")[:100] if (folder / _MARK).is_file() else "just starting"
+        raise UserError(
+            f"another run is using {folder} ({holder}): wait for it, or give another --training.output-dir"
+        ) from None
     except OSError as error:
         raise UserError(f"--training.output-dir {folder}: {error.strerror}") from error
     remove_leftovers(folder)
@@ -57,7 +59,16 @@ def claim_output(folder: Path, stack: ExitStack) -> None:
 def find_resume(config: RecipeConfig, folder: Path) -> Checkpoint | None:
     """The output folder's newest whole checkpoint, else that of `--checkpoint.load`."""
     checkpoint = newest_whole(folder)
-    if checkpoint is None and config.checkpoint.load:
+    if checkpoint is not None and config.checkpoint.load:
+        # The same command again is a resume. A new --checkpoint.load is a wish that this folder cannot grant.
+        earlier = _flattened(read_document(checkpoint.path / CONFIG)).get("checkpoint.load")
+        source = Path(config.checkpoint.load).expanduser().resolve()
+        if earlier != config.checkpoint.load and source not in (folder.resolve(), checkpoint.path.resolve()):
+            raise UserError(
+                f"--checkpoint.load would have no effect, as {checkpoint.path} would be resumed: "
+                "give another --training.output-dir"
+            )
+    elif config.checkpoint.load:
         source = Path(config.checkpoint.load).expanduser().absolute()
         if (source / MANIFEST).is_file():
             checkpoint = Checkpoint.open(source)
@@ -80,7 +91,7 @@ def check_identity(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
 def _compare_settings(config: RecipeConfig, checkpoint: Checkpoint) -> None:
     then, now = _flattened(read_document(checkpoint.path / CONFIG)), _flattened(to_mapping(config))
     changed = {key: f"{flag(key)} was {then[key]}, is {now[key]}" for key in now if then.get(key, now[key]) != now[key]}
-    if refused := [change for key, change in changed.items() if key.startswith(_FIXED)]:
+    if refused := [change for key, change in changed.items() if key.startswith(config.FIXED_ON_RESUME)]:
         raise UserError(
             f"{checkpoint.path} cannot be resumed with other settings ({'; '.join(refused)}). "
             "Restore them, or give another --training.output-dir."

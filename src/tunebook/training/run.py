@@ -15,11 +15,12 @@ from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import dump_config
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
-from tunebook.console import say
+from tunebook.console import say, warn
 from tunebook.device.environment import prepare_environment
-from tunebook.device.runtime import BACKENDS, resolve_precision, set_up_device
-from tunebook.errors import UserError
-from tunebook.training.notices import hide_notices
+from tunebook.device.runtime import BACKENDS, available_cores, resolve_precision, set_up_device
+from tunebook.errors import UserError, first_line
+from tunebook.training.notices import hide_notices, is_disk_full
+from tunebook.training.signals import StopRequest
 
 if TYPE_CHECKING:
     import torch
@@ -39,6 +40,7 @@ class Run:
     engine: EngineChoice
     topology: "Topology"
     resume: "Checkpoint | None"
+    stop_request: StopRequest
 
     @property
     def output_dir(self) -> Path:
@@ -53,7 +55,7 @@ class StopRun(Exception):
 def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator[Run]:
     """Everything before the model and the data. `check` is the recipe's own look at its inputs, and should be quick;
     a dry run prints the settings after it, and exits."""
-    ranks = Ranks.from_environment()
+    ranks, stop_request = Ranks.from_environment(), StopRequest()
     check_process_count(ranks)
     choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
     config = _with_absolute_paths(config)
@@ -85,10 +87,12 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
         raise SystemExit(0)
 
     say(f"Running as {summary}")
+    if (workers := config.loader.num_workers) > (cores := available_cores()):
+        warn(f"--loader.num-workers is {workers} on {cores} cores; one worker is enough for any rank")
     topology = Topology(config, device, needs_group=engine.deepspeed is not None)
     with contextlib.ExitStack() as stack:
         stack.push(lambda _type, error, _trace: topology.close(error))
-        stack.enter_context(_explaining_timeouts(config.training.timeout))
+        stack.enter_context(_explaining_failures(config.training.timeout))
         topology.on_main(lambda: output.claim_output(folder, stack))
         resume = topology.on_main(lambda: output.find_resume(config, folder))
         if engine.deepspeed is not None or topology.context_degree > 1:
@@ -100,14 +104,27 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
 
         torch.manual_seed(config.training.seed)  # new weights, such as adapters, start alike on every rank
         with contextlib.suppress(StopRun):
-            yield Run(config, device, precision, engine, topology, resume)
+            yield Run(config, device, precision, engine, topology, resume, stop_request)
 
 
 @contextlib.contextmanager
-def _explaining_timeouts(seconds: int) -> Iterator[None]:
+def _explaining_failures(seconds: int) -> Iterator[None]:
     try:
         yield
+    except OSError as error:  # from a tracker; our own files say so where they are written
+        if not is_disk_full(error):
+            raise
+        raise UserError(
+            f"cannot write the run's logs: {error.strerror}. Make room; the same command resumes."
+        ) from error
     except RuntimeError as error:
+        if "out of memory" in str(error) or "can't allocate memory" in str(error):
+            raise UserError(
+                f"the memory ran out ({first_line(error)}). Make the rows smaller with "
+                "--training.token-budget or --training.micro-batch-size, and raise "
+                "--training.gradient-accumulation-steps to match; or add --training.recompute or "
+                "--training.swap-optimizer. The run resumes with any of these. A new run can use --lora.enabled."
+            ) from error
         if "Timed out waiting" not in str(error):
             raise
         raise UserError(

@@ -17,7 +17,7 @@ from tunebook.data.plan import BatchPlan, Position
 from tunebook.data.samples import Samples, TrainingData
 from tunebook.errors import UserError
 from tunebook.training.arguments import clips_by_hook, training_arguments
-from tunebook.training.checkpoints import Progress
+from tunebook.training.checkpoints import Progress, adopt
 from tunebook.training.lifecycle import Lifecycle
 from tunebook.training.metrics import StepRecord
 from tunebook.training.optimizers import build_optimizer
@@ -43,7 +43,8 @@ class RecipeTrainer(Trainer):
         if any(identity != self.identity for identity in topology.collect(self.identity)):
             raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
         if run.resume:
-            check_identity(run.resume, self.identity)
+            check_identity(resume := run.resume, self.identity)
+            topology.on_main(lambda: adopt(resume, run.output_dir))
         self.progress = copy.deepcopy(run.resume.progress) if run.resume else Progress()
         self.plan = BatchPlan(
             list(data.train.values()),
@@ -69,7 +70,7 @@ class RecipeTrainer(Trainer):
 
     def fit(self) -> Path:
         """Train, or go on from the newest checkpoint. Returns the best checkpoint; without validation, the last."""
-        with self.lifecycle:
+        with self.run.stop_request.listening():
             if not self.lifecycle.is_finished():
                 self.train()
         return self.lifecycle.conclude()

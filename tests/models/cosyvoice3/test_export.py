@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def test_a_bfloat16_config_rounds_nothing_and_stale_files_stay_behind(tmp_path):
     torch.save(weights, base / "llm.rl.pt")
     (base / "vllm").mkdir()
     (base / "vllm/model.safetensors").write_text("old")
-    (tmp_path / "blob").write_text("flow")
+    torch.save({"weight": torch.ones(1)}, tmp_path / "blob")
     (base / "flow.pt").symlink_to(tmp_path / "blob")  # as in the hub's cache
 
     sampling = ["--sampling.top-k", 40, "--sampling.tau-r", 0.25, "--model.mix-ratio", 4, 12]
@@ -105,12 +106,27 @@ def test_the_command_exports_any_checkpoint(lora_run, tmp_path):
     assert_same_tensors(head, {"head": lora_run.tensors(step=1)["llm_decoder.weight"]}, tolerance=0)
 
 
+def test_an_export_that_the_user_changed_is_kept_and_a_link_is_followed(lora_run, tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "model").symlink_to(tmp_path / "disk")
+    export_checkpoint = partial(export, "--checkpoint", lora_run.folder, "--output", tmp_path / "model")
+    export_checkpoint()
+    export_checkpoint()
+    assert not list(tmp_path.glob("*.old-*"))
+    (tmp_path / "model/spk2info.pt").write_text("mine")
+    export_checkpoint()
+    assert (tmp_path / "disk.old-1/spk2info.pt").read_text() == "mine"
+    assert (tmp_path / "model").is_symlink()
+    assert (tmp_path / "model/llm.pt").is_file()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--output", "{tmp}"], "is not an earlier export"),
         (["--output", "{run}/export", "--model.path", "{run}/export"], "holds the base model"),
         (["--output", "{tmp}/new", "--model.path", "{run}/export"], "is not the model that"),
+        (["--output", "{run}/.."], "holds the checkpoint"),
         (["--checkpoint", "{tmp}"], "is not a checkpoint"),
     ],
 )

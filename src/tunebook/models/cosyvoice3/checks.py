@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from tunebook.device.runtime import best_device
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
-from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, open_folder
+from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, SYNTHESIS_FILES, ModelFolder, open_folder
 
 
 def check_inputs(config: CosyVoice3Config) -> None:
@@ -31,6 +31,7 @@ def check_inputs(config: CosyVoice3Config) -> None:
     model = empty_model(folder)
     if folder.weights.is_file():  # on the hub it has yet to be downloaded
         from_published(read_published(folder.weights, shapes_only=True), model.state_dict(), folder.weights)
+        _check_synthesis_files(folder)
     if (tokens := len(load_tokenizer(folder))) > (rows := model.config.vocab_size):
         raise UserError(
             f"the tokenizer in {folder.root / BACKBONE} has {tokens} tokens, but the model only {rows} rows"
@@ -39,3 +40,19 @@ def check_inputs(config: CosyVoice3Config) -> None:
     choose_converters(config.model.converters, best_device(config.training.device), model.config)
     check_targets(model, config.lora, config.lora.also_train)
     settings_text(folder, config)
+
+
+def _check_synthesis_files(folder: ModelFolder) -> None:
+    """Training only copies these, but a damaged one would spoil the export."""
+    from safetensors import SafetensorError, safe_open
+
+    from tunebook.models.cosyvoice3.state_dict_adapter import read_published
+
+    for path in (folder.root / name for name in SYNTHESIS_FILES):
+        if path.is_file() and path.suffix == ".pt":
+            read_published(path, shapes_only=True)
+        elif path.is_file():
+            try:
+                safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise UserError(f"{path} is damaged or cut short ({first_line(error)}): download it again") from error

@@ -85,6 +85,8 @@ class SamplingConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class CosyVoice3Config(RecipeConfig):
+    FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, "loss.label_smoothing", "model.interleave", "model.mix_ratio")
+
     model: SpeechModelConfig = SpeechModelConfig()
     data: SpeechDataConfig = SpeechDataConfig()
     loss: SpeechLossConfig = SpeechLossConfig()

@@ -15,13 +15,11 @@ from tunebook.config.sections import ModelSource
 from tunebook.console import say, warn
 from tunebook.encoding import read_text
 from tunebook.errors import UserError, first_line
-from tunebook.files import atomic, write_json
 from tunebook.models.cosyvoice3 import folder as files
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
+from tunebook.models.cosyvoice3.export_folder import check_target, new_export
 from tunebook.models.cosyvoice3.folder import ModelFolder, open_folder
 
-EXPORT_FORMAT = 1
-MARK = "tunebook.json"
 # By name, so that other LM weights and a `vllm/` folder made from the old ones stay behind.
 _COPIED = (
     f"{files.BACKBONE}/*",
@@ -60,13 +58,12 @@ def main(argv: list[str]) -> None:
     if not path.is_dir():
         raise UserError(f"--checkpoint {settings.checkpoint} is not a folder")
 
-    from tunebook.training.checkpoints import MANIFEST, best_step, list_checkpoints, newest_whole
+    from tunebook.training.checkpoints import MANIFEST, best_checkpoint, newest_whole
 
     if not (path / MANIFEST).exists():
         if (newest := newest_whole(path)) is None:
             raise UserError(f"--checkpoint {settings.checkpoint} is not a checkpoint, and holds none")
-        paths = list_checkpoints(path)
-        path = paths[best_step(newest.progress, paths)]
+        path = best_checkpoint(path, newest.progress).path
     if settings.output:
         output = Path(settings.output).expanduser().resolve()
         export_checkpoint(path, output, Path(f"{output}-adapter"), settings.model.path)
@@ -89,19 +86,18 @@ def export_checkpoint(
     base_name = model_path or config.model.path
     base = open_folder(base_name)
     for target in (output, adapter) if config.lora.enabled else (output,):
-        _check_target(target, base)
+        check_target(target, {"base model": base.root, "checkpoint": path})
     model = _trained_model(checkpoint, config, base)
-    mark = {"format": EXPORT_FORMAT, "base_model": base_name, "step": checkpoint.progress.step}
-    mark["eval_loss"] = checkpoint.progress.scores.get(checkpoint.progress.step)
+    step = checkpoint.progress.step
+    description = {"base_model": base_name, "step": step, "eval_loss": checkpoint.progress.scores.get(step)}
 
     if config.lora.enabled:
         model.peft_config["default"].base_model_name_or_path = base_name
-        with atomic(adapter) as temporary:
+        with new_export(adapter, description) as temporary:
             model.save_pretrained(temporary, save_embedding_layers=False)
             (temporary / "README.md").unlink(missing_ok=True)  # peft's template, with nothing filled in
-            write_json(temporary / MARK, mark)
         model = model.merge_and_unload()
-    with atomic(output) as temporary:
+    with new_export(output, description) as temporary:
         for source in (file for pattern in _COPIED for file in base.root.glob(pattern) if file.is_file()):
             copy = temporary / source.relative_to(base.root)
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -111,13 +107,12 @@ def export_checkpoint(
             torch.save(to_published(model.state_dict()), temporary / files.LM_WEIGHTS)
         except RuntimeError as error:
             raise UserError(f"cannot write {output}; is the disk full? ({first_line(error)})") from error
-        write_json(temporary / MARK, mark)
 
     say(f"Exported {path.name} to {output}" + (f", and its adapter to {adapter}" if config.lora.enabled else ""))
     if base_name == files.DEMO:
         say("The demo model has no flow or vocoder, so it cannot speak.")
     elif missing := [name for name in files.SYNTHESIS_FILES if not (output / name).is_file()]:
-        warn(f"CosyVoice also needs {', '.join(missing)}, which {base.root} lacks: copy them into {output}")
+        warn(f"CosyVoice also needs {', '.join(missing)}: add them to {base.root}, and export again")
 
 
 def settings_text(base: ModelFolder, config: CosyVoice3Config) -> str:
@@ -139,13 +134,6 @@ def settings_text(base: ModelFolder, config: CosyVoice3Config) -> str:
         old = text[node.start_mark.index : node.end_mark.index]
         text = text[: node.start_mark.index] + str(value) + old[len(old.rstrip()) :] + text[node.end_mark.index :]
     return text
-
-
-def _check_target(target: Path, base: ModelFolder) -> None:
-    if base.root.resolve().is_relative_to(target.resolve()):
-        raise UserError(f"{target} holds the base model, which an export must not replace")
-    if target.exists() and not (target / MARK).is_file() and (target.is_file() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not an earlier export: move it, or choose another --output")
 
 
 def _trained_model(checkpoint: Any, config: CosyVoice3Config, base: ModelFolder) -> Any:

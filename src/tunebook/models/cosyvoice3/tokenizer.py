@@ -8,6 +8,8 @@ from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
 
 END_OF_PROMPT = "<|endofprompt|>"
 _END_OF_TEXT = "<|endoftext|>"
+_LEAST_MERGED = 0.75
+"""The share of the vocabulary that must have a merge. In the published one it is 89%."""
 
 
 def added_tokens() -> list[str]:
@@ -24,5 +26,8 @@ def load_tokenizer(folder: ModelFolder) -> Any:
         tokenizer = Qwen2Tokenizer.from_pretrained(path, eos_token=_END_OF_TEXT, pad_token=_END_OF_TEXT)
     except Exception as error:  # the Rust library raises bare Exception
         raise UserError(f"the text tokenizer in {path} is damaged: {first_line(error)}") from error
+    merges = (path / "merges.txt").read_bytes().count(b"\n") + 1
+    if merges < _LEAST_MERGED * (tokenizer.vocab_size - 256):
+        raise UserError(f"{path}/merges.txt is cut short: {merges:,} lines for {tokenizer.vocab_size:,} tokens")
     tokenizer.add_tokens(added_tokens(), special_tokens=True)
     return tokenizer

@@ -1,0 +1,50 @@
+"""Writing an export's folder, and replacing an earlier one without losing what the user put there."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tunebook.console import warn
+from tunebook.errors import UserError
+from tunebook.files import atomic, write_json
+
+FORMAT = 1
+MARK = "tunebook.json"
+
+
+def check_target(target: Path, inputs: Mapping[str, Path]) -> None:
+    for name, path in inputs.items():
+        if path.resolve().is_relative_to(target.resolve()):
+            raise UserError(f"{target} holds the {name}, which an export must not replace")
+    if target.exists() and not (target / MARK).is_file() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an earlier export: move it, or choose another --output")
+
+
+@contextlib.contextmanager
+def new_export(target: Path, description: Mapping[str, Any]) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `target`."""
+    target = target.resolve()
+    with atomic(target) as temporary:
+        yield temporary
+        write_json(temporary / MARK, {"format": FORMAT, **description, "files": _listing(temporary)})
+        if changed := _changed_by_user(target):
+            names = (target.with_name(f"{target.name}.old-{number}") for number in itertools.count(1))
+            aside = target.rename(next(name for name in names if not name.exists()))
+            warn(f"the earlier export had been changed ({', '.join(changed[:3])}), so it is kept as {aside}")
+
+
+def _listing(folder: Path) -> dict[str, list[int]]:
+    """Each file's size and time of writing."""
+    files = {str(path.relative_to(folder)): path.lstat() for path in sorted(folder.rglob("*")) if not path.is_dir()}
+    return {name: [status.st_size, status.st_mtime_ns] for name, status in files.items() if name != MARK}
+
+
+def _changed_by_user(folder: Path) -> list[str]:
+    try:
+        written = dict(json.loads((folder / MARK).read_text(encoding="utf-8"))["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        written = {}
+    return [name for name, stamp in _listing(folder).items() if written.get(name) != stamp]
