@@ -23,7 +23,7 @@ export NNODES=$SLURM_JOB_NUM_NODES MASTER_ADDR=${MASTER_ADDR:-${hosts%%$'\n'*}}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export OUT_OF_TIME=200 # above any signal's status, as srun reports the highest
 
-# Slurm signals every process of the step, but loader workers must live until the save. So all of them ignore USR1,
+# Slurm signals every process of the step, but they must all live until the save. So they ignore USR1,
 # and the launcher alone gets a SIGTERM, which it passes to the ranks.
 run_node() {
     local launcher status=0 late=

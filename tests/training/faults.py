@@ -49,6 +49,20 @@ def hang():
     time.sleep(600)
 
 
+def hang_inside_save(step):
+    """Once the first file of that step's checkpoint is written."""
+    from tunebook.training import checkpoints
+
+    real = checkpoints.save_file
+
+    def save(tensors, path):
+        real(tensors, path)
+        if f"checkpoint-{step}." in str(path):
+            hang()
+
+    checkpoints.save_file = save
+
+
 def ask_too_much_memory():
     import torch
 

@@ -33,10 +33,11 @@ def assert_ends_like(result, unbroken):
 
 def test_sigkill_during_saves_and_steps_loses_nothing(tmp_path, unbroken):
     folder, rng = tmp_path / "out", random.Random(0)
-    for saving in ".checkpoint-2.*", ".checkpoint-4.*":
-        job = Job(folder, *RUN, *zero(2), ranks=2)
-        job.wait_for(lambda saving=saving: any(folder.glob(f"{saving}/weights.safetensors")))
-        assert job.kill().statuses == [-signal.SIGKILL] * 2
+    for step in 2, 4:
+        job = Job(folder, *RUN, *zero(2), ranks=2, before=partial(faults.hang_inside_save, step))
+        job.wait_for(lambda job=job: "hanging" in job.output)
+        assert -signal.SIGKILL in job.kill().statuses
+        assert any(folder.glob(f".checkpoint-{step}.*.partial/weights.safetensors"))
     job = Job(folder, *RUN, *zero(2), ranks=2)
     job.wait_for(lambda: "step 5/8" in job.output)
     time.sleep(rng.uniform(0, 0.2))

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from tunebook.data.packing import IGNORE, blank, pack
 from tunebook.data.plan import BatchPlan, Position
 
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+
 
 @dataclass(frozen=True)
 class Row:
@@ -60,7 +62,7 @@ class Rows(IterableDataset):
 
 def data_loader(rows: Rows, device: torch.device) -> Iterator[dict[str, Any]]:
     config = rows.plan.loader
-    batches = DataLoader(
+    loader = DataLoader(
         rows,
         batch_size=None,
         collate_fn=_as_arrays,
@@ -70,6 +72,12 @@ def data_loader(rows: Rows, device: torch.device) -> Iterator[dict[str, Any]]:
         generator=torch.Generator(),  # or starting the loader would draw from the one that dropout uses
     )
     pin = config.pin_memory and device.type != "cpu"
+    # Workers inherit the mask, so it holds from their first instant and in every thread that a library starts there.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        batches = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     for batch in batches:
         tensors = {name: torch.from_numpy(value) for name, value in batch.items() if isinstance(value, np.ndarray)}
         yield batch | {name: tensor.pin_memory() if pin else tensor for name, tensor in tensors.items()}
@@ -82,11 +90,9 @@ def _as_arrays(batch: Any) -> dict[str, Any]:
 
 def _heed_parent_only(_worker: int) -> None:
     """Terminals and schedulers signal every process. A worker must outlive that, so that the step can be saved."""
-    stops = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
 
     def wait() -> None:
-        while signal.sigwaitinfo(stops).si_pid != os.getppid():
+        while signal.sigwaitinfo(_STOP_SIGNALS).si_pid != os.getppid():
             pass
         os._exit(0)
 

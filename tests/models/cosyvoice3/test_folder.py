@@ -7,11 +7,13 @@ import shutil
 import pytest
 import torch
 
+from tunebook.data.packing import pack
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import PRESETS
 from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.folder import open_folder
 from tunebook.models.cosyvoice3.loading import load_model
+from tunebook.models.cosyvoice3.sequence import Layout
 
 NEEDLESS = ["llm.rl.pt", "flow.decoder.estimator.fp32.onnx", "speech_tokenizer_v3.batch.onnx", "README.md"]
 FOR_EXPORT = ["flow.pt", "hift.pt", "CosyVoice-BlankEN/model.safetensors"]
@@ -115,6 +117,14 @@ def test_damage_is_named(model, damage, message):
     damage(model)
     with pytest.raises(UserError, match=message):
         load_model(open_folder(str(model)))
+
+
+def test_the_model_saves_and_loads_as_any_transformers_model(model, tmp_path):
+    ours, inputs = load_model(open_folder(str(model)), 0.1), pack([Layout(6561).build([1], [2], [3, 4])] * 2)
+    ours.save_pretrained(tmp_path / "saved")
+    assert type(ours).from_pretrained(tmp_path / "saved")(**inputs).loss.item() == pytest.approx(
+        ours(**inputs).loss.item()
+    )
 
 
 def test_a_cosyvoice_training_checkpoint_loads(model):
