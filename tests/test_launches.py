@@ -85,6 +85,7 @@ def test_the_script_starts_ranks_under_the_recipes_json(tmp_path, one_process):
     flags = [*SHORT, "--training.micro-batch-size", 2, "--training.output-dir", "here"]
     result = Result(tmp_path / "here", [0], run(ROOT / "scripts/run_train.sh", *launcher, *flags, cwd=tmp_path))
     assert (result.run["engine"], result.run["world_size"]) == ("zero2", 2)
+    assert result.output.startswith("Running as zero2")
     assert_same_run(result, one_process)
 
 

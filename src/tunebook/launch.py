@@ -149,7 +149,7 @@ def _accelerate_launch(arguments: list[str]) -> None:
 
     importlib.import_module("torch.distributed.run")
     for name in list(logging.root.manager.loggerDict):  # each sets its own level as it is imported
-        if name.startswith("torch.distributed.elastic"):
+        if name.startswith(("torch.distributed.elastic", "torch.distributed.run")):
             logging.getLogger(name).setLevel(logging.CRITICAL)
     # After SIGTERM the ranks end their step and save. torch would kill them in 30 s.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "300")

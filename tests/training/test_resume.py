@@ -76,6 +76,7 @@ def test_each_step_on_another_engine_and_number_of_ranks(tmp_path, unbroken):
     ):
         result = train(tmp_path / "out", *steps(step, size), *flags, ranks=ranks)
         assert (result.run["engine"], result.run["resumed_from_step"]) == (engine, step - 1 or None)
+        assert (result.folder / "ds_config.json").exists() == engine.startswith("zero")
     assert_same_run(result, unbroken)
     assert_same_tensors(result.tensors("optimizer.exp_avg"), unbroken.tensors("optimizer.exp_avg"), 1e-3)
 

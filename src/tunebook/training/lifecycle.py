@@ -195,4 +195,6 @@ class Lifecycle(TrainerCallback):
         write_json(folder / "data_report.json", self.trainer.data.report)
         if run.engine.deepspeed is not None:
             write_json(folder / "ds_config.json", run.engine.deepspeed)
+        else:
+            (folder / "ds_config.json").unlink(missing_ok=True)  # from before a resume on another engine
         self._metrics = MetricsFile(folder / "metrics.jsonl", resumed)
