@@ -86,6 +86,7 @@ def test_the_script_starts_ranks_under_the_recipes_json(tmp_path, one_process):
     result = Result(tmp_path / "here", [0], run(ROOT / "scripts/run_train.sh", *launcher, *flags, cwd=tmp_path))
     assert (result.run["engine"], result.run["world_size"]) == ("zero2", 2)
     assert result.output.startswith("Running as zero2")
+    assert "Warning" not in result.output
     assert_same_run(result, one_process)
 
 

@@ -63,6 +63,8 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
     if check:
         check(config)
 
+    import torch
+
     from tunebook.device import converters
     from tunebook.training import output, preflight, workarounds
     from tunebook.training.topology import Topology
@@ -72,7 +74,7 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
     engine = choose_engine(config, ranks.world_size, precision)
     folder = Path(config.training.output_dir)
     summary = f"{engine.name} on {ranks.world_size} x {device.type}, {precision}"
-    _align_libraries(device.type)
+    _align_libraries(device.type, torch.get_num_threads())
     hide_notices()
     check_profiling(config.profiling, config.training.steps, ranks.world_size, device.type)
     preflight.check_trackers(config.training.report_to)
@@ -99,8 +101,6 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
             workarounds.start_deepspeed(BACKENDS[device.type])
             if device.type == converters.DEVICE_TYPE:
                 workarounds.keep_deepspeed_from_float64()
-
-        import torch
 
         torch.manual_seed(config.training.seed)  # new weights, such as adapters, start alike on every rank
         with contextlib.suppress(StopRun):
@@ -150,7 +150,8 @@ def _with_absolute_paths(config: C) -> C:
     )
 
 
-def _align_libraries(device_type: str) -> None:
-    """We have chosen the device, and tell the libraries; left alone, each would choose again."""
+def _align_libraries(device_type: str, threads: int) -> None:
+    """We have chosen the device and the threads, and tell the libraries; left alone, each would choose again."""
     os.environ.pop("ACCELERATE_USE_CPU", None)  # with it, accelerate silently drops DeepSpeed
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ.setdefault("DS_ACCELERATOR", device_type)
