@@ -1,0 +1,128 @@
+"""Line and bar charts as inline SVG. Their size does not grow with the run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from tunebook.report.elements import note, shown, tag
+
+MAX_POINTS, MAX_SERIES = 200, 6
+_MAX_DOTS = 30
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 400, 220, 52, 382, 18, 194
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    steps: np.ndarray
+    values: np.ndarray
+    """NaN leaves a gap in the line."""
+
+
+def line_chart(
+    title: str, series: Sequence[Series], last_step: int, best_step: int | None = None, skipped: Sequence[int] = ()
+) -> Element | None:
+    series = [one for one in series if np.isfinite(one.values).any()]
+    if not series:
+        return None
+    series, others = series[:MAX_SERIES], len(series) - MAX_SERIES
+    reduced = [_reduced(one) for one in series]
+    ticks = _ticks(min(np.nanmin(low) for *_, low, _ in reduced), max(np.nanmax(high) for *_, high in reduced))
+    end = max(last_step, 1)
+
+    def x(step: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * step / end, 1)
+
+    parts = _value_axis(ticks)
+    for step in (step for step in _ticks(0, end) if step <= end and step == int(step)):
+        parts.append(tag("text.middle", _short(step), x=x(step), y=_BOTTOM + 18))
+    if best_step is not None:
+        parts.append(tag("path.best", d=f"M{x(best_step)} {_TOP}V{_BOTTOM}"))
+        anchor = "end" if best_step > end / 2 else "start"
+        parts.append(tag(f"text.{anchor}", f"best: step {best_step:,}", x=x(best_step), y=_TOP - 6))
+    if skipped:
+        places = sorted({round(x(step)) for step in skipped})
+        parts.append(tag("path.skipped", d="".join(f"M{place} {_BOTTOM}v-8" for place in places)))
+    for index, (steps, means, lows, highs) in enumerate(reduced):
+        line, spread, dots = "", "", []
+        known = np.pad(np.isfinite(means), 1)
+        for at in np.flatnonzero(known[1:-1]):
+            left, top = x(steps[at]), _y(means[at], ticks)
+            line += f"{'L' if known[at] else 'M'}{left} {top}"
+            if lows[at] < highs[at]:
+                spread += f"M{left} {_y(lows[at], ticks)}V{_y(highs[at], ticks)}"
+            if len(steps) <= _MAX_DOTS or not (known[at] or known[at + 2]):  # a point alone draws no line
+                hint = tag("title", f"step {steps[at]:,.0f}: {shown(float(means[at]))}")
+                dots.append(tag("circle", hint, cx=left, cy=top, r=2.5))
+        parts.append(tag(f"g.c{index}", tag("path.spread", d=spread), tag("path.line", d=line), *dots))
+
+    legend = [
+        tag("li", tag(f"i.c{index}"), f"{one.name}, last {shown(float(one.values[np.isfinite(one.values)][-1]))}")
+        for index, one in enumerate(series)
+    ]
+    if skipped:
+        legend.append(tag("li", tag("i.skipped"), f"{len(skipped):,} skipped"))
+    more = note(f"{others} more are in metrics.jsonl." if others > 0 else "")
+    return _figure(title, parts, tag("ul.legend", *legend), more)
+
+
+def bar_chart(title: str, labels: Sequence[str], values: Sequence[float]) -> Element | None:
+    bars = [(name, value if math.isfinite(value) else 0) for name, value in zip(labels, values, strict=True)]
+    if not bars:
+        return None
+    heights = [0, *(value for _, value in bars)]
+    ticks = _ticks(min(heights), max(heights)) if any(heights) else [0, 1]
+    parts, width = _value_axis(ticks), (_RIGHT - _LEFT) / len(bars)
+    every = math.ceil((7 * max(map(len, labels)) + 8) / width)  # as many labels as have room
+    for index, (name, value) in enumerate(bars):
+        top, bottom = sorted([_y(value, ticks), _y(0, ticks)])
+        left, hint = _LEFT + index * width, tag("title", f"{name}: {shown(value)}")
+        size = {"width": f"{0.84 * width:.2f}", "height": f"{bottom - top:.1f}"}
+        parts.append(tag("rect.c0", hint, x=f"{left + 0.08 * width:.2f}", y=top, **size))
+        if index % every == 0:
+            parts.append(tag("text.middle", name, x=f"{left + width / 2:.1f}", y=_BOTTOM + 18))
+    return _figure(title, parts)
+
+
+def _figure(title: str, parts: Sequence[Element], *below: Element | None) -> Element:
+    picture = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+    return tag("figure", tag("figcaption", title), picture, *below)
+
+
+def _reduced(series: Series) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The step, mean, least and greatest value of each run of neighbours, so that a spike stays visible."""
+    count, known = len(series.steps), np.isfinite(series.values)
+    starts = np.linspace(0, count, min(count, MAX_POINTS), endpoint=False).astype(int)
+    values = np.where(known, series.values, np.nan)
+    with np.errstate(invalid="ignore"):
+        means = np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(known.astype(int), starts)
+    steps = np.add.reduceat(series.steps, starts) / np.diff([*starts, count])
+    return steps, means, np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round values that enclose the range."""
+    if high - low <= 1e-6 * abs(high):
+        low, high = (low - abs(low) / 10, high + abs(high) / 10) if high else (0, 1)
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    size = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 5.001 >= high - low)
+    return [index * size for index in range(math.floor(low / size + 1e-9), math.ceil(high / size - 1e-9) + 1)]
+
+
+def _y(value: float, ticks: Sequence[float]) -> float:
+    return round(_BOTTOM - (_BOTTOM - _TOP) * float(value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
+
+
+def _value_axis(ticks: Sequence[float]) -> list[Element]:
+    lines = tag("path.rule", d="".join(f"M{_LEFT} {_y(tick, ticks)}H{_RIGHT}" for tick in ticks))
+    return [lines, *(tag("text.end", _short(tick), x=_LEFT - 6, y=f"{_y(tick, ticks) + 4:.1f}") for tick in ticks)]
+
+
+def _short(value: float) -> str:
+    for size, suffix in (1e9, "G"), (1e6, "M"), (1e3, "k"):
+        if size <= abs(value) < 1000 * size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}".replace("e-0", "e-")

@@ -1,0 +1,174 @@
+"""One self-contained page from what a folder holds."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+from xml.etree.ElementTree import Element, tostring
+
+import numpy as np
+
+from tunebook.errors import UserError, first_line
+from tunebook.files import write_text
+from tunebook.report.charts import bar_chart
+from tunebook.report.curves import Metrics, draw_curves, read_metrics
+from tunebook.report.data_section import describe_data
+from tunebook.report.elements import facts, grid, note, section, table, tag
+from tunebook.report.judgement import JUDGEMENT, Example, Judgement, ScoreTable, Take, Verdict, read_judgement
+
+REPORT = "report.html"
+MAX_AUDIO_BYTES = 12_000_000
+"""25 minutes. As text it takes a third more, so the page still fits in an e-mail."""
+MAX_EXAMPLES = 100
+_MAX_TEXT = 2000
+_ENDINGS = {
+    "stopped": "This run was stopped and saved. The same command goes on from there.",
+    "failed": "This run ended with an error.",
+    None: "This run has not ended, or it was killed.",
+}
+
+T = TypeVar("T")
+
+
+def write_report(folder: Path) -> Path:
+    """Write report.html from whichever of these `folder` holds: judgement.json, metrics.jsonl, data_report.json,
+    run.json and config.yaml. One that cannot be read is named on the page, and the rest is still shown."""
+    problems: list[str] = []
+
+    def load(name: str, reader: Callable[[Path], T]) -> T | None:
+        try:
+            return reader(folder / name) if (folder / name).exists() else None
+        except (UserError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            problems.append(f"{name} could not be read ({first_line(error)}).")
+            return None
+
+    run = load("run.json", _read_json) or {}
+    metrics = load("metrics.jsonl", read_metrics) or Metrics()
+    found = load(JUDGEMENT, lambda path: read_judgement(path.parent))
+    data = load("data_report.json", lambda path: describe_data(_read_json(path))) or []
+    settings = load("config.yaml", lambda path: path.read_text(encoding="utf-8"))
+
+    judgement = found or Judgement(Verdict("not measured", "this run has no comparison with the base"))
+    verdict, best = judgement.verdict, run.get("best_step")
+    if None not in (best, judgement.step) and best != judgement.step:
+        reason = f"the run's checkpoint is that of step {best}, and the scores below are of step {judgement.step}"
+        verdict = Verdict("not measured", reason)
+    if run and (ending := _ENDINGS.get(run.get("ended"))):
+        problems.append(f"{ending} {run.get('error') or ''}".strip())
+
+    sections = [
+        section("Scores", *map(_scores, judgement.tables), *map(note, judgement.notes)),
+        section("Examples", *_examples(judgement.examples)),
+        section(
+            "Curves",
+            grid([*draw_curves(metrics, best), *(bar_chart(c.title, c.labels, c.values) for c in judgement.charts)]),
+        ),
+        section("Data", *data),
+        section(
+            "Run",
+            facts(_run_facts(run)),
+            note(", ".join(f"{name} {version}" for name, version in run.get("versions", {}).items())),
+            tag("details", tag("summary", "All settings"), tag("pre", settings)) if settings else None,
+        ),
+    ]
+    present = [part for part in sections if part is not None]
+    name = folder.resolve().name
+    header = tag(
+        "header",
+        tag("p.note", "tunebook report"),
+        tag("h1", name),
+        tag(
+            f"p.verdict.{verdict.outcome.replace(' ', '-')}",
+            tag("strong", verdict.opening),
+            verdict.sentence.removeprefix(verdict.opening),
+            id="verdict",
+        ),
+        *(tag("p.problem", problem) for problem in problems),
+        facts(_headline(metrics, run)),
+        tag("nav", *(tag("a", part[0].text, href=f"#{part.get('id')}") for part in present)),
+    )
+    write_text(folder / REPORT, _document(f"{name}: {verdict.opening.lower()}", tag("main", header, *present)))
+    return folder / REPORT
+
+
+def _document(title: str, content: Element) -> str:
+    style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; media-src data:; base-uri 'none'; form-action 'none'"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", style),
+    )
+    page = tostring(tag("html", head, tag("body", content), lang="en"), encoding="unicode", method="html")
+    return f"<!doctype html>\n{page}\n"
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_text(encoding="utf-8")))
+
+
+def _headline(metrics: Metrics, run: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    if total := run.get("total_steps"):
+        values["steps"] = f"{metrics.last_step:,} of {total:,}"
+    if losses := metrics.series.get("eval_loss"):
+        by_step = dict(zip(losses.steps.tolist(), losses.values.tolist(), strict=True))
+        wanted = {"base": 0, "best": run.get("best_step"), "last": losses.steps[-1]}
+        values |= {f"validation loss, {name}": by_step[step] for name, step in wanted.items() if step in by_step}
+    if (speed := metrics.series.get("tokens_per_second")) and np.isfinite(speed.values).any():
+        values["tokens/s, median"] = float(np.nanmedian(speed.values))
+    return values
+
+
+def _run_facts(run: Mapping[str, Any]) -> dict[str, Any]:
+    hidden = "format", "versions", "error"
+    return {key: value for key, value in run.items() if key not in hidden and value is not None}
+
+
+def _scores(scores: ScoreTable) -> Element:
+    def cell(value: str, interval: str) -> Element:
+        return tag("span", value, tag("small", interval) if interval else None)
+
+    rows = (
+        [row.label, *(cell(*column.cell(score)) for column, score in zip(scores.columns, row.scores, strict=True))]
+        for row in scores.rows
+    )
+    return table(scores.title, ["", *(column.name for column in scores.columns)], rows, scores.note)
+
+
+def _examples(examples: Sequence[Example]) -> Iterator[Element | None]:
+    room, silent = MAX_AUDIO_BYTES, 0
+    for example in examples[:MAX_EXAMPLES]:
+        size = sum(len(take.mp3) for take in example.takes)
+        if fits := size <= room:  # all of an example's audio or none, as it is there to be compared
+            room -= size
+        silent += not fits
+        yield tag(
+            "article",
+            tag("p.note", " · ".join(filter(None, [example.source, example.name]))),
+            tag("p.text", _cut(example.text), dir="auto"),
+            tag("div.takes", *(_take(take, fits) for take in example.takes)),
+        )
+    if silent:
+        yield note(f"To keep this page small, it leaves out the audio of {silent:,} examples.")
+    if len(examples) > MAX_EXAMPLES:
+        yield note(f"{len(examples) - MAX_EXAMPLES:,} more examples are in {JUDGEMENT}.")
+
+
+def _take(take: Take, with_audio: bool) -> Element:
+    player = None
+    if take.mp3 and with_audio:
+        source = f"data:audio/mpeg;base64,{base64.b64encode(take.mp3).decode()}"
+        player = tag("audio", controls="", preload="metadata", src=source, aria_label=take.label)
+    text = tag("p.heard" if take.mp3 else "p.written", _cut(take.text), dir="auto") if take.text else None
+    return tag("div", tag("h3", take.label), player, text, note(take.note))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"

@@ -1,0 +1,59 @@
+"""However a run ends, run.json says how, and report.html is written."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunebook.console import say, warn
+from tunebook.errors import UserError, first_line
+from tunebook.files import write_json
+from tunebook.report import write_report
+from tunebook.training.checkpoints import Checkpoint, list_checkpoints
+from tunebook.training.run import StopRun
+
+
+@contextlib.contextmanager
+def reporting(folder: Path) -> Iterator[None]:
+    """For the first rank alone. It waits for no other, as they may have failed."""
+    before = _stamp(folder)
+    try:
+        yield
+    except (StopRun, KeyboardInterrupt):
+        if _stamp(folder) != before:
+            _conclude(folder, "stopped")
+        raise
+    except Exception as error:
+        if _stamp(folder) != before:  # else it was refused before its first step, and the folder stays as it was
+            _conclude(folder, "failed", str(error) if isinstance(error, UserError) else first_line(error))
+        raise
+    _conclude(folder, "finished")
+
+
+def _stamp(folder: Path) -> tuple[int, int] | None:
+    """run.json is written anew when training starts."""
+    with contextlib.suppress(OSError):
+        status = (folder / "run.json").stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _conclude(folder: Path, ended: str, error: str | None = None) -> None:
+    try:
+        with contextlib.suppress(FileNotFoundError, ValueError):  # the page says what it could not read
+            description = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+            description |= {"ended": ended, "error": error, "best_step": _best_step(folder)}
+            write_json(folder / "run.json", description)
+        say(f"The report is {write_report(folder)}")
+    except UserError as problem:  # it must not hide the run's own error, or fail a run that has been exported
+        warn(f"{problem}; `tunebook report {folder}` tries again")
+
+
+def _best_step(folder: Path) -> int | None:
+    """Of the checkpoint that an export takes."""
+    paths = list_checkpoints(folder)
+    for path in reversed(paths.values()):
+        with contextlib.suppress(UserError):
+            progress = Checkpoint.open(path).progress
+            return next((step for step in progress.ranking() if step in paths), progress.step)
+    return None
