@@ -15,7 +15,10 @@ RECIPES = {
         "export": ("tunebook.models.cosyvoice3.export", "write a checkpoint as a complete model folder"),
     },
 }
-COMMANDS = {"doctor": ("tunebook.doctor", "check this machine's devices and libraries")}
+COMMANDS = {
+    "doctor": ("tunebook.doctor", "check this machine's devices and libraries"),
+    "report": ("tunebook.report.command", "write report.html for a run that is still going, or was killed"),
+}
 _SHARED = {"train": "launch the recipe's train.py", "copy": "write an editable copy of the recipe to a folder"}
 
 

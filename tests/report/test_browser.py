@@ -26,7 +26,12 @@ def test_users_text_stays_text(opened):
     assert page.locator("script, img, b, [onerror]").count() == 0
     assert page.title() == f"{NAME}: better than the base"
     assert page.text_content("#verdict") == f"Better than the base: {marked('reason')}."
-    assert page.locator("#scores td").all_inner_texts() == ["25.0%\n12.5% to 50.0%", "–", "4.0%", "0.812\n0.800 to 0.900"]
+    assert page.locator("#scores td").all_inner_texts() == [
+        "25.0%\n12.5% to 50.0%",
+        "–",
+        "4.0%",
+        "0.812\n0.800 to 0.900",
+    ]
 
 
 def test_the_players_hold_the_sound(opened):

@@ -21,7 +21,10 @@ from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, newest_w
 RUN_FORMAT = 1
 _LOCK = ".tunebook.lock"
 _MARK = ".tunebook"
-_WRITTEN = ("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json", "export", "adapter")
+_WRITTEN = (
+    *("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json"),
+    *("export", "adapter", "report.html", "judgement.json"),
+)
 
 
 def check_output(folder: Path) -> None:

@@ -66,7 +66,7 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
     import torch
 
     from tunebook.device import converters
-    from tunebook.training import output, preflight, workarounds
+    from tunebook.training import ending, output, preflight, workarounds
     from tunebook.training.topology import Topology
 
     device = set_up_device(config.training)
@@ -103,7 +103,8 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
                 workarounds.keep_deepspeed_from_float64()
 
         torch.manual_seed(config.training.seed)  # new weights, such as adapters, start alike on every rank
-        with contextlib.suppress(StopRun):
+        reporting = ending.reporting(folder) if topology.rank == 0 else contextlib.nullcontext()
+        with contextlib.suppress(StopRun), reporting:
             yield Run(config, device, precision, engine, topology, resume, stop_request)
 
 
