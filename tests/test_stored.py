@@ -23,6 +23,7 @@ def stored(request, tmp_path):
 
 def test_the_settings_set_and_checkpoint_go_on_as_a_new_run_would(stored, tmp_path):
     flags = ["--config", stored / "run/config.yaml", "--data.path", stored / "prepared", "--training.steps", 5]
+    flags += ["--data.test-fraction", 0]  # as in that run
     resumed, new = train(stored / "run", *flags), train(tmp_path / "new", *flags)
     assert resumed.run["resumed_from_step"] == 2
     assert_same_run(resumed, new, tolerance=1e-3)

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.launch
 # 19 clips in batches of 6 leave one for each epoch's last step, so some rows are empty. 5 are held out.
 # The gradient's norm is above the clipping limit, and the interleaving coin is on.
 COMMON = ["--data.validation-fraction", 0.2, "--training.epochs", 1.5, "--training.max-grad-norm", 0.8]
+COMMON += ["--data.test-fraction", 0]
 COMMON += ["--optimizer.weight-decay", 0.1, "--optimizer.schedule", "cosine", "--optimizer.warmup-ratio", 0.2]
 LORA = ["--lora.enabled", "--lora.rank", 3, "--lora.train-speech-head", "--lora.train-speech-embedding"]
 SGD = ["--optimizer.name", "sgd", "--optimizer.lr", 0.1]

@@ -101,9 +101,9 @@ def test_a_run_that_does_harm_says_so(tmp_path, standing_still):
 def test_an_odd_set_with_one_validation_clip_ends_on_all_ranks(tmp_path, budget):
     flags = ["--data.validation-fraction", 0.01, "--training.epochs", 2, "--training.gradient-accumulation-steps", 2]
     result = train(tmp_path / "out", *flags, *budget, ranks=2)
-    assert "23 to train, 1 to validate" in result.output
+    assert "22 to train, 1 to validate, 1 to test" in result.output
     seconds = result.metric("step_seconds")
-    assert sum(rate * seconds[step] for step, rate in result.metric("samples_per_second").items()) == pytest.approx(46)
+    assert sum(rate * seconds[step] for step, rate in result.metric("samples_per_second").items()) == pytest.approx(44)
 
 
 def test_each_source_gets_its_own_validation_score(tmp_path):

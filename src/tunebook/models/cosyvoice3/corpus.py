@@ -37,6 +37,8 @@ class Source:
     """Short, and unique in the corpus."""
     train: Utterances
     validation: Utterances
+    test: Utterances
+    """Neither trained on nor used to pick a checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def load_corpus(config: SpeechDataConfig, folder: ModelFolder) -> SpeechCorpus:
     sources = []
     for source in opened:
         file, lengths = source.prepared.root / prepared.CLIPS, speech_lengths(source.clips, source.config)
-        splits = source.selection.train, source.selection.validation
+        splits = source.selection.train, source.selection.validation, source.selection.test
         sources.append(Source(source.name, *(Utterances(file, source.clips, rows, lengths) for rows in splits)))
     report = build_report(opened)
     fingerprint = key_of([(source.train.fingerprint(), source.validation.fingerprint()) for source in sources])

@@ -35,8 +35,10 @@ SELECTION_FIELDS = (
 class SpeechDataConfig(CorpusConfig):
     """The recordings to train on, and which of them to leave out."""
 
+    test_fraction: float | None = None
+    """The share of each source that only judges the finished run. By default, the validation fraction."""
     max_validation_clips: int = 250
-    """The most clips that the fraction holds out of one source. More make each score slower, and hardly surer."""
+    """The most clips that each fraction holds out of one source. More make each score slower, and hardly surer."""
     min_seconds: float = 1
     """Drop shorter clips."""
     max_seconds: float = 30
@@ -82,6 +84,10 @@ class SpeechDataConfig(CorpusConfig):
     def needs_whisper(self) -> bool:
         return self.check_transcripts or self.max_word_error_rate is not None
 
+    @property
+    def test_share(self) -> float:
+        return self.validation_fraction if self.test_fraction is None else self.test_fraction
+
     def problems(self) -> list[str]:
         found = super().problems()
         for name in ("seconds", "text_tokens", "tokens_per_second"):
@@ -93,7 +99,10 @@ class SpeechDataConfig(CorpusConfig):
         found += self.out_of_range("data", "max_clipping", "max_silence", low=0, high=1)
         found += self.out_of_range("data", "processes", low=1, high=256)
         found += self.out_of_range("data", "max_validation_clips", low=1)
-        if not self.validation_fraction:
+        found += self.out_of_range("data", "test_fraction", low=0, high=0.9)
+        if self.test_fraction and self.test_fraction + self.validation_fraction >= 1:
+            found.append("--data.test-fraction and --data.validation-fraction leave nothing to train on")
+        if not self.validation_fraction and not self.test_share:
             found += self.without_effect("data", "max_validation_clips", reason="with --data.validation-fraction 0")
         if self.speaker_template is not None and set(re.findall(r"{.*?}", self.speaker_template)) != {"{speaker}"}:
             found.append("--data.speaker-template must hold {speaker}, and nothing else in braces")

@@ -1,6 +1,7 @@
 """data_report.json and its summary: what was kept, what was dropped and why, and what deserves a look."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,7 @@ def build_report(sources: Sequence[OpenSource]) -> dict[str, Any]:
     findings = [finding for source in sources for finding in _findings(source)]
     return {
         "format": FORMAT,
-        **{name: sum(source[name] for source in described) for name in ("kept", "train", "validation")},
+        **{name: sum(source[name] for source in described) for name in ("kept", "train", "validation", "test")},
         "kept_hours": round(float(seconds.sum()) / 3600, 6),
         "dropped_hours": dict(dropped_hours),
         "dropped": dict(dropped),
@@ -85,7 +86,10 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
             f"{source['name']} ({source['layout']}): kept {source['kept']:,} of {source['clips']:,} clips, "
             f"{_duration(source['kept_hours'])}; {source['train']:,} to train, {source['validation']:,} to validate"
         )
-        if source["validation"] <= config.max_validation_clips < round(config.validation_fraction * source["kept"]):
+        if source["test"]:
+            lines[-1] += f", {source['test']:,} to test"
+        shares = {"validation": config.validation_fraction, "test": config.test_share}
+        if any(source[s] <= config.max_validation_clips < round(share * source["kept"]) for s, share in shares.items()):
             lines[-1] += f" (--data.max-validation-clips is {config.max_validation_clips})"
         if stored := [f"{flag('data', k)} {v}" for k, v in source["settings"].items() if v != getattr(config, k)]:
             lines.append(f"  as prepared: {', '.join(stored)} (for the defaults, give --data.no-as-prepared)")
@@ -110,6 +114,7 @@ def _describe(source: OpenSource) -> dict[str, Any]:
         "kept": len(kept),
         "train": len(selection.train),
         "validation": len(selection.validation),
+        "test": len(selection.test),
         "kept_hours": source.hours(kept),
         "text_tokens": int(lengths(clips, "text_tokens")[kept].sum()),
         "speech_tokens": int(speech_lengths(clips, source.config)[kept].sum()),
@@ -125,6 +130,7 @@ def _describe(source: OpenSource) -> dict[str, Any]:
             for reason, rows in selection.dropped.items()
         },
         "validation_ids": source.ids(selection.validation),
+        "test_ids": source.ids(selection.test),
     }
 
 
@@ -185,11 +191,11 @@ def _findings(source: OpenSource) -> Iterator[dict[str, Any]]:
 def _leakage(sources: Sequence[OpenSource]) -> Iterator[dict[str, Any]]:
     for kind, column, what in ("audio_leakage", "sound_hash", "audio"), ("text_leakage", "text_hash", "text"):
         trained = pa.concat_arrays([s.clips[column].take(s.selection.train).combine_chunks() for s in sources])
-        for source in sources:
-            rows = source.selection.validation
+        for source, split in itertools.product(sources, ("validation", "test")):
+            rows = getattr(source.selection, split)
             seen = pc.is_in(source.clips[column].take(rows), trained, skip_nulls=True).to_numpy()
-            message = f"in validation whose {what} is also trained on, which flatters the score"
-            yield _finding(source, kind, rows[seen], message, "remove one copy, or change --data.validation-fraction")
+            message = f"in {split} whose {what} is also trained on, which flatters the score"
+            yield _finding(source, kind, rows[seen], message, f"remove one copy, or change --data.{split}-fraction")
 
 
 def _speakers(sources: Sequence[OpenSource]) -> dict[str, Any]:

@@ -46,7 +46,9 @@ def write_parquet(sources: Sequence[OpenSource], target: Path) -> None:
         temporary.mkdir()
         for source in sources:
             records = _Records(source, taken)
-            for paths, split in zip(lists.values(), (source.selection.train, source.selection.validation), strict=True):
+            # CosyVoice has no test split. Reading the shards back holds the same clips out again.
+            splits = np.union1d(source.selection.train, source.selection.test), source.selection.validation
+            for paths, split in zip(lists.values(), splits, strict=True):
                 for rows in _runs(split, SHARD_ROWS):
                     name = f"parquet_{len(shards):09d}.tar"
                     with pq.ParquetWriter(temporary / name, _SCHEMA) as writer:

@@ -63,11 +63,12 @@ class Selection:
 
     train: np.ndarray
     validation: np.ndarray
+    test: np.ndarray
     dropped: dict[str, np.ndarray]
 
     @property
     def kept(self) -> np.ndarray:
-        return np.sort(np.concatenate([self.train, self.validation]))
+        return np.sort(np.concatenate([self.train, self.validation, self.test]))
 
 
 def select(clips: pa.Table, config: SpeechDataConfig) -> Selection:
@@ -75,8 +76,9 @@ def select(clips: pa.Table, config: SpeechDataConfig) -> Selection:
     kept = np.ones(len(clips), bool)
     for rows in dropped.values():
         kept[rows] = False
-    held_out = _held_out(clips, kept, config)
-    return Selection(np.flatnonzero(kept & ~held_out), np.flatnonzero(held_out), dropped)
+    validation = _validation_clips(clips, kept, config)
+    test = _test_clips(clips, kept, validation, config)
+    return Selection(*map(np.flatnonzero, (kept & ~validation & ~test, validation, test)), dropped)
 
 
 def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndarray]:
@@ -168,21 +170,46 @@ def marked(clips: pa.Table, column: str, value: str) -> np.ndarray:
     return pc.equal(clips[column], value).fill_null(False).to_numpy()
 
 
-def _held_out(clips: pa.Table, kept: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
+def _validation_clips(clips: pa.Table, kept: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
     """The corpus's own choice, or else the clips whose words hash lowest.
 
     So the split survives new rows and a new order, and readings of one sentence stay on one side.
     """
-    held_out, rows = np.zeros(len(clips), bool), np.flatnonzero(kept)
-    if not config.validation_fraction or len(rows) < 2:
-        return held_out
+    total = int(kept.sum())
+    if not config.validation_fraction or total < 2:
+        return np.zeros(len(clips), bool)
     if has_own_split(clips, kept):
         return kept & marked(clips, "split", "validation")
-    tokens, texts = (clips[name].fill_null(0).to_numpy()[rows] for name in ("token_hash", "text_hash"))
-    order = np.lexsort([tokens, texts])
-    count = min(max(round(config.validation_fraction * len(rows)), 1), len(rows) - 1, config.max_validation_clips)
-    ends = np.flatnonzero(np.diff(texts[order])) + 1  # of each sentence's readings
-    if len(near := ends[(ends * 2 >= count) & (ends <= min(count * 2, config.max_validation_clips))]):
+    count = min(max(round(config.validation_fraction * total), 1), total - 1)
+    return _first(clips, _by_hash(clips, kept), count, config.max_validation_clips)
+
+
+def _test_clips(clips: pa.Table, kept: np.ndarray, validation: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
+    """Those whose words hash highest, so that they stay the same when validation takes more or fewer."""
+    rest, texts = kept & ~validation, _hashes(clips, "text_hash")
+    # A share that merely follows a large validation fraction must not take what training has left.
+    most = int(rest.sum()) // 2 if config.test_fraction is None else int(rest.sum()) - 1
+    if not config.test_share or most < 1:
+        return np.zeros(len(clips), bool)
+    order = _by_hash(clips, rest & ~np.isin(texts, texts[validation]))[::-1]
+    count = max(round(config.test_share * int(kept.sum())), 1)
+    return _first(clips, order, count, min(most, config.max_validation_clips))
+
+
+def _by_hash(clips: pa.Table, among: np.ndarray) -> np.ndarray:
+    rows = np.flatnonzero(among)
+    return rows[np.lexsort([_hashes(clips, name)[rows] for name in ("token_hash", "text_hash")])]
+
+
+def _first(clips: pa.Table, order: np.ndarray, count: int, most: int) -> np.ndarray:
+    """Marks about `count` rows from the start of `order`, ending between two sentences where it can."""
+    count, chosen = min(count, most), np.zeros(len(clips), bool)
+    ends = np.flatnonzero(np.diff(_hashes(clips, "text_hash")[order])) + 1  # of each sentence's readings
+    if len(near := ends[(ends * 2 >= count) & (ends <= min(count * 2, most))]):
         count = near[np.abs(near - count).argmin()]
-    held_out[rows[order[:count]]] = True
-    return held_out
+    chosen[order[:count]] = True
+    return chosen
+
+
+def _hashes(clips: pa.Table, column: str) -> np.ndarray:
+    return clips[column].fill_null(0).to_numpy()

@@ -96,4 +96,4 @@ def extractions(monkeypatch):
 
 @pytest.fixture
 def by_id():
-    return lambda corpus: {u.id: u for source in corpus.sources for u in (*source.train, *source.validation)}
+    return lambda corpus: {u.id: u for s in corpus.sources for u in (*s.train, *s.validation, *s.test)}

@@ -123,6 +123,27 @@ def test_the_split_survives_a_new_order_and_keeps_a_sentence_on_one_side(make_cl
     assert "text_leakage" not in findings(again)
 
 
+def test_the_test_clips_are_apart_from_training_and_validation(make_clips, load):
+    def split(**settings):
+        corpus = load(clips.root, **settings)
+        parts = [{u.id for u in getattr(corpus.sources[0], name)} for name in ("train", "validation", "test")]
+        assert sum(map(len, parts)) == len(set.union(*parts)) == corpus.report["kept"] == len(clips.rows)
+        assert set(corpus.report["sources"][0]["test_ids"]) == parts[2]
+        return parts
+
+    clips = make_clips(count=20)
+    _, validation, test = split(validation_fraction=0.2)
+    assert len(test) == 4
+    assert split(validation_fraction=0.2, test_fraction=0)[1:] == [validation, set()]
+    assert split(validation_fraction=0, test_fraction=0.2)[1:] == [set(), test]
+    assert split(validation_fraction=0.5, max_validation_clips=4)[1:] == [validation, test]
+    assert list(map(len, split(validation_fraction=0))) == [20, 0, 0]
+    assert list(map(len, split(validation_fraction=0.8))) == [2, 16, 2]
+    clips.rows = dict(reversed(clips.rows.items()))
+    clips.add("own.wav", text=clips.rows[min(test)]["text"].upper(), split="validation")
+    assert test - split(test_fraction=0.2)[2] == {min(test)}
+
+
 def test_a_corpus_may_bring_its_own_split(clips, load):
     clips.add("a.wav", text="this is 0.wav", split="validation")
     clips.add("b.wav", split="validation")
@@ -137,7 +158,7 @@ def test_several_sources_are_split_and_reported_apart(make_clips, load):
     [name] = held_out(load(old.root))
     new.add("train.wav", text="Other words", samples=soundfile.read(old.root / name, dtype="int16")[0], split="train")
     new.add("held.wav", split="validation")
-    corpus = load(old.root, new.root)
+    corpus = load(old.root, new.root, test_fraction=0)
     assert [(s.name, len(s.train), len(s.validation)) for s in corpus.sources] == [("voice", 3, 1), ("voice-2", 4, 1)]
     assert [source["kept"] for source in corpus.report["sources"]] == [4, 5]
     assert findings(corpus)["audio_leakage"]["ids"] == [name]
