@@ -236,7 +236,7 @@ def test_a_file_name_that_is_not_unicode(clips, load):
 
 
 def test_utterances_are_pickled_without_their_tokens(clips, load):
-    train = load(clips.root).sources[0].train
+    train = load(clips.root, test_fraction=0).sources[0].train
     data = pickle.dumps(train)
     assert train[0].speech.tobytes() not in data
     assert [(u.id, u.speech.tolist()) for u in pickle.loads(data)] == [(u.id, u.speech.tolist()) for u in train]
