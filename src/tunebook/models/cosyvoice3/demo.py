@@ -18,14 +18,17 @@ def demo_clips() -> Path:
 
 def demo_model() -> Path:
     """A model folder in the cache: the shipped files, and weights from a fixed seed, which need not be shipped."""
-    root = cache_root() / "cosyvoice3-demo-model-1"
+    root = cache_root() / "cosyvoice3-demo-model-2"
     try:
         root.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{root}.lock"):
             if not (root / LM_WEIGHTS).is_file():
+                from tunebook.models.cosyvoice3.flow_loading import write_random_flow
+
                 with atomic(root) as temporary:
                     shutil.copytree(_SHIPPED / "model", temporary, copy_function=shutil.copyfile)
                     write_random_weights(temporary)
+                    write_random_flow(temporary)
     except OSError as error:
         raise UserError(
             f"cannot write to {root.parent} ({error.strerror}): set TUNEBOOK_CACHE to another folder"

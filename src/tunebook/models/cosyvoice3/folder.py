@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
-from tunebook.config.documents import DocumentLoader, read_document
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.hyperyaml import read_entry
 
 PUBLISHED_MODEL = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
 DEMO = "builtin:demo"
@@ -19,15 +17,17 @@ DEMO = "builtin:demo"
 SETTINGS = "cosyvoice3.yaml"
 BACKBONE = "CosyVoice-BlankEN"
 LM_WEIGHTS = "llm.pt"
+FLOW_WEIGHTS = "flow.pt"
+VOCODER_WEIGHTS = "hift.pt"
 SPEECH_TOKENIZER = "speech_tokenizer_v3.onnx"
 SPEAKER_ENCODER = "campplus.onnx"
 TEXT_TOKENIZER = tuple(f"{BACKBONE}/{name}" for name in ("vocab.json", "merges.txt", "tokenizer_config.json"))
 
-Purpose = Literal["inspect", "prepare", "train"]
+Purpose = Literal["inspect", "prepare", "train", "synthesize"]
 _INSPECT = (SETTINGS, f"{BACKBONE}/config.json", *TEXT_TOKENIZER)
 _PREPARE = (*_INSPECT, SPEECH_TOKENIZER, SPEAKER_ENCODER)
-SYNTHESIS_FILES = ("flow.pt", "hift.pt", f"{BACKBONE}/model.safetensors")
-"""Training never reads these, but CosyVoice cannot open an export without them."""
+SYNTHESIS_FILES = (FLOW_WEIGHTS, VOCODER_WEIGHTS, f"{BACKBONE}/model.safetensors")
+"""The LM trains without these, but CosyVoice cannot open an export that lacks them."""
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+\.pt))?")
 
 
@@ -37,14 +37,16 @@ class ModelFolder:
     weights: Path
     """The LM's weights: `llm.pt`, unless the user named another file."""
 
+    def section(self, name: str) -> dict[str, Any]:
+        """An entry of cosyvoice3.yaml, such as `llm`, `flow` or `hift`, as plain data with references resolved."""
+        settings = read_entry(self.root / SETTINGS, name)
+        if not isinstance(settings, dict):
+            raise UserError(f"{self.root / SETTINGS} has no `{name}` section: is this a CosyVoice3 folder?")
+        return settings
+
     @functools.cached_property
     def lm_settings(self) -> dict[str, Any]:
-        """The `llm` entry of cosyvoice3.yaml, with plain references followed."""
-        document = read_document(self.root / SETTINGS, loader=_HyperLoader)
-        settings = document.get("llm")
-        if not isinstance(settings, dict):
-            raise UserError(f"{self.root / SETTINGS} has no `llm` section: is this a CosyVoice3 folder?")
-        return {key: document.get(v.key) if isinstance(v, _Reference) else v for key, v in settings.items()}
+        return self.section("llm")
 
     @property
     def speech_token_size(self) -> int:
@@ -82,7 +84,9 @@ def open_folder(path: str, purpose: Purpose = "train") -> ModelFolder:
             return _checked(path, root, weights, _INSPECT)
     else:
         raise UserError(f"--model.path {path} does not exist")
-    return _checked(path, root, weights, _PREPARE if purpose == "prepare" else (*_PREPARE, weights))
+    # Synthesis does without a vocoder: Griffin-Lim stands in.
+    networks = {"prepare": (), "synthesize": (weights, FLOW_WEIGHTS)}.get(purpose, (weights,))
+    return _checked(path, root, weights, (*_PREPARE, *networks))
 
 
 def _checked(path: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:
@@ -98,7 +102,8 @@ def _download(repository: str, weights: str, purpose: Purpose) -> Path:
 
     # What the export needs is fetched now, so that a failed download cannot follow hours of training.
     train = (*_PREPARE, weights, *SYNTHESIS_FILES, f"{BACKBONE}/generation_config.json", "spk2info.pt")
-    files = {"inspect": _INSPECT, "prepare": _PREPARE, "train": train}[purpose]
+    synthesize = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, "spk2info.pt")
+    files = {"inspect": _INSPECT, "prepare": _PREPARE, "train": train, "synthesize": synthesize}[purpose]
     try:
         return Path(snapshot_download(repository, allow_patterns=list(files)))
     except Exception as error:  # the hub client raises many unrelated types
@@ -106,23 +111,3 @@ def _download(repository: str, weights: str, purpose: Purpose) -> Path:
             f"--model.path {repository} is not a folder here, and it could not be downloaded from the Hugging Face "
             f"hub ({first_line(error)}). Check the name and the network, or download it yourself and give the folder."
         ) from error
-
-
-@dataclass(frozen=True)
-class _Reference:
-    key: str
-
-
-class _HyperLoader(DocumentLoader):
-    """HyperPyYAML's tags name Python objects to build. Here they only mark data; nothing is imported."""
-
-
-def _untagged(loader: DocumentLoader, tag: str, node: yaml.Node) -> Any:
-    if isinstance(node, yaml.MappingNode):
-        return loader.construct_mapping(node, deep=True)
-    if isinstance(node, yaml.SequenceNode):
-        return loader.construct_sequence(node, deep=True)
-    return _Reference(node.value.strip("<>")) if tag == "ref" else None
-
-
-_HyperLoader.add_multi_constructor("!", _untagged)
