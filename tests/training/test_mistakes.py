@@ -18,7 +18,7 @@ def things(tmp_path_factory):
         path.write_bytes(path.read_bytes()[:1000])
     merges = shutil.copytree(demo_model(), folder / "merges") / "CosyVoice-BlankEN/merges.txt"
     merges.write_text("".join(merges.read_text().splitlines(keepends=True)[:150]))
-    (shutil.copytree(demo_model(), folder / "flow") / "flow.pt").touch()
+    (shutil.copytree(demo_model(), folder / "flow") / "flow.pt").write_bytes(b"")
     (shutil.copytree(demo_model(), folder / "blank") / "CosyVoice-BlankEN/model.safetensors").write_text("version 1")
     (folder / "empty").mkdir()
     (folder / "batch.json").write_text('{"gradient_accumulation_steps": 4}')
