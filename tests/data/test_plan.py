@@ -135,3 +135,33 @@ def test_the_slices_of_a_row_add_up_to_it(sizes, parts):
     positions = [position for piece in slices for position in piece["position_ids"][0].tolist()]
     assert positions == [position for length in slices[0]["segments"].lengths for position in range(length)]
     assert list(slices[0]["segments"].lengths[: len(sizes)]) == sizes
+
+
+def test_a_curriculum_takes_the_sources_in_turn_and_shuffles_each():
+    order = plan_of([5] * 30, [5] * 20, loader=LoaderConfig(curriculum=True)).order(0).tolist()
+    assert sorted(order[:30]) == list(range(30)) != order[:30]
+    assert sorted(order[30:]) == list(range(30, 50))
+
+
+@pytest.mark.parametrize("buffer", [7, 1000])
+def test_replay_draws_uniformly_from_the_latest_samples_across_epochs(buffer):
+    size, loader = 4000, LoaderConfig(shuffle=False, replay_ratio=0.25, replay_buffer=buffer)
+    plan = plan_of([5] * size, loader=loader)
+    ages = np.concatenate([(np.arange(size) - plan.order(epoch)) % size for epoch in range(4)])
+    assert (ages[:size] <= np.arange(size)).all()  # nothing comes from before the start
+    assert ages.max() < buffer
+    assert (ages[size:] > np.arange(3 * size) % size).any()  # from the epoch before
+    assert np.count_nonzero(ages.reshape(-1, 32), axis=1).max() == 8
+    # A draw of the newest sample, at age 0, changes nothing.
+    assert np.count_nonzero(ages[size:]) == pytest.approx(0.75 * size * (1 - 1 / buffer), rel=0.03)
+    assert ages[size:][ages[size:] > 0].mean() == pytest.approx(buffer / 2, rel=0.05)
+
+
+@quick
+@given(lengths, st.floats(0.05, 1), st.integers(2, 200))
+def test_replay_is_the_same_on_any_layout_and_after_a_resume(sizes, ratio, buffer):
+    loader = LoaderConfig(replay_ratio=ratio, replay_buffer=buffer)
+    whole = steps_of(plan_of(sizes, loader=loader, micro_batch_size=6), 3)
+    split = plan_of(sizes, loader=loader, micro_batch_size=2, options={"replicas": 3})
+    resumed = steps_of(split, 3, Position(2))
+    assert [sorted(itertools.chain(*step)) for step in resumed] == [sorted(s[0]) for s in whole[-len(resumed) :]]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -41,6 +42,9 @@ def flag(*path: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Settings(Section):
     """The root of a command's settings."""
+
+    ALIASES: ClassVar[Mapping[str, str]] = {}
+    """Other spellings of flags, such as another program's, with the flag that each stands for."""
 
     def sections(self) -> dict[str, Section]:
         values: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -72,7 +72,7 @@ def parse_config(
         config = from_preset(preset)
     else:
         config = from_preset("full")
-        if not config.data.path and "--data.path" not in map(_flag_name, flags):
+        if not config.data.path and "--data.path" not in (_flag_name(word, config) for word in flags):
             config, demo = from_preset("demo"), presets["demo"]()
     description = (
         f"Settings come from --preset NAME ({', '.join(presets)}), then --config FILE, then these flags. "
@@ -97,6 +97,8 @@ def parse_flags(default: S, argv: Sequence[str], prog: str | None = None, descri
 
 def _with_flags(default: S, argv: Sequence[str], prog: str | None, description: str | None) -> S:
     fields = _fields_by_flag(default)
+    if aliases := ", ".join(f"{alias} ({name})" for alias, name in default.ALIASES.items()):
+        description = f"{description or ''} Short flags: {aliases}."
     runs = _merged_runs(argv, default, fields)
     arguments = [word for name, values in runs for word in (name, *values) if word is not None]
     try:
@@ -131,9 +133,9 @@ def _merged_runs(
         if not word.startswith("--"):
             current.append(word)
             continue
-        name = _flag_name(word)
+        name = _flag_name(word, default)
         if name not in fields and name != "--help":
-            raise UserError(f"there is no flag {word.partition('=')[0]}. {_suggest(name, fields)}")
+            raise UserError(f"there is no flag {word.partition('=')[0]}. {_suggest(name, [*fields, *default.ALIASES])}")
         earlier = [values for other, values in runs if other == name]
         if earlier and name in fields and isinstance(_get(default, fields[name]), tuple):
             current = earlier[0]
@@ -149,7 +151,7 @@ def _merged_runs(
     return runs
 
 
-def _suggest(name: str, fields: Mapping[str, tuple[str, ...]]) -> str:
+def _suggest(name: str, fields: Sequence[str]) -> str:
     same_ending = [known for known in fields if known.endswith("." + name.removeprefix("--").rpartition(".")[2])]
     if same_ending:
         return f"Did you mean {' or '.join(same_ending)}?"
@@ -170,8 +172,9 @@ def _fields_by_flag(section: Section, *prefix: str) -> dict[str, tuple[str, ...]
     return fields
 
 
-def _flag_name(word: str) -> str:
-    return word.partition("=")[0].replace("_", "-")
+def _flag_name(word: str, settings: Settings) -> str:
+    name = word.partition("=")[0].replace("_", "-")
+    return settings.ALIASES.get(name, name)
 
 
 def _get(settings: Section, path: Sequence[str]) -> Any:

@@ -57,6 +57,12 @@ class LoaderConfig(Section):
     """Shuffle only inside consecutive runs of this many samples. By default, the whole set is shuffled."""
     sort_window: int | None = None
     """After shuffling, sort runs of this many samples by length. Packed batches gain nothing from it."""
+    curriculum: bool = False
+    """Take the sources one after another, in the order of --data.path. By default they are mixed evenly."""
+    replay_ratio: float = 0.0
+    """The share of samples that give their place to an earlier one. It lowers forgetting in a curriculum."""
+    replay_buffer: int = 10_000
+    """How many of the latest samples a replay draws from."""
     num_workers: int = 0
     """Processes per rank that build batches. 0 builds them in the training process."""
     prefetch_factor: int = 2
@@ -67,6 +73,10 @@ class LoaderConfig(Section):
     def problems(self) -> list[str]:
         found = self.out_of_range("loader", "shuffle_window", "sort_window", "prefetch_factor", low=1)
         found += self.out_of_range("loader", "num_workers", low=0, high=256)
+        found += self.out_of_range("loader", "replay_ratio", low=0, high=1)
+        found += self.out_of_range("loader", "replay_buffer", low=2 if self.replay_ratio else 0, high=1e12)
+        if not self.replay_ratio and self.replay_buffer:
+            found += self.without_effect("loader", "replay_buffer", reason="without --loader.replay-ratio")
         if not self.shuffle:
             found += self.without_effect("loader", "shuffle_window", reason="with --loader.no-shuffle")
         if not self.num_workers:
@@ -260,10 +270,19 @@ class RecipeConfig(Settings):
 
     FIXED_ON_RESUME: ClassVar[tuple[str, ...]] = (
         *("lora.", "optimizer.name"),
-        *("training.seed", "data.weights", "loader.shuffle", "loader.sort_window"),
+        *(
+            "training.seed",
+            "data.weights",
+            "loader.shuffle",
+            "loader.sort_window",
+            "loader.curriculum",
+            "loader.replay",
+        ),
         "loss.normalize",
     )
     """The starts of the names that give a checkpoint's tensors, data position and scores their meaning."""
+    REPORTS_PERPLEXITY: ClassVar[bool] = False
+    """Whether the loss is a plain cross-entropy of text, whose exponential is worth a metric of its own."""
 
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
@@ -287,6 +306,8 @@ class RecipeConfig(Settings):
             found += self.validation.without_effect(
                 "validation", "interval", "patience", reason="with --data.validation-fraction 0"
             )
+        if len(self.data.path) < 2:
+            found += self.loader.without_effect("loader", "curriculum", reason="with one --data.path")
         if self.training.swap_optimizer and self.optimizer.name != "adamw":
             found.append(f"--training.swap-optimizer swaps AdamW's state, not that of {self.optimizer.name}")
         return found

@@ -60,7 +60,8 @@ def convert(value: Any, kind: Any, what: str) -> Any:
         return None if word in ("none", "null", "") else convert(value, arguments[0], what)
     if origin is Literal:
         for choice in arguments:
-            if word == str(choice).lower():
+            # YAML reads an unquoted on or off as true or false.
+            if word == str(choice).lower() or (choice in ("on", "off") and _BOOLEANS.get(word) is _BOOLEANS[choice]):
                 return choice
         raise UserError(f"{what} must be one of {', '.join(map(str, arguments))}, not {shown}")
     if origin is tuple:

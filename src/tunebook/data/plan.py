@@ -121,13 +121,32 @@ class BatchPlan:
         return np.split(places[slots.argsort(kind="stable")], np.bincount(slots, minlength=self._slots).cumsum()[:-1])
 
     def _draw_order(self, epoch: int) -> np.ndarray:
-        draws = [self._draw(source, epoch) for source in range(len(self.sources))]
-        # Each source is spread evenly through the epoch, so any stretch of steps has the wanted mix.
-        spread = np.concatenate([(np.arange(len(draw)) + 0.5) / len(draw) for draw in draws])
-        order = np.concatenate(draws)[spread.argsort(kind="stable")]
+        order = self._fresh(epoch)
+        if self.loader.replay_ratio:
+            self._replay(order, epoch)
         if window := self.loader.sort_window:
             order = order[np.lexsort((self.lengths[order], np.arange(len(order)) // window))]
         return order
+
+    def _fresh(self, epoch: int) -> np.ndarray:
+        draws = [self._draw(source, epoch) for source in range(len(self.sources))]
+        if self.loader.curriculum or len(draws) == 1:
+            return np.concatenate(draws)
+        # Each source is spread evenly through the epoch, so any stretch of steps has the wanted mix.
+        spread = np.concatenate([(np.arange(len(draw)) + 0.5) / len(draw) for draw in draws])
+        return np.concatenate(draws)[spread.argsort(kind="stable")]
+
+    def _replay(self, order: np.ndarray, epoch: int) -> None:
+        """Evenly spaced places go to a uniform draw from the latest fresh samples, of earlier epochs too. That depends
+        on the seed and the place alone, so there is no buffer to save, and no batch size or layout can change it."""
+        size, rng = self.epoch_size, np.random.default_rng([self.training.seed, 2, epoch])
+        # The random start keeps an unshuffled order from losing the same samples in every epoch.
+        places = np.flatnonzero(np.diff(np.floor(np.arange(size + 1) * self.loader.replay_ratio + rng.random())))
+        seen = epoch * size + places
+        epochs, offsets = np.divmod(seen - rng.integers(np.minimum(seen + 1, self.loader.replay_buffer)), size)
+        for earlier in np.unique(epochs)[::-1].tolist():  # this epoch first, while `order` is still fresh
+            chosen = epochs == earlier
+            order[places[chosen]] = (order if earlier == epoch else self._fresh(earlier))[offsets[chosen]]
 
     def _draw(self, source: int, epoch: int) -> np.ndarray:
         """The epoch's stretch of the source's endless passes, so no sample repeats before all have been seen."""

@@ -118,6 +118,8 @@ class RecipeTrainer(Trainer):
         metrics = {}
         for suffix, (loss, correct, targets, samples) in suffixes.items():
             metrics[f"eval_loss{suffix}"] = loss / (targets if self.run.config.loss.normalize == "token" else samples)
+            if self.run.config.REPORTS_PERPLEXITY:
+                metrics[f"eval_perplexity{suffix}"] = math.exp(min(loss / targets, 700))  # past that, it overflows
             if not math.isnan(correct):
                 metrics[f"eval_accuracy{suffix}"] = correct / targets
         self.log(dict(metrics))

@@ -17,8 +17,8 @@ from tunebook.encoding import read_text
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3 import folder as files
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
-from tunebook.models.cosyvoice3.export_folder import check_target, new_export
 from tunebook.models.cosyvoice3.folder import ModelFolder, open_folder
+from tunebook.training.export import check_target, describe, export_adapter, new_export, with_trained_weights
 
 # By name, so that other LM weights and a `vllm/` folder made from the old ones stay behind.
 _COPIED = (
@@ -88,14 +88,10 @@ def export_checkpoint(
     for target in (output, adapter) if config.lora.enabled else (output,):
         check_target(target, {"base model": base.root, "checkpoint": path})
     model = _trained_model(checkpoint, config, base)
-    step = checkpoint.progress.step
-    description = {"base_model": base_name, "step": step, "eval_loss": checkpoint.progress.scores.get(step)}
+    description = describe(checkpoint, base_name)
 
     if config.lora.enabled:
-        model.peft_config["default"].base_model_name_or_path = base_name
-        with new_export(adapter, description) as temporary:
-            model.save_pretrained(temporary, save_embedding_layers=False)
-            (temporary / "README.md").unlink(missing_ok=True)  # peft's template, with nothing filled in
+        export_adapter(model, adapter, description)
         model = model.merge_and_unload()
     with new_export(output, description) as temporary:
         for source in (file for pattern in _COPIED for file in base.root.glob(pattern) if file.is_file()):
@@ -138,15 +134,8 @@ def settings_text(base: ModelFolder, config: CosyVoice3Config) -> str:
 
 def _trained_model(checkpoint: Any, config: CosyVoice3Config, base: ModelFolder) -> Any:
     from tunebook.models.cosyvoice3.loading import load_model
-    from tunebook.training.lora import add_lora, trained_parameters
 
     model = load_model(base)
     if model.fingerprint != checkpoint.identity["model weights"]:
         raise UserError(f"{base.weights} is not the model that {checkpoint.path} started from: give it as --model.path")
-    model = add_lora(model, config.lora, config.lora.also_train)
-    parameters, weights = trained_parameters(model), checkpoint.weights()
-    if {name: p.shape for name, p in parameters.items()} != {name: w.shape for name, w in weights.items()}:
-        raise UserError(f"the weights in {checkpoint.path} do not fit the settings beside them")
-    for name, parameter in parameters.items():
-        parameter.data = weights[name]
-    return model
+    return with_trained_weights(model, checkpoint, config.lora, config.lora.also_train)

@@ -1,18 +1,48 @@
-"""Writing an export's folder, and replacing an earlier one without losing what the user put there."""
+"""What every export does: putting a checkpoint's weights into its model, and writing a folder that replaces an
+earlier one without losing what the user put there."""
 
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tunebook.config.sections import LoraConfig
 from tunebook.console import warn
 from tunebook.errors import UserError
 from tunebook.files import atomic, write_json
 
+if TYPE_CHECKING:
+    from tunebook.training.checkpoints import Checkpoint
+
 FORMAT = 1
 MARK = "tunebook.json"
+
+
+def with_trained_weights(base: Any, checkpoint: "Checkpoint", lora: LoraConfig, also_train: Sequence[str] = ()) -> Any:
+    """The model that the run started from, with the checkpoint's weights or adapters."""
+    from tunebook.training.lora import add_lora, trained_parameters
+
+    model = add_lora(base, lora, also_train)
+    parameters, weights = trained_parameters(model), checkpoint.weights()
+    if {name: p.shape for name, p in parameters.items()} != {name: w.shape for name, w in weights.items()}:
+        raise UserError(f"the weights in {checkpoint.path} do not fit the settings beside them")
+    for name, parameter in parameters.items():
+        parameter.data = weights[name]
+    return model
+
+
+def describe(checkpoint: "Checkpoint", base_name: str) -> dict[str, Any]:
+    step = checkpoint.progress.step
+    return {"base_model": base_name, "step": step, "eval_loss": checkpoint.progress.scores.get(step)}
+
+
+def export_adapter(model: Any, target: Path, description: Mapping[str, Any]) -> None:
+    model.peft_config["default"].base_model_name_or_path = description["base_model"]
+    with new_export(target, description) as temporary:
+        model.save_pretrained(temporary, save_embedding_layers=False)
+        (temporary / "README.md").unlink(missing_ok=True)  # peft's template, with nothing filled in
 
 
 def check_target(target: Path, inputs: Mapping[str, Path]) -> None:
