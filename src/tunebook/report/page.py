@@ -58,13 +58,12 @@ def write_report(folder: Path) -> Path:
     if run and (ending := _ENDINGS.get(run.get("ended"))):
         problems.append(f"{ending} {run.get('error') or ''}".strip())
 
+    validated = any(key.startswith("eval_") for key in metrics.series)  # or the "best" is only the last
+    curves = draw_curves(metrics, best if validated else None)
     sections = [
         section("Scores", *map(_scores, judgement.tables), *map(note, judgement.notes)),
         section("Examples", *_examples(judgement.examples)),
-        section(
-            "Curves",
-            grid([*draw_curves(metrics, best), *(bar_chart(c.title, c.labels, c.values) for c in judgement.charts)]),
-        ),
+        section("Curves", grid([*curves, *(bar_chart(c.title, c.labels, c.values) for c in judgement.charts)])),
         section("Data", *data),
         section(
             "Run",

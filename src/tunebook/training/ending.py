@@ -9,6 +9,7 @@ from tunebook.console import say, warn
 from tunebook.errors import UserError, first_line
 from tunebook.files import write_json
 from tunebook.report import write_report
+from tunebook.report.judgement import JUDGEMENT
 from tunebook.training.checkpoints import Checkpoint, list_checkpoints
 from tunebook.training.run import StopRun
 
@@ -17,6 +18,8 @@ from tunebook.training.run import StopRun
 def reporting(folder: Path) -> Iterator[None]:
     """For the first rank alone. It waits for no other, as they may have failed."""
     before = _stamp(folder)
+    if not list_checkpoints(folder):
+        (folder / JUDGEMENT).unlink(missing_ok=True)  # of a run whose checkpoints were deleted, to start over
     try:
         yield
     except (StopRun, KeyboardInterrupt):
