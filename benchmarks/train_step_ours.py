@@ -1,0 +1,131 @@
+"""Our side of train_step.py: the steps of train.py, on the benchmark's batches."""
+
+import functools
+import importlib.util
+import itertools
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from train_step_jobs import LEARNING_RATE, LORA_ALPHA, LORA_RANK, LORA_TARGETS, MAX_GRAD_NORM, Clock, Job, seed_adapters
+from train_step_work import TOKENS_PER_SECOND, Batch, Utterance
+from transformers import TrainerCallback
+
+from tunebook import training
+from tunebook.config.values import override
+from tunebook.data.plan import BatchPlan
+from tunebook.data.samples import TrainingData
+from tunebook.errors import exit_on_user_error
+from tunebook.models import cosyvoice3
+from tunebook.models.cosyvoice3.loading import empty_model
+from tunebook.models.cosyvoice3.state_dict_adapter import from_published, read_published
+from tunebook.training.run import StopRun
+
+
+@dataclass(frozen=True)
+class Samples:
+    utterances: Sequence[Utterance]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([len(utterance) for utterance in self.utterances])
+
+    @property
+    def seconds(self) -> np.ndarray:
+        return np.array([len(utterance.speech) / TOKENS_PER_SECOND for utterance in self.utterances])
+
+    def name(self, index: int) -> str:
+        return f"utterance {index}"
+
+    def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        return self.utterances[index].arrays()
+
+
+class GivenRows(BatchPlan):
+    """Cuts the rows where the baseline's batches end."""
+
+    def __init__(self, plan: BatchPlan, batches: Sequence[Batch]) -> None:
+        super().__init__(plan.sources, plan.training, plan.loader, replicas=plan.replicas, balance=False)
+        self.ends = list(itertools.accumulate(map(len, batches)))
+
+    def _row_ends(self, epoch: int, offset: int) -> Iterator[int]:
+        return (end for end in self.ends if end > offset)
+
+
+class Timing(TrainerCallback):
+    """Comes after the Trainer's own callbacks, so a step's time includes its logging."""
+
+    def __init__(self, trainer: Any, job: Job, clock: Clock) -> None:
+        self.trainer, self.job, self.clock = trainer, job, clock
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self.job.time_parts:
+            trainer = self.trainer
+            work = {trainer: ("_forward", "_clip_grad_norm"), trainer.accelerator: ("backward",)}
+            for owner, names in (work | {trainer.optimizer: ("step",)}).items():
+                for name in names:
+                    setattr(owner, name, functools.partial(self._timed, getattr(owner, name)))
+        self.clock.start()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.clock.end_step()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self.clock.step == self.clock.last:
+            raise StopRun  # in place of a last step, which would write a checkpoint
+
+    def _timed(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        start = self.clock.now()
+        result = function(*arguments, **options)
+        self.clock.outcome.model_seconds += self.clock.now() - start
+        return result
+
+
+def configure(job: Job, output: str) -> Any:
+    steps = job.steps(job.warm_up) + job.steps(job.batches) + 1
+    values = {
+        "model.path": str(job.model),
+        "data.validation_fraction": 0,
+        "loader.shuffle": False,
+        "training.output_dir": output,
+        "training.steps": steps,
+        "training.device": job.device,
+        "training.precision": job.precision,
+        "training.gradient_accumulation_steps": job.accumulation,
+        "training.max_grad_norm": MAX_GRAD_NORM,
+        "training.report_to": ["tensorboard"] if importlib.util.find_spec("tensorboard") else [],
+        "checkpoint.interval": steps,
+        "optimizer.lr": LEARNING_RATE,
+    }
+    if job.lora:
+        values["lora"] = {"enabled": True, "rank": LORA_RANK, "alpha": LORA_ALPHA, "target_modules": LORA_TARGETS}
+    return override(override(cosyvoice3.PRESETS["full"](), values, "the benchmark"), job.settings, "--set")
+
+
+@exit_on_user_error
+def train(job: Job, clock: Clock) -> None:
+    batches = [*job.warm_up, *job.batches]
+    samples = Samples([utterance for batch in batches for utterance in batch])
+    data = TrainingData(train={"benchmark": samples}, fingerprint="benchmark", report={})
+    output = tempfile.mkdtemp(dir=job.model.parent)
+    config = configure(job, output)
+    with training.start_run(config) as run:
+        folder = cosyvoice3.open_folder(config.model.path)
+        model = empty_model(folder)  # `load_model` less its fingerprint, which needs xxhash
+        weights = from_published(read_published(folder.weights), model.state_dict(), folder.weights)
+        model.load_state_dict(weights, assign=True)
+        del weights
+        model = training.add_lora(cosyvoice3.adapt_model(model, run), config.lora)
+        seed_adapters(model)
+
+        trainer = training.RecipeTrainer(run, model, data, "benchmark")
+        trainer.plan = GivenRows(trainer.plan, batches)
+        trainer.add_callback(Timing(trainer, job, clock))
+        trainer.fit()
+    if run.topology.is_main:
+        lines = [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
+        clock.outcome.losses, clock.outcome.norms = ([line[key] for line in lines] for key in ("loss", "grad_norm"))

@@ -1,0 +1,227 @@
+"""Each row of train_step.py's table: which jobs it runs, and the figures that come of them."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import math
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import train_step_baseline
+import train_step_ours
+import train_step_work as work
+from train_step_jobs import LORA_RANK, Job, Outcome, run_job
+from train_step_limit import Limit
+
+from tunebook.config.sections import LoaderConfig, TrainingConfig
+from tunebook.data.plan import BatchPlan, Position
+from tunebook.device.runtime import available_cores, best_device, resolve_precision
+from tunebook.models.cosyvoice3 import demo
+from tunebook.models.cosyvoice3.folder import BACKBONE
+
+ROOT = Path(__file__).resolve().parents[1]
+SIDES = {"baseline": train_step_baseline.train, "ours": train_step_ours.train}
+TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
+SCALING_ROW_TOKENS = 1024
+"""Two ranks with such rows fit in 24 GB."""
+Figures = dict[str, Any]
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.device = options, best_device(options.device)
+        sizes = work.Sizes(896, 32, 64, 2, 4, 2) if options.tiny else work.Sizes()
+        self.sizes = dataclasses.replace(sizes, num_hidden_layers=options.layers or sizes.num_hidden_layers)
+        threads = int(os.environ.get("OMP_NUM_THREADS") or available_cores())
+        torch.set_num_threads(threads)
+        self.job = Job(
+            model=_random_model(scratch / "model", self.sizes),
+            device=self.device.type,
+            precision=resolve_precision(options.precision, self.device),
+            threads=threads,
+            accumulation=options.accumulation,
+            settings=dict(setting.split("=", 1) for setting in options.set),
+            time_parts=self.device.type == "cpu",
+        )
+        # A fresh interpreter, so that a side's memory is all its own. Forking is quicker, and will do for a check.
+        self._context = multiprocessing.get_context("forkserver" if options.tiny else "spawn")
+        self._context.set_forkserver_preload([__name__, "tunebook.training.trainer", "peft"])
+        self._overhead: Figures | None = None
+        on_cpu = self.device.type == "cpu"
+        self.setting = {
+            "device": f"{threads} CPU threads" if on_cpu else torch.get_device_module(self.device).get_device_name(),
+            "precision": self.job.precision,
+            "layers": self.sizes.num_hidden_layers,
+            "batches_per_step": options.accumulation,
+            "prompts_en_lengths": "recorded" if work.SPEECH.is_dir() else "fitted",
+            "torch": torch.__version__,
+        }
+
+    def compare(self, workload: str, methods: Sequence[str]) -> Figures:
+        figures = {method: self._compare(self._job(workload, lora=method == "lora")) for method in methods}
+        if whole := figures.get("full", {}).get("baseline"):
+            for row in figures.values():
+                row["memory_ratio"] = row["ours"]["peak_gb"] / whole["peak_gb"]
+        return figures
+
+    def recompute(self, workload: str) -> Figures:
+        """On the step with the largest batches, which sets the peak."""
+        job = self._job(workload, lora=True)
+        largest = sorted(job.batches, key=lambda batch: work.tokens([batch]))[-job.accumulation :]
+        job = dataclasses.replace(job, batches=largest, settings=job.settings | {"training.recompute": True})
+        return _side_figures(job, [self._run("ours", job)])
+
+    def overhead(self, workload: str) -> Figures:
+        """The part of a full fine-tuning step outside the passes, clipping and the update."""
+        if self._overhead is None:
+            job = dataclasses.replace(self._job(workload), time_parts=True)
+            self._overhead = _overhead(job, [self._run("ours", job)])
+        return self._overhead
+
+    def scaling(self, workload: str) -> Figures:
+        """Two ZeRO-2 ranks beside one plain process, on the same rows as the real plan cuts them for two."""
+        cores = sorted(os.sched_getaffinity(0))
+        if self.device.type != "cpu" or len(cores) < 2 or not importlib.util.find_spec("deepspeed"):
+            return {"skipped": "it needs deepspeed, two cores and --device cpu"}
+        job = dataclasses.replace(self._job(workload), threads=1, cores=(cores[0], cores[-1]), time_parts=False)
+        corpus = work.utterances(workload, self.sizes.vocab_size, self.options.seed)
+        settings = TrainingConfig(
+            micro_batch_size=None, token_budget=SCALING_ROW_TOKENS, gradient_accumulation_steps=job.accumulation
+        )
+        plan = BatchPlan([train_step_ours.Samples(corpus)], settings, LoaderConfig(), replicas=2)
+        steps = zip(range(self.options.steps or 1), plan.steps(Position()), strict=False)
+        rows = [[corpus[n] for n in plan.order(step.epoch)[row]] for _, step in steps for row in step.rows]
+        one = dataclasses.replace(job, batches=rows)
+        zero2 = job.settings | {"deepspeed": str(ROOT / "ds_configs/zero2.json")}
+        two = dataclasses.replace(one, ranks=2, warm_up=[*job.warm_up] * 2, settings=zero2)
+        figures = {name: _side_figures(job, [self._run("ours", job)]) for name, job in (("two", two), ("one", one))}
+        return figures | {"speedup": figures["two"]["tokens_per_second"] / figures["one"]["tokens_per_second"]}
+
+    def launch(self, _workload: str) -> Figures:
+        """From the command to the start of the first step. Scoring the base model comes between, and is told apart."""
+        if missing := [name for name in ("tyro", "deepspeed", "soundfile") if not importlib.util.find_spec(name)]:
+            return {"skipped": f"it needs {', '.join(missing)}"}
+        scratch, command = self.job.model.parent, [sys.executable, "-m", "tunebook", "cosyvoice3"]
+        model, clips = ["--model.path", self.job.model], work.SPEECH if work.SPEECH.is_dir() else demo.demo_clips()
+        environment = os.environ | {"TUNEBOOK_CACHE": str(scratch / "cache")}
+        prepare = [*command, "prepare", *model, "--data.path", clips, "--output", scratch / "prepared"]
+        subprocess.run(prepare, env=environment, stdout=sys.stderr, check=True)
+        train = [*command, "train", *model, "--data.path", scratch / "prepared", "--training.device", self.job.device]
+        train += ["--training.output-dir", scratch / "run"]
+        start, seen = time.perf_counter(), {}
+        with subprocess.Popen(train, env=environment, stdout=subprocess.PIPE, text=True) as process:
+            for line in process.stdout:
+                print(f"{time.perf_counter() - start:5.1f} s  {line}", end="")
+                seen[" ".join(line.split()[:1])] = time.perf_counter() - start
+                if "step" in seen:
+                    _kill_tree(process.pid)
+                    return {"seconds": seen["Training"], "base_validation_seconds": seen["step"] - seen["Training"]}
+        raise SystemExit("the launch failed")
+
+    def _job(self, workload: str, lora: bool = False) -> Job:
+        options, on_cpu = self.options, self.device.type == "cpu"
+        population = work.sorted_batches(work.utterances(workload, self.sizes.vocab_size, options.seed))
+        steps = options.steps or (100 if not on_cpu else 4 if workload == "prompts-en" else 2)
+        batches = work.sample(population, steps * options.accumulation, options.seed)
+        # On a CPU a small step makes the optimizer's state. An accelerator meets every shape before it is timed.
+        warm_up = [population[0][: 2 + n] for n in range(options.accumulation)] if on_cpu else batches
+        return dataclasses.replace(self.job, warm_up=warm_up, batches=batches, lora=lora)
+
+    def _compare(self, job: Job) -> Figures:
+        """Half the steps with the baseline first, and half with ours first."""
+        middle = math.ceil(job.steps(job.batches) / 2) * job.accumulation
+        names = ["ours"] if self.options.no_baseline else ["baseline", "ours"]
+        limit = Limit(self.sizes, _typical_row(job.batches), self.device, job.precision)
+        outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
+        halves = [job.batches] if len(names) == 1 else filter(None, (job.batches[:middle], job.batches[middle:]))
+        for half in halves:
+            for name in names:
+                between_steps = limit.probe if name == "ours" else lambda: None
+                outcomes[name].append(self._run(name, dataclasses.replace(job, batches=half), between_steps))
+            names.reverse()
+
+        sides = {name: _side_figures(job, outcomes[name]) for name in outcomes}
+        rate, rank = limit.rate(job.lora), LORA_RANK * job.lora
+        for side in sides.values():
+            side["all_tokens_share_of_peak"] = work.flops(job.batches, self.sizes, rank, False) / side["seconds"] / rate
+        figures = sides | {
+            "fraction_of_peak": work.flops(job.batches, self.sizes, rank) / sides["ours"]["seconds"] / rate,
+            "peak_gflops": rate / 1e9,
+            "steps": job.steps(job.batches),
+            "tokens": work.tokens(job.batches),
+            "padding": sum(map(work.padded_tokens, job.batches)) / work.tokens(job.batches) - 1,
+        }
+        if job.time_parts:
+            figures["overhead"] = _overhead(job, outcomes["ours"])
+            self._overhead = self._overhead or (None if job.lora else figures["overhead"])
+        if "baseline" in sides:
+            figures["speedup"] = sides["baseline"]["seconds"] / sides["ours"]["seconds"]
+            figures["largest_disagreement"] = _disagreement(outcomes, TOLERANCE[job.precision])
+        return figures
+
+    def _run(self, side: str, job: Job, *between_steps: Any) -> Outcome:
+        outcome = run_job(SIDES[side], job, self._context, *between_steps)
+        speed, method = work.tokens(job.batches) / outcome.seconds, "LoRA" if job.lora else "full"
+        print(f"== {side}, {method}: {speed:,.1f} tokens/s, {outcome.peak_bytes / 1e9:.2f} GB", flush=True)
+        return outcome
+
+
+def _random_model(root: Path, sizes: work.Sizes) -> Path:
+    """The demo's folder with other sizes."""
+    shutil.copytree(demo.demo_clips().with_name("model"), root, copy_function=shutil.copyfile)
+    config = root / BACKBONE / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | dataclasses.asdict(sizes)))
+    demo.write_random_weights(root)
+    return root
+
+
+def _typical_row(batches: Sequence[work.Batch]) -> int:
+    """The size of the batch that the average token is in, rounded to suit the kernels."""
+    sizes = [work.tokens([batch]) for batch in batches]
+    return math.ceil(sum(size * size for size in sizes) / sum(sizes) / 128) * 128
+
+
+def _side_figures(job: Job, outcomes: Sequence[Outcome]) -> Figures:
+    seconds = sum(outcome.seconds for outcome in outcomes)
+    figures = {
+        "seconds": seconds,
+        "tokens_per_second": work.tokens(job.batches) / seconds,
+        "speech_tokens_per_second": sum(len(item.speech) for batch in job.batches for item in batch) / seconds,
+        "peak_gb": max(outcome.peak_bytes for outcome in outcomes) / 1e9,
+        "warm_up_seconds": max(outcome.warm_up_seconds for outcome in outcomes),
+    }
+    if estimate := max(outcome.estimated_bytes for outcome in outcomes):
+        figures["estimated_gb"] = estimate / 1e9
+    return figures
+
+
+def _overhead(job: Job, outcomes: Sequence[Outcome]) -> Figures:
+    outside = sum(outcome.seconds - outcome.model_seconds for outcome in outcomes)
+    share = outside / sum(outcome.seconds for outcome in outcomes)
+    return {"share": share, "milliseconds": 1000 * outside / job.steps(job.batches)}
+
+
+def _disagreement(outcomes: dict[str, list[Outcome]], tolerance: float) -> float:
+    """The largest relative difference in a step's loss or gradient norm. Unequal work is not worth comparing."""
+    theirs, ours = ([v for o in outcomes[name] for v in (*o.losses, *o.norms)] for name in SIDES)
+    differences = [abs(a / b - 1) for a, b in zip(ours, theirs, strict=True)]
+    if not all(difference <= tolerance for difference in differences):
+        raise SystemExit(f"the two sides' losses and gradient norms disagree:\nbaseline {theirs}\nours     {ours}")
+    return max(differences)
+
+
+def _kill_tree(pid: int) -> None:
+    import psutil
+
+    launcher = psutil.Process(pid)
+    for process in launcher, *launcher.children(recursive=True):
+        process.kill()

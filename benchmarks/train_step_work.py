@@ -1,0 +1,141 @@
+"""What train_step.py trains on, and the arithmetic that it needs."""
+
+import csv
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tunebook.data.packing import IGNORE
+from tunebook.models.cosyvoice3.sequence import CONTROL_ROWS, Layout
+
+SPEECH = Path(os.environ.get("TUNEBOOK_SPEECH") or Path(__file__).resolve().parents[2] / "shared/speech/prompts-en")
+LAYOUT = Layout(6561)
+SPEECH_VOCABULARY = LAYOUT.speech_token_size + CONTROL_ROWS
+INSTRUCT_TOKENS, TOKENS_PER_WORD, TOKENS_PER_SECOND = 7, 1.3, 25
+BATCH, MAX_PADDED_TOKENS = 16, 3000
+MAX_SECONDS = 30
+"""The speech tokenizer takes no longer clip."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """By default the published model's. The names are those of its config.json."""
+
+    vocab_size: int = 151936
+    hidden_size: int = 896
+    intermediate_size: int = 4864
+    num_hidden_layers: int = 24
+    num_attention_heads: int = 14
+    num_key_value_heads: int = 2
+
+    @property
+    def key_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads * self.num_key_value_heads
+
+
+@dataclass(frozen=True)
+class Utterance:
+    instruct: np.ndarray
+    text: np.ndarray
+    speech: np.ndarray
+    interleave: bool
+
+    def __len__(self) -> int:
+        return len(self.instruct) + len(self.text) + len(self.speech) + 2
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return LAYOUT.build(self.instruct, self.text, self.speech, self.interleave)
+
+
+Batch = list[Utterance]
+
+
+def utterances(workload: str, vocabulary: int, seed: int) -> list[Utterance]:
+    """Random tokens in the workload's lengths. Words follow Zipf's law, and half the layouts are interleaved."""
+    rng = np.random.default_rng(seed)
+    if workload == "audiobook":
+        seconds = 1 + 19 * rng.beta(1.5, 4.2, 512)  # 1 to 20 s, with a mean of 6
+        words = seconds * 2.6
+    elif SPEECH.is_dir():
+        with (SPEECH / "metadata.csv").open(encoding="utf-8", newline="") as file:
+            clips = [(_flac_seconds(SPEECH / row["file_name"]), row["text"]) for row in csv.DictReader(file)]
+        seconds, words = np.array([(length, len(text.split())) for length, text in clips]).T
+    else:  # a log-normal with the median and mean of prompts-en
+        seconds = 0.6 + rng.lognormal(-0.25, 1.35, 551)
+        words = seconds * 2.25
+    instruct = rng.integers(vocabulary, size=INSTRUCT_TOKENS)
+    return [
+        Utterance(
+            instruct,
+            rng.zipf(1.1, max(1, round(count * TOKENS_PER_WORD))) % vocabulary,
+            rng.integers(LAYOUT.speech_token_size, size=math.ceil(length * TOKENS_PER_SECOND)),
+            bool(rng.random() < 0.5),
+        )
+        for length, count in zip(seconds, words, strict=True)
+        if length <= MAX_SECONDS
+    ]
+
+
+def _flac_seconds(path: Path) -> float:
+    """From the header, so that no audio library is needed: 20 bits of rate, 8 of format and 36 of samples."""
+    with path.open("rb") as file:
+        fields = int.from_bytes(file.read(26)[18:])
+    return (fields & (2**36 - 1)) / (fields >> 44)
+
+
+def sorted_batches(corpus: Sequence[Utterance]) -> list[Batch]:
+    """The published recipe's batches. One that pads to over the limit is split evenly."""
+    ordered, batches = sorted(corpus, key=len), []
+    for first in range(0, len(ordered), BATCH):
+        batch = ordered[first : first + BATCH]
+        for parts in range(1, len(batch) + 1):
+            pieces = [batch[len(batch) * n // parts : len(batch) * (n + 1) // parts] for n in range(parts)]
+            if max(map(padded_tokens, pieces)) <= MAX_PADDED_TOKENS:
+                break
+        batches += pieces
+    return batches
+
+
+def sample(batches: Sequence[Batch], count: int, seed: int) -> list[Batch]:
+    """One batch from each of `count` equal ranges of size, so that a few stand for all, in a random order."""
+    rng = np.random.default_rng(seed)
+    by_size = sorted(batches, key=padded_tokens)
+    places = (np.arange(count) + rng.random(count)) / count * len(batches)
+    return [by_size[int(place)] for place in rng.permutation(places)]
+
+
+def tokens(batches: Sequence[Batch]) -> int:
+    return sum(len(utterance) for batch in batches for utterance in batch)
+
+
+def padded_tokens(batch: Batch) -> int:
+    return len(batch) * max(map(len, batch))
+
+
+def flops(batches: Sequence[Batch], sizes: Sizes, lora_rank: int = 0, skipping: bool = True) -> float:
+    """Of the forward and backward passes: 6 per weight and real token, or 4 if the weight is frozen, and 12 per
+    channel and causal pair of positions. Padding and recomputation never count.
+
+    With `skipping`, neither does work that a trainer can avoid: the start token and instruction count once per batch;
+    the last layer, but for its keys and values, counts on targets only; and a frozen embedding needs no gradient.
+    """
+    hidden, key, per_weight = sizes.hidden_size, sizes.key_size, 4 if lora_rank else 6
+    keys_and_values = 2 * (per_weight * hidden * key + 6 * lora_rank * (hidden + key))
+    the_rest = per_weight * hidden * (2 * hidden + 3 * sizes.intermediate_size) + 6 * lora_rank * 4 * hidden
+    total = 0
+    for batch in batches:
+        for number, utterance in enumerate(batch):
+            seen = np.arange(1, len(utterance) + 1)  # the positions that each attends to
+            targets = seen[utterance.arrays()["labels"] != IGNORE]
+            computed = seen[1 + INSTRUCT_TOKENS :] if skipping and number else seen
+            for layers, queries in (sizes.num_hidden_layers - 1, computed), (1, targets if skipping else seen):
+                total += layers * (keys_and_values * len(computed) + the_rest * len(queries))
+                total += layers * 12 * hidden * int(queries.sum())
+            total += per_weight * hidden * SPEECH_VOCABULARY * len(targets)
+            if skipping and lora_rank:
+                total -= 2 * hidden * (hidden + 2 * key) * len(computed)
+    return total
