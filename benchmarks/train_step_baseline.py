@@ -33,7 +33,7 @@ class PublishedLM(nn.Module):
 
 def load(job: Job) -> PublishedLM:
     with init_empty_weights(include_buffers=False):
-        model = PublishedLM(Qwen2Config.from_pretrained(job.model / "CosyVoice-BlankEN"))
+        model = PublishedLM(Qwen2Config.from_pretrained(job.model / "CosyVoice-BlankEN", dtype="float32"))
     model.load_state_dict(torch.load(job.model / "llm.pt", weights_only=True), assign=True)
     qwen = model.llm["model"]
     qwen.lm_head.weight = qwen.get_input_embeddings().weight

@@ -3,11 +3,9 @@
 import argparse
 import dataclasses
 import importlib.util
-import json
 import math
 import multiprocessing
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -26,7 +24,6 @@ from tunebook.config.sections import LoaderConfig, TrainingConfig
 from tunebook.data.plan import BatchPlan, Position
 from tunebook.device.runtime import available_cores, best_device, resolve_precision
 from tunebook.models.cosyvoice3 import demo
-from tunebook.models.cosyvoice3.folder import BACKBONE
 
 ROOT = Path(__file__).resolve().parents[1]
 SIDES = {"baseline": train_step_baseline.train, "ours": train_step_ours.train}
@@ -43,8 +40,9 @@ class Bench:
         self.sizes = dataclasses.replace(sizes, num_hidden_layers=options.layers or sizes.num_hidden_layers)
         threads = int(os.environ.get("OMP_NUM_THREADS") or available_cores())
         torch.set_num_threads(threads)
+        demo.write_random_weights(model := work.describe_model(self.sizes, scratch / "model").root)
         self.job = Job(
-            model=_random_model(scratch / "model", self.sizes),
+            model=model,
             device=self.device.type,
             precision=resolve_precision(options.precision, self.device),
             threads=threads,
@@ -173,15 +171,6 @@ class Bench:
         speed, method = work.tokens(job.batches) / outcome.seconds, "LoRA" if job.lora else "full"
         print(f"== {side}, {method}: {speed:,.1f} tokens/s, {outcome.peak_bytes / 1e9:.2f} GB", flush=True)
         return outcome
-
-
-def _random_model(root: Path, sizes: work.Sizes) -> Path:
-    """The demo's folder with other sizes."""
-    shutil.copytree(demo.demo_clips().with_name("model"), root, copy_function=shutil.copyfile)
-    config = root / BACKBONE / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | dataclasses.asdict(sizes)))
-    demo.write_random_weights(root)
-    return root
 
 
 def _typical_row(batches: Sequence[work.Batch]) -> int:

@@ -1,15 +1,19 @@
 """What train_step.py trains on, and the arithmetic that it needs."""
 
 import csv
+import json
 import math
 import os
+import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
 from tunebook.data.packing import IGNORE
+from tunebook.models.cosyvoice3 import demo
+from tunebook.models.cosyvoice3.folder import BACKBONE, LM_WEIGHTS, ModelFolder
 from tunebook.models.cosyvoice3.sequence import CONTROL_ROWS, Layout
 
 SPEECH = Path(os.environ.get("TUNEBOOK_SPEECH") or Path(__file__).resolve().parents[2] / "shared/speech/prompts-en")
@@ -35,6 +39,14 @@ class Sizes:
     @property
     def key_size(self) -> int:
         return self.hidden_size // self.num_attention_heads * self.num_key_value_heads
+
+
+def describe_model(sizes: Sizes, root: Path) -> ModelFolder:
+    """The demo's folder with these sizes, and no weights yet."""
+    shutil.copytree(demo.demo_clips().with_name("model"), root, copy_function=shutil.copyfile)
+    config = root / BACKBONE / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | asdict(sizes) | {"torch_dtype": "bfloat16"}))
+    return ModelFolder(root, root / LM_WEIGHTS)
 
 
 @dataclass(frozen=True)

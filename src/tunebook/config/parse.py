@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-import tyro
-
 from tunebook.config.base import Section, Settings, flag
 from tunebook.config.documents import dump_document, read_document
 from tunebook.config.profiling import check_profiling
@@ -96,6 +94,8 @@ def parse_flags(default: S, argv: Sequence[str], prog: str | None = None, descri
 
 
 def _with_flags(default: S, argv: Sequence[str], prog: str | None, description: str | None) -> S:
+    import tyro  # here, so that settings made in Python need no command-line library
+
     fields = _fields_by_flag(default)
     if aliases := ", ".join(f"{alias} ({name})" for alias, name in default.ALIASES.items()):
         description = f"{description or ''} Short flags: {aliases}."

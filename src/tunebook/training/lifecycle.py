@@ -3,6 +3,7 @@
 import math
 import time
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -178,7 +179,7 @@ class Lifecycle(TrainerCallback):
     def _describe_run(self, engine: str) -> None:
         run, folder = self.run, self.run.output_dir
         resumed = run.resume.progress.step if run.resume else None
-        packages = "torch", "transformers", "accelerate", "deepspeed", "peft", "datasets"
+        packages = filter(find_spec, ("torch", "transformers", "accelerate", "deepspeed", "peft", "datasets"))
         description = {
             "format": RUN_FORMAT,
             "versions": {"tunebook": tunebook.__version__} | {name: version(name) for name in packages},

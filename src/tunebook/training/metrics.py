@@ -2,7 +2,6 @@
 
 import json
 import math
-import resource
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -79,7 +78,8 @@ def summarise(records: Sequence[StepRecord], topology: Topology, steps_left: int
 def peak_memory(device: torch.device) -> int:
     """This rank's peak in bytes: of the device's tensors, or on CPU of the process."""
     if device.type == "cpu":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # getrusage would count the peak of the process that started this one.
+        return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
     return torch.get_device_module(device).max_memory_allocated(device)
 
 

@@ -121,9 +121,9 @@ def test_five_adamw_steps(lm, facts, folder, swap):
 
 
 def test_keys_and_shapes_at_the_real_size(golden, tmp_path):
-    from benchmarks.real_size import describe_real_model
+    from benchmarks.train_step_work import Sizes, describe_model
 
-    folder = describe_real_model(tmp_path / "model")
+    folder = describe_model(Sizes(), tmp_path / "model")
     (folder.root / "cosyvoice3.yaml").write_bytes((golden / "real-config.yaml").read_bytes())
     model = empty_model(folder)
     shapes = {key: list(tensor.shape) for key, tensor in to_published(model.state_dict()).items()}

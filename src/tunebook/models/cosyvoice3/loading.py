@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import xxhash
 from accelerate import init_empty_weights
 
 from tunebook.config.documents import read_document
@@ -39,6 +38,8 @@ def empty_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3
 
 def load_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3LM:
     """The LM in fp32. Its `fingerprint` attribute identifies the weights that it was loaded with."""
+    import xxhash  # here, so that the step's benchmark runs without it
+
     model = empty_model(folder, label_smoothing)
     state = from_published(read_published(folder.weights), model.state_dict(), folder.weights)
     hasher = xxhash.xxh3_128()
