@@ -41,6 +41,9 @@ class Samples:
     def name(self, index: int) -> str:
         return f"utterance {index}"
 
+    def text_ids(self) -> np.ndarray:
+        return np.concatenate([ids for utterance in self.utterances for ids in (utterance.instruct, utterance.text)])
+
     def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         return self.utterances[index].arrays()
 
@@ -119,7 +122,7 @@ def train(job: Job, clock: Clock) -> None:
         weights = from_published(read_published(folder.weights), model.state_dict(), folder.weights)
         model.load_state_dict(weights, assign=True)
         del weights
-        model = training.add_lora(cosyvoice3.adapt_model(model, run), config.lora)
+        model = training.add_lora(cosyvoice3.adapt_model(model, run, data), config.lora)
         seed_adapters(model)
 
         trainer = training.RecipeTrainer(run, model, data, "benchmark")

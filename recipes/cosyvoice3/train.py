@@ -17,7 +17,7 @@ def main() -> None:
         data = cosyvoice3.load_data(config, folder)
 
         model = cosyvoice3.load_model(folder, config.loss.label_smoothing)
-        model = cosyvoice3.adapt_model(model, run)
+        model = cosyvoice3.adapt_model(model, run, data)
         model = training.add_lora(model, config.lora, config.lora.also_train)
 
         trainer = training.RecipeTrainer(run, model, data, model.fingerprint)

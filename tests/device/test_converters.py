@@ -12,7 +12,7 @@ from tests import npu_double
 from tunebook.data.packing import Segments
 from tunebook.device import comparison, npu_kernels
 from tunebook.device.attention import per_sequence
-from tunebook.device.converters import CONVERTERS, choose_converters, convert
+from tunebook.device.converters import CONVERTERS, PORTABLE, choose_converters, convert
 from tunebook.errors import UserError
 
 pytestmark = npu_double.needs_double
@@ -102,12 +102,16 @@ def test_attention_is_the_same_wherever_the_row_is_cut(lengths, sequences, posit
         check_attention(lengths)
 
 
-def test_auto_is_all_on_an_npu_and_none_elsewhere(monkeypatch):
-    assert choose_converters(["auto"], CPU, sizes()) == choose_converters(["auto"], torch.device("cuda"), sizes()) == []
+def test_auto_is_the_npus_operators_there_and_the_portable_ones_elsewhere(monkeypatch):
+    for device in CPU, torch.device("cuda"):
+        assert choose_converters(["auto"], device, sizes()) == list(PORTABLE)
     npu_double.install(monkeypatch)
     assert choose_converters(["auto"], CPU, sizes()) == list(CONVERTERS)
     assert choose_converters([], CPU, sizes()) == []
     assert choose_converters(["npu_rope", "npu_rope"], CPU, sizes()) == ["npu_rope"]
+    assert set(choose_converters(["auto", "rope"], CPU, sizes())) == {*CONVERTERS, "rope"} - {"npu_rope"}
+    with pytest.raises(UserError, match="name only one"):
+        choose_converters(["rope", "npu_rope"], CPU, sizes())
 
 
 @pytest.mark.parametrize(

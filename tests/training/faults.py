@@ -18,13 +18,14 @@ def spoil_loss(value, calls, on_rank=1):
 
     from tunebook.models.cosyvoice3 import model
 
-    real, count = model.summed_loss, itertools.count(1)
+    real, count = model.linear_cross_entropy, itertools.count(1)
 
-    def spoiled(*arguments):
+    def spoiled(*arguments, **options):
         hit = torch.is_grad_enabled() and next(count) in calls and rank() == on_rank
-        return real(*arguments) * (value if hit else 1)
+        loss, correct = real(*arguments, **options)
+        return loss * (value if hit else 1), correct
 
-    model.summed_loss = spoiled
+    model.linear_cross_entropy = spoiled
 
 
 def at_step(step, action, on_rank=0):

@@ -22,7 +22,7 @@ class ModelConfig(ModelSource):
     """The model to start from."""
 
     converters: tuple[str, ...] = ("auto",)
-    """Fused operators to swap in, by name. auto is all of them on an NPU and none elsewhere; no value is none."""
+    """Fused operators to swap in, by name. auto is all that suit the device; no value is none."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,18 +25,34 @@ def pack(samples: Sequence[Mapping[str, np.ndarray]], part: int = 0, parts: int 
     lengths = [len(sample["labels"]) for sample in samples]
     columns = {name: np.concatenate([sample[name] for sample in samples]) for name in samples[0]}
     columns["position_ids"] = np.concatenate([np.arange(length) for length in lengths])
+    origins = _origins(samples) if parts == 1 and "input_ids" in columns else None
     size = sum(lengths) // parts
     columns = {name: column[part * size : (part + 1) * size] for name, column in columns.items()}
     return {
         **{name: torch.from_numpy(column)[None] for name, column in columns.items()},
         "target_index": torch.from_numpy(np.flatnonzero(columns["labels"] != IGNORE)),
-        "segments": Segments(tuple(lengths)),
+        "segments": Segments(tuple(lengths), origins),
     }
 
 
 def blank(like: Mapping[str, np.ndarray], length: int) -> dict[str, np.ndarray]:
     """A sample with no targets, for a rank that has nothing to do but must take part."""
-    return {name: np.full(length, IGNORE if name == "labels" else 0, array.dtype) for name, array in like.items()}
+    return {
+        name: np.full((length, *x.shape[1:]), IGNORE if name == "labels" else 0, x.dtype) for name, x in like.items()
+    }
+
+
+def _origins(samples: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
+    """In sorted order, the longest start that a sample shares with any before it is the one with its neighbour."""
+    inputs = [np.column_stack([sample[name] for name in samples[0] if name != "labels"]) for sample in samples]
+    starts = [0, *itertools.accumulate(map(len, inputs))]
+    origins = np.arange(starts[-1])
+    for earlier, later in itertools.pairwise(sorted(range(len(inputs)), key=lambda n: inputs[n].tobytes())):
+        reach = min(len(inputs[earlier]), len(inputs[later]))
+        differences = np.flatnonzero(inputs[earlier][:reach] != inputs[later][:reach])
+        shared = differences[0] // inputs[later].shape[1] if len(differences) else reach
+        origins[starts[later] :][:shared] = origins[starts[earlier] :][:shared]
+    return origins
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,14 @@ class Segments:
     """The lengths of the sequences in a packed row. They stay on the host, so attention never waits for a copy."""
 
     lengths: tuple[int, ...]
+    origins: np.ndarray | None = field(default=None, compare=False, repr=False)
+    """For each position, the one that stands for it: itself, or its place in another sequence that is equal up to
+    there, where a causal model computes the same. Known for uncut rows of `input_ids`."""
+
+    @property
+    def computed(self) -> int:
+        """The positions that are left when equal starts count once."""
+        return sum(self.lengths) if self.origins is None else len(np.unique(self.origins))
 
     @property
     def ends(self) -> list[int]:

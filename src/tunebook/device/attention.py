@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
@@ -18,10 +19,26 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments, float], t
 An attention module whose `packed_kernel` attribute holds one uses it in place of the default."""
 
 
+class Sharing(NamedTuple):
+    """Lets a model compute the equal starts of a row's sequences once. It runs on the `kept` positions alone, and
+    passes this on to attention, which is the only part that needs the sequences whole."""
+
+    kept: torch.Tensor
+    spread: torch.Tensor
+    """For each position of the row, its place among the kept."""
+
+    @classmethod
+    def find(cls, segments: Segments, device: torch.device) -> "Sharing | None":
+        if segments.origins is None:
+            return None
+        kept, spread = np.unique(segments.origins, return_inverse=True)
+        return cls(*(_send(torch.from_numpy(x), device) for x in (kept, spread))) if len(kept) < len(spread) else None
+
+
 def per_sequence(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
-    pieces = zip(*(x.transpose(0, 1)[None].split(list(segments.lengths), dim=2) for x in (q, k, v)), strict=True)
+    pieces = zip(*(x[None].split(list(segments.lengths), dim=1) for x in (q, k, v)), strict=True)
     attend = functools.partial(scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
-    return torch.cat([attend(*piece)[0].transpose(0, 1) for piece in pieces])
+    return torch.cat([attend(*(x.transpose(1, 2) for x in piece)).transpose(1, 2) for piece in pieces], 1).squeeze(0)
 
 
 def flash_varlen(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
@@ -43,6 +60,7 @@ def packed_attention(
     scaling: float,
     segments: Segments,
     context_group: Any = None,
+    sharing: Sharing | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """With `context_group`, each of its ranks holds one slice of the row (Ulysses)."""
@@ -50,8 +68,11 @@ def packed_attention(
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     if context_group is not None:
         q, k, v = (_exchange(x, context_group, scatter=2, gather=1) for x in (q, k, v))
+    if sharing is not None:
+        q, k, v = (x.squeeze(0).index_select(0, sharing.spread)[None] for x in (q, k, v))
     kernel: Kernel = getattr(module, "packed_kernel", None) or _default_kernel(q)
-    output = kernel(q[0], k[0], v[0], segments, scaling)[None]
+    output = kernel(q.squeeze(0), k.squeeze(0), v.squeeze(0), segments, scaling)
+    output = (output if sharing is None else output.index_select(0, sharing.kept))[None]
     if context_group is not None:
         output = _exchange(output, context_group, scatter=1, gather=2)
     return output, None
@@ -64,7 +85,12 @@ def _default_kernel(query: torch.Tensor) -> Kernel:
 
 @functools.lru_cache(maxsize=1)  # every layer of a pass asks for the same one
 def _bounds(segments: Segments, device: torch.device) -> torch.Tensor:
-    return torch.tensor([0, *segments.ends], dtype=torch.int32).to(device, non_blocking=True)
+    return _send(torch.tensor([0, *segments.ends], dtype=torch.int32), device)
+
+
+def _send(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only from page-locked memory does a copy never wait for the device."""
+    return x if device.type == "cpu" else x.pin_memory().to(device, non_blocking=True)
 
 
 def _exchange(x: torch.Tensor, group: Any, scatter: int, gather: int) -> torch.Tensor:

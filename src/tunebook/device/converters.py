@@ -13,17 +13,17 @@ import torch
 from transformers import AttentionInterface
 from transformers.models.qwen2 import modeling_qwen2 as qwen2
 
-from tunebook.device import npu_kernels
+from tunebook.device import fused, npu_kernels
 from tunebook.errors import UserError, nearest
 
 DEVICE_TYPE = "npu"
-"""Where the converters' operators exist."""
+"""Where the operators of `CONVERTERS` exist. Those of `PORTABLE` run anywhere."""
 
 
 @dataclass(frozen=True)
 class Converter:
     target: type
-    change: Callable[[Any], None]
+    change: Callable[[Any, fused.Kernels], None]
     needs: str = ""
     fits: Callable[[Any], bool] = lambda sizes: True
     """Whether a model's config has what the operator `needs`."""
@@ -31,38 +31,70 @@ class Converter:
 
 def choose_converters(names: Sequence[str], device: torch.device, sizes: Any) -> list[str]:
     """What `--model.converters` means on this device, for a model whose config is `sizes`."""
+    on_npu, every = device.type == DEVICE_TYPE, CONVERTERS | PORTABLE
     for name in names:
-        if name not in (known := ["auto", *CONVERTERS]):
+        if name not in (known := ["auto", *every]):
             raise UserError(f"--model.converters: there is no converter {name}. {nearest(name, known)}")
-        if name != "auto" and device.type != DEVICE_TYPE:
+        if name in CONVERTERS and not on_npu:
             raise UserError(f"--model.converters: {name} needs an Ascend NPU, but this run is on {device.type}")
-        if name != "auto" and not CONVERTERS[name].fits(sizes):
-            raise UserError(f"--model.converters: {name} needs a model with {CONVERTERS[name].needs}")
-    automatic = "auto" in names and device.type == DEVICE_TYPE
-    return [name for name, converter in CONVERTERS.items() if name in names or (automatic and converter.fits(sizes))]
+        if name != "auto" and not every[name].fits(sizes):
+            raise UserError(f"--model.converters: {name} needs a model with {every[name].needs}")
+        if f"npu_{name}" in names:
+            raise UserError(f"--model.converters: {name} and npu_{name} replace the same code, so name only one")
+    offered = (CONVERTERS if on_npu else PORTABLE) if "auto" in names else {}
+    automatic = [name for name in offered if every[name].fits(sizes) and name.removeprefix("npu_") not in names]
+    return [name for name in every if name in names or name in automatic]
 
 
-def convert(model: torch.nn.Module, names: Sequence[str]) -> None:
+def choose_kernels(wanted: str, device: torch.device, names: Sequence[str]) -> fused.Kernels:
+    """What `--model.compile` means on this device, for the converters in `names`."""
+    if wanted == "off" or (wanted == "auto" and device.type != "cuda"):
+        return fused.EAGER
+    if not any(name in PORTABLE for name in names):
+        obstacle = f"it compiles the converters {', '.join(PORTABLE)}, and this run has none of them"
+    else:
+        obstacle = fused.compiler_fault(device)
+    if obstacle and wanted == "on":
+        raise UserError(f"--model.compile on cannot work: {obstacle}")
+    return fused.EAGER if obstacle else fused.compiled()
+
+
+def convert(model: torch.nn.Module, names: Sequence[str], kernels: fused.Kernels = fused.EAGER) -> None:
     for name in names:
-        converter = CONVERTERS[name]
+        converter = (CONVERTERS | PORTABLE)[name]
         modules = [module for module in model.modules() if type(module) is converter.target]
         if not modules:
             raise UserError(f"--model.converters: {name} is for {converter.target.__name__}, which this model lacks")
         for module in modules:
-            converter.change(module)
+            converter.change(module, kernels)
 
 
-def _norm(self: Any, hidden_states: torch.Tensor) -> torch.Tensor:
-    return npu_kernels.rms_norm(hidden_states, self.weight, self.variance_epsilon)
+def _norm(self: Any, norm: Callable[..., torch.Tensor], hidden_states: torch.Tensor) -> torch.Tensor:
+    return norm(hidden_states, self.weight, self.variance_epsilon)
 
 
-def _feed_forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+def _feed_forward(self: Any, swiglu: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     # The two projections stay apart, as adapters and tensor parallelism replace each by its name.
-    return self.down_proj(npu_kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
+    gate, up = self.gate_proj(x), self.up_proj(x)
+    if vars(self.down_proj).get("takes_gate"):  # not so once either has replaced it
+        return self.down_proj(gate, up)
+    return self.down_proj(swiglu(gate, up))
+
+
+def _gated_linear(self: Any, swiglu: Callable[..., torch.Tensor], x: torch.Tensor, up: Any = None) -> torch.Tensor:
+    """The last projection's own forward, since ZeRO-3 makes a weight whole only inside its module's call."""
+    return type(self).forward(self, x) if up is None else swiglu(x, up, self.weight)
+
+
+def _fuse_feed_forward(module: Any, kernels: fused.Kernels) -> None:
+    _portable(_feed_forward, fused.swiglu)(module, kernels)
+    _portable(_gated_linear, fused.swiglu)(module.down_proj, kernels)
+    module.down_proj.takes_gate = True
 
 
 def _attention(
     self: Any,
+    rotate: Callable[..., torch.Tensor],
     hidden_states: torch.Tensor,
     position_embeddings: tuple[torch.Tensor, torch.Tensor],
     attention_mask: torch.Tensor | None,
@@ -76,7 +108,7 @@ def _attention(
         projection(hidden_states).unflatten(-1, (-1, self.head_dim))
         for projection in (self.q_proj, self.k_proj, self.v_proj)
     )
-    q, k = (npu_kernels.rotate(x, *position_embeddings) for x in (q, k))
+    q, k = (rotate(x, *position_embeddings) for x in (q, k))
     attend = AttentionInterface().get_interface(self.config._attn_implementation, qwen2.eager_attention_forward)
     output, weights = attend(
         self,
@@ -90,8 +122,16 @@ def _attention(
     return self.o_proj(output.flatten(2).contiguous()), weights
 
 
-def _forward_by(function: Callable[..., Any]) -> Callable[[Any], None]:
-    return lambda module: setattr(module, "forward", functools.partial(function, module))
+def _forward_by(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
+    return lambda module, _: setattr(module, "forward", functools.partial(forward, module, operator))
+
+
+def _portable(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
+    return lambda module, kernels: _forward_by(forward, functools.partial(operator, kernels=kernels))(module, kernels)
+
+
+def _has_silu(sizes: Any) -> bool:
+    return sizes.hidden_act in ("silu", "swish")
 
 
 def _head_size(sizes: Any) -> int:
@@ -105,23 +145,28 @@ def _fits_rotation(sizes: Any) -> bool:
 
 
 CONVERTERS = {
-    "npu_rms_norm": Converter(qwen2.Qwen2RMSNorm, _forward_by(_norm)),
+    "npu_rms_norm": Converter(qwen2.Qwen2RMSNorm, _forward_by(_norm, npu_kernels.rms_norm)),
     "npu_rope": Converter(
         qwen2.Qwen2Attention,
-        _forward_by(_attention),
+        _forward_by(_attention, npu_kernels.rotate),
         "unscaled RoPE and under 1000 heads, of a size under 896",
         _fits_rotation,
     ),
     "npu_swiglu": Converter(
         qwen2.Qwen2MLP,
-        _forward_by(_feed_forward),
+        _forward_by(_feed_forward, npu_kernels.swiglu),
         "the SiLU activation",
-        lambda sizes: sizes.hidden_act in ("silu", "swish"),
+        _has_silu,
     ),
     "npu_fusion_attention": Converter(
         qwen2.Qwen2Attention,
-        lambda module: setattr(module, "packed_kernel", npu_kernels.fusion_attention),
+        lambda module, _: setattr(module, "packed_kernel", npu_kernels.fusion_attention),
         "at most 256 heads, of a size up to 768",
         lambda sizes: sizes.num_attention_heads <= 256 and _head_size(sizes) <= 768,
     ),
+}
+PORTABLE = {
+    "rms_norm": Converter(qwen2.Qwen2RMSNorm, _portable(_norm, fused.rms_norm)),
+    "rope": Converter(qwen2.Qwen2Attention, _portable(_attention, fused.rotate)),
+    "swiglu": Converter(qwen2.Qwen2MLP, _fuse_feed_forward, "the SiLU activation", _has_silu),
 }

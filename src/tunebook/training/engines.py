@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tunebook.training import workarounds
 from tunebook.training.checkpoints import WEIGHT
 from tunebook.training.optimizers import state_keys
+from tunebook.training.used_rows import UsedRows
 
 Reader = Callable[[str, str], torch.Tensor]
 """(parameter name, key) to the whole tensor."""
@@ -30,9 +31,16 @@ def observed_engine(wrapped: torch.nn.Module) -> str:
 class EngineState:
     """For engines whose optimizer holds one tensor per parameter. Every rank must make the same calls."""
 
-    def __init__(self, parameters: Mapping[str, Any], shapes: Mapping[str, torch.Size], optimizer: Any) -> None:
-        """`optimizer` is the outermost wrapper, and `shapes` are those of the whole parameters."""
-        self.parameters, self.shapes = parameters, shapes
+    def __init__(
+        self,
+        parameters: Mapping[str, Any],
+        shapes: Mapping[str, torch.Size],
+        optimizer: Any,
+        tables: Mapping[str, UsedRows] | None = None,
+    ) -> None:
+        """`optimizer` is the outermost wrapper, and `shapes` are those of the whole parameters. A parameter that is
+        named in `tables` is only some rows of what a checkpoint holds."""
+        self.parameters, self.shapes, self.tables = parameters, shapes, tables or {}
         self.wrapper = self.optimizer = optimizer
         while hasattr(self.optimizer, "optimizer"):
             self.wrapper, self.optimizer = self.optimizer, self.optimizer.optimizer

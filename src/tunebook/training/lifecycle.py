@@ -25,6 +25,7 @@ from tunebook.training.metrics import MetricsFile, StepRecord, screen_line, summ
 from tunebook.training.output import RUN_FORMAT
 from tunebook.training.run import StopRun
 from tunebook.training.transfer import load_state, save_state
+from tunebook.training.used_rows import narrowed_tables
 
 if TYPE_CHECKING:
     from tunebook.training.trainer import RecipeTrainer
@@ -61,7 +62,8 @@ class Lifecycle(TrainerCallback):
                 f"this launch gave the engine {engine} in place of {run.engine.name}; check the accelerate file"
             )
         kind = ZeroState if engine in ("zero1", "zero2", "zero3") else EngineState
-        self._state = kind(trained_parameters(trainer.model), self._shapes, trainer.optimizer)
+        tables = narrowed_tables(trainer.model)
+        self._state = kind(trained_parameters(trainer.model), self._shapes, trainer.optimizer, tables)
         if run.resume:
             say(f"Resuming from {run.resume.path}")
             load_state(run, self._state, run.resume)

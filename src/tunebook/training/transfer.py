@@ -37,8 +37,11 @@ def load_state(run: Run, state: EngineState, checkpoint: Checkpoint) -> None:
         return safe_open(checkpoint.path / file_name(key), framework="pt")
 
     def read(name: str, key: str) -> torch.Tensor:
-        whole = file(key).get_tensor(name).clone() if run.topology.is_main else torch.empty(state.shapes[name])
-        return run.topology.broadcast(whole).cpu()
+        table = state.tables.get(name)
+        shape = table.whole_shape if table else state.shapes[name]
+        whole = file(key).get_tensor(name).clone() if run.topology.is_main else torch.empty(shape)
+        whole = run.topology.broadcast(whole).cpu()
+        return table.narrow(whole, key == WEIGHT) if table else whole
 
     state.load(read, checkpoint.progress.updates)
 
@@ -54,5 +57,6 @@ def _gathered(state: EngineState, with_optimizer: bool, keep: bool) -> Iterator[
         for name in owners:
             tensor = state.get(name, key)
             if keep:
-                by_name[name] = tensor.cpu().contiguous()
+                table = state.tables.get(name)
+                by_name[name] = table.widen(tensor, key == WEIGHT) if table else tensor.cpu().contiguous()
         yield key, by_name

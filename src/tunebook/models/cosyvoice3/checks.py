@@ -20,7 +20,7 @@ def check_inputs(config: CosyVoice3Config) -> None:
     if folder.root.resolve() in (output, output / "export"):
         raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
 
-    from tunebook.device.converters import choose_converters
+    from tunebook.device.converters import choose_converters, choose_kernels
     from tunebook.models.cosyvoice3.export import settings_text
     from tunebook.models.cosyvoice3.loading import empty_model
     from tunebook.models.cosyvoice3.parallelize import check_degrees
@@ -37,7 +37,10 @@ def check_inputs(config: CosyVoice3Config) -> None:
             f"the tokenizer in {folder.root / BACKBONE} has {tokens} tokens, but the model only {rows} rows"
         )
     check_degrees(model.config, config.parallelism)
-    choose_converters(config.model.converters, best_device(config.training.device), model.config)
+    device = best_device(config.training.device)
+    names = choose_converters(config.model.converters, device, model.config)
+    if config.model.compile == "on":
+        choose_kernels("on", device, names)
     check_targets(model, config.lora, config.lora.also_train)
     settings_text(folder, config)
 

@@ -30,6 +30,10 @@ class SpeechModelConfig(ModelConfig):
     """How often a sample alternates blocks of text and speech, which keeps streamed input working."""
     mix_ratio: tuple[int, int] | None = None
     """Text and speech tokens in each such block. By default the folder's: 5 15."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """Compile the LM's norm, rotation and SwiGLU. auto does so on CUDA, if torch.compile works there."""
+    skip_work: bool = True
+    """Compute the start that samples share once, and train only the text rows in use. The result is the same."""
 
     def problems(self) -> list[str]:
         found = super().problems() + self.out_of_range("model", "interleave_probability", low=0, high=1)

@@ -30,6 +30,9 @@ class SpeechSamples:
     def name(self, index: int) -> str:
         return self.utterances[index].id
 
+    def text_ids(self) -> np.ndarray:
+        return self.utterances.text_ids()
+
     def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         clip = self.utterances[index]
         return self.layout.build(clip.instruct, clip.text, clip.speech, rng.random() < self.interleave_probability)

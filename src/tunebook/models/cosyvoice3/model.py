@@ -1,6 +1,5 @@
 """The language model: a Qwen2 decoder that reads text and speech tokens, and predicts speech tokens."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,8 @@ from transformers import Qwen2Config, Qwen2Model, Qwen2PreTrainedModel
 from transformers.utils import ModelOutput
 
 from tunebook.data.packing import Segments
-from tunebook.device.attention import PACKED
+from tunebook.device.attention import PACKED, Sharing
+from tunebook.device.losses import linear_cross_entropy
 from tunebook.models.cosyvoice3.sequence import CONTROL_ROWS
 
 
@@ -35,6 +35,8 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
 
     config: CosyVoice3LMConfig
     accepts_loss_kwargs = True
+    shares_prefixes = False
+    """Compute the equal starts of a row's sequences once. The layers then see fewer positions than the row has."""
 
     def __init__(self, config: CosyVoice3LMConfig) -> None:
         config._attn_implementation = config._attn_implementation or PACKED
@@ -60,9 +62,17 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
         labels: torch.Tensor,
         target_index: torch.Tensor,
         num_items_in_batch: float | None = None,
+        with_logits: bool | None = None,
         **attention_options: Any,
     ) -> CosyVoice3LMOutput:
-        """Takes one row from `packing.pack`. The summed loss is divided by `num_items_in_batch`, or by the targets."""
+        """Takes one row from `packing.pack`. The summed loss is divided by `num_items_in_batch`, or by the targets.
+
+        The loss needs no whole logits, so by default a caller that gives that number, as Trainer does, gets none.
+        """
+        targets = labels[0].index_select(0, target_index)
+        if self.shares_prefixes and (sharing := Sharing.find(segments, input_ids.device)):
+            input_ids, is_speech, position_ids = (x[:, sharing.kept] for x in (input_ids, is_speech, position_ids))
+            target_index, attention_options["sharing"] = sharing.spread[target_index], sharing
         hidden = self.model(
             inputs_embeds=self.embed(input_ids, is_speech),
             position_ids=position_ids,
@@ -70,19 +80,11 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
             segments=segments,
             **attention_options,
         ).last_hidden_state
-        logits = self.llm_decoder(hidden[0].index_select(0, target_index)).float()
-        targets = labels[0].index_select(0, target_index)
-        loss = summed_loss(logits, targets, self.config.label_smoothing) / (num_items_in_batch or max(1, len(targets)))
-        return CosyVoice3LMOutput(loss=loss, logits=logits, correct=(logits.argmax(-1) == targets).sum())
-
-
-def summed_loss(logits: torch.Tensor, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
-    """The KL divergence from a distribution with 1 - smoothing on the target and the rest spread evenly over the
-    other tokens, without building that distribution. This is not torch's smoothed cross-entropy."""
-    log_probabilities = logits.log_softmax(-1)
-    miss = nn.functional.nll_loss(log_probabilities, targets, reduction="sum")
-    if not smoothing:
-        return miss
-    right, other = 1 - smoothing, smoothing / (logits.shape[-1] - 1)
-    entropy = -(right * math.log(right) + smoothing * math.log(other))
-    return (right - other) * miss - other * log_probabilities.sum() - entropy * len(targets)
+        hidden = hidden.squeeze(0).index_select(0, target_index)
+        loss, correct = linear_cross_entropy(self.llm_decoder, hidden, targets, smoothing=self.config.label_smoothing)
+        with_logits = num_items_in_batch is None if with_logits is None else with_logits
+        return CosyVoice3LMOutput(
+            loss=loss / (num_items_in_batch or max(1, len(targets))),
+            logits=self.llm_decoder(hidden).float() if with_logits else None,
+            correct=correct,
+        )

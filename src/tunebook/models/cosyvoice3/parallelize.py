@@ -1,12 +1,17 @@
-"""This model's choices for the device and the ranks: fused operators, and the degrees that it cannot take."""
+"""This model's choices for the device and the ranks: fused operators, work to skip, and impossible degrees."""
 
 from typing import Any
 
+import numpy as np
+
 from tunebook.config.sections import ParallelismConfig
 from tunebook.console import say
-from tunebook.device import converters
+from tunebook.data.samples import TrainingData
+from tunebook.device import converters, fused
+from tunebook.device.allocator import keep_freed_memory
 from tunebook.errors import UserError
 from tunebook.training.run import Run
+from tunebook.training.used_rows import UsedRows
 
 
 def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
@@ -26,9 +31,28 @@ def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
         )
 
 
-def adapt_model(model: Any, run: Run) -> Any:
-    """Swap in the device's fused operators. Adapters and the engine come after this."""
-    if names := converters.choose_converters(run.config.model.converters, run.device, model.config):
-        converters.convert(model, names)
-        say(f"Converters: {', '.join(names)}")
+def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
+    """Swap in the device's fused operators, and skip work that cannot change the result. Adapters and the engine come
+    after this. With `data`, only the text rows that it uses are trained, and `state_dict` holds only those."""
+    config: Any = run.config
+    names = converters.choose_converters(config.model.converters, run.device, model.config)
+    kernels = converters.choose_kernels(config.model.compile, run.device, names)
+    if names:
+        converters.convert(model, names, kernels)
+        say(f"Converters: {', '.join(names)}{'' if kernels is fused.EAGER else ', compiled during the first step'}")
+    # Under dropout equal inputs do not give equal outputs.
+    model.shares_prefixes = config.model.skip_work and not config.lora.dropout
+    # Weight decay moves every row.
+    narrows = config.model.skip_work and not config.lora.enabled and not config.optimizer.weight_decay
+    if narrows and data and (ids := _text_ids(data)) is not None:
+        model.model.embed_tokens = UsedRows(model.model.embed_tokens, ids)
+    if run.device.type == "cpu":
+        keep_freed_memory()
     return model
+
+
+def _text_ids(data: TrainingData) -> np.ndarray | None:
+    """Unknown if a source, such as a user's own, does not say which it holds."""
+    sources: list[Any] = list(data.train.values())
+    known = all(hasattr(source, "text_ids") for source in sources)
+    return np.concatenate([source.text_ids() for source in sources]) if known else None

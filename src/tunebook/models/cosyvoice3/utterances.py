@@ -49,6 +49,10 @@ class Utterances:
     def __iter__(self) -> Iterator[Utterance]:
         return map(self.__getitem__, range(len(self)))
 
+    def text_ids(self) -> np.ndarray:
+        """The distinct instruction and text tokens of the whole set, of which this split may use fewer."""
+        return np.union1d(*(pa.array(ids).unique().to_numpy() for ids in (self._instruct, self._text)))
+
     def fingerprint(self) -> str:
         """Of the tokens and their order, and nothing else."""
         hasher = xxhash.xxh3_128()
