@@ -12,7 +12,7 @@ from tunebook.audio.torchaudio_compat import import_torchaudio
 WHISPER_RATE = 16_000
 MEL_RATE = 24_000
 MEL_HOP = 480
-_MEL_WINDOW = 1920
+MEL_WINDOW = 1920
 _LARGEST_KERNEL = 2_000_000
 
 
@@ -48,8 +48,13 @@ def kaldi_fbank(wave: torch.Tensor) -> torch.Tensor:
 
 def log_mel_24k(wave: torch.Tensor) -> torch.Tensor:
     """[samples // 480, 80] of a 24 kHz signal, as vocoders of the HiFi-GAN family take it."""
-    power = _power(_frames(wave, _MEL_WINDOW, MEL_HOP, padding=(_MEL_WINDOW - MEL_HOP) // 2))
-    return (power.add_(1e-9).sqrt_() @ _slaney(80, MEL_RATE, _MEL_WINDOW).T).clamp_(min=1e-5).log_()
+    power = _power(_frames(wave, MEL_WINDOW, MEL_HOP, padding=(MEL_WINDOW - MEL_HOP) // 2))
+    return (power.add_(1e-9).sqrt_() @ mel_filters_24k().T).clamp_(min=1e-5).log_()
+
+
+def mel_filters_24k() -> torch.Tensor:
+    """[80, frequencies]"""
+    return _slaney(80, MEL_RATE, MEL_WINDOW)
 
 
 def _frames(wave: torch.Tensor, size: int, hop: int, padding: int) -> torch.Tensor:

@@ -13,5 +13,9 @@ __getattr__ = lazy_exports(
         "load_model": "loading",
         "adapt_model": "parallelize",
         "export_checkpoint": "export",
+        "Synthesizer": "synthesis",
+        "Speech": "synthesis",
+        "Voice": "voices",
+        "Sampling": "sampling",
     },
 )

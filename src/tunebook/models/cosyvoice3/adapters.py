@@ -1,0 +1,73 @@
+"""A LoRA adapter, as the export writes it, applied to its base network for synthesis."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunebook.config.documents import read_document
+from tunebook.config.sections import LoraConfig
+from tunebook.config.values import override
+from tunebook.console import warn
+from tunebook.errors import UserError, first_line
+from tunebook.training.export import FORMAT, MARK
+
+_SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_MODULES = {"CosyVoice3LM": "llm", "Flow": "flow"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    root: Path
+    module: str
+    """llm or flow."""
+    base_model: str
+    base_fingerprint: str | None
+    """None in the earliest adapters."""
+    settings: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: str | Path) -> "Adapter":
+        """`path` is the adapter's folder, or the output folder of its run."""
+        root = Path(path).expanduser()
+        if not root.is_dir():
+            raise UserError(f"--adapter {path} is not a folder")
+        if (root / "adapter" / _SETTINGS).is_file():
+            root /= "adapter"
+        if missing := [name for name in (_SETTINGS, _WEIGHTS, MARK) if not (root / name).is_file()]:
+            raise UserError(f"--adapter {path} lacks {', '.join(missing)}: give the adapter/ folder of a LoRA run")
+        mark, settings = read_document(root / MARK), read_document(root / _SETTINGS)
+        if not isinstance(version := mark.get("format"), int) or version > FORMAT:
+            raise UserError(f"--adapter {path} has format {version}, but this tunebook reads {FORMAT}: upgrade it")
+        mapping = settings.get("auto_mapping")
+        module = _MODULES.get(str(mapping.get("base_model_class"))) if isinstance(mapping, dict) else None
+        if module is None or settings.get("peft_type") != "LORA":
+            raise UserError(f"--adapter {path} is not a LoRA adapter of CosyVoice3's LM or flow")
+        return cls(root, module, str(mark.get("base_model", "")), mark.get("base_fingerprint"), settings)
+
+    def merge_into(self, network: Any, base_name: str) -> Any:
+        import peft
+        from safetensors.torch import load_file
+
+        from tunebook.models.cosyvoice3.weights import check_keys
+        from tunebook.training.lora import add_lora
+
+        complaint = f"--adapter {self.root} was made for {self.base_model}"
+        if self.base_fingerprint not in (None, network.fingerprint):
+            raise UserError(f"{complaint}, and {base_name} has other weights: give that base as --model.path")
+        # Not peft's own loader: its settings file can name a module to import.
+        names = {"rank": "r", "alpha": "lora_alpha", "target_modules": "target_modules"}
+        values = {ours: self.settings.get(theirs) for ours, theirs in names.items()}
+        config = override(LoraConfig(enabled=True), values, str(self.root / _SETTINGS))
+        try:
+            weights = load_file(self.root / _WEIGHTS)
+        except Exception as error:  # the Rust library has an error type of its own
+            raise UserError(f"{self.root / _WEIGHTS} is damaged ({first_line(error)}): copy it again") from error
+        if {len(tensor) for name, tensor in weights.items() if ".lora_A." in name} != {config.rank}:
+            raise UserError(f"the weights in {self.root} do not have the rank that {_SETTINGS} gives")
+        network = add_lora(network, config, self.settings.get("modules_to_save") or ())
+        wanted = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
+        check_keys(weights, wanted, f"{complaint}, and does not fit {base_name}")
+        if self.base_fingerprint is None and self.base_model != base_name:
+            warn(f"{complaint}, and is too old to tell whether {base_name} is the same: export it again to be sure")
+        peft.set_peft_model_state_dict(network, weights)
+        return network.merge_and_unload().eval()
