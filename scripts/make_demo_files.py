@@ -43,22 +43,6 @@ The river is low enough to cross by the old mill.
 Put the letters in the box before the rain starts.
 The window by the stairs has a view of the sea.""".splitlines()
 
-SETTINGS = """\
-# The language model's part of a CosyVoice3 folder, at the demo's size.
-llm_input_size: 64
-llm_output_size: 64
-llm: !new:cosyvoice.llm.llm.CosyVoice3LM
-    llm_input_size: !ref <llm_input_size>
-    llm_output_size: !ref <llm_output_size>
-    speech_token_size: 6561
-    mix_ratio: [5, 15]
-    sampling: !name:cosyvoice.utils.common.ras_sampling
-        top_p: 0.8
-        top_k: 25
-        win_size: 10
-        tau_r: 0.1
-"""
-
 # Four frames are projected to 8 values, and each is rounded to a digit in base 3.
 SPEECH_TOKENIZER = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -99,7 +83,6 @@ def write_clips(folder: Path) -> None:
 def write_model(folder: Path) -> None:
     backbone = folder / "CosyVoice-BlankEN"
     backbone.mkdir(parents=True, exist_ok=True)
-    (folder / "cosyvoice3.yaml").write_text(SETTINGS)
 
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([*SENTENCES, "You are a helpful assistant."], vocab_size=600, min_frequency=1)

@@ -1,4 +1,4 @@
-"""Fine-tune the CosyVoice3 language model. Run it with --help to see the settings.
+"""Fine-tune CosyVoice3's language model or its flow. Run it with --help to see the settings.
 
 accelerate launch --config_file recipes/cosyvoice3/accelerate.yaml recipes/cosyvoice3/train.py --data.path RECORDINGS
 """
@@ -16,7 +16,10 @@ def main() -> None:
         folder = cosyvoice3.open_folder(config.model.path)
         data = cosyvoice3.load_data(config, folder)
 
-        model = cosyvoice3.load_model(folder, config.loss.label_smoothing)
+        if config.model.train_module == "flow":
+            model = cosyvoice3.load_flow(folder, config.flow.dropout)
+        else:
+            model = cosyvoice3.load_model(folder, config.loss.label_smoothing)
         model = cosyvoice3.adapt_model(model, run, data)
         model = training.add_lora(model, config.lora, config.lora.also_train)
 

@@ -130,7 +130,9 @@ def test_a_fault_in_a_file_is_named_with_the_file(tmp_path, text, message):
         ("--data.validation-fraction 0 --validation.patience 9", "has no effect"),
         ("--data.path a --data.weights 1 2", "has 2 values"),
         ("--preset full", "--data.path is needed"),
-        ("--model.train-module flow", "only llm can be trained"),
+        ("--model.train-module flow --loss.label-smoothing 0.1", "label-smoothing has no effect when the flow"),
+        ("--model.train-module flow --parallelism.context-parallel-degree 2", "flow cannot be split"),
+        ("--flow.dropout 0", "--flow.dropout has no effect without --model.train-module flow"),
     ],
 )
 def test_a_mistake_in_the_flags_is_named(flags, message):

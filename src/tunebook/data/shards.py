@@ -73,6 +73,18 @@ class ShardCache:
         A row with no key gets nulls. Each process gets its own copy of `function`, which should load what is
         heavy on its first call.
         """
+        self.fill(function, rows, description, processes, start_method)
+        keys = rows[KEY].cast(pa.string())
+        stored = self.stored(keys)
+        places = pc.index_in(keys, stored[KEY])
+        if places.null_count > keys.null_count:
+            raise UserError(f"files in the cache {self.folder} were removed while in use: run the command again")
+        return stored.drop_columns(KEY).take(places)
+
+    def fill(
+        self, function: ShardFunction, rows: pa.Table, description: str, processes: int = 1, start_method: str = "fork"
+    ) -> None:
+        """As `map`, for results too large to gather in memory."""
         keys = rows[KEY].combine_chunks().cast(pa.string())
         if shards := self._plan(keys):
             total = len(pc.unique(keys).drop_null())
@@ -85,11 +97,12 @@ class ShardCache:
                         bar.update(len(shards.pop(path)) if done else 0)
                     if shards:  # other processes have them, unless they die
                         time.sleep(_POLL_SECONDS)
-        stored = pa.concat_tables([self._stored_schema.empty_table(), *self._wanted(keys)])
-        places = pc.index_in(keys, stored[KEY])
-        if places.null_count > keys.null_count:
-            raise UserError(f"files in the cache {self.folder} were removed while in use: run the command again")
-        return stored.drop_columns(KEY).take(places)
+
+    def stored(self, keys: pa.Array | pa.ChunkedArray) -> pa.Table:
+        """The shards that hold any of `keys`, memory-mapped, with their `key` column."""
+        wanted = set(keys.to_pylist())
+        shards = (shard for shard in self._shards() if not wanted.isdisjoint(shard[KEY].to_pylist()))
+        return pa.concat_tables([self._stored_schema.empty_table(), *shards])
 
     @property
     def _stored_schema(self) -> pa.Schema:
@@ -107,10 +120,6 @@ class ShardCache:
         size = min(max(len(rows) // 16, 32), self.shard_rows)  # a small job is still split between processes
         parts = (rows[start : start + size][missing[start : start + size]] for start in range(0, len(rows), size))
         return {self.folder / _FORMAT / _name(keys.take(part)): part for part in parts if len(part)}
-
-    def _wanted(self, keys: pa.Array) -> Iterator[pa.Table]:
-        wanted = set(keys.to_pylist())
-        return (shard for shard in self._shards() if not wanted.isdisjoint(shard[KEY].to_pylist()))
 
     def _shards(self) -> Iterator[pa.Table]:
         """The finished shards, memory-mapped. A damaged one is deleted, to be made again."""

@@ -28,7 +28,8 @@ def add_lora(model: Any, config: LoraConfig, also_train: Sequence[str] = ()) -> 
 
 
 def check_targets(model: torch.nn.Module, config: LoraConfig, also_train: Sequence[str] = ()) -> None:
-    linear = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    linear = {re.sub(r".*\.(?=\D)", "", name) for name in names}  # a layer in a list goes by the list: to_out.0
     for target in config.target_modules if config.enabled else ():
         if target not in linear:
             raise UserError(f"--lora.target-modules: the model has no linear layer {target}. {nearest(target, linear)}")

@@ -11,6 +11,7 @@ __getattr__ = lazy_exports(
         "open_folder": "folder",
         "load_data": "data",
         "load_model": "loading",
+        "load_flow": "flow_loading",
         "adapt_model": "parallelize",
         "export_checkpoint": "export",
         "Synthesizer": "synthesis",

@@ -36,13 +36,28 @@ def check_inputs(config: CosyVoice3Config) -> None:
         raise UserError(
             f"the tokenizer in {folder.root / BACKBONE} has {tokens} tokens, but the model only {rows} rows"
         )
+    settings_text(folder, config)
+    if config.model.train_module == "flow":
+        _check_flow(config, folder)
+        return
     check_degrees(model.config, config.parallelism)
     device = best_device(config.training.device)
     names = choose_converters(config.model.converters, device, model.config)
     if config.model.compile == "on":
         choose_kernels("on", device, names)
     check_targets(model, config.lora, config.lora.also_train)
-    settings_text(folder, config)
+
+
+def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:
+    from tunebook.models.cosyvoice3.flow_loading import empty_flow, read_flow
+    from tunebook.training.lora import check_targets
+
+    flow = empty_flow(folder)
+    if folder.weights.is_file():
+        read_flow(folder, flow, shapes_only=True)
+    if (rows := flow.config.vocab_size) < folder.speech_token_size:
+        raise UserError(f"{folder.root} has {folder.speech_token_size} speech tokens, but its flow only {rows} rows")
+    check_targets(flow, config.lora)
 
 
 def _check_synthesis_files(folder: ModelFolder) -> None:

@@ -1,10 +1,10 @@
 """The recipe's settings and its presets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from tunebook.config.base import Section
+from tunebook.config.base import Section, flag
 from tunebook.config.sections import (
     CheckpointConfig,
     LoraConfig,
@@ -14,7 +14,7 @@ from tunebook.config.sections import (
     RecipeConfig,
     TrainingConfig,
 )
-from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
+from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.folder import DEMO, PUBLISHED_MODEL
 
 
@@ -25,7 +25,7 @@ class SpeechModelConfig(ModelConfig):
     path: str = PUBLISHED_MODEL
     """A model folder, a weights file inside one (such as llm.rl.pt), or either by its Hugging Face name."""
     train_module: Literal["llm", "flow"] = "llm"
-    """The network to train. Only llm, which turns text into speech tokens, is available."""
+    """The network to train: llm turns text into speech tokens, and flow turns those into a mel spectrogram."""
     interleave_probability: float = 0.5
     """How often a sample alternates blocks of text and speech, which keeps streamed input working."""
     mix_ratio: tuple[int, int] | None = None
@@ -37,8 +37,6 @@ class SpeechModelConfig(ModelConfig):
 
     def problems(self) -> list[str]:
         found = super().problems() + self.out_of_range("model", "interleave_probability", low=0, high=1)
-        if self.train_module != "llm":
-            found.append(f"--model.train-module {self.train_module} is not available: only llm can be trained")
         if self.mix_ratio and min(self.mix_ratio) < 1:
             found.append("--model.mix-ratio must be two numbers above 0")
         return found
@@ -88,14 +86,76 @@ class SamplingConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FlowTrainingConfig(Section):
+    """For --model.train-module flow."""
+
+    speaker_vector: Literal["utterance", "speaker"] = "utterance"
+    """Give the flow each clip's own vector, as cloning does, or its speaker's mean, as a stored voice does."""
+    dropout: float = 0.1
+    """Dropout inside each block. Above 0, the result depends on how a step is split among ranks."""
+    prompt_probability: float = 0.5
+    """How often the start of a clip's mel is given as a prompt, which keeps cloning working."""
+    chunked_probability: float = 0.5
+    """How often a clip's frames see no further than their own chunk, which keeps streaming working."""
+    mel_cache_gb: float = 4
+    """Keep the mels in the cache if they fit in this; an hour takes 0.06. Otherwise each epoch decodes the audio."""
+
+    def problems(self) -> list[str]:
+        found = self.out_of_range("flow", "prompt_probability", "chunked_probability", low=0, high=1)
+        found += self.out_of_range("flow", "dropout", low=0, high=0.99)
+        return found + self.out_of_range("flow", "mel_cache_gb", low=0)
+
+
+_LM_ONLY = {
+    "model": ("interleave_probability", "mix_ratio", "converters", "compile", "skip_work"),
+    "data": PROMPT_FIELDS,
+    "loss": ("label_smoothing",),
+    "lora": ("train_speech_head", "train_speech_embedding"),
+    "sampling": tuple(field.name for field in fields(SamplingConfig)),
+}
+_ATTENTION = {"llm": LoraConfig.target_modules, "flow": ("to_q", "to_k", "to_v", "to_out.0")}
+
+
+def unused_settings(train_module: str) -> dict[str, tuple[str, ...]]:
+    """By section, the settings that only the other network has."""
+    return _LM_ONLY if train_module == "flow" else {"flow": tuple(field.name for field in fields(FlowTrainingConfig))}
+
+
+@dataclass(frozen=True, kw_only=True)
 class CosyVoice3Config(RecipeConfig):
-    FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, "loss.label_smoothing", "model.interleave", "model.mix_ratio")
+    FIXED_ON_RESUME = (
+        *RecipeConfig.FIXED_ON_RESUME,
+        "loss.label_smoothing",
+        "model.interleave",
+        "model.mix_ratio",
+        "model.train_module",
+        "flow.speaker_vector",
+        "flow.prompt",
+        "flow.chunked",
+    )
 
     model: SpeechModelConfig = SpeechModelConfig()
     data: SpeechDataConfig = SpeechDataConfig()
     loss: SpeechLossConfig = SpeechLossConfig()
     lora: SpeechLoraConfig = SpeechLoraConfig()
     sampling: SamplingConfig = SamplingConfig()
+    flow: FlowTrainingConfig = FlowTrainingConfig()
+
+    def __post_init__(self) -> None:
+        """By default LoRA adapts attention's four projections, which each network names in its own way."""
+        if self.lora.target_modules in _ATTENTION.values():
+            targets = _ATTENTION[self.model.train_module if self.lora.enabled else "llm"]
+            object.__setattr__(self, "lora", replace(self.lora, target_modules=targets))
+
+    def problems(self) -> list[str]:
+        found, is_flow = super().problems(), self.model.train_module == "flow"
+        reason = "when the flow is trained" if is_flow else "without --model.train-module flow"
+        for section, names in unused_settings(self.model.train_module).items():
+            found += self.sections()[section].without_effect(section, *names, reason=reason)
+        for name in "context_parallel_degree", "tensor_parallel_degree":
+            if is_flow and getattr(self.parallelism, name) > 1:
+                found.append(f"the flow cannot be split by {flag('parallelism', name)}: use ZeRO or FSDP2")
+        return found
 
 
 def full() -> CosyVoice3Config:

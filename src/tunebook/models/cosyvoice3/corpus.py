@@ -26,7 +26,7 @@ from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
 from tunebook.models.cosyvoice3.transcripts import check_prompt_settings, instruct_tokens
 from tunebook.models.cosyvoice3.utterances import Utterance, Utterances
 
-__all__ = ["Source", "SpeechCorpus", "Utterance", "Utterances", "load_corpus", "open_sources"]
+__all__ = ["Source", "SpeechCorpus", "Utterance", "Utterances", "corpus_of", "load_corpus", "open_sources"]
 
 _DEFAULTS = SpeechDataConfig()
 
@@ -54,7 +54,10 @@ class SpeechCorpus:
 
 def load_corpus(config: SpeechDataConfig, folder: ModelFolder) -> SpeechCorpus:
     """Open each source, preparing it first if need be. Every rank calls this; it needs no process group."""
-    opened = open_sources(config, folder)
+    return corpus_of(open_sources(config, folder), config)
+
+
+def corpus_of(opened: list[OpenSource], config: SpeechDataConfig) -> SpeechCorpus:
     sources = []
     for source in opened:
         file, lengths = source.prepared.root / prepared.CLIPS, speech_lengths(source.clips, source.config)

@@ -1,14 +1,16 @@
-"""The prepared corpus as the LM's training samples."""
+"""The prepared corpus as training samples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from tunebook.console import say, warn
 from tunebook.data.plan import check_budget
-from tunebook.data.samples import TrainingData
+from tunebook.data.samples import Samples, TrainingData
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
-from tunebook.models.cosyvoice3.corpus import Utterances, load_corpus
+from tunebook.models.cosyvoice3.corpus import Utterances, corpus_of, open_sources
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.sequence import Layout
 
@@ -40,20 +42,32 @@ class SpeechSamples:
 
 def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     """Extracts tokens from whatever has none yet, and sums up on screen what was kept and dropped."""
-    layout = Layout(folder.speech_token_size, config.model.mix_ratio or folder.mix_ratio)
-    corpus = load_corpus(config.data, folder)
+    opened = open_sources(config.data, folder)
+    corpus = corpus_of(opened, config.data)
     say(corpus.summary)
 
-    def samples(utterances: Utterances) -> SpeechSamples:
-        result = SpeechSamples(utterances, layout, config.model.interleave_probability)
-        check_budget(result, config.training)  # now, before the model loads
-        return result
+    splits: Sequence[Sequence[Samples]]
+    if config.model.train_module == "flow":
+        from tunebook.models.cosyvoice3.flow_data import flow_splits
 
-    validation = {source.name: samples(source.validation) for source in corpus.sources if len(source.validation)}
+        splits = flow_splits(opened, corpus.sources, config.flow, folder)
+    else:
+        layout = Layout(folder.speech_token_size, config.model.mix_ratio or folder.mix_ratio)
+        splits = [
+            [SpeechSamples(part, layout, config.model.interleave_probability) for part in (s.train, s.validation)]
+            for s in corpus.sources
+        ]
+    del opened
+    pa.default_memory_pool().release_unused()
+
+    train = {source.name: split[0] for source, split in zip(corpus.sources, splits, strict=True)}
+    validation = {name: split[1] for name, split in zip(train, splits, strict=True) if len(split[1].lengths)}
+    for samples in *train.values(), *validation.values():
+        check_budget(samples, config.training)  # now, before the model loads
     if config.data.validation_fraction and not validation:
         warn("there are too few clips to hold any out, so this run has no validation")
     return TrainingData(
-        train={source.name: samples(source.train) for source in corpus.sources},
+        train=train,
         validation=validation,
         fingerprint=corpus.fingerprint,
         report=corpus.report,

@@ -44,7 +44,7 @@ def inspect_audio(clips: pa.Table, config: SpeechDataConfig, cache: Path) -> pa.
     """Adds each clip's digest, length and rate, and the problems that these show."""
     store = ShardCache(cache / f"audio-{VERSION}", _INSPECTED, shard_rows=1024)
     inspector = functools.partial(map, _inspect)
-    found = map_audio(store, inspector, clips, {KEY: clips["file_key"]}, "reading audio", _cpu_processes(config))
+    found = map_audio(store, inspector, clips, {KEY: clips["file_key"]}, "reading audio", cpu_processes(config))
 
     stored = pc.list_value_length(clips["speech_tokens"]).to_numpy()  # NaN where there are none
     seconds = np.where(clips["audio_path"].is_null().to_numpy(), stored / 25, numbers(found, "seconds"))
@@ -71,7 +71,7 @@ def extract(
 ) -> pa.Table:
     """Adds the tokens and speaker vectors that the corpus lacks, and the measures of the sound."""
     provider = choose_provider(config.extract_on)
-    processes = _cpu_processes(config) if provider == CPU else config.processes or 1
+    processes = cpu_processes(config) if provider == CPU else config.processes or 1
     extractor = _Extractor(Frontend(folder, provider, threads=max(1, _cores() // processes)))
 
     needs = {"need_tokens": clips["speech_tokens"].is_null(), "need_vector": clips["speaker_vector"].is_null()}
@@ -80,7 +80,7 @@ def extract(
     store = ShardCache(cache / f"tokens-{models}", _EXTRACTED)
     # A forked process cannot use an accelerator that its parent has opened.
     start_method = "fork" if provider == CPU else "spawn"
-    with _one_torch_thread():
+    with one_torch_thread():
         found = map_audio(store, extractor, clips, {KEY: keys, **needs}, "extracting tokens", processes, start_method)
 
     merged = {name: pc.coalesce(clips[name], found[name]) for name in ("problem", "speech_tokens", "speaker_vector")}
@@ -111,7 +111,7 @@ def _if_unchanged(function: ShardFunction, rows: list[dict[str, Any]]) -> list[d
 
 
 @contextlib.contextmanager
-def _one_torch_thread() -> Iterator[None]:
+def one_torch_thread() -> Iterator[None]:
     """The features are too small to gain from torch's threads, and its thread pool does not survive a fork."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -125,7 +125,7 @@ def _cores() -> int:
     return max(1, available_cores() // Ranks.from_environment().local_size)
 
 
-def _cpu_processes(config: SpeechDataConfig) -> int:
+def cpu_processes(config: SpeechDataConfig) -> int:
     return config.processes or min(_cores(), _MOST_PROCESSES)
 
 
@@ -157,9 +157,7 @@ class _Extractor:
             audio = decode.load(audio_ref(row))
         except decode.AudioError as error:
             return {"problem": error.reason}
-        mono = audio.samples[0] if len(audio.samples) == 1 else audio.samples.mean(0)
-        if (peak := np.abs(mono).max()) > 2:  # a float file on an integer scale; lossy codecs overshoot by less
-            mono = mono / peak
+        mono = mono_of(audio)
         seconds = len(mono) / audio.rate
         if seconds < SHORTEST_SECONDS:
             return {"problem": "too_short_to_tokenize", "seconds": seconds}
@@ -169,7 +167,7 @@ class _Extractor:
             "seconds": seconds,
             "clipping": np.count_nonzero(np.abs(audio.samples) >= 0.999) / audio.samples.size,
             "silence": _silence(mono, audio.rate),
-            "sound_hash": xxhash.xxh3_64_intdigest(mono.data, seed=audio.rate),
+            "sound_hash": sound_hash(mono, audio.rate),
         }
         if row["need_tokens"] or row["need_vector"]:
             wave = resample(torch.from_numpy(mono[: LONGEST_SECONDS * audio.rate]), audio.rate, WHISPER_RATE)
@@ -178,6 +176,16 @@ class _Extractor:
             if row["need_vector"]:
                 found["speaker_vector"] = self.frontend.speaker_vector(wave)
         return found
+
+
+def mono_of(audio: decode.Audio) -> np.ndarray:
+    mono = audio.samples[0] if len(audio.samples) == 1 else audio.samples.mean(0)
+    peak = np.abs(mono).max()
+    return mono / peak if peak > 2 else mono  # a float file on an integer scale; lossy codecs overshoot by less
+
+
+def sound_hash(mono: np.ndarray, rate: int) -> int:
+    return xxhash.xxh3_64_intdigest(mono.data, seed=rate)
 
 
 def _silence(mono: np.ndarray, rate: int) -> float:

@@ -35,6 +35,10 @@ def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
     """Swap in the device's fused operators, and skip work that cannot change the result. Adapters and the engine come
     after this. With `data`, only the text rows that it uses are trained, and `state_dict` holds only those."""
     config: Any = run.config
+    if run.device.type == "cpu":
+        keep_freed_memory()
+    if config.model.train_module == "flow":
+        return model
     names = converters.choose_converters(config.model.converters, run.device, model.config)
     kernels = converters.choose_kernels(config.model.compile, run.device, names)
     if names:
@@ -46,8 +50,6 @@ def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
     narrows = config.model.skip_work and not config.lora.enabled and not config.optimizer.weight_decay
     if narrows and data and (ids := _text_ids(data)) is not None:
         model.model.embed_tokens = UsedRows(model.model.embed_tokens, ids)
-    if run.device.type == "cpu":
-        keep_freed_memory()
     return model
 
 

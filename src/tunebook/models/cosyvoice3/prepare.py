@@ -22,6 +22,8 @@ class PrepareConfig(Settings):
     """The folder for the set: a new or empty one, or one that this command wrote."""
     parquet: bool = False
     """Also write CosyVoice's parquet shards and data.list, with the audio, into OUTPUT/parquet."""
+    mels: bool = False
+    """Also store each clip's mel (0.06 GB an hour), so that flow training needs no audio and decodes none."""
 
     def problems(self) -> list[str]:
         found = self.data.without_effect("data", "weights", reason="on a prepared set; give it when training")
@@ -40,6 +42,11 @@ def main(argv: list[str]) -> None:
     folder, output = open_folder(config.model.path, "prepare"), Path(config.output).expanduser()
     with claimed(output, config.data.path):
         sources = open_sources(config.data, folder, output / RECORDINGS)
+        if config.mels:
+            from tunebook.models.cosyvoice3.mels import write_mels
+
+            for source in sources:
+                write_mels(source, folder, output)
     if not console.is_main_process():
         return
     report = build_report(sources)

@@ -23,6 +23,8 @@ MANIFEST = "prepared.json"
 CLIPS = "clips.arrow"
 VECTORS = "speaker_vectors.arrow"
 RECORDINGS = "recordings"
+MELS = "mels-1"
+"""The optional mel cache. Raise its number when the same audio would give another mel."""
 _ENTRIES = {"model": dict, "files": dict, "settings": dict, "reading": dict, "layout": str, "text_token_size": int}
 
 IDS = pa.large_list(pa.int32())

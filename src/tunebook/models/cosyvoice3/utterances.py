@@ -33,6 +33,10 @@ class Utterances:
         self.token_counts: np.ndarray = text_lengths[rows] + self._speech_lengths
         self.seconds: np.ndarray = numbers(clips, "seconds")[rows]
 
+    @property
+    def speech_counts(self) -> np.ndarray:
+        return self._speech_lengths
+
     def __len__(self) -> int:
         return len(self._rows)
 
