@@ -102,10 +102,10 @@ class TrainingConfig(Section):
     """Steps between lines of metrics."""
     report_to: tuple[str, ...] = ("tensorboard",)
     """Trackers, by their names in transformers. metrics.jsonl is always written."""
-    micro_batch_size: int | None = 16
-    """Samples per rank and forward pass, packed into one row."""
-    token_budget: int | None = None
-    """In place of a count: fill each row with up to this many tokens."""
+    micro_batch_size: int | Literal["auto"] | None = 16
+    """Samples per rank and forward pass, packed into one row. auto is as many as fit the memory and suit the corpus."""
+    token_budget: int | Literal["auto"] | None = None
+    """In place of a count: fill each row with up to this many tokens. It can be auto too."""
     seconds_budget: float | None = None
     """In place of a count: fill each row while its longest clip times its count stays within these seconds."""
     gradient_accumulation_steps: int = 1
@@ -131,10 +131,25 @@ class TrainingConfig(Section):
     flight_recorder: int = 0
     """Remember this many HCCL or NCCL calls, and write them to the output folder when a rank times out."""
 
+    @property
+    def automatic_size(self) -> str | None:
+        """The name of the field that is `auto`, until the Trainer has made it a number."""
+        return next((name for name in ("micro_batch_size", "token_budget") if getattr(self, name) == "auto"), None)
+
+    @property
+    def samples_per_row(self) -> int:
+        """0 if rows are not sized by a count, or not yet."""
+        return self.micro_batch_size if isinstance(self.micro_batch_size, int) else 0
+
+    @property
+    def tokens_per_row(self) -> int:
+        """0 if rows are not sized by tokens, or not yet."""
+        return self.token_budget if isinstance(self.token_budget, int) else 0
+
     def problems(self) -> list[str]:
         counts = "steps", "log_interval", "micro_batch_size", "token_budget", "gradient_accumulation_steps", "timeout"
         return [
-            *self.out_of_range("training", *counts, low=1),
+            *self.out_of_range("training", *(name for name in counts if name != self.automatic_size), low=1),
             *self.out_of_range("training", "epochs", "seconds_budget", low=0.001, high=1e6),
             *self.out_of_range("training", "max_grad_norm", "flight_recorder", low=0),
             *self.out_of_range("training", "seed", low=0, high=2**32 - 1),
@@ -298,7 +313,7 @@ class RecipeConfig(Settings):
     deepspeed: str | None = None
     """A DeepSpeed JSON. It wins over the one in the accelerate file."""
     dry_run: bool = False
-    """Resolve, check and print the settings; train nothing."""
+    """Resolve, check and print the settings, with estimates of memory and time; train nothing."""
 
     def problems(self) -> list[str]:
         found = []

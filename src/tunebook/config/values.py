@@ -57,6 +57,8 @@ def convert(value: Any, kind: Any, what: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     word, shown = str(value).strip().lower(), "empty" if value is None else repr(value)
     if origin in (typing.Union, types.UnionType):
+        if Literal[word] in arguments:  # a word in place of a number
+            return word
         return None if word in ("none", "null", "") else convert(value, arguments[0], what)
     if origin is Literal:
         for choice in arguments:

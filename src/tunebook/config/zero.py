@@ -77,7 +77,7 @@ def _owned_values(
 ) -> dict[str, tuple[Any, str]]:
     """Each key that the settings decide, with its value and the flag behind it."""
     training, stage = config.training, zero_stage(document, name)
-    count, accumulation = training.micro_batch_size or 1, training.gradient_accumulation_steps
+    count, accumulation = training.samples_per_row or 1, training.gradient_accumulation_steps
     tensor_degree = config.parallelism.tensor_parallel_degree
     owned: dict[str, tuple[Any, str]] = {
         "train_micro_batch_size_per_gpu": (count, "--training.micro-batch-size"),

@@ -69,7 +69,7 @@ class BatchPlan:
         for epoch, cuts, end in self._cuts(start):
             rows = [np.arange(first, last) for first, last in itertools.pairwise(cuts)]
             rows += [np.arange(0)] * (self._slots - len(rows))
-            if self.balance and self.training.micro_batch_size:
+            if self.balance and self.training.samples_per_row:
                 rows = self._dealt(np.concatenate(rows), epoch)
             yield Step(epoch, rows, end)
 
@@ -98,11 +98,11 @@ class BatchPlan:
 
     def _row_ends(self, epoch: int, offset: int) -> Iterator[int]:
         training, size = self.training, self.epoch_size
-        if training.micro_batch_size:
-            yield from range(offset + training.micro_batch_size, size, training.micro_batch_size)
-        elif training.token_budget:
+        if training.samples_per_row:
+            yield from range(offset + training.samples_per_row, size, training.samples_per_row)
+        elif training.tokens_per_row:
             before = np.concatenate([[0], self.lengths[self.order(epoch)].cumsum()])
-            while (offset := int(before.searchsorted(before[offset] + training.token_budget, "right")) - 1) < size:
+            while (offset := int(before.searchsorted(before[offset] + training.tokens_per_row, "right")) - 1) < size:
                 yield offset
         elif training.seconds_budget:
             longest = 0.0
@@ -168,7 +168,10 @@ def check_budget(samples: Samples, training: TrainingConfig) -> None:
     """A row cannot hold less than one sample."""
     if training.seconds_budget and not samples.seconds.any():
         raise UserError("--training.seconds-budget needs audio; use --training.token-budget")
-    budgets = {"token": (training.token_budget, samples.lengths), "seconds": (training.seconds_budget, samples.seconds)}
+    budgets = {
+        "token": (training.tokens_per_row, samples.lengths),
+        "seconds": (training.seconds_budget, samples.seconds),
+    }
     for name, (budget, sizes) in budgets.items():
         if budget and float(sizes.max()) > budget:
             longest = samples.name(int(sizes.argmax()))

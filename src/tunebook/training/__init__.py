@@ -2,4 +2,6 @@
 
 from tunebook.lazy import lazy_exports
 
-__getattr__ = lazy_exports(__name__, {"start_run": "run", "add_lora": "lora", "RecipeTrainer": "trainer"})
+__getattr__ = lazy_exports(
+    __name__, {"start_run": "run", "add_lora": "lora", "RecipeTrainer": "trainer", "Sketch": "fitting"}
+)

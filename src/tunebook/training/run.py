@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -26,9 +27,17 @@ if TYPE_CHECKING:
     import torch
 
     from tunebook.training.checkpoints import Checkpoint
+    from tunebook.training.fitting import Sketch
     from tunebook.training.topology import Topology
 
 C = TypeVar("C", bound=RecipeConfig)
+
+MEMORY_ADVICE = (
+    "Make the rows smaller with --training.token-budget or --training.micro-batch-size, and raise "
+    "--training.gradient-accumulation-steps to match; or add --training.recompute or, on an accelerator, "
+    "--training.swap-optimizer. A run resumes with any of these. A new run can use --lora.enabled, and rows of "
+    "size auto."
+)
 
 
 @dataclass(frozen=True)
@@ -52,9 +61,11 @@ class StopRun(Exception):
 
 
 @contextlib.contextmanager
-def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator[Run]:
-    """Everything before the model and the data. `check` is the recipe's own look at its inputs, and should be quick;
-    a dry run prints the settings after it, and exits."""
+def start_run(
+    config: C, check: Callable[[C], object] | None = None, sketch: "Callable[[Run], Sketch] | None" = None
+) -> Iterator[Run]:
+    """Everything before the model and the data. `check` is the recipe's own look at its inputs, and should be quick.
+    A dry run prints the settings after it, estimates memory and time from the recipe's `sketch`, and exits."""
     ranks, stop_request = Ranks.from_environment(), StopRequest()
     check_process_count(ranks)
     choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
@@ -86,6 +97,9 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
         say(f"{dump_config(config)}# Would run as {summary}")
         if engine.deepspeed is not None:
             say(f"# which resolves to {json.dumps(engine.deepspeed)}")
+        if ranks.rank == 0:
+            alone = Topology(config, device, needs_group=False, join=False)
+            _forecast(Run(config, device, precision, engine, alone, None, stop_request), sketch)
         raise SystemExit(0)
 
     say(f"Running as {summary}")
@@ -108,6 +122,19 @@ def start_run(config: C, check: Callable[[C], object] | None = None) -> Iterator
             yield Run(config, device, precision, engine, topology, resume, stop_request)
 
 
+def _forecast(run: Run, sketch: "Callable[[Run], Sketch] | None") -> None:
+    """As comments, so that the output stays a settings file."""
+    from tunebook.training.fitting import forecast
+
+    if sketch is None:
+        say("# No estimate of memory or time, as this train.py gives start_run no sketch")
+        return
+    with contextlib.redirect_stdout(io.StringIO()):  # what a real run would say as it loads
+        drawn = sketch(run)
+    for line in forecast(run, drawn):
+        say(f"# {' '.join(line.split())}")
+
+
 @contextlib.contextmanager
 def _explaining_failures(seconds: int) -> Iterator[None]:
     try:
@@ -120,12 +147,7 @@ def _explaining_failures(seconds: int) -> Iterator[None]:
         ) from error
     except RuntimeError as error:
         if "out of memory" in str(error) or "can't allocate memory" in str(error):
-            raise UserError(
-                f"the memory ran out ({first_line(error)}). Make the rows smaller with "
-                "--training.token-budget or --training.micro-batch-size, and raise "
-                "--training.gradient-accumulation-steps to match; or add --training.recompute or "
-                "--training.swap-optimizer. The run resumes with any of these. A new run can use --lora.enabled."
-            ) from error
+            raise UserError(f"the memory ran out ({first_line(error)}). {MEMORY_ADVICE}") from error
         if "Timed out waiting" not in str(error):
             raise
         raise UserError(

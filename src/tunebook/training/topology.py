@@ -21,8 +21,8 @@ _PATIENT = timedelta(days=7)
 
 
 class Topology:
-    def __init__(self, config: RecipeConfig, device: torch.device, needs_group: bool) -> None:
-        """Join the other ranks. DeepSpeed `needs_group` even on one process."""
+    def __init__(self, config: RecipeConfig, device: torch.device, needs_group: bool, join: bool = True) -> None:
+        """DeepSpeed `needs_group` even on one process. A dry run does not `join` the other ranks, or talk to them."""
         ranks = Ranks.from_environment()
         self.rank, self.world_size, self.device = ranks.rank, ranks.world_size, device
         self.context_degree = config.parallelism.context_parallel_degree
@@ -33,6 +33,8 @@ class Topology:
         self.context_rank = self.rank % self.context_degree
         self.context_group: Any = None
         self._watchdog: Watchdog | None = None
+        if not join:
+            return
 
         timeout = timedelta(seconds=config.training.timeout)
         if needs_group and "RANK" not in os.environ:

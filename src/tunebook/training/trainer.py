@@ -18,6 +18,7 @@ from tunebook.data.samples import Samples, TrainingData
 from tunebook.errors import UserError
 from tunebook.training.arguments import clips_by_hook, training_arguments
 from tunebook.training.checkpoints import Progress, adopt
+from tunebook.training.fitting import check_host_memory, plan_of, total_steps, with_fitted_rows
 from tunebook.training.lifecycle import Lifecycle
 from tunebook.training.metrics import StepRecord
 from tunebook.training.optimizers import build_optimizer
@@ -37,35 +38,27 @@ class RecipeTrainer(Trainer):
     def __init__(
         self, run: Run, model: Any, data: TrainingData, model_fingerprint: str, **trainer_options: Any
     ) -> None:
-        self.run, self.data = run, data
-        config, topology = run.config, run.topology
+        topology = run.topology
         self.identity = {"model weights": model_fingerprint, "data": data.fingerprint}
         if any(identity != self.identity for identity in topology.collect(self.identity)):
             raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
         if run.resume:
             check_identity(resume := run.resume, self.identity)
             topology.on_main(lambda: adopt(resume, run.output_dir))
+        self.run = run = with_fitted_rows(run, model, data)
+        self.data, self.plan = data, plan_of(run, data)
         self.progress = copy.deepcopy(run.resume.progress) if run.resume else Progress()
-        self.plan = BatchPlan(
-            list(data.train.values()),
-            config.training,
-            config.loader,
-            replicas=topology.replicas,
-            weights=config.data.weights,
-            balance=not config.loss.mean_of_means,
-        )
         self._validation_plans = {name: self._scoring_plan(samples) for name, samples in data.validation.items()}
-        total_steps = config.training.steps or (
-            self.progress.step + self.plan.count_steps(self.progress.position, config.training.epochs or 0)
-        )
-        super().__init__(model=model, args=training_arguments(run, total_steps), **trainer_options)
+        steps = total_steps(self.plan, self.progress)
+        check_host_memory(run, model, self.plan, self.progress, steps)
+        super().__init__(model=model, args=training_arguments(run, steps), **trainer_options)
         if run.engine.name == "fsdp2" and run.precision != "fp32":
             dtype = torch.bfloat16 if run.precision == "bf16" else torch.float16
             self.accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy(dtype, torch.float32)
         self.record = StepRecord()
         self.lifecycle = Lifecycle(self)
         self.remove_callback(PrinterCallback)
-        for callback in *profiling_callbacks(run, total_steps), self.lifecycle:
+        for callback in *profiling_callbacks(run, steps), self.lifecycle:
             self.add_callback(callback)
 
     def fit(self) -> Path:

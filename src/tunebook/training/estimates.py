@@ -1,0 +1,166 @@
+"""A rank's memory and a step's time, from a traced pass and from what each engine keeps."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunebook.data.packing import pack
+from tunebook.data.plan import BatchPlan
+from tunebook.device.memory import held_memory
+from tunebook.errors import first_line
+from tunebook.training.checkpoints import Progress
+from tunebook.training.run import Run
+from tunebook.training.tracing import PassCost, Tracer
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MOMENTS = {"adamw": 2, "muon": 1, "sgd": 0}
+_SURVEYED_STEPS = 2000
+_ALLOCATOR_SLACK = 1.1
+"""Rows of changing length leave holes between the tensors that come and go."""
+_HOST_LIBRARIES = 150e6
+"""Code and buffers that a process on CPU first touches as it trains."""
+_LAUNCH_SECONDS = 15e-6
+"""What the host takes to start an operation. An accelerator cannot go faster than that."""
+
+
+class CannotEstimate(Exception):
+    """The model's code depends on its values, or uses an operator that cannot be traced."""
+
+
+class Estimator:
+    def __init__(self, run: Run, model: Any) -> None:
+        """`model` is as the Trainer gets it, with its weights loaded or on the meta device."""
+        self.run, self.model = run, model
+        tensors = dict.fromkeys((*model.parameters(), *model.buffers()))
+        self.trained = sum(tensor.numel() for tensor in tensors if tensor.requires_grad)
+        self.frozen = sum(tensor.numel() for tensor in tensors) - self.trained
+        loaded = sum(tensor.nbytes for tensor in tensors if tensor.device.type == run.device.type)
+        self._others = max(0, held_memory(run.device) - loaded) + _HOST_LIBRARIES * (run.device.type == "cpu")
+        # DeepSpeed and FSDP2 compute with 16-bit copies of the weights. The others cast them as they go.
+        self._autocast = run.precision != "fp32" and run.engine.name in ("single", "ddp")
+        self._width = 4 if self._autocast else _DTYPES[run.precision].itemsize
+
+    def memory(self, cost: PassCost) -> int:
+        """A rank's peak in bytes, when its largest row has this cost."""
+        run, team = self.run, self.run.topology.tensor_degree
+        lasting, gradients, updating = self._engine_bytes()
+        if run.config.training.gradient_accumulation_steps == 1 and run.engine.name in ("single", "ddp", "zero0"):
+            in_pass = cost.peak_with_gradients / team  # no gradient is there yet when the activations peak
+        else:
+            in_pass = cost.peak / team + gradients
+        return int(self._others + lasting + _ALLOCATOR_SLACK * max(in_pass, gradients + updating))
+
+    def most_memory(self, tokens: int) -> int:
+        """Far above `memory` for a row of this size, but known at once: as if each linear layer kept its input and
+        output four times over."""
+        layers = (module for module in self.model.modules() if isinstance(module, torch.nn.Linear))
+        size = tokens * 16 * sum(layer.in_features + layer.out_features for layer in layers)
+        return self.memory(PassCost(size, size + 4 * self.trained))
+
+    def step_seconds(self, cost: PassCost) -> float:
+        """For rows of this cost, at the rates that the device shows now, without the traffic between ranks."""
+        run, training = self.run, self.run.config.training
+        flop_rate, byte_rate = _rates(run.device, _DTYPES[run.precision])
+        working = (cost.flops / flop_rate + (cost.traffic + 12 * self.trained) / byte_rate) / run.topology.tensor_degree
+        starting = cost.operations * _LAUNCH_SECONDS
+        one_pass = working + starting if run.device.type == "cpu" else max(working, starting)
+        update = 4 * self.trained * (6 + 2 * _MOMENTS[run.config.optimizer.name]) / byte_rate
+        return training.gradient_accumulation_steps * one_pass + update
+
+    def cost(self, plan: BatchPlan, row: Sequence[int]) -> PassCost:
+        """Of a pass over these samples of the plan."""
+        rng = np.random.default_rng(0)
+        samples = [source.build(index, rng) for source, index in map(plan.locate, row)]
+        inputs = pack(samples)
+        try:
+            cost = self._tracer.trace(inputs)
+        except (RuntimeError, NotImplementedError, TypeError, AssertionError) as error:
+            raise CannotEstimate(f"this model cannot be run without data: {first_line(error)}") from error
+        parts = self.run.topology.context_degree
+        gradients = cost.peak_with_gradients - cost.peak if parts == 1 else self._width * self.trained
+        peak = cost.peak // parts
+        return PassCost(peak, peak + gradients, cost.flops / parts, cost.traffic / parts, cost.operations)
+
+    @functools.cached_property
+    def _tracer(self) -> Tracer:
+        run = self.run
+        return Tracer(self.model, run.device, _DTYPES[run.precision], self._autocast, run.config.training.recompute)
+
+    def _engine_bytes(self) -> tuple[float, float, float]:
+        """What the engine always holds; the gradients; and what it needs beside them to update or to save."""
+        run, width, engine = self.run, self._width, self.run.engine.name
+        on_host, team = run.device.type == "cpu", run.topology.tensor_degree
+        trained, weights = self.trained / team, (self.trained + self.frozen) / team
+        zero = (run.engine.deepspeed or {}).get("zero_optimization", {})
+
+        def offloads(what: str) -> bool:
+            return not on_host and (zero.get(f"offload_{what}") or {}).get("device", "none") != "none"
+
+        def elements(key: str, default: float) -> float:
+            return zero[key] if isinstance(zero.get(key), int | float) else default
+
+        swapped = offloads("optimizer") or (run.config.training.swap_optimizer and not on_host)
+        moments = 0 if swapped else 4 * _MOMENTS[run.config.optimizer.name] * trained
+        if engine in ("single", "ddp"):
+            return 4 * weights + moments + 4 * trained * (engine == "ddp"), 4 * trained, 0
+        if engine == "zero0":
+            masters = 4 * trained * (width == 2)
+            return width * weights + masters + moments, width * trained, masters + width * trained
+
+        shards = run.engine.shard_degree if engine == "fsdp2" else run.topology.world_size // team
+        gathered = 4 * trained * on_host  # the first rank, to write a checkpoint
+        largest = max(parameter.numel() for parameter in self.model.parameters())
+        if engine == "fsdp2":
+            return (4 * weights + moments) / shards + 2 * width * largest, 4 * trained / shards, gathered
+        masters = 0 if swapped else 4 * trained / shards
+        bucket = width * elements("reduce_bucket_size", 5e8)
+        bucket = min(bucket, width * trained) if on_host else bucket  # the host backs only the pages that are used
+        lasting, share = masters + moments / shards, 0 if swapped else width * trained / shards
+        if engine == "zero3":
+            whole = min(weights, largest + elements("stage3_max_live_parameters", 1e9))
+            lasting += width * (whole + (0 if offloads("param") else weights / shards)) + share + bucket
+            return lasting, 0, max(masters, gathered)
+        gradients = (width * trained if engine == "zero1" else share) + 2 * bucket
+        return lasting + width * weights, gradients, max(masters + share, gathered)
+
+
+def surveyed_rows(plan: BatchPlan, progress: Progress) -> list[np.ndarray]:
+    """The samples in each row of the coming steps, from the smallest row to the largest."""
+    training, rows = plan.training, []
+    for number, step in enumerate(plan.steps(progress.position), 1):
+        rows += [plan.order(step.epoch)[row] for row in step.rows if len(row)]
+        if progress.step + number >= (training.steps or math.inf):
+            break
+        if plan.epochs_at(step.end) >= (training.epochs or math.inf):
+            break
+        if number == _SURVEYED_STEPS:
+            if training.samples_per_row and (plan.loader.sort_window or not plan.loader.shuffle):
+                rows.append(np.argsort(plan.lengths)[-training.samples_per_row :])  # they may come together later
+            break
+    return sorted(rows, key=lambda row: plan.lengths[row].sum())
+
+
+@functools.cache
+def _rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """FLOPs a second in a product, and bytes a second in a copy."""
+    size = 768 if device.type == "cpu" else 4096
+    left, right, out = torch.rand(3, size, size, device=device).to(dtype)
+    source, target = torch.ones(2, 16 * size * size, device=device)
+    product, copy = _best(lambda: torch.mm(left, right, out=out), device), _best(lambda: target.copy_(source), device)
+    return 2 * size**3 / product, 2 * source.nbytes / copy
+
+
+def _best(action: Callable[[], object], device: torch.device) -> float:
+    best, wait = math.inf, torch.get_device_module(device).synchronize
+    for _ in range(5):
+        wait()
+        start = time.perf_counter()
+        action()
+        wait()
+        best = min(best, time.perf_counter() - start)
+    return best
