@@ -15,6 +15,7 @@ def main() -> None:
     with training.start_run(config, check=cosyvoice3.check_inputs) as run:
         folder = cosyvoice3.open_folder(config.model.path)
         data = cosyvoice3.load_data(config, folder)
+        cosyvoice3.save_voices(run, data)
 
         if config.model.train_module == "flow":
             model = cosyvoice3.load_flow(folder, config.flow.dropout)

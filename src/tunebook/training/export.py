@@ -4,7 +4,7 @@ earlier one without losing what the user put there."""
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,11 +38,15 @@ def describe(checkpoint: "Checkpoint", base_name: str) -> dict[str, Any]:
     return {"base_model": base_name, "step": step, "eval_loss": checkpoint.progress.scores.get(step)}
 
 
-def export_adapter(model: Any, target: Path, description: Mapping[str, Any]) -> None:
+def export_adapter(
+    model: Any, target: Path, description: Mapping[str, Any], add_files: Callable[[Path], None] | None = None
+) -> None:
     model.peft_config["default"].base_model_name_or_path = description["base_model"]
     with new_export(target, description) as temporary:
         model.save_pretrained(temporary, save_embedding_layers=False)
         (temporary / "README.md").unlink(missing_ok=True)  # peft's template, with nothing filled in
+        if add_files:
+            add_files(temporary)
 
 
 def check_target(target: Path, inputs: Mapping[str, Path]) -> None:

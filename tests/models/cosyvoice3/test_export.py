@@ -39,7 +39,7 @@ def test_load_then_export_gives_the_folder_back_bit_for_bit(golden, tmp_path):
     export = train(tmp_path / "out", *UNTRAINED, "--model.path", base).folder / "export"
     assert_same_weights_file(export / "llm.pt", base / "llm.pt")
     ours, theirs = contents(export), contents(base)
-    del ours["llm.pt"], theirs["llm.pt"], ours["tunebook.json"]
+    del ours["llm.pt"], theirs["llm.pt"], ours["tunebook.json"], ours["README.md"], ours["spk2info.pt"]
     assert ours == theirs
 
 
@@ -52,6 +52,7 @@ def test_a_bfloat16_config_rounds_nothing_and_stale_files_stay_behind(tmp_path):
     (base / "vllm").mkdir()
     (base / "vllm/model.safetensors").write_text("old")
     torch.save({"weight": torch.ones(1)}, tmp_path / "blob")
+    (base / "flow.pt").unlink()
     (base / "flow.pt").symlink_to(tmp_path / "blob")  # as in the hub's cache
 
     sampling = ["--sampling.top-k", 40, "--sampling.tau-r", 0.25, "--model.mix-ratio", 4, 12]

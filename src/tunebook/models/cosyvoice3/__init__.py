@@ -13,6 +13,7 @@ __getattr__ = lazy_exports(
         "load_model": "loading",
         "load_flow": "flow_loading",
         "adapt_model": "parallelize",
+        "save_voices": "export_voices",
         "export_checkpoint": "export",
         "Synthesizer": "synthesis",
         "Speech": "synthesis",

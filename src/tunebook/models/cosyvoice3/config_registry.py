@@ -122,6 +122,26 @@ def unused_settings(train_module: str) -> dict[str, tuple[str, ...]]:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportConfig(Section):
+    """What the export holds beside the weights."""
+
+    voice_name: str | None = None
+    """The name of the run's only voice. By default its speaker's, or else that of its data."""
+    max_voices: int = 20
+    """Store the voices of at most this many speakers, those with the most audio."""
+    vllm: bool = False
+    """Also write vllm/, the LM in the Hugging Face layout that vLLM serves."""
+
+    def problems(self) -> list[str]:
+        found = self.out_of_range("export", "max_voices", low=0, high=10_000)
+        return found + voice_name_problems("--export.voice-name", self.voice_name)
+
+
+def voice_name_problems(flag: str, name: str | None) -> list[str]:
+    return [f"{flag} is empty"] if name is not None and not name.strip() else []
+
+
+@dataclass(frozen=True, kw_only=True)
 class CosyVoice3Config(RecipeConfig):
     FIXED_ON_RESUME = (
         *RecipeConfig.FIXED_ON_RESUME,
@@ -139,6 +159,7 @@ class CosyVoice3Config(RecipeConfig):
     loss: SpeechLossConfig = SpeechLossConfig()
     lora: SpeechLoraConfig = SpeechLoraConfig()
     sampling: SamplingConfig = SamplingConfig()
+    export: ExportConfig = ExportConfig()
     flow: FlowTrainingConfig = FlowTrainingConfig()
 
     def __post_init__(self) -> None:

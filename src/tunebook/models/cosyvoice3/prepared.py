@@ -103,7 +103,7 @@ class PreparedSet:
     """Whether `clips` refers to the audio in another place than the stored file does."""
 
     def speaker_vectors(self) -> pa.ChunkedArray:
-        """A list of floats for each row. They lie in a file of their own, which LM training never opens."""
+        """A list of floats for each row. They lie in a file of their own, which the LM's steps never read."""
         return _checked_table(self.root, VECTORS, self.manifest)["speaker_vector"]
 
 

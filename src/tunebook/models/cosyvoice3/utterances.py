@@ -34,6 +34,15 @@ class Utterances:
         self.seconds: np.ndarray = numbers(clips, "seconds")[rows]
 
     @property
+    def file(self) -> Path:
+        return self._file
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Where each lies in `file`."""
+        return self._rows
+
+    @property
     def speech_counts(self) -> np.ndarray:
         return self._speech_lengths
 

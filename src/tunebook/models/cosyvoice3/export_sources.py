@@ -1,0 +1,111 @@
+"""What an export is made from: checkpoints of the LM, of the flow or of both, and a base that fits them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebook.config.documents import read_document
+from tunebook.config.parse import with_document
+from tunebook.errors import UserError
+from tunebook.files import digest
+from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
+from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder, open_folder
+from tunebook.models.cosyvoice3.prepared import model_digests
+from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, best_checkpoint, list_checkpoints, newest_whole
+
+
+@dataclass(frozen=True)
+class Trained:
+    """One network of an export. Several checkpoints are of one run, and are averaged."""
+
+    checkpoints: Sequence[Checkpoint]
+    config: CosyVoice3Config
+    base_name: str
+    base: ModelFolder
+
+    @property
+    def module(self) -> str:
+        return self.config.model.train_module
+
+    @property
+    def run(self) -> Path:
+        return self.checkpoints[0].path.parent
+
+    @property
+    def steps(self) -> list[int]:
+        return [checkpoint.progress.step for checkpoint in self.checkpoints]
+
+    @property
+    def has_adapter(self) -> bool:
+        """A mean of merged adapters has a higher rank than they have."""
+        return self.config.lora.enabled and len(self.checkpoints) == 1
+
+
+def find_checkpoints(path: Path, average_best: int | None) -> list[Checkpoint]:
+    """The checkpoint at `path`, or the best of the run there."""
+    if (path / MANIFEST).exists():
+        if average_best:
+            raise UserError(f"--average-best needs a run's output folder, and {path} is one checkpoint")
+        return [Checkpoint.open(path)]
+    if (newest := newest_whole(path)) is None:
+        raise UserError(f"--checkpoint {path} is not a checkpoint, and holds none")
+    if not average_best:
+        return [best_checkpoint(path, newest.progress)]
+    kept = {step: folder for step, folder in list_checkpoints(path).items() if step <= newest.progress.step}
+    ranking = newest.progress.ranking()
+    steps = [step for step in ranking if step in kept] if ranking else list(reversed(kept))
+    if len(steps) < average_best:
+        raise UserError(
+            f"--average-best is {average_best}, but {path} has kept {len(steps)} {'scored ' if ranking else ''}"
+            "checkpoints. To keep more, train with --checkpoint.keep 0, and with --checkpoint.interval equal to "
+            "--validation.interval."
+        )
+    return [Checkpoint.open(kept[step]) for step in steps[:average_best]]
+
+
+def open_trained(
+    checkpoints: Sequence[Checkpoint], model_path: str = "", config: CosyVoice3Config | None = None
+) -> list[Trained]:
+    """One for each network, the LM first."""
+    groups: dict[str, tuple[CosyVoice3Config, list[Checkpoint]]] = {}
+    for checkpoint in sorted(checkpoints, key=lambda checkpoint: checkpoint.progress.step):
+        file = checkpoint.path / CONFIG
+        own = config or with_document(CosyVoice3Config(), read_document(file), str(file))
+        _, group = groups.get(module := own.model.train_module, (own, []))
+        if any(other.path.resolve() == checkpoint.path.resolve() for other in group):
+            raise UserError(f"--checkpoint names {checkpoint.path} twice")
+        if group and group[0].path.parent.resolve() != checkpoint.path.parent.resolve():
+            raise UserError(
+                f"{group[0].path} and {checkpoint.path} are of two runs that both trained the {module}. "
+                "Give one LM run and one flow run; only checkpoints of the same run are averaged."
+            )
+        groups[module] = own, [*group, checkpoint]
+    parts = []
+    for own, group in (groups[module] for module in ("llm", "flow") if module in groups):
+        name = model_path or own.model.path
+        parts.append(Trained(group, own, name, open_folder(name)))
+    return parts
+
+
+def common_base(parts: Sequence[Trained]) -> Trained:
+    """The part whose base gives the export its other files. It must hold what both networks started from."""
+    lm, flow = parts[0], parts[-1]
+    if lm.base.root.resolve() == flow.base.root.resolve():
+        return lm
+    ours, theirs = model_digests(lm.base), model_digests(flow.base)
+    other = [name for name in ours if ours[name] != theirs[name]]
+    if not other:
+        flows = lm.base.root / FLOW_WEIGHTS, flow.base.root / FLOW_WEIGHTS
+        if _same(*flows) and lm.base.section("flow") == flow.base.section("flow"):
+            return lm
+        if _same(lm.base.weights, flow.base.weights) and lm.base.lm_settings == flow.base.lm_settings:
+            return flow
+    raise UserError(
+        f"{lm.run} and {flow.run} cannot be combined, as they started from different models: {lm.base.root} and "
+        f"{flow.base.root} differ in their {' and '.join(other or ['LM', 'flow'])}. "
+        "Train the flow from the LM run's base, or from its export."
+    )
+
+
+def _same(first: Path, second: Path) -> bool:
+    return first.is_file() and second.is_file() and digest(first) == digest(second)
