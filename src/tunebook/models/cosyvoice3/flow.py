@@ -164,6 +164,9 @@ class Flow(PreTrainedModel):
             x = x + (then - now) * ((1 + guidance) * guided - guidance * free)
         return x[len(prompt) :].T.contiguous()
 
+    def get_input_embeddings(self) -> nn.Module:
+        return self.input_embedding
+
     def _conditions(self, ids: torch.Tensor, known: torch.Tensor, speaker: torch.Tensor, clips: Clips) -> torch.Tensor:
         """[frames, 240] in the weights' type, from a row of tokens, its known mel and each clip's speaker vector."""
         embedded = self.input_embedding(ids)

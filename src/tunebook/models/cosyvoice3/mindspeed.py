@@ -13,9 +13,9 @@ from tunebook.config.values import convert, override
 from tunebook.config.zero import choose_json
 from tunebook.console import is_main_process
 from tunebook.errors import UserError, nearest
-from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
+from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, unused_settings
 from tunebook.models.cosyvoice3.folder import BACKBONE, open_folder
-from tunebook.models.cosyvoice3.mindspeed_keys import KEYS, PROCESSOR, Inert, Mapped
+from tunebook.models.cosyvoice3.mindspeed_keys import FLOW_MEL, KEYS, PROCESSOR, Inert, Mapped
 
 _MARKS = "parallel.", "tools.", "training.train_iters", "data.dataset_param.", "model.model_id"
 """Keys that none of our files has, even by a likely slip."""
@@ -37,7 +37,7 @@ def import_config(document: dict[str, Any], name: str) -> "MindSpeedFile | None"
 
 class MindSpeedFile:
     def __init__(self, leaves: list[tuple[str, Any]], name: str) -> None:
-        self.name = name
+        self.name, self._leaves = name, dict(leaves)
         self._given: dict[str, Any] = {}
         for key, value in leaves:
             if key in self._given:
@@ -50,6 +50,8 @@ class MindSpeedFile:
     def settle(self, config: CosyVoice3Config) -> CosyVoice3Config:
         self._check_paths(config)
         notes = self._check_model(config)
+        if config.model.train_module == "flow":
+            self._check_mel()
         if self._is_own(config, _SHARDS) and self._own.parallelism.data_parallel_shard_degree == -1:
             config = self._automatic_sharding(config, notes)
         # Their file keeps values for features that are off. Ours would be refused as having no effect.
@@ -57,6 +59,7 @@ class MindSpeedFile:
         idle += [] if config.loader.num_workers else ["loader.prefetch_factor"]
         idle += [] if config.loader.shuffle else ["loader.shuffle_window"]
         idle += [] if config.data.validation_fraction else ["validation.patience"]
+        idle += [f"{part}.{n}" for part, names in unused_settings(config.model.train_module).items() for n in names]
         config = override(config, {s: _get(_DEFAULTS, s) for s in idle if self._is_own(config, s)}, self.name)
         if is_main_process():  # not on stdout, where a dry run prints a file that --config reads
             lines = [f"{self.name} is read as a MindSpeed-MM config.", *_consequences(config), *notes]
@@ -147,6 +150,14 @@ class MindSpeedFile:
         if differences and not replaced:
             raise UserError(f"{self.name}: {'; '.join(differences)}")
         return [f"{difference}, which is used." for difference in differences]
+
+    def _check_mel(self) -> None:
+        for name, published in FLOW_MEL.items():
+            key = f"{PROCESSOR}.compute_fbank.{name}"
+            value = convert(self._leaves.get(key), float | None, f"{self.name}: {key}")
+            if value not in (None, published):
+                wanted = "empty" if published is None else published
+                raise UserError(f"{self.name}: {key} is {value:g}, but must be {wanted} for the mel that the flow learns")
 
     def _automatic_sharding(self, config: CosyVoice3Config, notes: list[str]) -> CosyVoice3Config:
         """`auto` gives way to whatever FSDP2 excludes."""

@@ -45,8 +45,8 @@ PROCESSOR = "data.dataset_param.processor"
 
 _NO_EXPERTS = Checked(int, "the model has no experts", 1)
 _TRIMMING = "speech tokens are trimmed to uncentred frames of 480 samples at 24 kHz"
-_NO_MEL = Inert("the LM needs only the number of mel frames, which this does not change")
-_NO_SPEAKER = Inert("the LM takes no speaker vector")
+_NO_MEL = Inert("the LM needs only the number of mel frames; for the flow it must be the published value")
+FLOW_MEL = {"mel_n_fft": 1920, "mel_num_mels": 80, "mel_win_size": 1920, "mel_fmin": 0, "mel_fmax": None}
 _NOT_PASSED = Inert("MindSpeed-MM does not pass it to this model's loader")
 _IN_FOLDER = Checked(str, "must be CosyVoice-BlankEN beside the weights, unless --model.path replaces all three paths")
 _SIZE = Checked(int, "must match the model folder; with --model.path, that folder's size is used")
@@ -127,7 +127,7 @@ KEYS: dict[str, Mapped | Checked | Inert] = {
         "compute_fbank.mel_fmin": _NO_MEL,
         "compute_fbank.mel_fmax": _NO_MEL,
         "compute_fbank.mel_center": Checked(bool, _TRIMMING, False),
-        "parse_embedding.normalize": _NO_SPEAKER,
+        "parse_embedding.normalize": Inert("the LM takes no speaker vector, and the flow always normalises it"),
         "shuffle.shuffle_size": Mapped("loader.shuffle_window", int),
         "sort.sort_size": Mapped("loader.sort_window", int),
         "batch.batch_type": Checked(Literal["static", "dynamic"], "`static` or `dynamic`: picks one of the next two"),
@@ -135,7 +135,10 @@ KEYS: dict[str, Mapped | Checked | Inert] = {
         "batch.max_frames_in_batch": Mapped(
             "training.seconds_budget", int, "when dynamic; divided by 50, from mel frames", lambda value: value / 50
         ),
-        "padding.use_spk_embedding": _NO_SPEAKER,
+        "padding.use_spk_embedding": Mapped(
+            "flow.speaker_vector", bool, "for the flow: `speaker` if true, else `utterance`",
+            lambda value: "speaker" if value else "utterance",
+        ),
     }),
     **_under("data.dataloader_param", {
         "dataloader_mode": _NOT_PASSED,
@@ -151,7 +154,9 @@ KEYS: dict[str, Mapped | Checked | Inert] = {
         "model_id": Checked(str, "this recipe trains no other model", "cosyvoice3_lm"),
         "model_name_or_path": Mapped("model.path", str, "a missing file is an error"),
         "trust_remote_code": Inert("no code is ever run from a model folder"),
-        "train_moudule": Checked(str, "only the LM can be trained", "llm"),
+        "train_moudule": Mapped(
+            "model.train_module", Literal["llm", "flow"], "keys that only the other network uses are then passed over"
+        ),
         "llm_input_size": _SIZE,
         "llm_output_size": _SIZE,
         "speech_token_size": _SIZE,
