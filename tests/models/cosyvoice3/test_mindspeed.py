@@ -161,6 +161,15 @@ def test_values_of_features_that_are_off_wait_for_their_switch(load, small):
         load(small, {}, "--profiling.first-step", 3)
 
 
+def test_each_network_passes_over_the_keys_of_the_other(load, small):
+    both = {"model.lsm_weight": 0.1, f"{PROCESSOR}.padding.use_spk_embedding": True}
+    lm, flow = (load(small, both | {"model.train_moudule": name}) for name in ("llm", "flow"))
+    assert (lm.loss.label_smoothing, lm.flow.speaker_vector) == (0.1, "utterance")
+    assert (flow.loss.label_smoothing, flow.flow.speaker_vector) == (0, "speaker")
+    with pytest.raises(UserError, match="mel_fmax is 8000, but must be empty"):
+        load(small, {f"{PROCESSOR}.compute_fbank.mel_fmax": 8000}, "--model.train-module", "flow")
+
+
 def test_dynamic_batches_and_whole_shuffles(load, small):
     changes = {f"{BATCH}.batch_type": "dynamic", "training.micro_batch_size": 99}
     config = load(small, changes | {"data.dataset_param.shuffle": True, f"{PROCESSOR}.shuffle.shuffle_size": 9})
@@ -251,11 +260,14 @@ def test_each_mapped_key_changes_its_setting_and_no_other(load, active, model, k
         "optimizer": "muon", "load": "earlier", "token_mel_ratio": 0, "model_name_or_path": f"{model}/llm.rl.pt",
         "level": "level2", "aic_metrics_type": "ArithmeticUtilization", "stacks": "python", "max_entries": 9,
         "lr_warmup_ratio": 0.1, "lsm_weight": 0.1, "mix_ratio": [2, 6], "ranks": [-1], "dump_ranks": [1],
+        "train_moudule": "flow",
     }  # fmt: skip
     windows = {"tools.profile.static_param.end_step": 20, "tools.memory_profile.end_step": 9}
     base = changed(active, windows | {"parallel.fully_shard_parallel_size": 1})
     if key.endswith("max_frames_in_batch"):
         base = changed(base, {f"{BATCH}.batch_type": "dynamic"})
+    if key.endswith("use_spk_embedding"):
+        base = changed(base, {"model.train_moudule": "flow"})
     old = leaves(base).get(key)
     steps = {bool: lambda: not old, int: lambda: old + 1, float: lambda: old / 2, str: lambda: old + "2"}
     new = others[name] if (name := key.rpartition(".")[2]) in others else steps[type(old)]()
@@ -263,7 +275,7 @@ def test_each_mapped_key_changes_its_setting_and_no_other(load, active, model, k
     before, after = (leaves(to_mapping(load(base, change))) for change in ({}, changes))
     moved = {setting for setting in before if before[setting] != after[setting]}
     assert KEYS[key].setting in moved
-    assert len(moved) == 1 or name == "enable"
+    assert len(moved) == 1 or name in ("enable", "train_moudule")
 
 
 @pytest.mark.golden

@@ -157,7 +157,9 @@ class MindSpeedFile:
             value = convert(self._leaves.get(key), float | None, f"{self.name}: {key}")
             if value not in (None, published):
                 wanted = "empty" if published is None else published
-                raise UserError(f"{self.name}: {key} is {value:g}, but must be {wanted} for the mel that the flow learns")
+                raise UserError(
+                    f"{self.name}: {key} is {value:g}, but must be {wanted} for the mel that the flow learns"
+                )
 
     def _automatic_sharding(self, config: CosyVoice3Config, notes: list[str]) -> CosyVoice3Config:
         """`auto` gives way to whatever FSDP2 excludes."""
