@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from tunebook.device.few_rows import few_rows
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.sampling import Sampling
 
@@ -117,14 +118,16 @@ class CachedBatch:
     def _logits(self, ids: torch.Tensor, is_speech: torch.Tensor) -> np.ndarray:
         lm, positions = self._lm, (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
         with evaluating(lm), _stock_attention(lm.model.config):
-            hidden = lm.model(
-                inputs_embeds=lm.embed(ids, is_speech),
-                attention_mask=self._mask,
-                position_ids=positions,
-                cache=self._cache,
-                use_cache=True,
-            ).last_hidden_state
-            return lm.llm_decoder(hidden[:, -1]).float().cpu().numpy()
+            x = lm.embed(ids, is_speech)
+            with few_rows(x):
+                output = lm.model(
+                    inputs_embeds=x,
+                    attention_mask=self._mask,
+                    position_ids=positions,
+                    cache=self._cache,
+                    use_cache=True,
+                )
+                return lm.llm_decoder(output.last_hidden_state[:, -1]).float().cpu().numpy()
 
 
 @contextlib.contextmanager

@@ -44,7 +44,11 @@ def segments(text: str, count_tokens: Length, clean: bool = True) -> list[str]:
         current += piece
     if found and length(current) < _SHORT:
         current = found.pop() + current
-    return [part for part in (*found, current) if any(unicodedata.category(c)[0] not in "PSZC" for c in part)]
+    return [part for part in (*found, current) if is_speakable(part)]
+
+
+def is_speakable(text: str) -> bool:
+    return any(unicodedata.category(character)[0] in "LN" for character in text)
 
 
 def _clean_chinese(text: str) -> str:

@@ -1,0 +1,129 @@
+"""Where speech goes: a file, a stream, or a folder in which only our own files are replaced."""
+
+import contextlib
+import io
+import json
+import os
+import struct
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import soundfile
+
+from tunebook.errors import UserError
+from tunebook.files import atomic, write_json
+
+STANDARD_OUTPUT = Path("-")
+SUFFIXES = ".wav", ".flac", ".ogg", ".mp3"
+LISTING, FORMAT = "synthesized.json", 1
+_UNKNOWN_SIZE = 0x7FFFF000
+"""What players take for a stream with no known end."""
+
+
+def is_pipe(path: Path) -> bool:
+    """Or a device, such as /dev/null. Neither can be replaced by a rename."""
+    return path == STANDARD_OUTPUT or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def check_file(path: Path, inputs: Iterable[Path]) -> None:
+    if path == STANDARD_OUTPUT:
+        if sys.stdout.isatty():
+            raise UserError("--output - would write audio to the terminal: pipe it into a player, or name a file")
+        return
+    try:
+        if path.is_dir() or not (is_pipe(path) or path.suffix.lower() in SUFFIXES):
+            raise UserError(f"--output {path} must be a file whose name ends in one of {', '.join(SUFFIXES)}")
+        if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+            raise UserError(f"--output {path} would replace an input: choose another name")
+        parent = next(folder for folder in path.absolute().parents if folder.exists())
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+    if not is_pipe(path) and not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise UserError(f"cannot write {path}: {parent} is not a folder that can be written to")
+
+
+def write_audio(path: Path, wave: np.ndarray, rate: int) -> None:
+    if is_pipe(path):
+        with _opened(path) as file:
+            file.write(_header(rate, 2 * len(wave)) + _pcm(wave).tobytes())
+        return
+    buffer, kind = io.BytesIO(), path.suffix[1:].upper()
+    with soundfile.SoundFile(buffer, "w", rate, 1, format=kind) as encoder:
+        for start in range(0, len(wave), rate):  # the Vorbis encoder keeps a whole block on its stack
+            encoder.write(_pcm(wave[start : start + rate]))
+    with atomic(path) as temporary:
+        temporary.write_bytes(buffer.getbuffer())
+
+
+def stream_audio(path: Path, waves: Iterable[np.ndarray], rate: int) -> int:
+    """Write a WAV piece by piece, so that a file is whole after each. Returns the number of samples."""
+    size = 0
+    with contextlib.ExitStack() as stack:
+        for wave in filter(len, waves):
+            if not size:
+                file = stack.enter_context(_opened(path))
+                file.write(_header(rate, _UNKNOWN_SIZE))
+            size += file.write(_pcm(wave).tobytes())
+            file.flush()
+            if not is_pipe(path):
+                os.pwrite(file.fileno(), _header(rate, min(size, _UNKNOWN_SIZE)), 0)
+    return size // 2
+
+
+class OutputFolder:
+    """Its listing names the files that were synthesized, so that a recording is never taken for one."""
+
+    def __init__(self, root: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
+        if root == STANDARD_OUTPUT or (not root.is_dir() and (root.exists() or root.suffix.lower() in SUFFIXES)):
+            raise UserError(f"--output {root} must be a folder, as --text-file gives a file for each text")
+        self.root, self.files = root, self._listed(root / LISTING)
+        for name in names:
+            path = root / name
+            check_file(path, inputs)
+            if path.is_symlink() or (path.exists() and (name not in self.files or is_pipe(path))):
+                raise UserError(f"{path} exists and was not written by this command: choose another --output")
+
+    def expect(self, names: Sequence[str]) -> None:
+        """Before writing them, so that the same command can run again after a crash."""
+        self.files |= {name: {} for name in names}
+        self.save()
+
+    def save(self) -> None:
+        write_json(self.root / LISTING, {"format": FORMAT, "files": self.files})
+
+    @staticmethod
+    def _listed(path: Path) -> dict[str, Any]:
+        try:
+            listing = json.loads(path.read_bytes()) if path.exists() else {"format": FORMAT, "files": {}}
+            if listing["format"] != FORMAT:
+                raise ValueError
+            return dict(listing["files"])
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise UserError(f"{path} is damaged, or from a newer tunebook: choose another --output") from error
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if path != STANDARD_OUTPUT:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        # A descriptor of its own: Python would complain at exit of what a closed pipe left in sys.stdout.
+        with os.fdopen(os.dup(1), "wb") if path == STANDARD_OUTPUT else path.open("wb") as file:
+            yield file
+    except BrokenPipeError:
+        raise SystemExit(141) from None  # the player was closed
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _pcm(wave: np.ndarray) -> np.ndarray:
+    return np.rint(wave * 32767).astype("<i2")
+
+
+def _header(rate: int, size: int) -> bytes:
+    """Of 16-bit mono. soundfile cannot write a WAV to a pipe."""
+    layout = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
+    return b"RIFF" + struct.pack("<I", size + 36) + b"WAVEfmt " + layout + b"data" + struct.pack("<I", size)
