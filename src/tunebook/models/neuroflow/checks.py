@@ -1,0 +1,63 @@
+"""The recipe's quick look at its inputs, before anything is downloaded, prepared or loaded."""
+
+from pathlib import Path
+from typing import Any
+
+from tunebook.console import warn
+from tunebook.device.runtime import best_device
+from tunebook.errors import UserError
+from tunebook.models.neuroflow.config_registry import TextRecipeConfig
+from tunebook.models.neuroflow.data import check_named_tokenizer, with_demo_text
+from tunebook.models.neuroflow.nfv1 import FINAL, read_nfv1
+from tunebook.text.data import check_paths
+
+
+def check_inputs(config: TextRecipeConfig) -> None:
+    check_paths(with_demo_text(config.data))
+    output = Path(config.training.output_dir).expanduser().resolve()
+    start = Path(config.model.path).expanduser().resolve()
+    if start in (output, output / FINAL) or start.is_relative_to(output / "export"):
+        raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
+    if (output / FINAL).exists() and not _is_of_a_run(output):
+        raise UserError(f"{output} holds a {FINAL} that this run would replace: move it, or use another output folder")
+
+    import psutil
+
+    from tunebook.models.neuroflow.loading import empty_model, never_saved
+    from tunebook.models.neuroflow.parallelize import choose_converters
+    from tunebook.models.neuroflow.source import open_source
+    from tunebook.training.causal_lm import check_family
+
+    source = open_source(config.model)
+    check_family(source.config)
+    check_named_tokenizer(config.data, source)
+    choose_converters(config.model.converters, best_device(config.training.device), source.config)
+    model = empty_model(source)
+    if (size := 4 * model.num_parameters()) > (memory := psutil.virtual_memory().total):
+        raise UserError(f"the model's weights alone take {size / 1e9:,.0f} GB, and this machine has {memory / 1e9:.0f}")
+    if config.training.recompute and not model.supports_activation_checkpointing:
+        raise UserError(f"--training.recompute: a {source.config.model_type} model cannot recompute its layers")
+    missing = never_saved(source)
+    if config.lora.enabled:
+        if source.kind == "new" or missing:
+            raise UserError("--lora.enabled would freeze random weights: give a trained model as --model.path")
+        _check_lora(model, config)
+    if missing:
+        warn(f"NeuroFlow did not save {', '.join(missing)} in {source.name}, so those start from new values")
+
+
+def _is_of_a_run(output: Path) -> bool:
+    try:
+        return (output / "run.json").is_file() and read_nfv1(output / FINAL, verify=False)[1] is not None
+    except UserError:
+        return False
+
+
+def _check_lora(model: Any, config: TextRecipeConfig) -> None:
+    from tunebook.training.lora import add_lora
+
+    head = model.get_output_embeddings()
+    name = next((name.rpartition(".")[2] for name, module in model.named_modules() if module is head), None)
+    if name in config.lora.target_modules and head.weight is model.get_input_embeddings().weight:
+        raise UserError(f"--lora.target-modules: {name} is also the embedding, so its adapter could not be merged")
+    add_lora(model, config.lora)

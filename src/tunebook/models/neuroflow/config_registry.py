@@ -1,0 +1,185 @@
+"""The recipe's settings and its presets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Literal
+
+from tunebook.config.sections import (
+    CheckpointConfig,
+    LoaderConfig,
+    LoraConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RecipeConfig,
+    TrainingConfig,
+    ValidationConfig,
+)
+from tunebook.text.config import TextDataConfig
+
+DEMO, SMALL, SCRIPT = "builtin:demo", "builtin:small", "builtin:script"
+BUILTIN: dict[str, dict[str, int]] = {
+    DEMO: {"hidden_size": 64, "num_attention_heads": 4, "gate_window": 8, "active_features": 16},
+    SMALL: {"hidden_size": 256, "gate_window": 16},
+    SCRIPT: {"vocab_size": 128_000},
+}
+"""The sizes of each new model, where they differ from those of `model.NeuroFlowConfig`."""
+
+Switch = Literal["on", "off"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextModelConfig(ModelConfig):
+    """The model to start from. The sizes shape a new NeuroFlow model, and are only checked against a saved one."""
+
+    path: str = SMALL
+    """A new model: builtin:demo, builtin:small, builtin:script, or the config.json of any causal LM.
+    A saved one: a model folder, a name on the Hugging Face hub, or an .nfv1 file."""
+    init_weights: Literal["xavier", "kaiming", "zeros"] = "xavier"
+    """How a new NeuroFlow model's linear layers start. zeros is refused."""
+    vocab_size: int | None = None
+    """Rows of the embedding; at least the tokenizer's size."""
+    hidden_size: int | None = None
+    """The width."""
+    num_hidden_layers: int | None = None
+    """Attention layers."""
+    num_attention_heads: int | None = None
+    """Query heads."""
+    num_key_value_heads: int | None = None
+    """Key and value heads."""
+    max_position_embeddings: int | None = None
+    """The longest sample."""
+    gate_window: int | None = None
+    """Positions that the gate's convolution sees."""
+    active_features: int | None = None
+    """Features that the sparse bottleneck keeps for each token."""
+    memory_slots: int | None = None
+    """Vectors in the learned memory."""
+    pooling: Literal["last", "mean"] | None = None
+    """Predict from the position itself, or from the mean of all positions so far."""
+    residuals: Switch | None = None
+    """Residual connections around the feed-forward block and the bottleneck. The original has none."""
+    rope: Switch | None = None
+    """Rotary positions in attention."""
+    qk_norm: Switch | None = None
+    """RMSNorm on each head's query and key."""
+    swiglu: Switch | None = None
+    """The feed-forward block."""
+    bridge: Switch | None = None
+    """The first of the two linear layers before the output."""
+
+    def sizes(self) -> dict[str, Any]:
+        """Those that are set, as the model's config holds them."""
+        values = {name: getattr(self, name) for name in ARCHITECTURE}
+        return {name: {"on": True, "off": False}.get(v, v) for name, v in values.items() if v is not None}
+
+    def problems(self) -> list[str]:
+        counts = "num_attention_heads", "num_key_value_heads", "gate_window", "active_features", "memory_slots"
+        found = self.out_of_range("model", "hidden_size", "max_position_embeddings", *counts, low=1, high=65_536)
+        found += self.out_of_range("model", "num_hidden_layers", low=1, high=1024)
+        found += self.out_of_range("model", "vocab_size", low=4, high=2**22)
+        if self.init_weights == "zeros":
+            found.append("--model.init-weights zeros cannot learn, as no gradient would pass: use xavier or kaiming")
+        if not self.path:
+            found.append("--model.path is empty")
+        return found
+
+
+ARCHITECTURE = tuple(field.name for field in fields(TextModelConfig) if field.default is None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextLoraConfig(LoraConfig):
+    """Train low-rank adapters in place of the weights."""
+
+    target_modules: tuple[str, ...] = ("all-linear",)
+    """The linear layers that get adapters, by the last part of their names. all-linear is all but the output layer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextValidationConfig(ValidationConfig):
+    """When the held-out samples are scored. The first and the last step always are."""
+
+    patience: int = 0
+    """Stop after this many scores in a row without a new best. 0 never stops early."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextRecipeConfig(RecipeConfig):
+    FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, *(f"model.{name}" for name in ("init_weights", *ARCHITECTURE)))
+    REPORTS_PERPLEXITY = True
+    ALIASES: ClassVar = {
+        "--tokenizer": "--data.tokenizer",
+        "--data": "--data.path",
+        "--output": "--training.output-dir",
+        "--epochs": "--training.epochs",
+        "--batch-size": "--training.micro-batch-size",
+        "--lr": "--optimizer.lr",
+        "--grad-clip": "--training.max-grad-norm",
+        "--grad-accum": "--training.gradient-accumulation-steps",
+        "--seed": "--training.seed",
+        "--log-interval": "--training.log-interval",
+        "--save-interval": "--checkpoint.interval",
+        "--replay-buffer": "--loader.replay-buffer",
+        "--replay-ratio": "--loader.replay-ratio",
+        "--init-weights": "--model.init-weights",
+        "--max-seq-len": "--data.max-seq-len",
+        "--max-samples": "--data.max-samples",
+    }
+
+    model: TextModelConfig = TextModelConfig()
+    data: TextDataConfig = TextDataConfig()
+    lora: TextLoraConfig = TextLoraConfig()
+    validation: TextValidationConfig = TextValidationConfig()
+
+    def problems(self) -> list[str]:
+        degrees = "context_parallel_degree", "tensor_parallel_degree"
+        reason = "in this recipe, which gives each rank whole samples and whole layers"
+        return super().problems() + self.parallelism.without_effect("parallelism", *degrees, reason=reason)
+
+
+def full() -> TextRecipeConfig:
+    """A new model of 4 million parameters, which a few cores train in minutes."""
+    return TextRecipeConfig(
+        training=TrainingConfig(micro_batch_size=32, log_interval=10),
+        optimizer=OptimizerConfig(lr=1e-3, schedule="cosine", warmup_ratio=0.05),
+    )
+
+
+def script() -> TextRecipeConfig:
+    """The numbers of NeuroFlow's train_optimized.sh, and the sizes of its config.json."""
+    return TextRecipeConfig(
+        model=TextModelConfig(path=SCRIPT),
+        data=TextDataConfig(max_samples=5_000_000),
+        loader=LoaderConfig(replay_ratio=0.25),
+        training=TrainingConfig(
+            epochs=20, micro_batch_size=64, gradient_accumulation_steps=4, max_grad_norm=4.0, log_interval=50
+        ),
+        optimizer=OptimizerConfig(lr=3e-5),
+        checkpoint=CheckpointConfig(interval=5000),
+    )
+
+
+def lora() -> TextRecipeConfig:
+    """Adapters on the saved model that --model.path names."""
+    base = full()
+    return replace(
+        base,
+        training=replace(base.training, micro_batch_size=8),
+        optimizer=replace(base.optimizer, lr=2e-4),
+        lora=replace(base.lora, enabled=True),
+    )
+
+
+def demo() -> TextRecipeConfig:
+    """A tiny new model on a few pages of text, with no download."""
+    return TextRecipeConfig(
+        model=TextModelConfig(path=DEMO),
+        data=TextDataConfig(path=(DEMO,), validation_fraction=0.15),
+        training=TrainingConfig(
+            output_dir="out/neuroflow-demo", epochs=None, steps=60, micro_batch_size=16, log_interval=5
+        ),
+        optimizer=OptimizerConfig(lr=5e-3),
+    )
+
+
+PRESETS: dict[str, Callable[[], TextRecipeConfig]] = {"demo": demo, "full": full, "lora": lora, "script": script}

@@ -1,0 +1,47 @@
+"""From a checkpoint to a model folder of transformers, and to NeuroFlow's own file."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from tunebook.console import say, warn
+from tunebook.errors import UserError, first_line
+from tunebook.models.neuroflow.loading import load_model
+from tunebook.models.neuroflow.nfv1 import FINAL, MAX_TENSOR_BYTES, write_nfv1
+from tunebook.models.neuroflow.source import Source, describe_for_nfv1
+from tunebook.models.neuroflow.state_dict_adapter import to_lmh2
+from tunebook.text.tokenizers import TextTokenizer
+from tunebook.training.checkpoints import Checkpoint
+from tunebook.training.export import check_target, describe, export_adapter, new_export, with_trained_weights
+from tunebook.training.pretrained import quietly
+from tunebook.training.run import Run
+
+
+def export_checkpoint(path: Path, run: Run, source: Source, tokenizer: TextTokenizer) -> None:
+    """Writes export/ with the tokenizer, adapter/ for a LoRA run, and model_final.nfv1 for a NeuroFlow model."""
+    checkpoint, lora = Checkpoint.open(path), run.config.lora
+    written = [run.output_dir / "export", *[run.output_dir / "adapter"] * lora.enabled]
+    for target in written:
+        check_target(target, {"checkpoint": path})
+    model = load_model(source, tokenizer, run.config.training.seed)
+    if model.fingerprint != checkpoint.identity["model weights"]:
+        raise UserError(f"{source.name} has changed since the run started: restore it, and give the same command again")
+    model = with_trained_weights(model, checkpoint, lora)
+    description = describe(checkpoint, source.name)
+    if lora.enabled:
+        export_adapter(model, written[1], description)
+        model = model.merge_and_unload()
+    with new_export(written[0], description) as temporary, quietly():
+        try:
+            model.save_pretrained(temporary)
+        except SafetensorError as error:
+            raise UserError(f"cannot write {written[0]}; is the disk full? ({first_line(error)})") from error
+        tokenizer.save(temporary)
+    if source.is_neuroflow:
+        tensors = to_lmh2(model)
+        if max(tensor.nbytes for tensor in tensors.values()) > MAX_TENSOR_BYTES:
+            warn(f"there is no {FINAL}, as that format cannot hold a tensor of 4 GB: use {written[0]}")
+        else:
+            written.append(run.output_dir / FINAL)
+            write_nfv1(written[-1], tensors, describe_for_nfv1(model.config, tokenizer))
+    say(f"Exported {path.name} to {' and '.join(map(str, written))}")

@@ -1,0 +1,113 @@
+"""`tunebook neuroflow generate`: a trained model continues a text."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from tunebook.config.base import Settings
+from tunebook.config.parse import parse_flags
+from tunebook.config.sections import ModelSource, TrainingConfig
+from tunebook.console import warn
+from tunebook.errors import UserError
+
+if TYPE_CHECKING:
+    from tunebook.text.tokenizers import TextTokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(Settings):
+    ALIASES: ClassVar = {"--model": "--model.path"}
+
+    model: ModelSource = ModelSource()
+    prompt: str = ""
+    """The text to continue. Without one, the model starts a text of its own."""
+    tokenizer: str = ""
+    """For a model that holds none."""
+    max_new_tokens: int = 64
+    """Stop after this many, if the model has not ended the text."""
+    temperature: float = 0.8
+    """Higher is more varied. 0 always takes the likeliest token."""
+    top_k: int = 40
+    """Draw among at most this many tokens. 0 is all."""
+    top_p: float = 1.0
+    """Draw among the likeliest tokens that together have this probability."""
+    seed: int = 42
+    """Decides the draws."""
+    device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
+    """auto takes the first of npu, cuda and cpu that is present."""
+
+    def problems(self) -> list[str]:
+        found = self.out_of_range("", "max_new_tokens", low=1) + self.out_of_range("", "top_k", low=0)
+        found += self.out_of_range("", "top_p", low=0.001, high=1) + self.out_of_range(
+            "", "seed", low=0, high=2**32 - 1
+        )
+        if self.temperature:
+            found += self.out_of_range("", "temperature", low=0.001, high=100)
+        else:
+            found += self.without_effect("", "top_k", "top_p", "seed", reason="with --temperature 0")
+        return found + ([] if self.model.path else ["--model.path is needed"])
+
+
+def main(argv: list[str]) -> None:
+    description = "Continue a text with a run's folder, a model folder, an .nfv1 file or a model on the hub."
+    settings = parse_flags(GenerateSettings(), argv, prog="tunebook neuroflow generate", description=description)
+    if any("\ud800" <= character <= "\udfff" for character in settings.prompt):
+        raise UserError("--prompt is not UTF-8: set the terminal's encoding to that")
+
+    from tunebook.device.runtime import set_up_device
+
+    device = set_up_device(TrainingConfig(device=settings.device))
+
+    import torch
+
+    from tunebook.models.neuroflow.config_registry import TextModelConfig
+    from tunebook.models.neuroflow.loading import load_model, never_saved
+    from tunebook.models.neuroflow.source import open_source
+    from tunebook.text.tokenizers import open_tokenizer
+
+    export = Path(settings.model.path).expanduser() / "export"
+    source = open_source(TextModelConfig(path=str(export) if export.is_dir() else settings.model.path))
+    if source.kind == "new":
+        raise UserError(f"{source.name} describes a model, but holds no weights: give a run's output folder")
+    if missing := never_saved(source):
+        raise UserError(f"NeuroFlow did not save {missing[-1]} and others in {source.name}: train from it first")
+    if (tokenizer := open_tokenizer(settings.tokenizer) if settings.tokenizer else source.tokenizer) is None:
+        raise UserError(f"{source.name} holds no tokenizer: name the one that it was trained with in --tokenizer")
+    source.check_tokenizer(tokenizer, "--tokenizer")
+    ids = [*([] if tokenizer.bos_id is None else [tokenizer.bos_id]), *tokenizer.encode(settings.prompt)]
+    if not ids:
+        raise UserError("this model has no mark for the start of a text, so it needs a --prompt")
+    room = source.positions + 1 - len(ids) if source.positions else settings.max_new_tokens
+    if room < 1:
+        raise UserError(f"--prompt has {len(ids):,} tokens, but the model has {source.positions:,} positions")
+
+    model = load_model(source, tokenizer).eval().to(device)
+    torch.manual_seed(settings.seed)
+    count = min(room, settings.max_new_tokens)
+    new = continue_text(model, tokenizer, ids, count, settings.temperature, settings.top_k, settings.top_p)
+    print(tokenizer.decode(ids + new))
+    if len(new) == room < settings.max_new_tokens:
+        warn(f"the text ends at the model's {source.positions:,} positions: shorten --prompt or --max-new-tokens")
+
+
+def continue_text(
+    model: Any, tokenizer: "TextTokenizer", ids: list[int], count: int, temperature: float, top_k: int, top_p: float = 1
+) -> list[int]:
+    """Up to `count` new tokens."""
+    import torch
+    from transformers import GenerationConfig
+
+    from tunebook.training.pretrained import quietly
+
+    prompt = torch.tensor([ids], device=model.device)
+    spare_rows = list(range(tokenizer.vocab_size, model.config.get_text_config().vocab_size))
+    ends = model.generation_config.eos_token_id
+    # In place of the folder's own, whose penalties and beams no flag here could turn off.
+    model.generation_config = GenerationConfig(
+        max_new_tokens=count,
+        eos_token_id=tokenizer.eos_id if ends is None else ends,
+        suppress_tokens=spare_rows or None,
+        **{"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p} if temperature else {},
+    )
+    with quietly():
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt))[0, len(ids) :].tolist()

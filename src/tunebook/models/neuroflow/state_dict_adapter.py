@@ -1,0 +1,93 @@
+"""Between the model's tensors and those of a NeuroFlow `LMH2` file."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunebook.errors import UserError
+from tunebook.models.neuroflow.model import sinusoids
+
+_NAMES = {
+    r"embed_tokens\.weight": "w_embed",
+    r"layers\.(\d+)\.([qkv])_proj": r"attn\1.w_\2",
+    r"layers\.(\d+)\.o_proj": r"attn\1.w_out",
+    r"layers\.(\d+)\.": r"attn\1.",
+    r"gate\.kernel": "dw_kernel",
+    r"gate\.mix_proj": "pw_conv",
+    r"mixer\.(gate|up|down)_proj": r"ffn.w_\1",
+    r"mixer\.(encode|decode)_proj": r"sae_\1",
+    r"mixer\.read_proj": "ntm_read",
+    r"mixer\.memory": "ntm_memory",
+    "norm": "ln",
+    "bridge_proj": "bridge",
+    "out_proj": "w_proj",
+}
+_NEVER_SAVED = re.compile(r"ffn\.|attn\d+\.[qk]_norm")
+"""NeuroFlow's own files lack these, so the names are ours."""
+_UNUSED = "w_pos", "w_out.weight", "ntm_write.weight", "ntm_erase.weight"
+"""A fixed table, a second copy of the embedding, and two matrices that never act."""
+
+
+def file_name(name: str) -> str:
+    """For a tensor of the model without its head."""
+    return next(re.sub(f"^{ours}", theirs, name) for ours, theirs in _NAMES.items() if re.match(ours, name))
+
+
+def to_lmh2(model: Any) -> dict[str, np.ndarray]:
+    tensors = {file_name(name): tensor.numpy() for name, tensor in model.base_model.state_dict().items()}
+    table = sinusoids(torch.arange(model.config.max_position_embeddings), model.config.hidden_size)
+    return tensors | {"w_pos": table.numpy(), "w_out.weight": tensors["w_embed"]}
+
+
+def from_lmh2(tensors: Mapping[str, np.ndarray], model: Any, source: Path) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The file's tensors by the names of the model without its head, and those that NeuroFlow never saves, if absent."""
+    left, state, missing = _unfused(tensors), {}, []
+    for name, like in model.base_model.state_dict().items():
+        if (tensor := left.pop(theirs := file_name(name), None)) is None:
+            if not _NEVER_SAVED.match(theirs):
+                raise UserError(f"{source} is not a whole model: it lacks {theirs}")
+            missing.append(theirs)
+        elif tensor.shape != like.shape:
+            raise UserError(f"{source}: {theirs} has the shape {tensor.shape}, but the model needs {tuple(like.shape)}")
+        else:
+            state[name] = tensor
+    if extra := sorted(left.keys() - set(_UNUSED)):
+        raise UserError(f"{source} holds {extra[0]!r}, for which the model has no place")
+    return state, missing
+
+
+def sizes_in(tensors: Mapping[str, np.ndarray], heads: int, source: Path) -> dict[str, Any]:
+    """What the shapes in one of NeuroFlow's own files say of the model, given its number of query heads."""
+    tensors = _unfused(tensors)
+
+    def shape(name: str) -> tuple[int, ...]:
+        if name not in tensors or tensors[name].ndim != 2 or not tensors[name].size:
+            raise UserError(f"{source} is not a whole model: it lacks the matrix {name}")
+        return tensors[name].shape
+
+    words, width = shape("w_embed")
+    return {
+        "vocab_size": words,
+        "hidden_size": width,
+        "num_hidden_layers": sum(bool(re.fullmatch(r"attn\d+\.w_q\.weight", name)) for name in tensors),
+        "num_key_value_heads": heads * shape("attn0.w_k.weight")[0] // width,
+        "max_position_embeddings": shape("w_pos")[0],
+        "gate_window": shape("dw_kernel")[1],
+        "memory_slots": shape("ntm_memory")[0],
+        "bridge": "bridge.weight" in tensors,
+    }
+
+
+def _unfused(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Older files stack the query, key and value projections, all of one size."""
+    result = {}
+    for name, tensor in tensors.items():
+        if ".w_qkv." in name and tensor.ndim and len(tensor) % 3 == 0:
+            result |= {name.replace("qkv", kind): part for kind, part in zip("qkv", np.split(tensor, 3), strict=True)}
+        else:
+            result[name] = tensor
+    return result
