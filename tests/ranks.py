@@ -57,11 +57,11 @@ class Result:
 
 
 class Job:
-    def __init__(self, folder, *flags, ranks=1, before=None, env=None):
+    def __init__(self, folder, *flags, ranks=1, before=None, env=None, script=TRAIN):
         """`before` is a module-level function, or a partial of one, that each rank calls first."""
         self.folder = Path(folder)
         self._log = self.folder.parent / f"{uuid.uuid4().hex[:8]}.log"
-        argv = [str(TRAIN), "--training.output-dir", str(folder), *map(str, flags)]
+        argv = [str(script), "--training.output-dir", str(folder), *map(str, flags)]
         shared = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
         if ranks > 1:
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from tunebook.config.sections import LoraConfig
-from tunebook.errors import UserError, nearest
+from tunebook.errors import UserError, first_line, nearest
+
+ALL_LINEAR = "all-linear"
+"""As a target, every linear layer but the output layer."""
 
 
 def add_lora(model: Any, config: LoraConfig, also_train: Sequence[str] = ()) -> Any:
@@ -17,24 +21,44 @@ def add_lora(model: Any, config: LoraConfig, also_train: Sequence[str] = ()) -> 
     import peft
 
     check_targets(model, config, also_train)
+    targets, layers = _targets(model, config), _linear_layers(model)
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha,
         lora_dropout=config.dropout,
-        target_modules=list(config.target_modules),
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(layers[target], Conv1D) for target in targets),
         modules_to_save=list(also_train) or None,
     )
-    return peft.get_peft_model(model, settings)
+    try:
+        return peft.get_peft_model(model, settings)
+    except ValueError as error:  # some families use a layer's weight without calling the layer
+        raise UserError(f"--lora.target-modules: {first_line(error)}") from error
 
 
 def check_targets(model: torch.nn.Module, config: LoraConfig, also_train: Sequence[str] = ()) -> None:
-    names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    linear = {re.sub(r".*\.(?=\D)", "", name) for name in names}  # a layer in a list goes by the list: to_out.0
-    for target in config.target_modules if config.enabled else ():
+    linear = _linear_layers(model)
+    for target in _targets(model, config) if config.enabled else ():
         if target not in linear:
             raise UserError(f"--lora.target-modules: the model has no linear layer {target}. {nearest(target, linear)}")
         if target in also_train:
             raise UserError(f"--lora.target-modules: {target} cannot both have an adapter and be trained whole")
+
+
+def _linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """One for each last part of a name; a layer in a list goes by the list, as to_out.0. GPT-2's are Conv1D."""
+    kinds = torch.nn.Linear, Conv1D
+    return {
+        re.sub(r".*\.(?=\D)", "", name): module for name, module in model.named_modules() if isinstance(module, kinds)
+    }
+
+
+def _targets(model: Any, config: LoraConfig) -> list[str]:
+    named = [target for target in config.target_modules if target != ALL_LINEAR]
+    if ALL_LINEAR not in config.target_modules:
+        return named
+    head = model.get_output_embeddings()
+    return [*named, *(name for name, module in _linear_layers(model).items() if module is not head)]
 
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:

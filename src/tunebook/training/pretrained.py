@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils import cached_file, logging
@@ -73,6 +72,8 @@ def load_pretrained(name: str, config: Any) -> Any:
 
 def fingerprint(tensors: Iterable[tuple[str, torch.Tensor]], source: object) -> str:
     """Identifies these weights, in this order, and refuses damaged ones."""
+    import xxhash  # here, so that the step's benchmark runs without it
+
     hasher = xxhash.xxh3_128()
     for name, tensor in tensors:
         if not is_finite(tensor := tensor.detach().contiguous()):

@@ -9,10 +9,9 @@ from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
 from tunebook.models.cosyvoice3.model import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.state_dict_adapter import from_published, published_name, read_published
-from tunebook.training.checkpoints import is_finite
+from tunebook.training.pretrained import MAX_LAYERS, fingerprint
 
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
-_MAX_LAYERS = 1024
 
 
 def empty_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3LM:
@@ -21,8 +20,8 @@ def empty_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3
     values: dict[str, Any] = read_document(path)
     if values.get("model_type") != "qwen2" or not all(type(values.get(size)) is int for size in _SIZES):
         raise UserError(f"{path} does not describe a Qwen2 model")
-    if values["num_hidden_layers"] > _MAX_LAYERS:
-        raise UserError(f"{path} asks for more than {_MAX_LAYERS} layers")
+    if values["num_hidden_layers"] > MAX_LAYERS:
+        raise UserError(f"{path} asks for more than {MAX_LAYERS} layers")
     if values.get("use_sliding_window") or values.get("attention_dropout"):
         raise UserError(f"{path} asks for a sliding window or attention dropout, which CosyVoice3 does not have")
     # The published file says bfloat16, which would round the fp32 weights of llm.pt.
@@ -38,16 +37,9 @@ def empty_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3
 
 def load_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3LM:
     """The LM in fp32. Its `fingerprint` attribute identifies the weights that it was loaded with."""
-    import xxhash  # here, so that the step's benchmark runs without it
-
     model = empty_model(folder, label_smoothing)
     state = from_published(read_published(folder.weights), model.state_dict(), folder.weights)
-    hasher = xxhash.xxh3_128()
-    for name in sorted(state, key=published_name):
-        state[name] = state[name].detach().contiguous()
-        if not is_finite(state[name]):
-            raise UserError(f"{folder.weights} is damaged: {published_name(name)} holds values that are not finite")
-        hasher.update(state[name].numpy().data)
+    state = {name: state[name].detach().contiguous() for name in sorted(state, key=published_name)}
+    model.fingerprint = fingerprint(((published_name(name), tensor) for name, tensor in state.items()), folder.weights)
     model.load_state_dict(state, strict=True, assign=True)
-    model.fingerprint = hasher.hexdigest()
     return model

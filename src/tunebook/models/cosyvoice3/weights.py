@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-import xxhash
 
 from tunebook.errors import UserError
-from tunebook.training.checkpoints import is_finite
+from tunebook.training import pretrained
 
 
 def check_keys(found: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Tensor], complaint: str) -> None:
@@ -27,12 +26,7 @@ def check_keys(found: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Ten
 
 def fingerprint(state: Mapping[str, torch.Tensor], source: Path) -> str:
     """Of contiguous tensors in the order of their names. Values that are not finite are refused."""
-    hasher = xxhash.xxh3_128()
-    for name in sorted(state):
-        if not is_finite(state[name]):
-            raise UserError(f"{source} is damaged: {name} holds values that are not finite")
-        hasher.update(state[name].numpy().data)
-    return hasher.hexdigest()
+    return pretrained.fingerprint(sorted(state.items()), source)
 
 
 def some(keys: list[str]) -> str:

@@ -35,7 +35,7 @@ def check_inputs(config: TextRecipeConfig) -> None:
     model = empty_model(source)
     if (size := 4 * model.num_parameters()) > (memory := psutil.virtual_memory().total):
         raise UserError(f"the model's weights alone take {size / 1e9:,.0f} GB, and this machine has {memory / 1e9:.0f}")
-    if config.training.recompute and not model.supports_activation_checkpointing:
+    if config.training.recompute and not model.supports_gradient_checkpointing:
         raise UserError(f"--training.recompute: a {source.config.model_type} model cannot recompute its layers")
     missing = never_saved(source)
     if config.lora.enabled:

@@ -44,7 +44,7 @@ def to_lmh2(model: Any) -> dict[str, np.ndarray]:
 
 
 def from_lmh2(tensors: Mapping[str, np.ndarray], model: Any, source: Path) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The file's tensors by the names of the model without its head, and those that NeuroFlow never saves, if absent."""
+    """The file's tensors by the names of the model without its head, and the absent ones that were never saved."""
     left, state, missing = _unfused(tensors), {}, []
     for name, like in model.base_model.state_dict().items():
         if (tensor := left.pop(theirs := file_name(name), None)) is None:
