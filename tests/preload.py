@@ -12,6 +12,7 @@ import torch.utils.tensorboard  # noqa: F401
 from transformers import Qwen2Tokenizer  # noqa: F401
 
 import tunebook.models.cosyvoice3.data
+import tunebook.models.cosyvoice3.export_folder
 import tunebook.models.cosyvoice3.loading
 import tunebook.training.trainer  # noqa: F401
 

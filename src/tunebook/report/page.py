@@ -15,7 +15,7 @@ from tunebook.files import write_text
 from tunebook.report.charts import bar_chart
 from tunebook.report.curves import Metrics, draw_curves, read_metrics
 from tunebook.report.data_section import describe_data
-from tunebook.report.elements import facts, grid, note, section, table, tag
+from tunebook.report.elements import Child, facts, grid, note, section, table, tag
 from tunebook.report.judgement import JUDGEMENT, Example, Judgement, ScoreTable, Take, Verdict, read_judgement
 
 REPORT = "report.html"
@@ -134,7 +134,7 @@ def _scores(scores: ScoreTable) -> Element:
     def cell(value: str, interval: str) -> Element:
         return tag("span", value, tag("small", interval) if interval else None)
 
-    rows = (
+    rows: Iterator[Sequence[Child]] = (
         [row.label, *(cell(*column.cell(score)) for column, score in zip(scores.columns, row.scores, strict=True))]
         for row in scores.rows
     )

@@ -139,17 +139,17 @@ def _copy_rest(
     elif "llm" not in modules:  # it may be a training checkpoint, with entries that CosyVoice refuses
         save_weights(to_published(load_model(base).state_dict()), folder / files.LM_WEIGHTS)
         outdated += _MADE_FROM["llm"]
-    copies, stale = {}, {}
+    copies, stale = {}, set()
     for source in sorted(sources):
         name = source.relative_to(base.root)
         if (folder / name).exists() or (vllm and name.parts[0] == VLLM):
             continue
         if any(fnmatch.fnmatch(str(name), pattern) for pattern in outdated):
-            stale[name.parts[0] + "/" * (len(name.parts) > 1)] = None
+            stale.add(f"{name.parts[0]}/" if len(name.parts) > 1 else name.name)
             continue
         (folder / name).parent.mkdir(exist_ok=True)
         copies[Path(shutil.copyfile(source, folder / name))] = source
-    return copies, list(stale)
+    return copies, sorted(stale)
 
 
 def _check(
