@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -46,7 +47,7 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     corpus = corpus_of(opened, config.data)
     say(corpus.summary)
 
-    splits: Sequence[Sequence[Samples]]
+    splits: Sequence[Any]
     if config.model.train_module == "flow":
         from tunebook.models.cosyvoice3.flow_data import flow_splits
 
@@ -60,8 +61,10 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     del opened
     pa.default_memory_pool().release_unused()
 
-    train = {source.name: split[0] for source, split in zip(corpus.sources, splits, strict=True)}
-    validation = {name: split[1] for name, split in zip(train, splits, strict=True) if len(split[1].lengths)}
+    train: dict[str, Samples] = {source.name: split[0] for source, split in zip(corpus.sources, splits, strict=True)}
+    validation: dict[str, Samples] = {
+        name: split[1] for name, split in zip(train, splits, strict=True) if len(split[1].lengths)
+    }
     for samples in *train.values(), *validation.values():
         check_budget(samples, config.training)  # now, before the model loads
     if config.data.validation_fraction and not validation:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.weights import check_keys, some
 
 _BACKBONE_PREFIX = "llm.model."
 TEXT_TABLE = "llm.model.model.embed_tokens.weight"
@@ -27,18 +28,7 @@ def from_published(
     published: Mapping[str, torch.Tensor], like: Mapping[str, torch.Tensor], source: Path
 ) -> dict[str, torch.Tensor]:
     """Our state dict in fp32, if `published` has exactly the keys and shapes that `like` calls for."""
-    wanted = to_published(like)
-    faults = {
-        "lacks": [key for key in wanted if key not in published],
-        "has the unknown": [key for key in published if key not in wanted],
-        "has the wrong shape for": [
-            f"{key} ({list(published[key].shape)}, not {list(tensor.shape)})"
-            for key, tensor in wanted.items()
-            if key in published and published[key].shape != tensor.shape
-        ],
-    }
-    if found := [f"{fault} {_some(keys)}" for fault, keys in faults.items() if keys]:
-        raise UserError(f"{source} is not the LM that its folder describes: it {'; it '.join(found)}")
+    check_keys(published, to_published(like), f"{source} is not the LM that its folder describes")
     head, table = published[TEXT_HEAD], published[TEXT_TABLE]
     if not head.is_meta and head.data_ptr() != table.data_ptr() and not torch.equal(head, table):
         raise UserError(f"{source}: {TEXT_HEAD} differs from {TEXT_TABLE}, but CosyVoice3 ties the two")
@@ -62,9 +52,5 @@ def read_published(path: Path, shapes_only: bool = False) -> dict[str, torch.Ten
         raise UserError(f"{path} does not hold weights by name")
     weights = {key: value for key, value in content.items() if key not in ("epoch", "step")}
     if others := [str(key) for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
-        raise UserError(f"{path} holds more than weights: {_some(others)}")
+        raise UserError(f"{path} holds more than weights: {some(others)}")
     return weights
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:2]) + (f" and {len(keys) - 2} more" if len(keys) > 2 else "")

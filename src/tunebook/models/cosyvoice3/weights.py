@@ -25,7 +25,7 @@ def check_keys(found: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Ten
 
 
 def fingerprint(state: Mapping[str, torch.Tensor], source: Path) -> str:
-    """Of contiguous tensors in the order of their names. Values that are not finite are refused."""
+    """Of the tensors in the order of their names. Values that are not finite are refused."""
     return pretrained.fingerprint(sorted(state.items()), source)
 
 
