@@ -75,4 +75,5 @@ def test_a_dry_run_prints_settings_that_read_back_and_writes_nothing(tmp_path):
     assert "# Would run as zero3 on 1 x cpu" in first.output
     assert not first.folder.exists()
     (tmp_path / "printed.yaml").write_text(first.output)
-    assert train(tmp_path / "out", "--dry-run", "--config", tmp_path / "printed.yaml").output == first.output
+    second = train(tmp_path / "out", "--dry-run", "--config", tmp_path / "printed.yaml")
+    assert second.output.partition("# Estimated")[0] == first.output.partition("# Estimated")[0]

@@ -144,7 +144,7 @@ def _choose(estimator: Estimator, data: TrainingData, name: str, room: int) -> t
     limit = "Larger rows would leave an epoch too few steps" if size == most else "Larger rows would not be safe"
     return size, (
         f"{flag('training', name)} auto is {size:,}, which needs {_against(needs[size], room)}. {limit}. "
-        f"An update has about {plan.epoch_size / steps:,.0f} samples, and an epoch {steps:,} steps"
+        f"An epoch is {steps:,} update{'s' * (steps > 1)} of about {plan.epoch_size / steps:,.0f} samples"
     )
 
 

@@ -93,6 +93,8 @@ def check_identity(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
 
 def _compare_settings(config: RecipeConfig, checkpoint: Checkpoint) -> None:
     then, now = _flattened(read_document(checkpoint.path / CONFIG)), _flattened(to_mapping(config))
+    if name := config.training.automatic_size:  # it takes the checkpoint's number
+        now[f"training.{name}"] = then.get(f"training.{name}") or "auto"
     changed = {key: f"{flag(key)} was {then[key]}, is {now[key]}" for key in now if then.get(key, now[key]) != now[key]}
     if refused := [change for key, change in changed.items() if key.startswith(config.FIXED_ON_RESUME)]:
         raise UserError(

@@ -23,10 +23,11 @@ _TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list")
 _MAYBE_TRANSCRIPTS = (".txt", ".lab", ".json", ".srt", ".vtt", ".ass", ".lrc", ".textgrid", ".docx", ".rtf")
 
 
-def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None) -> Corpus:
+def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, transcribe: bool = True) -> Corpus:
     """Open a folder, a file or a hub name, in whatever layout it is.
 
-    Recordings with no transcripts are first cut and transcribed, into `workdir` or else into the cache.
+    Recordings with no transcripts are first cut and transcribed, into `workdir` or else into the cache. Without
+    `transcribe` they are refused.
     """
     source = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (links keep their names)
     if not path or not os.path.exists(source):  # noqa: PTH110 (never raises)
@@ -44,9 +45,9 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None) ->
     root = source if source.is_dir() else source.parent
     folder = AudioFolder(_audio_dir(config) or root)
     if source.is_dir():
-        return _read_folder(source, config, folder, workdir)
+        return _read_folder(source, config, folder, workdir, transcribe)
     if is_audio_name(source.name):
-        return _read_recordings(source, [str(source)], config, workdir)
+        return _read_recordings(source, [str(source)], config, workdir, transcribe)
     part = detect.of_file(source)
     corpus = _join([part], root, config, folder)
     if corpus.layout != "Common Voice" and not detect.other_tables(source):
@@ -54,7 +55,9 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None) ->
     return corpus
 
 
-def _read_folder(source: Path, config: CorpusConfig, folder: AudioFolder, workdir: Path | None) -> Corpus:
+def _read_folder(
+    source: Path, config: CorpusConfig, folder: AudioFolder, workdir: Path | None, transcribe: bool
+) -> Corpus:
     parts = detect.declared(source, config)
     if not parts:
         pairs = sidecars.pair(folder)
@@ -65,7 +68,7 @@ def _read_folder(source: Path, config: CorpusConfig, folder: AudioFolder, workdi
             return sidecars.read(folder, pairs, config)
     if not parts:
         _check_untranscribed(source, folder)
-        return _read_recordings(source, folder.audio, config, workdir)
+        return _read_recordings(source, folder.audio, config, workdir, transcribe)
     corpus = _join(parts, source, config, folder)
     if config.split or detect.is_common_voice(parts[0].path.parent):  # the other splits name the rest
         return corpus
@@ -101,7 +104,11 @@ def _check_untranscribed(source: Path, folder: AudioFolder) -> None:
         warn(f"{source}: not read as transcripts: {names}. To use your own text, list it in a metadata.csv.")
 
 
-def _read_recordings(source: Path, recordings: list[str], config: CorpusConfig, workdir: Path | None) -> Corpus:
+def _read_recordings(
+    source: Path, recordings: list[str], config: CorpusConfig, workdir: Path | None, transcribe: bool
+) -> Corpus:
+    if not transcribe:
+        raise UserError(f"{source} has no transcripts")
     from tunebook.audio.corpora import recordings as raw
 
     _refuse(config, source, "recordings with no transcripts", *_COLUMNS, "split", "audio_dir")

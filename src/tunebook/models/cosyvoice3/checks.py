@@ -2,11 +2,16 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, SYNTHESIS_FILES, ModelFolder, open_folder
+
+if TYPE_CHECKING:
+    from tunebook.training.fitting import Sketch
+    from tunebook.training.run import Run
 
 
 def check_inputs(config: CosyVoice3Config) -> None:
@@ -46,6 +51,13 @@ def check_inputs(config: CosyVoice3Config) -> None:
     if config.model.compile == "on":
         choose_kernels("on", device, names)
     check_targets(model, config.lora, config.lora.also_train)
+
+
+def sketch_run(run: "Run") -> "Sketch":
+    """What a dry run estimates memory and time from."""
+    from tunebook.models.cosyvoice3.sketch import sketch
+
+    return sketch(run)
 
 
 def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:

@@ -74,7 +74,7 @@ def open_sources(config: SpeechDataConfig, folder: ModelFolder, workdir: Path | 
     check_prompt_settings(config)
     sources = []
     for name, path, found in _sets(config, folder, workdir):
-        settings, clips = _settings(config, found), found.clips
+        settings, clips = settings_for(config, found), found.clips
         if found.manifest.get("prompts") != {field: getattr(settings, field) for field in PROMPT_FIELDS}:
             tokens = instruct_tokens(clips, settings, load_tokenizer(folder))
             clips = prepared.with_columns(clips, {"instruct_tokens": tokens})
@@ -153,7 +153,7 @@ def _unique_name(path: str, taken: set[str]) -> str:
     return name
 
 
-def _settings(config: SpeechDataConfig, found: prepared.PreparedSet) -> SpeechDataConfig:
+def settings_for(config: SpeechDataConfig, found: prepared.PreparedSet) -> SpeechDataConfig:
     """A flag that is left at its default takes the value that the set was prepared with."""
     stored = found.manifest["settings"] if config.as_prepared else {}
     names = [name for name in (*SELECTION_FIELDS, *PROMPT_FIELDS) if getattr(config, name) == getattr(_DEFAULTS, name)]
