@@ -61,7 +61,8 @@ class Job:
         """`before` is a module-level function, or a partial of one, that each rank calls first."""
         self.folder = Path(folder)
         self._log = self.folder.parent / f"{uuid.uuid4().hex[:8]}.log"
-        argv = [str(script), "--training.output-dir", str(folder), *map(str, flags)]
+        quiet = ["--evaluation.samples", "0"] * (script == TRAIN)  # speaking takes longer than most of these runs
+        argv = [str(script), "--training.output-dir", str(folder), *quiet, *map(str, flags)]
         shared = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
         if ranks > 1:
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -14,6 +14,7 @@ def main() -> None:
     config = parse_config(cosyvoice3.PRESETS, importer=cosyvoice3.import_config)
     with training.start_run(config, check=cosyvoice3.check_inputs) as run:
         folder = cosyvoice3.open_folder(config.model.path)
+        judge = cosyvoice3.Judge(run, folder)
         data = cosyvoice3.load_data(config, folder)
         cosyvoice3.save_voices(run, data)
 
@@ -25,7 +26,9 @@ def main() -> None:
         model = training.add_lora(model, config.lora, config.lora.also_train)
 
         trainer = training.RecipeTrainer(run, model, data, model.fingerprint)
+        judge.follow(trainer)
         best = trainer.fit()
+        judge.conclude(best)
 
         export, adapter = run.output_dir / "export", run.output_dir / "adapter"
         run.topology.on_main(lambda: cosyvoice3.export_checkpoint(best, export, adapter, config=run.config))

@@ -98,8 +98,9 @@ def test_a_real_change_is_found_and_errors_outweigh_likeness():
     base, alike, garbled = (system(rng, units, r, s, 0) for r, s in ((0.05, 0.6), (0.05, 0.75), (0.3, 0.75)))
     assert (judge(alike, base).outcome, judge(base, alike).outcome) == ("better", "worse")
     verdict = judge(garbled, base)
-    assert verdict.sentence.startswith("Worse than the base on 30 clips: the error rate rose from")
-    assert "though speaker similarity rose" in verdict.sentence
+    assert verdict.outcome == "worse"
+    assert verdict.reason.startswith("on 30 clips, the error rate rose from")
+    assert "though speaker similarity rose" in verdict.reason
     assert judge(garbled[: FEWEST_CLIPS - 1], base[: FEWEST_CLIPS - 1]).outcome == "not measured"
     for gain, outcome in (0.002, "not distinguishable"), (0.02, "better"):
         nudged = [dataclasses.replace(clip, similarity=clip.similarity + gain) for clip in base]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Literal, NamedTuple
 
@@ -39,14 +38,9 @@ class Estimate(NamedTuple):
     high: float | None
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     outcome: Outcome
-    sentence: str
-
-
-def not_measured(reason: str) -> Verdict:
-    return Verdict("not measured", f"Not measured: {reason}")
+    reason: str
 
 
 def estimate(clips: Sequence[ClipScore], metric: str, base: Sequence[ClipScore] | None = None) -> Estimate | None:
@@ -83,7 +77,7 @@ def chance(clips: Sequence[ClipScore], base: Sequence[ClipScore], metric: str) -
 def judge(clips: Sequence[ClipScore], base: Sequence[ClipScore], comparisons: int = 1) -> Verdict:
     """The weightiest criterion that differs beyond chance decides. They share ALPHA, as do several `comparisons`."""
     if len(clips) < FEWEST_CLIPS:
-        return not_measured(f"a verdict needs {FEWEST_CLIPS} clips, and there are only {len(clips)}.")
+        return Verdict("not measured", f"a verdict needs at least {FEWEST_CLIPS} clips, not {len(clips)}")
     changes = []
     for metric, criterion in _CRITERIA.items():
         before, after = total(base, metric) or 0, total(clips, metric) or 0
@@ -95,13 +89,11 @@ def judge(clips: Sequence[ClipScore], base: Sequence[ClipScore], comparisons: in
             words = f"{criterion.name} {verb} from {shown(metric, before)} to {shown(metric, after)}"
             changes.append(((after - before) * criterion.direction > 0, words))
     if not changes:
-        sentence = f"Not distinguishable from the base on {len(clips):,} clips: no score differs clearly."
-        return Verdict("not distinguishable", sentence)
+        return Verdict("not distinguishable", f"on {len(clips):,} clips, no score differs clearly")
     better = changes[0][0]
     reasons, others = (" and ".join(words for good, words in changes if good == side) for side in (better, not better))
-    outcome: Outcome = "better" if better else "worse"
     though = f", though {others}" if others else ""
-    return Verdict(outcome, f"{outcome.capitalize()} than the base on {len(clips):,} clips: {reasons}{though}.")
+    return Verdict("better" if better else "worse", f"on {len(clips):,} clips, {reasons}{though}")
 
 
 def _draws(choices: int, count: int) -> Iterator[np.ndarray]:

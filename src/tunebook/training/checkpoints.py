@@ -44,12 +44,13 @@ class Progress:
     scores: dict[int, float] = field(default_factory=dict)
     """Validation loss by step; step 0 is the base model."""
     loss_scale: float | None = None
+    costs: dict[int, float] = field(default_factory=dict)
+    """By step after 0: a recipe's own score, lower being better, which then ranks the steps in place of the loss."""
 
     def ranking(self) -> list[int]:
         """The scored steps after 0, best first."""
-        return sorted(
-            (step for step, score in self.scores.items() if step and math.isfinite(score)), key=self.scores.__getitem__
-        )
+        steps = (step for step in self.costs or self.scores if step and math.isfinite(self.scores[step]))
+        return sorted(steps, key=lambda step: (self.costs.get(step, 0), self.scores[step]))
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,9 @@ class Checkpoint:
             if manifest["format"] != FORMAT:
                 raise UserError(f"{path} has format {manifest['format']}, but this tunebook reads {FORMAT}: upgrade it")
             values = manifest["progress"]
-            scores = {int(step): float(score) for step, score in values["scores"].items()}
-            progress = Progress(**values | {"position": Position(**values["position"]), "scores": scores})
+            for name, by_step in ("scores", values["scores"]), ("costs", values.get("costs", {})):
+                values[name] = {int(step): float(score) for step, score in by_step.items()}
+            progress = Progress(**values | {"position": Position(**values["position"])})
             return cls(path, progress, dict(manifest["identity"]), dict(manifest["files"]))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(

@@ -2,10 +2,11 @@
 
 import math
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from tunebook.training.lora import trained_parameters
 from tunebook.training.metrics import MetricsFile, StepRecord, screen_line, summarise
 from tunebook.training.output import RUN_FORMAT
 from tunebook.training.run import StopRun
-from tunebook.training.transfer import load_state, save_state
+from tunebook.training.transfer import gather_weights, load_state, save_state
 from tunebook.training.used_rows import narrowed_tables
 
 if TYPE_CHECKING:
@@ -35,7 +36,16 @@ MAX_SKIPS_IN_A_ROW = 30
 MAX_VALIDATION_INTERVAL = 500
 
 
+class Assessment(NamedTuple):
+    metrics: dict[str, float]
+    cost: float | None = None
+    """If given, it picks the best checkpoint in place of the validation loss. Lower is better."""
+
+
 class Lifecycle(TrainerCallback):
+    assess: Callable[[int, dict[str, torch.Tensor]], Assessment] | None = None
+    """The recipe's own look at each validation. The first rank calls it, with the step and the trained weights."""
+
     def __init__(self, trainer: "RecipeTrainer") -> None:
         self.trainer, self.run, self.progress = trainer, trainer.run, trainer.progress
         self.config, self.topology = trainer.run.config, trainer.run.topology
@@ -140,7 +150,9 @@ class Lifecycle(TrainerCallback):
             )
         best = self.topology.on_main(lambda: best_checkpoint(run.output_dir, progress))
         path, score = best.path, progress.scores.get(best.progress.step)
-        if score is not None and 0 in progress.scores:
+        if progress.costs:
+            say(f"The best checkpoint by its validation scores is {path.name}")
+        elif score is not None and 0 in progress.scores:
             base, last = progress.scores[0], progress.scores[max(progress.scores)]
             say(f"Validation loss: base {base:.4f}, best {score:.4f} ({path.name}), last {last:.4f}")
             if not last <= base:
@@ -152,11 +164,19 @@ class Lifecycle(TrainerCallback):
         return path
 
     def _validate(self) -> None:
-        self.progress.scores[self.progress.step] = self.trainer.evaluate()["eval_loss"]
+        step = self.progress.step
+        self.progress.scores[step] = self.trainer.evaluate()["eval_loss"]
+        if assess := self.assess:
+            weights = gather_weights(self.run, self._state)
+            metrics, cost = self.topology.on_main(lambda: assess(step, weights))
+            if metrics:
+                self.trainer.log(metrics)
+            if step and cost is not None:
+                self.progress.costs[step] = cost
 
     def _out_of_patience(self) -> bool:
         patience, best = self.config.validation.patience, [*self.progress.ranking(), 0][0]
-        return 0 < patience <= sum(step > best for step in self.progress.scores)
+        return 0 < patience <= sum(step > best for step in self.progress.costs or self.progress.scores)
 
     def _report_skip(self, record: StepRecord) -> None:
         rows = [row for row, loss in zip(record.rows, record.losses, strict=True) if not math.isfinite(loss)]

@@ -31,6 +31,11 @@ def save_state(run: Run, state: EngineState, progress: Progress, identity: Mappi
     return run.topology.on_main(write)
 
 
+def gather_weights(run: Run, state: EngineState) -> dict[str, torch.Tensor]:
+    """What a checkpoint's weights would be, on the first rank. All ranks call this. Do not change the tensors."""
+    return dict(_gathered(state, with_optimizer=False, keep=run.topology.is_main))[WEIGHT]
+
+
 def load_state(run: Run, state: EngineState, checkpoint: Checkpoint) -> None:
     @functools.cache
     def file(key: str) -> Any:

@@ -14,6 +14,7 @@ __getattr__ = lazy_exports(
         "load_flow": "flow_loading",
         "adapt_model": "parallelize",
         "save_voices": "export_voices",
+        "Judge": "evaluation_judge",
         "export_checkpoint": "export",
         "Synthesizer": "synthesis",
         "Speech": "synthesis",

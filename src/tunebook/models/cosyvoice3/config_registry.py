@@ -15,6 +15,7 @@ from tunebook.config.sections import (
     TrainingConfig,
 )
 from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, SpeechDataConfig
+from tunebook.models.cosyvoice3.evaluation_config import EvaluationConfig
 from tunebook.models.cosyvoice3.folder import DEMO, PUBLISHED_MODEL
 
 
@@ -152,6 +153,7 @@ class CosyVoice3Config(RecipeConfig):
         "flow.speaker_vector",
         "flow.prompt",
         "flow.chunked",
+        "evaluation.best_by",
     )
 
     model: SpeechModelConfig = SpeechModelConfig()
@@ -161,6 +163,7 @@ class CosyVoice3Config(RecipeConfig):
     sampling: SamplingConfig = SamplingConfig()
     export: ExportConfig = ExportConfig()
     flow: FlowTrainingConfig = FlowTrainingConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
 
     def __post_init__(self) -> None:
         """By default LoRA adapts attention's four projections, which each network names in its own way."""
@@ -176,7 +179,7 @@ class CosyVoice3Config(RecipeConfig):
         for name in "context_parallel_degree", "tensor_parallel_degree":
             if is_flow and getattr(self.parallelism, name) > 1:
                 found.append(f"the flow cannot be split by {flag('parallelism', name)}: use ZeRO or FSDP2")
-        return found
+        return found + self.evaluation.problems_with(self.data)
 
 
 def full() -> CosyVoice3Config:
@@ -206,6 +209,7 @@ def demo() -> CosyVoice3Config:
         training=TrainingConfig(output_dir="out/demo", epochs=None, steps=30, micro_batch_size=4, max_grad_norm=5.0),
         optimizer=OptimizerConfig(lr=2e-3),
         checkpoint=CheckpointConfig(interval=10),
+        evaluation=EvaluationConfig(samples=1),
     )
 
 
