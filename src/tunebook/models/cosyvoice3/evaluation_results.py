@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook import report
-from tunebook.audio.scores import METRICS
+from tunebook.audio.scores import METRICS, ClipScore
 from tunebook.audio.scores_text import counts_characters
 from tunebook.audio.scores_verdict import Verdict, estimate
 from tunebook.console import say
@@ -15,6 +15,7 @@ from tunebook.files import write_json
 from tunebook.models.cosyvoice3.evaluation import Comparison
 from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
 from tunebook.models.cosyvoice3.evaluation_speech import BASE, REAL, load
+from tunebook.models.cosyvoice3.folder import VOCODER_WEIGHTS
 
 FORMAT = 1
 FOLDER, SCORES = "evaluation", "scores.json"
@@ -44,8 +45,8 @@ def publish(
 
 
 def _summary(result: Comparison, source: str | None) -> dict[str, Any]:
-    def estimates(*arguments: Any) -> dict[str, Any]:
-        found = {metric: estimate(arguments[0], metric, *arguments[1:]) for metric in METRICS}
+    def estimates(clips: list[ClipScore], base: list[ClipScore] | None = None) -> dict[str, Any]:
+        found = {metric: estimate(clips, metric, base) for metric in METRICS}
         return {metric: value and value._asdict() for metric, value in found.items()}
 
     systems = {}
@@ -154,6 +155,8 @@ def _method(result: Comparison) -> Iterator[str]:
         yield "Every model continued the same other clip of the speaker (zero-shot)."
         if bare := sum(not prompt.audio for prompt in prompts):
             yield f"For {bare:,} clips no prompt's audio could be read, so its stored speaker vector stood in."
+    if not (stage.folder.root / VOCODER_WEIGHTS).is_file():
+        yield f"The model has no {VOCODER_WEIGHTS}, so Griffin-Lim made the sound."
     if result.scores:
         yield (
             f"Errors are counted in what {stage.config.whisper_model} heard. Similarity is the cosine between the "

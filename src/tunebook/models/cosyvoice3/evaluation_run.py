@@ -4,10 +4,13 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from tunebook.audio.griffin_lim import griffin_lim
+from tunebook.audio.scores_verdict import FEWEST_CLIPS, Verdict
 from tunebook.console import warn
 from tunebook.data.shards import key_of
 from tunebook.errors import UserError
@@ -20,7 +23,7 @@ from tunebook.models.cosyvoice3.evaluation_listener import Listener
 from tunebook.models.cosyvoice3.evaluation_results import FOLDER, publish
 from tunebook.models.cosyvoice3.evaluation_speech import BASE, Stage, System, folder_identity
 from tunebook.models.cosyvoice3.evaluation_trials import Trial, corpus_trials, rows_named
-from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.folder import VOCODER_WEIGHTS, ModelFolder
 from tunebook.models.cosyvoice3.synthesis import Synthesizer
 from tunebook.models.cosyvoice3.trained import load_trained
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, file_name
@@ -32,7 +35,7 @@ class RunSystems:
     def __init__(self, config: CosyVoice3Config, folder: ModelFolder, output: Path, device: torch.device) -> None:
         self.config, self.folder, self.output, self.device = config, folder, output, device
         self.scoring = config.evaluation.following(config.data)
-        self.base = System(BASE, folder_identity(folder), lambda: Synthesizer(folder, device=device))
+        self.base = System(BASE, folder_identity(folder), self._synthesizer)
 
     def stage(self, root: Path) -> Stage:
         """The base samples as the export will, so that only the training differs."""
@@ -42,8 +45,7 @@ class RunSystems:
     def system(self, checkpoint: Checkpoint) -> System:
         def load() -> Synthesizer:
             network = load_trained(checkpoint, self.config, self.folder).to(self.device)
-            lm, flow = (None, network) if self.config.model.train_module == "flow" else (network, None)
-            return Synthesizer(self.folder, lm, flow, self.device)
+            return self._synthesizer(**{"flow" if self.config.model.train_module == "flow" else "lm": network})
 
         return System(checkpoint.path.name, key_of(self.base.identity, checkpoint.files.get(file_name(WEIGHT))), load)
 
@@ -82,4 +84,14 @@ class RunSystems:
         )
         name = best.path.name
         note = f"The verdict is about {name}. These clips were not trained on, and had no part in picking it."
-        publish(self.output, result, name, result.verdict(name), [note], best.progress.step)
+        outcome, reason = result.verdict(name)
+        reason += "; a run with a larger --data.test-fraction has more" * (
+            len(trials) < FEWEST_CLIPS and not self.scoring.max_clips
+        )
+        publish(self.output, result, name, Verdict(outcome, reason), [note], best.progress.step)
+
+    def _synthesizer(self, **trained: Any) -> Synthesizer:
+        synthesizer = Synthesizer(self.folder, device=self.device, **trained)
+        if not (self.folder.root / VOCODER_WEIGHTS).is_file():
+            synthesizer.vocoder = griffin_lim  # without a warning: the export and the report already say so
+        return synthesizer
