@@ -49,7 +49,7 @@ def _gate_slopes(slope: Tensor, gate: Tensor, up: Tensor, with_output: bool) -> 
     opened = silu(gate)
     output = opened * up if with_output else None
     for_up = opened.mul_(slope)
-    return torch.ops.aten.silu_backward(slope.mul_(up), gate), for_up, output
+    return torch.ops.aten.silu_backward(slope.mul_(up), gate, grad_input=slope), for_up, output
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tunebook.data.plan import BatchPlan
 from tunebook.device.memory import held_memory
 from tunebook.errors import first_line
 from tunebook.training.checkpoints import Progress
+from tunebook.training.passes import passes_of
 from tunebook.training.run import Run
 from tunebook.training.tracing import PassCost, Tracer
 
@@ -76,11 +77,16 @@ class Estimator:
         """Of a pass over these samples of the plan."""
         rng = np.random.default_rng(0)
         samples = [source.build(index, rng) for source, index in map(plan.locate, row)]
-        inputs = pack(samples)
+        passes = passes_of(self.model, pack(samples))
+        sizes = [inputs["labels"].shape[1] for inputs in passes]
+        inputs = passes[sizes.index(max(sizes))]
         try:
             cost = self._tracer.trace(inputs)
         except (RuntimeError, NotImplementedError, TypeError, AssertionError) as error:
             raise CannotEstimate(f"this model cannot be run without data: {first_line(error)}") from error
+        if len(passes) > 1:  # the later ones begin with every gradient in place
+            times, peak = sum(sizes) / max(sizes), cost.peak + self._width * self.trained
+            return PassCost(cost.peak, peak, cost.flops * times, cost.traffic * times, cost.operations * len(passes))
         parts = self.run.topology.context_degree
         gradients = cost.peak_with_gradients - cost.peak if parts == 1 else self._width * self.trained
         peak = cost.peak // parts

@@ -1,5 +1,6 @@
 """The Trainer that every recipe uses: packed rows from a plan, and a loss that does not depend on the layout."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -23,6 +24,7 @@ from tunebook.training.lifecycle import Lifecycle
 from tunebook.training.metrics import StepRecord
 from tunebook.training.optimizers import build_optimizer
 from tunebook.training.output import check_identity
+from tunebook.training.passes import passes_of
 from tunebook.training.profiling import profiling_callbacks
 from tunebook.training.run import Run
 
@@ -86,6 +88,20 @@ class RecipeTrainer(Trainer):
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         self.record = StepRecord.start([batch["row"] for batch in batches], self.run.topology)
         return batches, None
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        *early, last = passes_of(self.model, inputs)
+        accelerator, losses = self.accelerator, self.record.losses
+        updating = accelerator.sync_gradients
+        for piece in early:
+            accelerator.sync_gradients = False  # which is all that DeepSpeed needs
+            with contextlib.nullcontext() if self.is_deepspeed_enabled else accelerator.no_sync(model):
+                super().training_step(model, piece)
+        accelerator.sync_gradients = updating
+        loss = super().training_step(model, last)
+        if early:  # the record has one loss for each row
+            losses[-1 - len(early) :] = [torch.stack(losses[-1 - len(early) :]).sum()]
+        return loss
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> torch.Tensor:
         row, record, config = inputs["row"], self.record, self.run.config.loss

@@ -32,6 +32,7 @@ def check_inputs(config: CosyVoice3Config) -> None:
     from tunebook.models.cosyvoice3.state_dict_adapter import from_published, read_published
     from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
     from tunebook.training.lora import check_targets
+    from tunebook.training.passes import choose_pass_tokens
 
     model = empty_model(folder)
     if folder.weights.is_file():  # on the hub it has yet to be downloaded
@@ -50,6 +51,7 @@ def check_inputs(config: CosyVoice3Config) -> None:
     names = choose_converters(config.model.converters, device, model.config)
     if config.model.compile == "on":
         choose_kernels("on", device, names)
+    choose_pass_tokens(config.model.pass_tokens, config, device)
     check_targets(model, config.lora, config.lora.also_train)
 
 

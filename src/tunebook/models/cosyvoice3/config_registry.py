@@ -35,9 +35,13 @@ class SpeechModelConfig(ModelConfig):
     """Compile the LM's norm, rotation and SwiGLU. auto does so on CUDA, if torch.compile works there."""
     skip_work: bool = True
     """Compute the start that samples share once, and train only the text rows in use. The result is the same."""
+    pass_tokens: int | None = None
+    """Take a longer row in passes of about this many tokens, for the same result in less memory. By default 1,024 on a
+    CPU with few cores, and 0, which leaves rows whole, on an accelerator."""
 
     def problems(self) -> list[str]:
         found = super().problems() + self.out_of_range("model", "interleave_probability", low=0, high=1)
+        found += self.out_of_range("model", "pass_tokens", low=0)
         if self.mix_ratio and min(self.mix_ratio) < 1:
             found.append("--model.mix-ratio must be two numbers above 0")
         return found
@@ -108,7 +112,7 @@ class FlowTrainingConfig(Section):
 
 
 _LM_ONLY = {
-    "model": ("interleave_probability", "mix_ratio", "converters", "compile", "skip_work"),
+    "model": ("interleave_probability", "mix_ratio", "converters", "compile", "skip_work", "pass_tokens"),
     "data": PROMPT_FIELDS,
     "loss": ("label_smoothing",),
     "lora": ("train_speech_head", "train_speech_embedding"),

@@ -37,6 +37,8 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
     accepts_loss_kwargs = True
     shares_prefixes = False
     """Compute the equal starts of a row's sequences once. The layers then see fewer positions than the row has."""
+    pass_tokens = 0
+    """See `training.passes`."""
 
     def __init__(self, config: CosyVoice3LMConfig) -> None:
         config._attn_implementation = config._attn_implementation or PACKED

@@ -10,6 +10,7 @@ from tunebook.data.samples import TrainingData
 from tunebook.device import converters, fused
 from tunebook.device.allocator import keep_freed_memory
 from tunebook.errors import UserError
+from tunebook.training.passes import choose_pass_tokens
 from tunebook.training.run import Run
 from tunebook.training.used_rows import UsedRows
 
@@ -44,6 +45,7 @@ def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
     if names:
         converters.convert(model, names, kernels)
         say(f"Converters: {', '.join(names)}{'' if kernels is fused.EAGER else ', compiled during the first step'}")
+    model.pass_tokens = choose_pass_tokens(config.model.pass_tokens, config, run.device)
     # Under dropout equal inputs do not give equal outputs.
     model.shares_prefixes = config.model.skip_work and not config.lora.dropout
     # Weight decay moves every row.

@@ -1,0 +1,51 @@
+"""Taking a long row in several passes. Its loss is a sum over sequences, so the gradient is the same.
+
+A CPU's products are at full speed from a few hundred tokens on. Beyond that a longer pass only takes more memory, and
+time to fault it in. A model asks for this with a `pass_tokens` attribute.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunebook.config.engine import choose_engine
+from tunebook.config.launcher import Ranks
+from tunebook.config.sections import RecipeConfig
+from tunebook.data.packing import pack
+from tunebook.errors import UserError
+
+_LEAST_TOKENS, _TOKENS_PER_THREAD = 1024, 256
+
+
+def choose_pass_tokens(wanted: int | None, config: RecipeConfig, device: torch.device) -> int:
+    """What `--model.pass-tokens` means in this run. 0 leaves rows whole."""
+    ranks, degrees = Ranks.from_environment().world_size, config.parallelism
+    sharded = choose_engine(config, ranks).name in ("zero2", "zero3", "fsdp2")
+    in_step = ranks > 1 and (sharded or degrees.context_parallel_degree * degrees.tensor_parallel_degree > 1)
+    if wanted and in_step:
+        raise UserError(
+            "--model.pass-tokens cannot work where ranks wait for each other in every pass: with ZeRO-2, ZeRO-3, "
+            "FSDP2, or context or tensor parallelism. Use --training.token-budget and gradient accumulation."
+        )
+    if wanted is not None:
+        return wanted
+    # A sharding engine copies every gradient in every pass, which is cheap only for adapters.
+    if device.type != "cpu" or in_step or (sharded and not config.lora.enabled):
+        return 0
+    return max(_LEAST_TOKENS, _TOKENS_PER_THREAD * torch.get_num_threads())
+
+
+def passes_of(model: Any, inputs: dict[str, Any]) -> list[dict[str, Any]]:
+    """The row from `pack` as rows of whole sequences and about equal length, on average within the model's limit."""
+    lengths = np.array(inputs["segments"].lengths)
+    limit, total = getattr(model, "pass_tokens", 0), lengths.sum()
+    if not limit or total <= limit:
+        return [inputs]
+    ends = lengths.cumsum()
+    names = [name for name, x in inputs.items() if isinstance(x, torch.Tensor)]
+    columns = {name: inputs[name][0].cpu().numpy() for name in names if name not in ("position_ids", "target_index")}
+    samples = [{name: x[end - n : end] for name, x in columns.items()} for end, n in zip(ends, lengths, strict=True)]
+    owners = (ends - lengths / 2) * math.ceil(total / limit) // total  # by the middle of each sequence
+    return [inputs | pack([samples[n] for n in np.flatnonzero(owners == owner)]) for owner in np.unique(owners)]
