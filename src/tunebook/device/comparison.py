@@ -9,6 +9,7 @@ from transformers import Qwen2Config, Qwen2Model
 from tunebook.data.packing import Segments
 from tunebook.device.attention import PACKED, Kernel, per_sequence
 from tunebook.device.converters import convert
+from tunebook.device.fused import EAGER, Kernels
 
 LENGTHS = (37, 1, 2100, 130)
 """One is longer than the mask of the NPU's attention operator."""
@@ -18,7 +19,11 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def trial(
-    device: torch.device, precision: str, converters: Sequence[str] = (), kernel: Kernel = per_sequence
+    device: torch.device,
+    precision: str,
+    converters: Sequence[str] = (),
+    kernel: Kernel = per_sequence,
+    kernels: Kernels = EAGER,
 ) -> dict[str, torch.Tensor]:
     """One pass forward and back, with the same weights and packed row each time. The results are on the host."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -28,7 +33,7 @@ def trial(
         # Larger than a fresh model's, so that every part moves the result.
         torch.nn.init.normal_(parameter, std=1 if parameter.ndim == 1 else 1 / 16, generator=generator)
     model.layers[0].self_attn.packed_kernel = kernel
-    convert(model.to(device), converters)
+    convert(model.to(device), converters, kernels)
 
     inputs, direction = torch.randn(2, 1, sum(LENGTHS), sizes["hidden_size"], generator=generator).to(device)
     positions = torch.cat([torch.arange(length) for length in LENGTHS])[None].to(device)

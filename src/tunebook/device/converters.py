@@ -13,6 +13,7 @@ import torch
 from transformers import AttentionInterface
 from transformers.models.qwen2 import modeling_qwen2 as qwen2
 
+from tunebook.console import warn
 from tunebook.device import fused, npu_kernels
 from tunebook.errors import UserError, nearest
 
@@ -51,12 +52,16 @@ def choose_kernels(wanted: str, device: torch.device, names: Sequence[str]) -> f
     if wanted == "off" or (wanted == "auto" and device.type != "cuda"):
         return fused.EAGER
     if not any(name in PORTABLE for name in names):
-        obstacle = f"it compiles the converters {', '.join(PORTABLE)}, and this run has none of them"
-    else:
-        obstacle = fused.compiler_fault(device)
-    if obstacle and wanted == "on":
-        raise UserError(f"--model.compile on cannot work: {obstacle}")
-    return fused.EAGER if obstacle else fused.compiled()
+        if wanted == "on":
+            raise UserError(f"--model.compile on needs one of these in --model.converters: {', '.join(PORTABLE)}")
+        return fused.EAGER
+    if (fault := fused.compiler_fault(device)) is None:
+        return fused.compiled()
+    message = f"torch.compile does not work here ({fault}). Install a compiler, or add --model.compile off."
+    if wanted == "on":
+        raise UserError(message)
+    warn(f"{message} This run goes on uncompiled.")
+    return fused.EAGER
 
 
 def convert(model: torch.nn.Module, names: Sequence[str], kernels: fused.Kernels = fused.EAGER) -> None:

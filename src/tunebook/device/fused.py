@@ -82,7 +82,7 @@ def compiler_fault(device: torch.device) -> str | None:
 
 
 def _for_any_length(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
-    fast = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+    fast = torch.compile(function, backend=backend, dynamic=False)
 
     def call(*arguments: Any) -> Any:
         if len(arguments[0]) < 2:  # torch would compile these lengths apart, and they have nothing to gain
