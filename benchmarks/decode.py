@@ -6,6 +6,7 @@ python -m benchmarks.decode
 
 import argparse
 import json
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -87,7 +88,7 @@ def main() -> None:
     decode(ours, warm_up, sampling)
     decode_stock(stock, ours, warm_up[0], sampling)
 
-    ratios = []
+    rounds = []
     for turn in range(options.rounds):
         # One at a time, a text's speed does not depend on the others, so each round takes one of middling length.
         index = (len(requests) // 2 + (turn + 1) // 2 * (-1) ** turn) % len(requests)
@@ -97,10 +98,10 @@ def main() -> None:
         batch = decode(ours, requests, sampling, options.batch_size)
         batched = sum(len(result.tokens) for result in batch) / (time.perf_counter() - middle)
         single = len(alone) / (middle - start)
-        ratios.append(batched / single)
-        figures = {"stock": round(single, 1), "batched": round(batched, 1), "ratio": round(ratios[-1], 1)}
-        print(json.dumps(figures | {"same_tokens": alone == batch[index].tokens}), flush=True)
-    print(json.dumps({"median_ratio": round(float(np.median(ratios)), 1), "target": TARGET}))
+        rounds.append({"stock": round(single, 1), "batched": round(batched, 1), "ratio": round(batched / single, 1)})
+        print(json.dumps(rounds[-1] | {"same_tokens": alone == batch[index].tokens}), flush=True)
+    medians = {name: statistics.median(figures[name] for figures in rounds) for name in rounds[0]}
+    print(json.dumps({"medians": medians, "target": TARGET}))
 
 
 if __name__ == "__main__":

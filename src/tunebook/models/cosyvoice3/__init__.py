@@ -19,6 +19,7 @@ __getattr__ = lazy_exports(
         "Synthesizer": "synthesis",
         "Speech": "synthesis",
         "Voice": "voices",
+        "write_voices": "voices",
         "Sampling": "sampling",
     },
 )

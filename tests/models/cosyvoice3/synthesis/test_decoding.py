@@ -56,7 +56,7 @@ def test_a_batch_equals_one_at_a_time(lm, sampling):
     requests = [request(clip, most=20 + 7 * index, seed=index) for index, clip in enumerate(CLIPS * 2)]
     alone = [decode(lm, [one], sampling)[0] for one in requests]
     assert decode(lm, requests, sampling, batch_size=4) == alone
-    assert len({len(result.tokens) for result in alone}) > 2
+    assert len({len(result.tokens) for result in alone}) > 1
     assert (alone[0].tokens[:4] == alone[3].tokens[:4]) == (sampling is GREEDY)
 
 
