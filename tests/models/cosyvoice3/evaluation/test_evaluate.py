@@ -1,0 +1,155 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.models.cosyvoice3.evaluation.hearing import recordings
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.decoding import Decoded
+from tunebook.models.cosyvoice3.demo import demo_clips
+from tunebook.models.cosyvoice3.evaluation_list import list_trials
+from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.synthesis import Speech, Synthesizer
+
+
+@pytest.fixture
+def models(tmp_path, monkeypatch, whisper):
+    """Folders whose names say how they speak, so that their true scores are known. `asked` logs the requests."""
+
+    def make(name):
+        root = shutil.copytree(open_folder(DEMO).root, tmp_path / name)
+        with (root / "cosyvoice3.yaml").open("a") as file:
+            file.write(f"# {name}\n")
+        return root
+
+    def speak(self, texts, voices, **_):
+        for text, voice in zip(texts, voices, strict=True):
+            name, words = self.folder.root.name, text.rpartition("|>")[2]
+            make.asked.append((name, text, voice.prompt, voice.tokens, voice.speaker.tolist()))
+            _, wave, rate = recordings()[words]
+            forgotten = name == "forgetful" and words in list(recordings())[:10]
+            wave = (
+                wave[:0] if name == "mute" or forgotten else np.resize(wave, 31 * rate) if name == "endless" else wave
+            )
+            yield Speech(wave, rate, [Decoded([], 6562)])
+
+    make.asked = []
+    monkeypatch.setattr(Synthesizer, "speak", speak)
+    return make
+
+
+def test_models_get_their_true_scores_and_nothing_is_paid_twice(models, evaluate, whisper, tmp_path, capsys):
+    flags = ["--model.path", models("perfect"), models("endless"), "--base", models("mute"), "--data.path", DEMO]
+    found = evaluate(*flags, "--evaluation.max-clips", 7)
+    values = {
+        name: [scores[metric]["value"] for metric in ("error_rate", "runaway_rate", "cut_off_rate")]
+        for name, scores in found["systems"].items()
+    }
+    assert values["real"] == values["perfect"] == [0, 0, 0]
+    assert values["base"] == [1, 0, 1]
+    assert values["endless"][0] > 1 and values["endless"][1:] == [1, 0]
+    similarity = found["systems"]["real"]["similarity"]["value"]
+    assert found["systems"]["perfect"]["similarity"]["value"] == pytest.approx(similarity, abs=1e-3)
+    assert found["systems"]["perfect"]["change"]["error_rate"] == {"value": -1, "low": -1, "high": -1}
+    assert {name: v["outcome"] for name, v in found["verdicts"].items()} == {"perfect": "better", "endless": "worse"}
+    assert "Better than the base: on 7 clips, the error rate fell from 100.00% to 0.00%" in capsys.readouterr().out
+    page = (tmp_path / "scores/report.html").read_text()
+    assert "Better than the base" in page and page.count("<audio") == 3 * 2
+
+    assert all(clip["prompt"] != clip["id"] for clip in found["clips"])
+    requests = [[request[1:] for request in models.asked if request[0] == name] for name in ("mute", "perfect")]
+    assert requests[0] == requests[1] and all(tokens for _, _, tokens, _ in requests[0])
+
+    whisper.calls, models.asked = 0, []
+    (tmp_path / "scores/evaluation" / found["clips"][0]["systems"]["perfect"]["audio"]).unlink()
+    assert evaluate(*flags, "--evaluation.max-clips", 7) == found
+    assert (whisper.calls, len(models.asked)) == (0, 1)
+    evaluate(*flags[:2], *flags[-2:], "--evaluation.max-clips", 1, "--evaluation.seed", 1)
+    assert (whisper.calls, len(models.asked)) == (1, 2)
+
+
+def test_no_clip_prompts_itself_and_a_harmed_source_is_named(models, evaluate, tmp_path):
+    for name, texts in ("old", list(recordings())[:10]), ("new", list(recordings())[10:13]):
+        (tmp_path / name).mkdir()
+        rows = (f"{recordings()[text][0]}|{text}\n" for text in texts)
+        (tmp_path / name / "metadata.csv").write_text("file_name|text\n" + "".join(rows))
+    flags = ["--data.path", tmp_path / "old", tmp_path / "new", "--evaluation.prompt", "vector"]
+    found = evaluate("--model.path", models("forgetful"), "--base", models("perfect"), *flags)
+    assert len(found["clips"]) == 13 and all(clip["prompt"] != clip["id"] for clip in found["clips"])
+    assert not any(tokens for _, _, _, tokens, _ in models.asked)
+    assert {name: scores["forgetful"]["error_rate"]["value"] for name, scores in found["sources"].items()} == {
+        "old": 1,
+        "new": 0,
+    }
+    assert found["verdict"]["outcome"] == "worse"
+
+
+@pytest.fixture
+def listing(tmp_path):
+    (tmp_path / "set/wavs").mkdir(parents=True)
+    shutil.copytree(demo_clips(), tmp_path / "set/prompt-wavs")
+    (prompt_text, (prompt, *_)), (first, (real, *_)), (second, _) = list(recordings().items())[:3]
+    shutil.copy(real, tmp_path / "set/wavs/a.wav")
+    rows = [[name, prompt_text, f"prompt-wavs/{prompt.name}", text] for name, text in (("a", first), ("b", second))]
+
+    def write(text="", change=lambda row: "|".join(row) + "\n", encoding="utf-8"):
+        (tmp_path / "set/meta.lst").write_bytes((text + "".join(map(change, rows))).encode(encoding))
+        return tmp_path / "set/meta.lst"
+
+    return write
+
+
+def test_a_seed_tts_list_is_scored_in_its_own_way_too(models, evaluate, listing, capsys):
+    found = evaluate("--model.path", models("perfect"), "--seed-tts", listing())
+    assert [list(clip["systems"]) for clip in found["clips"]] == [["real", "perfect"], ["perfect"]]
+    assert found["systems"]["perfect"]["seed_tts_error_rate"]["value"] == 0
+    output = capsys.readouterr().out
+    assert "Seed-TTS WER" in output and "Not measured: there is no base" in output
+
+
+def test_a_list_reads_the_same_however_it_was_saved(listing):
+    clean = list_trials(listing())
+    assert [trial.id for trial in clean] == ["a", "b"]
+    assert (
+        list_trials(
+            listing("My list\r\n\r\nid\tprompt\twav\ttext\r\n", lambda r: "\t".join(r) + "\t\r\n\t\t\r\n", "utf-16")
+        )
+        == clean
+    )
+    assert list_trials(listing("", lambda row: ",".join(f'"{cell}"' for cell in row) + "\n", "utf-8-sig")) == clean
+    windows = list_trials(listing("", lambda r: " | ".join([*r[:2], r[2].upper().replace("/", "\\"), r[3]]) + "\n"))
+    assert [(trial.text, trial.prompt.audio) for trial in windows] == [(t.text, t.prompt.audio) for t in clean]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda row: [row[0], row[3]], "is not a Seed-TTS-eval list"),
+        (lambda row: row[:3], "line 1: a row must be"),
+        (lambda row: [*row, "more words"], "line 1: a row must be"),
+        (lambda row: ["same", *row[1:]], "line 2: the id same is used twice"),
+        (lambda row: [*row[:2], "gone.wav", row[3]], "line 1: cannot read the voice prompt .*gone.wav"),
+        (lambda row: [*row, "gone.wav"], "line 1: .*gone.wav"),
+        (lambda row: [*row[:3], "..."], "line 1: there is no text"),
+    ],
+)
+def test_a_bad_list_names_its_line(listing, change, message):
+    with pytest.raises(UserError, match=message):
+        list_trials(listing("", lambda row: "|".join(change(row)) + "\n"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give one of --run, --data.path and --seed-tts"),
+        ("--run x", "--output has no effect with --run"),
+        ("--seed-tts x --voice me", "--voice has no effect with --seed-tts"),
+        (f"--data.path {DEMO} --model.path {DEMO} --base /gone", "--base /gone does not exist"),
+        (f"--data.path {DEMO} --model.path {DEMO} --voice me", "no voice me"),
+        (f"--data.path {DEMO} --model.path {DEMO} --evaluation.language elvish", "--evaluation.language elvish"),
+    ],
+)
+def test_mistakes(evaluate, flags, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        evaluate(*flags.split())
+    assert not (tmp_path / "scores").exists()
