@@ -106,7 +106,11 @@ def run_job(side: Side, job: Job, context: Any, between_steps: Callable[[], obje
             between_steps()
             for pipe in pipes:
                 pipe.send(None)
-    except EOFError:
+        for pipe in pipes:
+            pipe.send(None)
+        for process in processes:
+            process.join(10)
+    except (EOFError, ConnectionError):
         raise SystemExit(f"{side.__module__} failed. If it gave no reason, the memory ran out: try --layers") from None
     finally:
         for process in processes:
@@ -128,7 +132,7 @@ def _rank(side: Side, job: Job, rank: int, port: int, parent: Connection) -> Non
     clock = Clock(job, parent)
     side(job, clock)
     parent.send(clock.outcome)
-    parent.recv()  # until it is ended: a rank that left early would look lost to the others
+    parent.recv()  # a rank that left early would look lost to the others
 
 
 @torch.no_grad()

@@ -67,12 +67,19 @@ class Timing(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if self.job.time_parts:
-            trainer = self.trainer
-            work = {trainer: ("_forward", "_clip_grad_norm"), trainer.accelerator: ("backward",)}
-            for owner, names in (work | {trainer.optimizer: ("step",)}).items():
+            work = {self.trainer: ("_forward", "_clip_grad_norm"), self.trainer.accelerator: ("backward",)}
+            for owner, names in work.items():
                 for name in names:
                     setattr(owner, name, functools.partial(self._timed, getattr(owner, name)))
         self.clock.start()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self.job.time_parts:
+            self.clock.outcome.model_seconds -= self.clock.now()
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self.job.time_parts:
+            self.clock.outcome.model_seconds += self.clock.now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.clock.end_step()

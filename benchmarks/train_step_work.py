@@ -132,18 +132,21 @@ def flops(batches: Sequence[Batch], sizes: Sizes, lora_rank: int = 0, skipping: 
     """Of the forward and backward passes: 6 per weight and real token, or 4 if the weight is frozen, and 12 per
     channel and causal pair of positions. Padding and recomputation never count.
 
-    With `skipping`, neither does work that a trainer can avoid: the start token and instruction count once per batch;
-    the last layer, but for its keys and values, counts on targets only; and a frozen embedding needs no gradient.
+    With `skipping`, neither does work that a trainer can avoid: a start that sequences share, such as the instruction,
+    counts once per batch; the last layer, but for its keys and values, counts on targets only; and a frozen embedding
+    needs no gradient.
     """
     hidden, key, per_weight = sizes.hidden_size, sizes.key_size, 4 if lora_rank else 6
     keys_and_values = 2 * (per_weight * hidden * key + 6 * lora_rank * (hidden + key))
     the_rest = per_weight * hidden * (2 * hidden + 3 * sizes.intermediate_size) + 6 * lora_rank * 4 * hidden
     total = 0
     for batch in batches:
-        for number, utterance in enumerate(batch):
-            seen = np.arange(1, len(utterance) + 1)  # the positions that each attends to
-            targets = seen[utterance.arrays()["labels"] != IGNORE]
-            computed = seen[1 + INSTRUCT_TOKENS :] if skipping and number else seen
+        samples = [utterance.arrays() for utterance in batch]
+        for number, sample in enumerate(samples):
+            seen = np.arange(1, len(sample["labels"]) + 1)  # the positions that each attends to
+            targets = seen[sample["labels"] != IGNORE]
+            shared = max((_equal_start(sample, earlier) for earlier in samples[:number]), default=0)
+            computed = seen[shared:] if skipping else seen
             for layers, queries in (sizes.num_hidden_layers - 1, computed), (1, targets if skipping else seen):
                 total += layers * (keys_and_values * len(computed) + the_rest * len(queries))
                 total += layers * 12 * hidden * int(queries.sum())
@@ -151,3 +154,9 @@ def flops(batches: Sequence[Batch], sizes: Sizes, lora_rank: int = 0, skipping: 
             if skipping and lora_rank:
                 total -= 2 * hidden * (hidden + 2 * key) * len(computed)
     return total
+
+
+def _equal_start(one: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> int:
+    reach = min(len(one["labels"]), len(other["labels"]))
+    equal = [one[name][:reach] == other[name][:reach] for name in ("input_ids", "is_speech")]
+    return int(np.cumprod(equal[0] & equal[1]).sum())
