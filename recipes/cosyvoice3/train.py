@@ -12,7 +12,7 @@ from tunebook.models import cosyvoice3
 @exit_on_user_error
 def main() -> None:
     config = parse_config(cosyvoice3.PRESETS, importer=cosyvoice3.import_config)
-    with training.start_run(config, check=cosyvoice3.check_inputs) as run:
+    with training.start_run(config, check=cosyvoice3.check_inputs, sketch=cosyvoice3.sketch_run) as run:
         folder = cosyvoice3.open_folder(config.model.path)
         judge = cosyvoice3.Judge(run, folder)
         data = cosyvoice3.load_data(config, folder)

@@ -66,7 +66,7 @@ def test_the_search_ends_just_under_the_limit_in_few_tries():
             return tried.setdefault(size, max(1.1 * fixed, fixed + slope * size**power))
 
         found = largest_within(need, 1, most, 1000)
-        assert found in tried and len(tried) <= 10
+        assert found in tried and len(tried) <= 12
         best = max((size for size in range(1, most + 1) if need(size) <= 1000), default=1)
         assert 0.9 * best - 1 <= found <= best
 

@@ -162,7 +162,7 @@ def largest_within(need: Callable[[int], int], least: int, most: int, limit: flo
             low, low_need = size, wanted
         else:
             high = size
-        size = min(guess, high - 1)
+        size = guess if guess < high else most if high > most else (low + high) // 2
         if size < most and size < 1.03 * low:
             break
     return low

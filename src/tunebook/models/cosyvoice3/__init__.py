@@ -8,6 +8,7 @@ __getattr__ = lazy_exports(
         "PRESETS": "config_registry",
         "import_config": "mindspeed",
         "check_inputs": "checks",
+        "sketch_run": "checks",
         "open_folder": "folder",
         "load_data": "data",
         "load_model": "loading",
