@@ -109,7 +109,7 @@ def _table(result: Comparison, source: str | None, summary: dict[str, Any], seed
     count = max(found["clips"] for found in summary.values())
     rows = [row(n if f["clips"] == count else f"{n} ({f['clips']:,} clips)", f) for n, f in summary.items()]
     rows += [row(f"{name} minus base", found["change"]) for name, found in summary.items() if "change" in found]
-    title = f"{source or 'All sources'}: {count:,} clips ({', '.join(languages)})"
+    title = f"{source or 'All sources'}: {count:,} {'clip' if count == 1 else 'clips'} ({', '.join(languages)})"
     return report.ScoreTable(title, list(columns.values()), rows)
 
 

@@ -2,12 +2,20 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from tests.models.cosyvoice3.evaluation.hearing import recordings
+from tunebook.audio.clip import AudioRef
+from tunebook.audio.scores import score_clip
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.decoding import Decoded
 from tunebook.models.cosyvoice3.demo import demo_clips
+from tunebook.models.cosyvoice3.evaluation import Comparison, compare
+from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
 from tunebook.models.cosyvoice3.evaluation_list import list_trials
+from tunebook.models.cosyvoice3.evaluation_listener import Listener
+from tunebook.models.cosyvoice3.evaluation_speech import Stage
+from tunebook.models.cosyvoice3.evaluation_trials import Prompt, Trial
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
 from tunebook.models.cosyvoice3.synthesis import Speech, Synthesizer
 
@@ -68,20 +76,40 @@ def test_models_get_their_true_scores_and_nothing_is_paid_twice(models, evaluate
     assert (whisper.calls, len(models.asked)) == (1, 2)
 
 
-def test_no_clip_prompts_itself_and_a_harmed_source_is_named(models, evaluate, tmp_path):
-    for name, texts in ("old", list(recordings())[:10]), ("new", list(recordings())[10:13]):
+def test_no_clip_prompts_itself_and_each_source_is_scored(models, evaluate, tmp_path):
+    for name, texts in ("old", list(recordings())[:2]), ("new", list(recordings())[10:13]):
         (tmp_path / name).mkdir()
         rows = (f"{recordings()[text][0]}|{text}\n" for text in texts)
         (tmp_path / name / "metadata.csv").write_text("file_name|text\n" + "".join(rows))
     flags = ["--data.path", tmp_path / "old", tmp_path / "new", "--evaluation.prompt", "vector"]
-    found = evaluate("--model.path", models("forgetful"), "--base", models("perfect"), *flags)
-    assert len(found["clips"]) == 13 and all(clip["prompt"] != clip["id"] for clip in found["clips"])
+    found = evaluate("--model.path", models("forgetful"), *flags)
+    assert len(found["clips"]) == 5 and all(clip["prompt"] != clip["id"] for clip in found["clips"])
     assert not any(tokens for _, _, _, tokens, _ in models.asked)
-    assert {name: scores["forgetful"]["error_rate"]["value"] for name, scores in found["sources"].items()} == {
-        "old": 1,
-        "new": 0,
-    }
-    assert found["verdict"]["outcome"] == "worse"
+    rates = {name: scores["forgetful"]["error_rate"]["value"] for name, scores in found["sources"].items()}
+    assert rates == {"old": 1, "new": 0}
+
+
+def test_the_verdict_names_a_source_that_got_worse():
+    def heard(words, count):
+        return [score_clip("red green blue", words, "en", seconds=1, similarity=0)] * count
+
+    sources = ["new"] * 30 + ["old"] * 10
+    trials = [Trial(id="", source=source, text="", prompt=None, real=None) for source in sources]
+    scores = {"base": heard("no no no", 30) + heard("red green blue", 10)}
+    scores["tuned"] = heard("red green blue", 30) + heard("pink green blue", 10)
+    outcome, reason = Comparison(None, trials, {}, scores=scores).verdict("tuned")
+    assert outcome == "better" and reason.endswith("; but it is worse on old")
+
+
+def test_whisper_finds_the_language_and_understands_real_speech(prompts_en, tmp_path):
+    clip = AudioRef(str(prompts_en / "audio/agent-pass.flac"))
+    text = "Please enter your [breath] password, followed by the pound key."
+    trials = [Trial(id="a", source="s", text=text, prompt=Prompt("a", text, clip), real=clip)]
+    config = ScoringConfig(whisper_model="openai/whisper-tiny")
+    result = compare(Stage(config, open_folder(DEMO), tmp_path), [], trials, Listener(config, torch.device("cpu")))
+    [score] = result.clips("real")
+    assert (result.languages, score.units, score.similarity) == (["en"], 9, pytest.approx(1))
+    assert score.errors <= 1
 
 
 @pytest.fixture

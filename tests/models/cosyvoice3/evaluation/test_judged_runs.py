@@ -1,10 +1,15 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.models.cosyvoice3.evaluation import hearing
 from tests.ranks import assert_same_run, refusal, train, zero
+from tunebook.config.parse import parse_config
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3 import PRESETS, Judge, open_folder
 from tunebook.report import read_judgement
 
 pytestmark = pytest.mark.launch
@@ -112,3 +117,27 @@ def test_a_whisper_that_cannot_load_is_refused_before_training(tmp_path):
     message = refusal(tmp_path / "out", "--evaluation.scores", "on", "--evaluation.whisper-model", tmp_path)
     assert "cannot load --evaluation.whisper-model" in message
     assert not (tmp_path / "out/run.json").exists()
+
+
+def test_with_an_accelerator_auto_scores_and_a_missing_whisper_is_the_reason(plain, tmp_path):
+    folder = shutil.copytree(plain.folder, tmp_path / "out")
+    flags = ["--config", folder / "config.yaml", "--evaluation.whisper-model", tmp_path, "--evaluation.samples", 0]
+    config, topology = parse_config(PRESETS, list(map(str, flags))), SimpleNamespace(on_main=lambda action: action())
+    run = SimpleNamespace(config=config, device=torch.device("cuda"), topology=topology, resume=None, output_dir=folder)
+    Judge(run, open_folder(config.model.path)).conclude(folder / "checkpoint-3")
+    assert "cannot load --evaluation.whisper-model" in read_judgement(folder).verdict.sentence
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--evaluation.best-by similarity", "no effect without --evaluation.at-validation scores"),
+        ("--evaluation.scores on --data.test-fraction 0", "needs clips to judge on"),
+        ("--evaluation.scores off --evaluation.language en", "no effect with --evaluation.scores off"),
+        ("--evaluation.at-validation samples --data.validation-fraction 0", "no effect"),
+        ("--data.test-fraction 0.9", "nothing to train on"),
+    ],
+)
+def test_settings_that_cannot_work(flags, message):
+    with pytest.raises(UserError, match=message):
+        parse_config(PRESETS, flags.split())
