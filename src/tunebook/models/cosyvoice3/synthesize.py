@@ -120,7 +120,7 @@ def main(argv: list[str]) -> None:
 
     from tunebook.models.cosyvoice3.synthesize_output import STANDARD_OUTPUT, check_file
 
-    output = Path(settings.output).expanduser()
+    output = STANDARD_OUTPUT if settings.output == "/dev/stdout" else Path(settings.output).expanduser()
     inputs = [Path(name).expanduser() for name in (settings.text_file, settings.prompt_audio) if name]
     if settings.text_file is not None:
         _speak_file(settings, Path(settings.text_file).expanduser(), output, inputs)

@@ -34,6 +34,7 @@ def check_file(path: Path, inputs: Iterable[Path]) -> None:
             raise UserError("--output - would write audio to the terminal: pipe it into a player, or name a file")
         return
     try:
+        os.fsencode(path)
         if path.is_dir() or not (is_pipe(path) or path.suffix.lower() in SUFFIXES):
             raise UserError(f"--output {path} must be a file whose name ends in one of {', '.join(SUFFIXES)}")
         if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
@@ -41,6 +42,8 @@ def check_file(path: Path, inputs: Iterable[Path]) -> None:
         parent = next(folder for folder in path.absolute().parents if folder.exists())
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
+    except UnicodeError:
+        raise UserError(f"this locale cannot spell the file name {path}: set PYTHONUTF8=1") from None
     if not is_pipe(path) and not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise UserError(f"cannot write {path}: {parent} is not a folder that can be written to")
 
@@ -97,7 +100,7 @@ class OutputFolder:
     @staticmethod
     def _listed(path: Path) -> dict[str, Any]:
         try:
-            listing = json.loads(path.read_bytes()) if path.exists() else {"format": FORMAT, "files": {}}
+            listing: Any = json.loads(path.read_bytes()) if path.exists() else {"format": FORMAT, "files": {}}
             if listing["format"] != FORMAT:
                 raise ValueError
             return dict(listing["files"])

@@ -51,7 +51,13 @@ def file_name(name: str) -> str:
 def _plain(content: str, path: Path) -> Iterator[Line]:
     for number, line in enumerate(content.split("\n"), 1):
         if _is_filled(line):
-            yield Line("", as_text(line), f"{path}, line {number}")
+            yield Line("", as_text(_unquoted(line, path)), f"{path}, line {number}")
+
+
+def _unquoted(line: str, path: Path) -> str:
+    """A spreadsheet of one column is saved with quotes around some of its lines."""
+    quoted = path.suffix.lower() in _TABLE_SUFFIXES and re.fullmatch(r'"((?:[^"]|"")*+)"[,;\s]*', line)
+    return quoted[1].replace('""', '"') if quoted else line
 
 
 def _is_filled(line: str) -> bool:
@@ -64,15 +70,22 @@ def _table(content: str, path: Path) -> Table | None:
     lines = [line for line in content.split("\n") if _is_filled(line)]
 
     def is_header(cells: Sequence[str]) -> bool:
-        roles, names = _roles(cells), [cell for cell in cells if cell]
-        if "text" not in roles or (len(cells) == 2 and " ".join(cells) in lines and "id" not in roles):
-            return False
-        return "id" in roles or (len(names) == len(roles) and (tabular or cells[0] in lines[0]))
+        roles, keys = _roles(cells), [column_key(cell) for cell in cells if cell]
+        is_first = "".join(keys) == column_key(lines[0])
+        if " ".join(cells) in map(str.strip, lines[:100]) and len(keys) > 1:  # such as `Key words`
+            return keys == ["id", "text"]
+        if "text" not in roles:
+            return is_first and "id" in roles and (tabular or (len(keys) > 1 and "id" in keys))
+        if "id" in roles:
+            return tabular or is_first or "text" in keys
+        return len(keys) == len(roles) and (tabular or is_first)
 
     if tabular or not content.lstrip().startswith("[") or re.match(r'\s*\[\s*[{"]', content):  # not [breath]
         table = parse_table(content, path, is_header, lambda _: False)
         if table:
             return table
+        if path.suffix.lower().startswith(".json") and lines:
+            raise UserError(f'{path} must hold records such as {{"id": "a", "text": "Hello."}}')
     for separator in (*delimited.SEPARATORS, " "):
         fits = [_has_id(line, separator, tabular) for line in lines]
         if 2 * sum(fits) > len(lines) and (len(lines) > 1 or tabular or separator in "\t|"):
@@ -135,6 +148,8 @@ def _rows(table: Table) -> Iterator[Line]:
             if [cell.strip() for cell in cells[: len(names)]] == names:  # again, where two files were joined
                 continue
             cells = [unprotect(cell.strip()) for cell in _fitted(cells, len(names), roles, table.separator, origin)]
+            if table.separator == " ":
+                cells = [_unquoted(cell, table.path) for cell in cells]
         row = {role: as_text(cells[index]) if index < len(cells) else "" for role, index in roles.items()}
         yield Line(row.get("id", ""), row["text"], origin, row.get("instruct", ""))
 

@@ -68,11 +68,18 @@ def test_tables_as_people_save_them(tmp_path, name, content, encoding):
         ["[breath] Hello.", "Text me", "Name, please."],
         ["Text, images and sound"],
         ["Words, words, words."],
+        ["Read the content.", "Key words", "content", "Name, sentence"],
     ],
 )
 def test_prose_is_not_taken_for_a_table(tmp_path, texts):
     (tmp_path / "a.txt").write_text("\n\n".join(texts), "utf-8")
     assert [line[:2] for line in read_lines(tmp_path / "a.txt")] == [(f"{n:04}", t) for n, t in enumerate(texts, 1)]
+
+
+@pytest.mark.parametrize("header", ["", "Text\n"])
+def test_a_spreadsheet_of_one_column(tmp_path, header):
+    (tmp_path / "a.csv").write_text(header + '"Well, yes; it is."\n"She said ""no""."\nDéjà vu\n', "utf-8")
+    assert [line.text for line in read_lines(tmp_path / "a.csv")] == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -82,6 +89,7 @@ def test_prose_is_not_taken_for_a_table(tmp_path, texts):
         ("id,text\na/b,One\nA_b,Two", r"line 3 and .* line 2 would both be A_b.wav"),
         ("text,id\nWell, yes,a1", "line 2 has more cells"),
         ("a1|One\na2|Two\nThree", "this line has no id: 'Three'"),
+        ("id,script\na1,One\na2,Two", "no column named text; it has id, script"),
         ("a1|bob|One\na2|bob|Two", "more than two columns"),
     ],
 )
