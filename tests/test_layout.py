@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from tests.ranks import ROOT
 
 PACKAGE = ROOT / "src/tunebook"
-LAYERS = {"config": 1, "data": 2, "device": 2, "audio": 3, "report": 4, "training": 4, "models": 5}
+LAYERS = {"config": 1, "data": 2, "device": 2, "audio": 3, "text": 3, "report": 4, "training": 4, "models": 5}
 LAYERS |= dict.fromkeys(["cli", "launch", "doctor", "__main__"], 6)
 
 

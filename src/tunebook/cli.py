@@ -14,6 +14,9 @@ RECIPES = {
         "prepare": ("tunebook.models.cosyvoice3.prepare", "extract and check the data ahead of training"),
         "export": ("tunebook.models.cosyvoice3.export", "write a checkpoint as a complete model folder"),
     },
+    "neuroflow": {
+        "prepare": ("tunebook.models.neuroflow.prepare", "tokenise a corpus of text, once"),
+    },
 }
 COMMANDS = {
     "doctor": ("tunebook.doctor", "check this machine's devices and libraries"),

@@ -21,10 +21,22 @@ _GARBLE = re.compile(
 
 def guess(data: bytes, path: Path) -> str:
     """The code page of `data`. The choice is announced, and a close call is refused."""
+    name, evidence = identify(data)
+    if not name:
+        raise UserError(
+            f"{path} is not UTF-8, and its encoding is in doubt.{evidence} Save it as UTF-8, or set --data.encoding."
+        )
+    if evidence:
+        warn(f"{path} is not UTF-8; reading it as {name} ({evidence}). If that is wrong, set --data.encoding.")
+    return name
+
+
+def identify(data: bytes) -> tuple[str, str]:
+    """The code page and an excerpt; or, for a close call, no name and a sentence on each reading."""
     lines = [line for line in data.splitlines() if not line.isascii()]
     damaged = data.decode(errors="replace")
     if 3 * damaged.count("\ufffd") < len(damaged) - len(damaged.encode("ascii", "ignore")) > 8:
-        return "utf-8"  # with a few bad bytes, whose line the caller names
+        return "utf-8", ""  # with a few bad bytes, whose line the caller names
     sample = b"\n".join(lines[:: len(lines) // 1000 + 1])
     readings = _readings(sample)
     if readings:
@@ -37,14 +49,8 @@ def guess(data: bytes, path: Path) -> str:
             fits = text in readings and any(letters <= set(alphabet) for alphabet in _WESTERN)
             name = "cp1252" if fits and (readings[text][1] >= 0.9 * score or not letters) else ""
         if name:
-            warn(
-                f"{path} is not UTF-8; reading it as {name} ({_excerpt(text)}). If that is wrong, set --data.encoding."
-            )
-            return name
-    options = "".join(f" As {name} it reads {_excerpt(text)}." for text, (name, _) in list(readings.items())[:3])
-    raise UserError(
-        f"{path} is not UTF-8, and its encoding is in doubt.{options} Save it as UTF-8, or set --data.encoding."
-    )
+            return name, _excerpt(text)
+    return "", "".join(f" As {name} it reads {_excerpt(text)}." for text, (name, _) in list(readings.items())[:3])
 
 
 def _readings(sample: bytes) -> dict[str, tuple[str, float]]:

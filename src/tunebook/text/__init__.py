@@ -1,0 +1,1 @@
+"""Text corpora: reading them, tokenizers, TOK1 files and training samples."""

@@ -1,0 +1,38 @@
+"""Choosing the samples to hold out, without a pass over them all."""
+
+import numpy as np
+
+from tunebook.text import tok1
+
+_UNITS = {tok1.DOCUMENT: "document", tok1.TEXT: "text", tok1.WINDOW: "sample"}
+_DRAWS = 200_000
+
+
+def hold_out(opens: np.ndarray, fraction: float, limit: int) -> tuple[np.ndarray, str]:
+    """The samples' numbers in order, and the unit that is never on both sides: the largest that there are enough of.
+
+    The choice depends on the data alone, so that runs with different seeds are scored on the same samples.
+    """
+    count = len(opens)
+    wanted = min(max(1, round(fraction * count)), limit, count - 1) if fraction else 0
+    if wanted <= 0:
+        return np.empty(0, np.int64), "sample"
+    draws = np.random.default_rng(0).choice(count, min(count, max(_DRAWS, 4 * wanted)), replace=False)
+    for level in tok1.DOCUMENT, tok1.TEXT:
+        starts = draws[opens[draws] >= level].tolist()
+        # A few long documents still make a split, if a coarser one.
+        for most in min(wanted + wanted // 4, count - 1), min(count // 3, 2 * limit):
+            chosen: list[int] = []
+            for start in starts:
+                if len(chosen) < wanted and (size := _extent(opens, start, level, most - len(chosen))):
+                    chosen += range(start, start + size)
+            if 2 * len(chosen) >= wanted:
+                return np.sort(chosen), _UNITS[level]
+    return np.sort(draws[:wanted]), _UNITS[tok1.WINDOW]
+
+
+def _extent(opens: np.ndarray, start: int, level: int, most: int) -> int:
+    """The number of samples in the unit that opens at `start`; 0 if there are more than `most`."""
+    later = np.flatnonzero(opens[start + 1 : start + 1 + max(most, 0)] >= level)
+    size = int(later[0]) + 1 if len(later) else len(opens) - start
+    return size if size <= most else 0
