@@ -8,6 +8,7 @@ import torch
 
 from tests.ranks import refusal, train
 from tunebook import cli
+from tunebook.models.cosyvoice3 import synthesize
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
 from tunebook.models.cosyvoice3.frontend import Frontend
@@ -69,6 +70,9 @@ def test_a_voice_has_the_mean_vector_and_the_best_clip_also_once_the_recordings_
     shutil.rmtree(prepared)
     cli.main(["cosyvoice3", "export", "--checkpoint", str(run), "--voice-name", "艾丽丝"])
     check(run / "export", "艾丽丝")
+    speak = ["--model.path", run / "export", "--voice", "艾丽丝", "--text", "Hi.", "--output", tmp_path / "a.wav"]
+    synthesize.main(list(map(str, speak)))
+    assert soundfile.info(tmp_path / "a.wav").duration > 0
 
 
 def test_the_most_heard_speakers_keep_the_prompt_that_names_them(tmp_path):
