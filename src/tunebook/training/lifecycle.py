@@ -158,7 +158,7 @@ class Lifecycle(TrainerCallback):
             if not last <= base:
                 which = "every trained checkpoint" if base < score else "the last checkpoint, though not the best one"
                 warn(
-                    f"the base model scored better on validation than {which}. Compare the two by ear; "
+                    f"the base model scored better on validation than {which}. See report.html; "
                     "a lower --optimizer.lr, fewer steps or more data may help."
                 )
         return path

@@ -80,8 +80,9 @@ class EvaluateSettings(Settings):
 
     def problems(self) -> list[str]:
         if self.run:
-            names = "adapter", "base", "voice", "seed_tts", "clips", "output"
-            found = self.without_effect("", *names, reason="with --run")
+            found = self.without_effect(
+                "", "adapter", "base", "voice", "seed_tts", "clips", "output", reason="with --run"
+            )
             return found + ["with --run, --model.path is its one base model"] * (len(self.model.path) > 1)
         found = self.without_effect("", "checkpoints", reason="without --run")
         found += self.data.without_effect("data", "weights", reason="on scores")

@@ -81,8 +81,7 @@ class Listener:
                         store.save()
                         bar.update(len(batch))
         return [
-            rendering
-            and score_clip(
+            score_clip(
                 without_tags(trial.text),
                 language=language,
                 **store.entries.get(key, {"heard": "", "similarity": 0.0}),
@@ -91,6 +90,8 @@ class Listener:
                 real_seconds=real.seconds if (real := stage.recording(trial)) else None,
                 spellings=self._whisper.spellings,
             )
+            if rendering
+            else None
             for trial, language, rendering, key in zip(trials, languages, renderings, keys, strict=True)
         ]
 

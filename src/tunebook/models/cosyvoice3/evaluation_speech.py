@@ -102,8 +102,10 @@ class Stage:
             with console.progress(f"speaking ({system.name})", len(due), "clip") as bar:
                 for batch in (due[start : start + size] for start in range(0, len(due), size)):
                     texts, voices = zip(*(self._request(trials[i], clone) for i in batch), strict=True)
-                    options = {"seed": self.config.seed, "sampling": sampling, "clean": False, "batch_size": size}
-                    for i, speech in zip(batch, synthesizer.speak(texts, voices, **options), strict=True):
+                    speeches = synthesizer.speak(
+                        texts, voices, seed=self.config.seed, sampling=sampling, clean=False, batch_size=size
+                    )
+                    for i, speech in zip(batch, speeches, strict=True):
                         _write_wave(paths[i], speech.wave, speech.rate)
                         store.entries[keys[i]] = {"seconds": speech.seconds, "hit_limit": speech.hit_limit}
                     store.save()

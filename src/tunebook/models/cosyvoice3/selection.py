@@ -78,7 +78,8 @@ def select(clips: pa.Table, config: SpeechDataConfig) -> Selection:
         kept[rows] = False
     validation = _validation_clips(clips, kept, config)
     test = _test_clips(clips, kept, validation, config)
-    return Selection(*map(np.flatnonzero, (kept & ~validation & ~test, validation, test)), dropped)
+    train = kept & ~validation & ~test
+    return Selection(np.flatnonzero(train), np.flatnonzero(validation), np.flatnonzero(test), dropped)
 
 
 def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndarray]:
