@@ -1,5 +1,6 @@
 """Our side of train_step.py: the steps of train.py, on the benchmark's batches."""
 
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -23,6 +24,7 @@ from tunebook.errors import exit_on_user_error
 from tunebook.models import cosyvoice3
 from tunebook.models.cosyvoice3.loading import empty_model
 from tunebook.models.cosyvoice3.state_dict_adapter import from_published, read_published
+from tunebook.training.estimates import CannotEstimate, Estimator
 from tunebook.training.run import StopRun
 
 
@@ -116,6 +118,13 @@ def configure(job: Job, output: str) -> Any:
     return override(override(cosyvoice3.PRESETS["full"](), values, "the benchmark"), job.settings, "--set")
 
 
+def estimate(trainer: Any) -> int:
+    """The peak that a dry run would give for these rows."""
+    estimator, starts = Estimator(trainer.run, trainer.model), [0, *trainer.plan.ends]
+    row = max(map(range, starts, starts[1:]), key=lambda row: trainer.plan.lengths[row].sum())
+    return estimator.memory(estimator.cost(trainer.plan, row))
+
+
 @exit_on_user_error
 def train(job: Job, clock: Clock) -> None:
     batches = [*job.warm_up, *job.batches]
@@ -134,6 +143,8 @@ def train(job: Job, clock: Clock) -> None:
 
         trainer = training.RecipeTrainer(run, model, data, "benchmark")
         trainer.plan = GivenRows(trainer.plan, batches)
+        with contextlib.suppress(CannotEstimate):
+            clock.outcome.estimated_bytes = estimate(trainer)
         trainer.add_callback(Timing(trainer, job, clock))
         trainer.fit()
     if run.topology.is_main:

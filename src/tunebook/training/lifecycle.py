@@ -103,9 +103,9 @@ class Lifecycle(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, progress, record, step = self.trainer, self.progress, self.trainer.record, state.global_step
         progress.step, progress.position = step, record.rows[-1].end
+        self._interrupted = record.finish(self.topology, stopping=self.run.stop_request.made)
         progress.updates += not record.skipped
         state.epoch = trainer.plan.epochs_at(progress.position)
-        self._interrupted = bool(self.topology.total([self.run.stop_request.made])[0])
         record.wall_seconds = time.perf_counter() - self._clock
         self._unlogged.append(record)
         self._skips = self._skips + 1 if record.skipped else 0

@@ -30,6 +30,11 @@ class StepRecord:
     grad_norm: float | None = None
     lr: float = 0
     wall_seconds: float = 0
+    total_loss: float = 0
+    total_correct: float = 0
+    """NaN if the model counts none."""
+    _fetched: Any = None
+    _arrival: Any = None
 
     @classmethod
     def start(cls, rows: Sequence[Row], topology: Topology) -> "StepRecord":
@@ -49,10 +54,30 @@ class StepRecord:
         if (correct := getattr(output, "correct", None)) is not None:
             self.correct.append(correct)
 
-    def totals(self, topology: Topology) -> list[float]:
-        """The loss and the right guesses (NaN if the model counts none) of all ranks."""
-        local = [sum(torch.stack(parts).tolist()) if parts else math.nan for parts in (self.losses, self.correct)]
-        return [total / topology.tensor_degree for total in topology.total(local)]
+    def fetch(self, grad_norm: torch.Tensor | None = None) -> None:
+        """Start copying the step's numbers to the host. Done before the update, this lets the host log the step and
+        build the next one while the device is still updating."""
+        norms = [] if grad_norm is None else [grad_norm]
+        values = torch.stack([value.float().reshape(()) for value in (*self.losses, *self.correct, *norms)])
+        self._fetched = values.to("cpu", non_blocking=True)
+        if values.device.type != "cpu":
+            self._arrival = torch.get_device_module(values.device).Event()
+            self._arrival.record()
+
+    def finish(self, topology: Topology, stopping: bool = False) -> bool:
+        """Sum the loss and the right guesses over the ranks. The same exchange tells whether any rank is `stopping`."""
+        if self._fetched is None:
+            self.fetch()
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        values, rows, counts = self._fetched.tolist(), len(self.losses), len(self.correct)
+        if len(values) > rows + counts:
+            self.grad_norm = values.pop()
+        loss, correct, stops = topology.total(
+            [sum(values[:rows]), sum(values[rows:]) if counts else math.nan, stopping]
+        )
+        self.total_loss, self.total_correct = loss / topology.tensor_degree, correct / topology.tensor_degree
+        return bool(stops)
 
 
 def summarise(records: Sequence[StepRecord], topology: Topology, steps_left: int) -> dict[str, Any]:
@@ -60,7 +85,7 @@ def summarise(records: Sequence[StepRecord], topology: Topology, steps_left: int
     wall = sum(record.wall_seconds for record in records)
     line: dict[str, Any] = {}
     if taken := [record for record in records if not record.skipped]:
-        losses, correct = zip(*(record.totals(topology) for record in taken), strict=True)
+        losses, correct = zip(*((record.total_loss, record.total_correct) for record in taken), strict=True)
         line = {"loss": sum(losses) / len(taken), "grad_norm": taken[-1].grad_norm}
         if not math.isnan(sum(correct)):
             line["accuracy"] = sum(correct) / sum(record.targets for record in taken)

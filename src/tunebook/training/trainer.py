@@ -34,6 +34,7 @@ class RecipeTrainer(Trainer):
     `loss`, the summed loss over that number, and optionally `correct`, a count of right guesses."""
 
     loss_is_scaled_for_ga = True
+    _in_training_mode = False
     optimizer: Any
     control: Any
 
@@ -96,9 +97,9 @@ class RecipeTrainer(Trainer):
         for piece in early:
             accelerator.sync_gradients = False  # which is all that DeepSpeed needs
             with contextlib.nullcontext() if self.is_deepspeed_enabled else accelerator.no_sync(model):
-                super().training_step(model, piece)
+                self._take_pass(model, piece)
         accelerator.sync_gradients = updating
-        loss = super().training_step(model, last)
+        loss = self._take_pass(model, last)
         if early:  # the record has one loss for each row
             losses[-1 - len(early) :] = [torch.stack(losses[-1 - len(early) :]).sum()]
         return loss
@@ -120,6 +121,7 @@ class RecipeTrainer(Trainer):
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         """Score each held-out sample once. Trainer's own mean would depend on the batches and the ranks."""
         self.model_wrapped.eval()
+        self._in_training_mode = False
         sums = {name: self._score(plan) for name, plan in self._validation_plans.items()}
         suffixes = {"": [sum(column) for column in zip(*sums.values(), strict=True)]}
         if len(self.data.train) > 1:
@@ -141,11 +143,34 @@ class RecipeTrainer(Trainer):
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         """The one private method that we override: no callback sees the norm before the update."""
         grad_norm = super()._get_grad_norm(model, grad_norm)
-        if not self.is_deepspeed_enabled:
+        if self._skips_on_device():
+            self.optimizer.optimizer.found_inf = (~grad_norm.isfinite()).float()
+            self.record.fetch(grad_norm)
+        elif not self.is_deepspeed_enabled:
+            self.record.fetch()
             self._accept_norm(float(grad_norm))
         elif self.record.grad_norm is None:  # DeepSpeed has already updated, or skipped
             self.record.grad_norm = math.inf if self.optimizer.step_was_skipped else float(grad_norm)
         return grad_norm
+
+    def _skips_on_device(self) -> bool:
+        """torch's fused AdamW does nothing while its `found_inf` is 1, so the host need not wait to see the norm."""
+        if self.run.engine.name not in ("single", "ddp") or self.accelerator.scaler is not None:
+            return False
+        inner = self.optimizer.optimizer
+        return type(inner) is torch.optim.AdamW and inner.defaults["fused"] and self.run.device.type in ("cpu", "cuda")
+
+    def _take_pass(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        """Trainer's own step would set every module's mode again, and wait for the device at each input's copy."""
+        if not self._in_training_mode:
+            model.train()
+            self._in_training_mode = True
+        tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
+        inputs = inputs | {name: x.to(self.args.device, non_blocking=True) for name, x in tensors.items()}
+        with self.compute_loss_context_manager():
+            loss = self.compute_loss(model, self._prepare_inputs(inputs))
+        self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
+        return loss.detach()
 
     def _clip_for_stage0(self, *_: Any) -> None:
         limit = self.run.config.training.max_grad_norm or math.inf
@@ -176,7 +201,8 @@ class RecipeTrainer(Trainer):
             rows.append(batch["row"])
             record.add(self._forward(self.model_wrapped, self._prepare_inputs(batch), 1))
         counts = StepRecord.start(rows, self.run.topology)
-        return [*record.totals(self.run.topology), counts.targets, counts.samples]
+        record.finish(self.run.topology)
+        return [record.total_loss, record.total_correct, counts.targets, counts.samples]
 
     def _rows(self, plan: BatchPlan, start: Position, steps: int) -> Rows:
         topology = self.run.topology
