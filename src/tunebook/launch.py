@@ -18,6 +18,8 @@ from tunebook.config.documents import read_document
 from tunebook.config.parse import parse_config
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert
+from tunebook.device import cpus
+from tunebook.device.runtime import best_device, device_count, has_driver
 from tunebook.errors import UserError, first_line
 from tunebook.files import atomic
 
@@ -78,7 +80,7 @@ def _launch_parser(recipe: str) -> argparse.ArgumentParser:
     )
     group = parser.add_argument_group("launch options")
     for name, kind, text in (
-        ("num-processes", int, "ranks on all machines together; by default one per accelerator, or per CPU machine"),
+        ("num-processes", int, "ranks on all machines together; by default one per accelerator, or per CPU socket"),
         ("config-file", str, "an accelerate file; for several ranks the default is the recipe's, with DeepSpeed"),
         ("num-machines", int, "machines in the run"),
         ("machine-rank", int, "this machine's number, from 0"),
@@ -122,17 +124,10 @@ def _settings(recipe: str, flags: list[str]) -> RecipeConfig:
         raise
 
 
-def _has_driver() -> bool:
-    return any(any(Path("/dev").glob(pattern)) for pattern in ("nvidia*", "davinci*", "dxg", "kfd"))
-
-
 def _accelerator_count() -> int:
-    """Importing torch takes seconds, so it is asked only on a machine that has a driver."""
-    if not _has_driver():
-        return 1
-    from tunebook.device.runtime import best_device, device_count
-
-    return device_count(best_device().type)
+    """Or CPU sockets. Importing torch takes seconds, so it is asked only on a machine that has a driver."""
+    kind = best_device().type if has_driver() else "cpu"
+    return cpus.machine().default_ranks() if kind == "cpu" else device_count(kind)
 
 
 def _replace_process(script: list[str]) -> NoReturn:
@@ -141,7 +136,7 @@ def _replace_process(script: list[str]) -> NoReturn:
 
 def _accelerate_launch(arguments: list[str]) -> None:
     """In this process, so that a rank's own message and status are not buried under the launcher's traceback."""
-    if not _has_driver():
+    if not has_driver():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns that it found none
     from accelerate.commands.launch import launch_command, launch_command_parser
     from torch.distributed import DistError

@@ -7,7 +7,8 @@ from pathlib import Path
 from tunebook.config.launcher import Ranks
 from tunebook.config.sections import RecipeConfig, TrainingConfig
 from tunebook.console import warn
-from tunebook.device.runtime import has_torch_npu, import_torch
+from tunebook.device import cpus
+from tunebook.device.runtime import has_driver, has_torch_npu, import_torch
 
 _OTHER_NAMES = {
     "PYTORCH_NPU_ALLOC_CONF": "PYTORCH_ALLOC_CONF",  # torch_npu refuses to have both
@@ -21,6 +22,8 @@ def prepare_environment(config: RecipeConfig) -> None:
     """Call this before torch is imported."""
     training = config.training
     ascend = has_torch_npu()  # it runs only beside a torch without CUDA
+    if training.device == "cpu" or not (ascend or has_driver()):
+        cpus.settle()
     if ascend:
         _offer(_ascend_defaults(training))
     if training.deterministic:

@@ -1,13 +1,13 @@
 """The one place that picks NPU, CUDA or CPU, and sets the process up for it."""
 
 import importlib.util
-import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunebook.config.launcher import Ranks, is_set
 from tunebook.config.sections import TrainingConfig
+from tunebook.device import cpus
 from tunebook.errors import UserError, first_line
 
 if TYPE_CHECKING:
@@ -19,12 +19,13 @@ _ISAS_WITHOUT_BF16 = "SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512
 
 def available_cores() -> int:
     """The cores that this process may use, under its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, math.ceil(int(quota) / int(period))))
-    except (OSError, ValueError):
-        return cores
+    found = cpus.machine()
+    return found.within_quota(len(found.cpus))
+
+
+def has_driver() -> bool:
+    """Whether there may be an accelerator, as far as can be told without torch."""
+    return any(any(Path("/dev").glob(pattern)) for pattern in ("nvidia*", "davinci*", "dxg", "kfd"))
 
 
 def has_torch_npu() -> bool:
@@ -98,7 +99,7 @@ def set_up_device(config: TrainingConfig) -> "torch.device":
     if device.type == "cpu":
         if config.flight_recorder:
             raise UserError("--training.flight-recorder records HCCL or NCCL calls, and a run on CPU makes none")
-        torch.set_num_threads(_cpu_threads())
+        torch.set_num_threads(cpus.threads())
     else:
         torch.get_device_module(device).set_device(device)
     if device.type == "cuda":
@@ -119,11 +120,3 @@ def _cpu_has_bf16() -> bool:
 
     capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _ISAS_WITHOUT_BF16
     return not capped and any(torch.cpu.get_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
-
-
-def _cpu_threads() -> int:
-    """An equal share of the cores. Launchers write OMP_NUM_THREADS=1 unasked, so only a larger value is the user's."""
-    share = max(1, available_cores() // Ranks.from_environment().local_size)
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-    return int(asked) if asked.isdigit() and int(asked) > int(launched) else share

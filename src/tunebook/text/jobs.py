@@ -16,6 +16,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 
+from tunebook.device import cpus
 from tunebook.errors import UserError
 from tunebook.text import tok1
 from tunebook.text.reading import Account, TextReader
@@ -156,6 +157,7 @@ def _set_parallelism(value: str | None) -> None:
 def _start(worker: Worker, parent: int) -> None:
     global _worker
     _worker = worker
+    cpus.spread_out()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def follow_parent() -> None:  # an orphan would hold the output folder's lock for ever
