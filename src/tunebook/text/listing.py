@@ -17,6 +17,7 @@ from tunebook.text.reading import SUFFIXES, suffix_of
 MANIFEST, SCRATCH = "prepared_text.json", ".preparing"
 _MAX_GROUPS = 10_000
 _MAX_DEPTH = 200
+_QUIET_FILES = 10_000  # fewer are listed too quickly to need a progress bar
 
 
 @dataclass
@@ -44,13 +45,15 @@ class Survey:
     def walk(self) -> Iterator[tuple[bytes, bytes, int]]:
         """Each file's folder, name and size. What cannot be looked at is listed too, and reading it tells why."""
         alone = [] if self.corpus.is_dir() else [("", self.corpus.name, self.corpus.stat())]
-        with console.progress("Listing", None, " files") as bar:
-            bar.leave = False
+        with contextlib.ExitStack() as stack:
             for folder, name, status in alone or self._entries("", (self.corpus.stat(),)):
                 size, times = (status.st_size, (status.st_mtime_ns, status.st_ctime_ns)) if status else (0, ())
                 self.digest ^= xxhash.xxh3_128_intdigest(os.fsencode(f"{folder}{name}\0{size}{times}"))
                 self.files, self.size = self.files + 1, self.size + size
-                bar.update()
+                if self.files == _QUIET_FILES:
+                    bar = stack.enter_context(console.progress("Listing", None, " files", self.files))
+                elif self.files > _QUIET_FILES:
+                    bar.update()
                 yield os.fsencode(folder), os.fsencode(name), size
 
     def _entries(

@@ -1,0 +1,94 @@
+import json
+import multiprocessing
+
+import pytest
+
+from tests.text.helpers import byte_tokenizer, run, sentences, tok1_bytes, tok1_samples, write
+from tunebook.config.sections import TrainingConfig
+from tunebook.errors import UserError
+from tunebook.text.config import TextDataConfig
+from tunebook.text.data import choose_tokenizer, load_text_data
+from tunebook.text.tokenizers import open_tokenizer
+
+PLAIN = {
+    "vocab_size": 50,
+    "vocab": {"<pad>": 0, "<s>": 1, "</s>": 2, "<unk>": 3, "a": 4, "b": 5, " ": 6, "ab": 7, "中": 9, " ab": 10},
+    "merges": ["a b", "  ab", "x y"],
+}
+
+
+def load(*paths, **settings):
+    config = TextDataConfig(path=tuple(map(str, paths)), **settings)
+    return load_text_data(config, choose_tokenizer(config), TrainingConfig())
+
+
+def contents(samples):
+    built = [samples.build(index, None) for index in range(len(samples.lengths))]
+    assert [len(sample["labels"]) for sample in built] == samples.lengths.tolist()
+    assert all((sample["input_ids"][1:] == sample["labels"][:-1]).all() for sample in built)
+    return [[int(sample["input_ids"][0]), *sample["labels"].tolist()] for sample in built]
+
+
+@pytest.mark.parametrize(("count", "unit"), [(30, "document"), (4, "document"), (1, "text")])
+def test_no_document_is_on_both_sides(tmp_path, count, unit):
+    letters = "abcdefghijklmnopqrstuvwxyzABCD"
+    documents = ["\n\n".join([letter * 40] * 3) if count > 1 else letter * 40 for letter in letters]
+    files = {f"{n}.txt": text for n, text in enumerate(documents[:count])}
+    run(
+        write(tmp_path / "in", files if count > 1 else {"a.txt": "\n\n".join(documents)}), tmp_path / "d", max_seq_len=9
+    )
+    data = load(tmp_path / "d", validation_fraction=0.1)
+    train, held = contents(data.train["d"]), contents(data.validation["d"])
+    assert sorted(train + held) == sorted(tok1_samples(tmp_path / "d/train.tok1"))
+    assert {max(ids) for ids in train}.isdisjoint(max(ids) for ids in held)
+    assert data.report["sources"][0]["split_by"] == unit
+
+
+def test_a_plain_vocabulary_is_converted_and_checked_against_its_data(tmp_path):
+    from transformers import AutoTokenizer
+
+    samples = [[2, 4, 5, 3], [2], [2, 9, 3]]
+    write(tmp_path, {"t.json": json.dumps(PLAIN), "old/train.tok1": tok1_bytes(samples, 50, 8)})
+    tokenizer = open_tokenizer(name := str(tmp_path / "t.json"))
+    assert tokenizer.encode("ab ab中?") == [7, 10, 9, 1]
+    tokenizer.save(tmp_path / "saved")
+    stock = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert (stock("ab ab中?").input_ids, stock.eos_token_id) == ([2, 7, 10, 9, 1], 3)
+    assert open_tokenizer(str(tmp_path / "saved")).fingerprint == tokenizer.fingerprint
+    assert choose_tokenizer(TextDataConfig(path=(str(tmp_path / "old"),), tokenizer=name)).encode("ab") == [4, 5]
+    data = load(tmp_path / "old", tokenizer=name, validation_fraction=0)
+    assert (contents(data.train["old"]), data.report["dropped"]) == (samples[::2], {"too_short": ["sample 2"]})
+
+    byte_tokenizer().save(tmp_path / "bytes")
+    run(write(tmp_path / "in", {"a.txt": "some plain text"}), tmp_path / "new")
+    for path, settings, message in (
+        ("old", {}, "name the tokenizer"),
+        ("old", {"tokenizer": str(tmp_path / "bytes")}, "vocabulary of 50"),
+        ("new", {"tokenizer": name}, "another tokenizer"),
+        ("new", {"max_seq_len": 8}, "max-seq-len 8 cannot apply"),
+        ("new", {"tokenizer": "/no/such.json"}, "does not exist"),
+    ):
+        with pytest.raises(UserError, match=message):
+            load(tmp_path / path, **settings)
+
+
+def test_a_trained_tokenizer_repeats_and_loses_nothing():
+    texts = sentences(1, 200)
+    first, second = (open_tokenizer("bpe:300", texts) for _ in range(2))
+    assert (first.fingerprint, first.vocab_size) == (second.fingerprint, 300)
+    assert all(first.decode(first.encode(text)) == text for text in [*texts, "\tnever seen: ẞ\n"])
+
+
+def test_of_several_ranks_one_prepares(tmp_path):
+    corpus = write(tmp_path / "in", {"a.txt": "\n\n".join(sentences(2, 500))})
+    context, tokenizer = multiprocessing.get_context("fork"), byte_tokenizer()
+    worked = context.SimpleQueue()
+    ranks = [context.Process(target=lambda: worked.put(run(corpus, tmp_path / "out"))) for _ in range(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+        assert rank.exitcode == 0
+    assert sorted(worked.get() for _ in ranks) == [False, False, True]
+    direct = load_text_data(TextDataConfig(path=(str(corpus),)), tokenizer, TrainingConfig())
+    assert direct.fingerprint == load(tmp_path / "out").fingerprint
