@@ -17,6 +17,7 @@ from tunebook.config.parse import dump_config
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
 from tunebook.console import say, warn
+from tunebook.device import cpus
 from tunebook.device.environment import prepare_environment
 from tunebook.device.runtime import BACKENDS, available_cores, resolve_precision, set_up_device
 from tunebook.errors import UserError, first_line
@@ -103,6 +104,8 @@ def start_run(
         raise SystemExit(0)
 
     say(f"Running as {summary}")
+    if device.type == "cpu":
+        say(f"Using {cpus.describe()}")
     if (workers := config.loader.num_workers) > (cores := available_cores()):
         warn(f"--loader.num-workers is {workers} on {cores} cores; one worker is enough for any rank")
     topology = Topology(config, device, needs_group=engine.deepspeed is not None)
