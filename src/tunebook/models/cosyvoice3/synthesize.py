@@ -53,9 +53,10 @@ class TextFileFlags(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class SynthesizeSettings(Settings):
-    """Speak a text, or a file of texts, in a trained voice or in that of a clip."""
+    """Speak a text, or a file of texts, in a trained voice or in that of a clip.
+    With no --model.path or --adapter, the published model speaks."""
 
-    text: str | None = None
+    text: str = ""
     """What to say. A long text is split at sentences."""
     text_file: str | None = None
     """A file with a text on each line, or a table with the columns id and text."""
@@ -94,8 +95,10 @@ class SynthesizeSettings(Settings):
     def problems(self) -> list[str]:
         found = self.out_of_range("", "seed", low=0, high=2**63) + self.out_of_range("", "speed", low=0.25, high=4)
         found += self.out_of_range("", "batch_size", low=1, high=1024)
-        if (self.text is None) == (self.text_file is None):
-            found.append("give exactly one of --text and --text-file")
+        if self.text_file is not None:
+            found += self.without_effect("", "text", reason="with --text-file")
+        elif not self.text:
+            found.append("there is nothing to say: give --text or --text-file")
         if not self.output:
             found.append("--output is needed")
         if self.prompt_audio is None:
@@ -127,7 +130,7 @@ def main(argv: list[str]) -> None:
         return
     check_file(output, inputs)
     with contextlib.redirect_stdout(sys.stderr if output == STANDARD_OUTPUT else sys.stdout):
-        _speak_text(settings, settings.text or "", output)
+        _speak_text(settings, settings.text, output)
 
 
 def _speak_text(settings: SynthesizeSettings, text: str, output: Path) -> None:

@@ -132,7 +132,7 @@ def test_a_file_of_texts(tmp_path, capsys):
         ("--text Hi --output a.txt", "must be a file whose name ends"),
         ("--text Hi --output link.ogg --prompt-audio mine.ogg", "would replace an input"),
         ("--text Hi --output mine.ogg/a.wav", "cannot write"),
-        ("--output a.wav", "exactly one of --text and --text-file"),
+        ("--output a.wav", "give --text or --text-file"),
     ],
 )
 def test_mistakes(flags, message, clip, tmp_path, monkeypatch, capsys):
