@@ -303,4 +303,5 @@ def test_the_published_file_trains_unchanged_on_two_ranks(published, golden, tmp
     assert list(result.metric("loss")) == [1, 2, 3] and not result.metric("eval_loss")
     assert result.output.count("is read as a MindSpeed-MM config") == 1
     assert (result.folder / "export/llm.pt").is_file()
+    flags = [*flags, "--evaluation.samples", 0]  # as in every forked run
     assert parse("--config", result.folder / "config.yaml") == parse(*flags, "--training.output-dir", result.folder)
