@@ -14,6 +14,7 @@ from transformers import Qwen2Tokenizer  # noqa: F401
 import tunebook.models.cosyvoice3.data
 import tunebook.models.cosyvoice3.export_folder
 import tunebook.models.cosyvoice3.loading
+import tunebook.models.neuroflow.judging
 import tunebook.training.trainer  # noqa: F401
 
 gc.freeze()

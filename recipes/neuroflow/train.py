@@ -12,7 +12,7 @@ from tunebook.models import neuroflow
 @exit_on_user_error
 def main() -> None:
     config = parse_config(neuroflow.PRESETS, importer=neuroflow.import_config)
-    with training.start_run(config, check=neuroflow.check_inputs) as run:
+    with training.start_run(config, check=neuroflow.check_inputs, sketch=neuroflow.sketch_run) as run:
         source = neuroflow.open_source(config.model)
         data, tokenizer = neuroflow.load_data(config, source)
 

@@ -16,6 +16,7 @@ RECIPES = {
     },
     "neuroflow": {
         "prepare": ("tunebook.models.neuroflow.prepare", "tokenise a corpus of text, once"),
+        "generate": ("tunebook.models.neuroflow.generate", "continue a text with a trained model"),
     },
 }
 COMMANDS = {

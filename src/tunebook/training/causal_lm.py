@@ -47,7 +47,8 @@ def pack_causal_lm(model: Any) -> Route:
     softcap = getattr(text, "final_logit_softcapping", None)
     training = model.training
     try:
-        chunked = _probe(model.eval(), scale, softcap)
+        # A model without weights is only being measured, and is taken to be of the usual kind.
+        chunked = model.device.type == "meta" or _probe(model.eval(), scale, softcap)
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise UserError(f"{type(model).__name__} does not run on token ids alone: {first_line(error)}") from error
     model.train(training)

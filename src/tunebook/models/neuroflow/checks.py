@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tunebook.console import warn
+from tunebook.console import say, warn
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError
 from tunebook.models.neuroflow.config_registry import TextRecipeConfig
@@ -42,6 +42,8 @@ def check_inputs(config: TextRecipeConfig) -> None:
         if source.kind == "new" or missing:
             raise UserError("--lora.enabled would freeze random weights: give a trained model as --model.path")
         _check_lora(model, config)
+    if config.model.memory_slots and config.model.memory_slots != source.config.memory_slots:
+        say(f"The model keeps the {source.config.memory_slots} memory slots of {source.name}")
     if missing:
         warn(f"NeuroFlow did not save {', '.join(missing)} in {source.name}, so those start from new values")
 

@@ -176,9 +176,9 @@ def demo() -> TextRecipeConfig:
         model=TextModelConfig(path=DEMO),
         data=TextDataConfig(path=(DEMO,), validation_fraction=0.15),
         training=TrainingConfig(
-            output_dir="out/neuroflow-demo", epochs=None, steps=60, micro_batch_size=16, log_interval=5
+            output_dir="out/neuroflow-demo", epochs=None, steps=60, micro_batch_size=6, log_interval=6
         ),
-        optimizer=OptimizerConfig(lr=5e-3),
+        optimizer=OptimizerConfig(lr=5e-3, schedule="cosine"),
     )
 
 

@@ -15,19 +15,25 @@ if TYPE_CHECKING:
     from tunebook.models.neuroflow.source import Source
 
 DEMO_TEXT = Path(__file__).with_name("demo_files") / "text"
+_DEMO_WORDS = 330
 
 
 def load_data(config: TextRecipeConfig, source: "Source") -> tuple[TrainingData, TextTokenizer]:
     """A corpus is prepared first, unless that has been done."""
     settings = with_demo_text(config.data)
     check_named_tokenizer(settings, source)
-    size = source.rows or (400 if config.data.path == (DEMO,) else None)
     if source.tokenizer and not settings.tokenizer:
         tokenizer = source.tokenizer
     else:
-        tokenizer = choose_tokenizer(settings, default=f"bpe:{max(size, 260)}" if size else "bpe")
+        tokenizer = choose_tokenizer(settings, default_tokenizer(config.data, source))
     source.check_tokenizer(tokenizer, "--data.tokenizer")
     return load_text_data(settings, tokenizer, config.training, source.positions), tokenizer
+
+
+def default_tokenizer(settings: TextDataConfig, source: "Source") -> str:
+    """For a new model: a BPE that fills its vocabulary."""
+    size = source.rows or (_DEMO_WORDS if settings.path == (DEMO,) else None)
+    return f"bpe:{max(size, 260)}" if size else "bpe"
 
 
 def with_demo_text(settings: TextDataConfig) -> TextDataConfig:

@@ -132,7 +132,7 @@ def _by_block(blocks: Mapping[str, list[Block]], measure: Callable[[Block], floa
 @torch.no_grad()
 def _score(model: Any, blocks: Mapping[str, list[Block]], run: Run) -> dict[str, np.ndarray]:
     pack_causal_lm(model)
-    size = min(8, run.config.training.micro_batch_size or 1)
+    size = min(8, run.config.training.samples_per_row or 1)
 
     def loss(samples: Block) -> float:
         row = pack([{"input_ids": ids[:-1], "labels": ids[1:]} for ids in samples])

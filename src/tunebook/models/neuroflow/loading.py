@@ -14,10 +14,10 @@ from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.pretrained import fingerprint, load_pretrained, new_model
 
 
-def empty_model(source: Source) -> Any:
-    """With its parameters on the meta device."""
+def empty_model(source: Source, words: int = 1) -> Any:
+    """With its parameters on the meta device. `words` stands for the tokenizer's size."""
     config = copy.deepcopy(source.config)
-    config.get_text_config().vocab_size = source.rows or 1
+    config.get_text_config().vocab_size = source.rows or words
     with torch.device("meta"):
         return new_model(config)
 

@@ -60,6 +60,8 @@ def open_source(settings: TextModelConfig) -> Source:
         raise UserError(f"there is no model {name}. {nearest(name, BUILTIN)}")
     elif is_nfv1(path):
         source = _from_nfv1(path, settings)
+        if source.tokenizer is None:  # NeuroFlow's own file disagrees with the JSON that made it
+            sizes.pop("memory_slots", None)
     elif path.is_file():
         source = Source(name, "new", open_config(name))
         if source.is_neuroflow:
