@@ -38,6 +38,7 @@ class Runs:
         words = ["--data", options.corpus / "en", options.corpus / "zh", "--max-samples", samples, "--output", output]
         words += ["--tokenizer", f"bpe:{WORDS}", "--data.validation-fraction", HELD_OUT, "--batch-size", BATCH]
         words += ["--lr", options.lr, "--seed", options.seed, "--training.precision", "fp32", "--training.report-to"]
+        words += ["--optimizer.warmup-ratio", 0.05]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "TUNEBOOK_CACHE": str(self.folder / "cache")}
         command = [sys.executable, TRAIN, *map(str, [*words, *flags])]
         if (done := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
@@ -47,7 +48,8 @@ class Runs:
     def perplexity(self, name: str) -> str:
         (llama := self.folder / f"{name}.json").write_text(json.dumps(LLAMA))
         flags = {"neuroflow": NEUROFLOW, "no-residuals": [*NEUROFLOW, "--model.residuals", "off"]}
-        output = self.train(name, self.options.samples, *flags.get(name, ["--model.path", llama]))
+        model = flags.get(name, ["--model.path", llama])
+        output = self.train(name, self.options.samples, *model, "--optimizer.schedule", "cosine")
         with safe_open(output / "export/model.safetensors", "numpy") as file:
             parameters = sum(file.get_tensor(key).size for key in file.keys())  # noqa: SIM118
         judgement: Any = read_judgement(output)
@@ -62,7 +64,7 @@ class Runs:
         samples = self.options.samples // 2
         change = int(samples * (1 - 1.25 * HELD_OUT)) // BATCH
         flags = ["--loader.curriculum", "--replay-ratio", ratio, "--validation.interval", change]
-        output = self.train(f"replay-{ratio}", samples, *NEUROFLOW, *flags, "--optimizer.schedule", "constant")
+        output = self.train(f"replay-{ratio}", samples, *NEUROFLOW, *flags)
         assert change * BATCH <= json.loads((output / "data_report.json").read_text())["sources"][0]["train"]
         lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
         _, before, *_, end = (line for line in lines if "eval_loss" in line)

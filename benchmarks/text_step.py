@@ -80,9 +80,7 @@ def main() -> None:
         lines = steps_of(Path(scratch), options.batch_size, options.steps)
         limit.probe()
     peak = limit.rate(lora=False)
-    print(
-        f"\n{model.num_parameters():,} parameters; the peak on {torch.get_num_threads()} threads: {peak / 1e9:.1f} GFLOP/s"
-    )
+    print(f"\n{model.num_parameters():,} parameters, {torch.get_num_threads()} threads, peak {peak / 1e9:.1f} GFLOP/s")
     for line in lines:
         rate = 6 * weights * line["tokens_per_second"]
         print(

@@ -14,7 +14,7 @@ def main() -> None:
     config = parse_config(neuroflow.PRESETS, importer=neuroflow.import_config)
     with training.start_run(config, check=neuroflow.check_inputs, sketch=neuroflow.sketch_run) as run:
         source = neuroflow.open_source(config.model)
-        data, tokenizer = neuroflow.load_data(config, source)
+        data, tokenizer = neuroflow.load_data(run, source)
 
         model = neuroflow.load_model(source, tokenizer, config.training.seed)
         model = neuroflow.adapt_model(model, run)

@@ -141,7 +141,7 @@ def full() -> TextRecipeConfig:
     """A new model of 4 million parameters, which a few cores train in minutes."""
     return TextRecipeConfig(
         training=TrainingConfig(micro_batch_size=32, log_interval=10),
-        optimizer=OptimizerConfig(lr=1e-3, schedule="cosine", warmup_ratio=0.05),
+        optimizer=OptimizerConfig(lr=1e-3),
     )
 
 

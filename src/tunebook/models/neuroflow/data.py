@@ -2,24 +2,26 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError
-from tunebook.models.neuroflow.config_registry import DEMO, TextRecipeConfig
+from tunebook.models.neuroflow.config_registry import DEMO
 from tunebook.text.config import TextDataConfig
 from tunebook.text.data import choose_tokenizer, load_text_data
 from tunebook.text.tokenizers import TextTokenizer, open_tokenizer, size_to_train
 
 if TYPE_CHECKING:
     from tunebook.models.neuroflow.source import Source
+    from tunebook.training.run import Run
 
 DEMO_TEXT = Path(__file__).with_name("demo_files") / "text"
 _DEMO_WORDS = 330
 
 
-def load_data(config: TextRecipeConfig, source: "Source") -> tuple[TrainingData, TextTokenizer]:
+def load_data(run: "Run", source: "Source") -> tuple[TrainingData, TextTokenizer]:
     """A corpus is prepared first, unless that has been done."""
+    config: Any = run.config
     settings = with_demo_text(config.data)
     check_named_tokenizer(settings, source)
     if source.tokenizer and not settings.tokenizer:
@@ -27,7 +29,10 @@ def load_data(config: TextRecipeConfig, source: "Source") -> tuple[TrainingData,
     else:
         tokenizer = choose_tokenizer(settings, default_tokenizer(config.data, source))
     source.check_tokenizer(tokenizer, "--data.tokenizer")
-    return load_text_data(settings, tokenizer, config.training, source.positions), tokenizer
+    data = load_text_data(settings, tokenizer, config.training, source.positions)
+    if not config.dry_run:
+        run.topology.collect(None)  # a wait with no time limit, as another machine may still be preparing
+    return data, tokenizer
 
 
 def default_tokenizer(settings: TextDataConfig, source: "Source") -> str:

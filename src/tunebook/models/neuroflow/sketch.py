@@ -39,7 +39,7 @@ def sketch_run(run: Run) -> Sketch:
     config: Any = run.config
     source, assumption = open_source(config.model), ""
     if all(name == DEMO or name.endswith(".tok1") or Path(name, SAMPLES).is_file() for name in config.data.path):
-        data, tokenizer = load_data(config, source)
+        data, tokenizer = load_data(run, source)
         words = tokenizer.vocab_size
     else:
         name = config.data.tokenizer or default_tokenizer(config.data, source)

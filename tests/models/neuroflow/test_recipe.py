@@ -1,0 +1,164 @@
+"""The recipe's train.py and commands, on real files."""
+
+import functools
+import json
+import math
+
+import numpy as np
+import peft
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tests import ranks
+from tests.ranks import ROOT, assert_same_run, assert_same_tensors, zero
+from tunebook import cli, report
+from tunebook.config.parse import parse_config
+from tunebook.models import neuroflow
+from tunebook.models.neuroflow.config_registry import TextModelConfig
+from tunebook.models.neuroflow.data import DEMO_TEXT
+from tunebook.text.tokenizers import open_tokenizer
+
+pytestmark = pytest.mark.launch
+train = functools.partial(ranks.train, script=ROOT / "recipes/neuroflow/train.py")
+QUICK = ["--training.report-to", "--log-interval", 1]
+# Two sources in turn, with replay. The epoch's last step leaves some rows empty, and the second epoch starts.
+CURRICULUM = ["--preset", "demo", "--data", DEMO_TEXT / "mill.txt", DEMO_TEXT / "garden.txt", "--tokenizer", "bpe:300"]
+CURRICULUM += ["--loader.curriculum", "--replay-ratio", 0.3, "--replay-buffer", 8, "--grad-clip", 0.8, *QUICK]
+CURRICULUM += ["--optimizer.eps", 1e-4]  # Adam would magnify the rounding of tiny gradients
+CURRICULUM += ["--optimizer.schedule", "constant", "--model.pooling", "mean", "--model.num-hidden-layers", 1]
+CURRICULUM += ["--validation.interval", 3, "--data.validation-fraction", 0.08]
+SPLIT = ["--training.steps", 3, "--batch-size", 5, "--grad-accum", 2]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("demo") / "out")
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("one") / "out", *CURRICULUM, "--training.steps", 3, "--batch-size", 20)
+
+
+def weights_of(path):
+    source = neuroflow.open_source(TextModelConfig(path=str(path)))
+    return neuroflow.load_model(source, source.tokenizer).state_dict()
+
+
+def generate(capsys, *flags):
+    cli.main(["neuroflow", "generate", *map(str, flags)])
+    return capsys.readouterr().out
+
+
+def test_the_demo_beats_a_unigram_model_and_says_so(demo):
+    assert "warning" not in demo.output.lower()
+    judgement, perplexities = report.read_judgement(demo.folder), demo.metric("eval_perplexity")
+    unigram, trained = (row.scores[0].value for row in judgement.tables[0].rows)
+    assert trained == pytest.approx(min(perplexities.values()), rel=1e-4)
+    assert trained < 0.6 * unigram < 0.6 * perplexities[0]
+    assert perplexities == pytest.approx({step: math.exp(loss) for step, loss in demo.metric("eval_loss").items()})
+    assert judgement.verdict.outcome == "better"
+    assert f"is {trained:.1f}, against {unigram:.1f}" in (demo.folder / "report.html").read_text()
+
+
+def test_both_outputs_hold_the_best_checkpoint_and_generate_alike(demo, tmp_path, capsys):
+    moved = tmp_path / "moved.nfv1"
+    moved.write_bytes((demo.folder / "model_final.nfv1").read_bytes())
+    best = demo.tensors(step=demo.run["best_step"])
+    for path in moved, demo.folder / "export":
+        assert_same_tensors(weights_of(path), best | {"lm_head.weight": best["model.embed_tokens.weight"]}, 0)
+
+    stock, tokenizer = (kind.from_pretrained(demo.folder / "export") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    ids = stock.generate(**tokenizer("The boats", return_tensors="pt"), max_new_tokens=12, use_cache=False)[0]
+    flags = ["--prompt", "The boats", "--max-new-tokens", 12]
+    for path in moved, demo.folder:
+        text = generate(capsys, "--model", path, *flags, "--temperature", 0)
+        assert text == tokenizer.decode(ids, skip_special_tokens=True) + "\n" != "The boats\n"
+    first, again, other = (generate(capsys, "--model", moved, *flags, "--seed", seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_an_export_trains_on_with_lora(demo, tmp_path):
+    flags = ["--model.path", demo.folder / "export", "--lora.enabled", "--training.steps", 2, *QUICK]
+    result = train(tmp_path / "out", "--preset", "demo", *flags)
+    assert result.metric("eval_loss")[0] == pytest.approx(min(demo.metric("eval_loss").values()), rel=1e-5)
+    base = AutoModelForCausalLM.from_pretrained(demo.folder / "export")
+    merged = peft.PeftModel.from_pretrained(base, result.folder / "adapter").merge_and_unload().state_dict()
+    assert_same_tensors(weights_of(result.folder / "model_final.nfv1"), merged, 1e-6)
+    assert not torch.equal(merged[name := "model.mixer.up_proj.weight"], weights_of(demo.folder / "export")[name])
+
+
+@pytest.mark.parametrize("name", ["0", "1", "2", "2_offload", "3", "3_offload", "fsdp2"])
+def test_every_engine_equals_one_process(one_process, tmp_path, name):
+    engine = ["--parallelism.data-parallel-shard-degree", -1] if name == "fsdp2" else zero(name)
+    recompute = ["--training.recompute"] * (name == "3")
+    result = train(tmp_path / "out", *CURRICULUM, *SPLIT, *engine, *recompute, ranks=2)
+    assert result.run["engine"] == (name if name == "fsdp2" else f"zero{name[0]}")
+    assert_same_run(result, one_process)
+    assert result.metric("eval_perplexity_mill") == pytest.approx(one_process.metric("eval_perplexity_mill"), rel=1e-4)
+    assert_same_tensors(weights_of(result.folder / "export"), weights_of(one_process.folder / "export"))
+
+
+def test_a_resume_with_replay_is_exact(one_process, tmp_path):
+    for steps in 1, 3:
+        result = train(tmp_path / "out", *CURRICULUM, "--training.steps", steps, "--batch-size", 20)
+    assert result.run["resumed_from_step"] == 1
+    assert_same_run(result, one_process, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "targets"),
+    [
+        ("gpt2", dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0), "all-linear"),
+        ("qwen2", {"intermediate_size": 24, "num_key_value_heads": 2}, "all-linear lm_head"),
+    ],
+)
+def test_a_stock_model_with_lora_under_zero3(demo, tmp_path, family, sizes, targets):
+    tokenizer = open_tokenizer(str(demo.folder / "export"))
+    sizes = sizes | {"vocab_size": 416, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)).save_pretrained(tmp_path / "base")
+    tokenizer.save(tmp_path / "base")
+    flags = ["--preset", "demo", "--model.path", tmp_path / "base", "--training.steps", 2, "--optimizer.eps", 1e-4]
+    flags += ["--lora.enabled", "--lora.target-modules", *targets.split(), "--data.validation-fraction", 0.04, *QUICK]
+    result = train(tmp_path / "zero3", *flags, *zero(3), "--batch-size", 4, ranks=2)
+    assert "warning" not in result.output.lower()
+    assert_same_run(result, train(tmp_path / "one", *flags, "--batch-size", 8))
+    _, base, trained = (row.scores[0].value for row in report.read_judgement(result.folder).tables[0].rows)
+    assert [base, trained] == pytest.approx(list(result.metric("eval_perplexity").values()), rel=1e-4)
+
+
+def test_the_scripts_own_command_lines(tmp_path):
+    letters = sorted(set("".join(path.read_text() for path in DEMO_TEXT.iterdir())))
+    vocab = {token: id_ for id_, token in enumerate(["<pad>", "<s>", "</s>", "<unk>", *letters, "th", "the"])}
+    tokenizer, config, data = tmp_path / "tokenizer_128k.json", tmp_path / "config.json", tmp_path / "data"
+    tokenizer.write_text(json.dumps({"model_type": "bpe", "vocab": vocab, "merges": ["t h", "th e"]}))
+    sizes = {"vocab_size": 200, "hidden_dim": 16, "lm_num_attn_layers": 1, "causal_window_size": 4, "sae_k": 5}
+    config.write_text(json.dumps(sizes | {"d_model": 512, "ntm_memory_slots": 3, "lm_pooling": "mean"}))
+    lengths = ["--max-seq-len", "128", "--max-samples", "5000000"]
+    cli.main(f"neuroflow prepare --corpus {DEMO_TEXT} --tokenizer {tokenizer} --output {data}".split() + lengths)
+    numbers = "--epochs 20 --batch-size 64 --lr 3e-5 --grad-clip 4.0 --grad-accum 4 --seed 42 --log-interval 50"
+    numbers += " --save-interval 5000 --replay-buffer 10000 --replay-ratio 0.25 --init-weights xavier"
+    inputs = ["--config", config, "--tokenizer", tokenizer, "--data", data, "--output", tmp_path / "out"]
+    result = train(tmp_path / "out", *inputs, *numbers.split())
+    assert result.run["total_steps"] == 20
+    assert "d_model" in result.output
+    model = neuroflow.open_source(TextModelConfig(path=str(tmp_path / "out/model_final.nfv1"))).config
+    assert (model.vocab_size, model.hidden_size, model.active_features, model.memory_slots) == (200, 16, 5, 3)
+    assert (model.pooling, model.residuals) == ("mean", False)
+
+    saved = parse_config(neuroflow.PRESETS, ["--config", str(tmp_path / "out/config.yaml")], neuroflow.import_config)
+    preset = parse_config(neuroflow.PRESETS, ["--preset", "script", "--data", "x", "--output", str(tmp_path / "out")])
+    for section in "training", "loader", "optimizer", "checkpoint":
+        assert getattr(saved, section) == getattr(preset, section)
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"), [(-0.3, "better"), (0.3, "worse"), (-0.01, "not distinguishable"), (None, "not measured")]
+)
+def test_the_verdict_needs_a_clear_difference_from_the_base(change, outcome):
+    from tunebook.models.neuroflow.judging import BASE, TRAINED, UNIGRAM, compare
+
+    targets = np.full(20 if change else 4, 100.0)
+    trained = (3 + (change or -1) + 0.1 * (-1) ** np.arange(len(targets))) * targets
+    assert compare({UNIGRAM: 6 * targets, BASE: 3 * targets, TRAINED: trained}, targets).outcome == outcome
