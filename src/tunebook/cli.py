@@ -13,6 +13,7 @@ RECIPES = {
     "cosyvoice3": {
         "prepare": ("tunebook.models.cosyvoice3.prepare", "extract and check the data ahead of training"),
         "export": ("tunebook.models.cosyvoice3.export", "write a checkpoint as a complete model folder"),
+        "synthesize": ("tunebook.models.cosyvoice3.synthesize", "speak a text, or a file of texts"),
     },
     "neuroflow": {
         "prepare": ("tunebook.models.neuroflow.prepare", "tokenise a corpus of text, once"),
