@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tunebook.text.tokenizers import open_tokenizer
 
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
@@ -17,6 +16,7 @@ from tunebook.models.neuroflow.config_registry import TextModelConfig
 from tunebook.models.neuroflow.nfv1 import read_nfv1, write_nfv1
 from tunebook.models.neuroflow.source import describe_for_nfv1
 from tunebook.models.neuroflow.state_dict_adapter import to_lmh2
+from tunebook.text.tokenizers import open_tokenizer
 
 
 def parse(*flags):
