@@ -43,10 +43,11 @@ def write_samples(corpus: Path, folder: Path, count: int) -> None:
     tok1.write(folder / "text.tok1", samples[:: len(samples) // count][:count], tokenizer.vocab_size, LENGTH)
 
 
-def steps_of(folder: Path, batch: int, steps: int) -> list[dict]:
+def steps_of(folder: Path, batch: int, steps: int, width: int) -> list[dict]:
     flags = ["--preset", "script", "--data", folder / "text.tok1", "--tokenizer", folder / "tokenizer"]
     flags += ["--output", folder / "out", "--batch-size", batch, "--grad-accum", 1, "--log-interval", 1]
     flags += ["--data.validation-fraction", 0, "--training.precision", "fp32", "--training.device", "cpu"]
+    flags += ["--model.hidden-size", width]
     metrics, environment = folder / "out/metrics.jsonl", os.environ | {"TUNEBOOK_CACHE": str(folder / "cache")}
     with subprocess.Popen([sys.executable, TRAIN, *map(str, flags)], env=environment) as process:
         try:
@@ -63,13 +64,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="a folder with en/ and zh/")
     parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--steps", type=int, default=2, help="the first also pays for all new memory")
+    parser.add_argument("--steps", type=int, default=1, help="the first is the slowest: it pays for all new memory")
+    parser.add_argument("--width", type=int, default=2048, help="a smaller one, to try this script")
     options = parser.parse_args()
 
-    model = empty_model(open_source(TextModelConfig(path=SCRIPT)))
+    model = empty_model(open_source(TextModelConfig(path=SCRIPT, hidden_size=options.width)))
     # Only the linear layers count as work: not attention, the convolution, the loss or the update.
     weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
-    width = model.config.hidden_size
+    width = options.width
     limit = Limit(Sizes(), 1024, set_up_device(TrainingConfig(device="cpu")), "fp32")
     # The output layer is timed as slices of the feed-forward block's shape.
     limit.weights = [((4 * width, width), 2 + model.config.vocab_size // (4 * width)), ((width, 4 * width), 1)]
@@ -77,7 +79,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_samples(options.corpus, Path(scratch), options.batch_size * options.steps)
         limit.probe()
-        lines = steps_of(Path(scratch), options.batch_size, options.steps)
+        lines = steps_of(Path(scratch), options.batch_size, options.steps, width)
         limit.probe()
     peak = limit.rate(lora=False)
     print(f"\n{model.num_parameters():,} parameters, {torch.get_num_threads()} threads, peak {peak / 1e9:.1f} GFLOP/s")

@@ -34,6 +34,7 @@ def test_a_sound_machine_passes_and_nothing_is_left_behind(tmp_path, monkeypatch
     cli.main(["doctor", "--device", "cpu"])
     output = capsys.readouterr().out
     assert re.search(r"ok +cosyvoice3 demo: one step as single in \w+, loss 8\.", output)
+    assert re.search(r"ok +neuroflow demo: one step as single in \w+, loss [56]\.", output)
     assert "torch==2." in output and output.endswith("All checks passed.\n")
     assert not any(tmp_path.iterdir())
 
