@@ -75,6 +75,7 @@ def main() -> None:
     if args.time:
         print(time_here(*args.time))
         return
+    sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         gather(corpus := work / "corpus")

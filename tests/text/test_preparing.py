@@ -66,7 +66,7 @@ def test_faults_are_counted_and_named(tmp_path, capsys):
         "bad-byte.txt": "中文的第一段在这里面写着呢\n\n".encode() * 2 + b"a bad byte \xff here",
         "binary.txt": bytes(range(256)),
         "cut.json": '[{"text": "the first is whole"}, {"text": "the sec',
-        "line.jsonl": '{"text": "a sound line"}\n{"text": oops}\n{"text": "tiny"}',
+        "line.jsonl": '{"text": "a sound line",}\n{"text": oops}\n{"text": "tiny"}',
         "keys.jsonl": '{"story": "under another key"}',
         "quote.tsv": 'id\ttext\n1\t"an open quote\n2\tthe next row stays',
         "paper.pdf": "%PDF-",
@@ -81,7 +81,7 @@ def test_faults_are_counted_and_named(tmp_path, capsys):
         "unreadable": ["binary.txt", "gone.txt"],
         "no_text": ["keys.jsonl"],
     }
-    assert (found["kept"], found["short_texts"], found["other_files"]) == (6, 1, {".pdf": 1})
+    assert (found["kept"], found["short_texts"], found["other_files"]) == (6, 2, {".pdf": 1})
     assert "line.jsonl: line 2 is not valid JSON" in capsys.readouterr().out
     run(corpus / "keys.jsonl", tmp_path / "keys", text_fields=("Story",))
     assert texts_in(tmp_path / "keys") == ["under another key"]

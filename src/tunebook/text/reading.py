@@ -71,6 +71,8 @@ class TextReader:
                 records = _RECORDS.get(suffix_of(name))
                 for document in records(blocks, self.fields, complain) if records else [_paragraphs(blocks)]:
                     opens = DOCUMENT
+                    if document == [] and records is not json_values:  # a row whose text is missing
+                        self.account.counts["short_texts"] += 1
                     for text in document:
                         found += 1
                         if len(text := text.strip()) < self.shortest:

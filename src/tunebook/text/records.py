@@ -70,8 +70,11 @@ def json_lines(blocks: Iterator[str], fields: Fields, complain: Complain) -> Doc
         return
     for number, line in enumerate(lines(blocks, MAX_RECORD), 1):
         if (line := line.strip()) and not line.startswith(("#", "//", "```")):
+            line = line.removesuffix(",")
+            if line.endswith("}") and (body := line[:-1].rstrip()).endswith(","):
+                line = body[:-1] + "}"
             try:
-                row = _DECODER.decode(line.removesuffix(","))
+                row = _DECODER.decode(line)
             except (ValueError, RecursionError):
                 complain(f"line {number} is not valid JSON")
             else:
