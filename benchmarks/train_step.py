@@ -10,6 +10,7 @@ docs/benchmarks.md has the method. Progress goes to stderr.
 import argparse
 import contextlib
 import json
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -47,6 +48,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     options = parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that its processes and gigabytes of files go too
     from train_step_rows import Bench
     from train_step_table import table
 

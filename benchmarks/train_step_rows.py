@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import train_step_baseline
 import train_step_ours
@@ -86,7 +87,7 @@ class Bench:
         return self._overhead
 
     def scaling(self, workload: str) -> Figures:
-        """Two ZeRO-2 ranks beside one plain process, on the same rows as the real plan cuts them for two."""
+        """Two ZeRO-2 ranks beside one plain process, which takes the first rank's rows. The real plan cuts them."""
         cores = sorted(os.sched_getaffinity(0))
         if self.device.type != "cpu" or len(cores) < 2 or not importlib.util.find_spec("deepspeed"):
             return {"skipped": "it needs deepspeed, two cores and --device cpu"}
@@ -96,11 +97,11 @@ class Bench:
             micro_batch_size=None, token_budget=SCALING_ROW_TOKENS, gradient_accumulation_steps=job.accumulation
         )
         plan = BatchPlan([train_step_ours.Samples(corpus)], settings, LoaderConfig(), replicas=2)
-        steps = zip(range(self.options.steps or 1), plan.steps(Position()), strict=False)
+        steps = zip(range(self.options.steps or 2), plan.steps(Position()), strict=False)
         rows = [[corpus[n] for n in plan.order(step.epoch)[row]] for _, step in steps for row in step.rows]
-        one = dataclasses.replace(job, batches=rows)
+        one = dataclasses.replace(job, batches=rows[::2])
         zero2 = job.settings | {"deepspeed": str(ROOT / "ds_configs/zero2.json")}
-        two = dataclasses.replace(one, ranks=2, warm_up=[*job.warm_up] * 2, settings=zero2)
+        two = dataclasses.replace(job, batches=rows, ranks=2, warm_up=[*job.warm_up] * 2, settings=zero2)
         figures = {name: _side_figures(job, [self._run("ours", job)]) for name, job in (("two", two), ("one", one))}
         return figures | {"speedup": figures["two"]["tokens_per_second"] / figures["one"]["tokens_per_second"]}
 
@@ -110,19 +111,26 @@ class Bench:
             return {"skipped": f"it needs {', '.join(missing)}"}
         scratch, command = self.job.model.parent, [sys.executable, "-m", "tunebook", "cosyvoice3"]
         model, clips = ["--model.path", self.job.model], work.SPEECH if work.SPEECH.is_dir() else demo.demo_clips()
-        environment = os.environ | {"TUNEBOOK_CACHE": str(scratch / "cache")}
+        environment = os.environ | {"TUNEBOOK_CACHE": str(scratch / "cache"), "PYTHONPATH": os.pathsep.join(sys.path)}
         prepare = [*command, "prepare", *model, "--data.path", clips, "--output", scratch / "prepared"]
         subprocess.run(prepare, env=environment, stdout=sys.stderr, check=True)
         train = [*command, "train", *model, "--data.path", scratch / "prepared", "--training.device", self.job.device]
         train += ["--training.output-dir", scratch / "run"]
-        start, seen = time.perf_counter(), {}
-        with subprocess.Popen(train, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        start, figures = time.perf_counter(), {}
+        process = psutil.Popen(train, env=environment, stdout=subprocess.PIPE, text=True)
+        try:
             for line in process.stdout:
-                print(f"{time.perf_counter() - start:5.1f} s  {line}", end="")
-                seen[" ".join(line.split()[:1])] = time.perf_counter() - start
-                if "step" in seen:
-                    _kill_tree(process.pid)
-                    return {"seconds": seen["Training"], "base_validation_seconds": seen["step"] - seen["Training"]}
+                seconds = time.perf_counter() - start
+                print(f"{seconds:5.1f} s  {line}", end="")
+                if line.startswith("Training "):
+                    figures = {"seconds": seconds, "cpu_seconds": sum(process.cpu_times()[:2])}
+                elif line.startswith("step "):
+                    return figures | {"base_validation_seconds": seconds - figures["seconds"]}
+        finally:
+            if process.poll() is None:
+                for member in *process.children(recursive=True), process:
+                    member.kill()
+                process.wait()
         raise SystemExit("the launch failed")
 
     def _job(self, workload: str, lora: bool = False) -> Job:
@@ -206,11 +214,3 @@ def _disagreement(outcomes: dict[str, list[Outcome]], tolerance: float) -> float
     if not all(difference <= tolerance for difference in differences):
         raise SystemExit(f"the two sides' losses and gradient norms disagree:\nbaseline {theirs}\nours     {ours}")
     return max(differences)
-
-
-def _kill_tree(pid: int) -> None:
-    import psutil
-
-    launcher = psutil.Process(pid)
-    for process in launcher, *launcher.children(recursive=True):
-        process.kill()

@@ -21,8 +21,8 @@ from tunebook.training.tracing import PassCost, Tracer
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOMENTS = {"adamw": 2, "muon": 1, "sgd": 0}
 _SURVEYED_STEPS = 2000
-_ALLOCATOR_SLACK = 1.1
-"""Rows of changing length leave holes between the tensors that come and go."""
+_HOST_SLACK, _DEVICE_SLACK = 1.3, 1.1
+"""Rows of changing length leave holes between the activations that come and go."""
 _HOST_LIBRARIES = 150e6
 """Code and buffers that a process on CPU first touches as it trains."""
 _LAUNCH_SECONDS = 15e-6
@@ -50,11 +50,13 @@ class Estimator:
         """A rank's peak in bytes, when its largest row has this cost."""
         run, team = self.run, self.run.topology.tensor_degree
         lasting, gradients, updating = self._engine_bytes()
+        on_host, present = run.device.type == "cpu", gradients
         if run.config.training.gradient_accumulation_steps == 1 and run.engine.name in ("single", "ddp", "zero0"):
-            in_pass = cost.peak_with_gradients / team  # no gradient is there yet when the activations peak
-        else:
-            in_pass = cost.peak / team + gradients
-        return int(self._others + lasting + _ALLOCATOR_SLACK * max(in_pass, gradients + updating))
+            present = (cost.peak_with_gradients - cost.peak) / team  # they arrive as the activations go
+        in_pass = (_HOST_SLACK if on_host else _DEVICE_SLACK) * cost.peak / team + present
+        # The host's heap cannot fit an engine's flat buffers into the holes that the activations leave.
+        changing = max(in_pass, gradients) + updating if on_host else max(in_pass, gradients + updating)
+        return int(self._others + lasting + changing)
 
     def most_memory(self, tokens: int) -> int:
         """Far above `memory` for a row of this size, but known at once: as if each linear layer kept its input and
@@ -125,7 +127,8 @@ class Estimator:
             return (4 * weights + moments) / shards + 2 * width * largest, 4 * trained / shards, gathered
         masters = 0 if swapped else 4 * trained / shards
         bucket = width * elements("reduce_bucket_size", 5e8)
-        bucket = min(bucket, width * trained) if on_host else bucket  # the host backs only the pages that are used
+        if on_host:  # it backs only the pages that are used, but gloo works on a copy
+            bucket = 2 * min(bucket, width * trained)
         lasting, share = masters + moments / shards, 0 if swapped else width * trained / shards
         if engine == "zero3":
             whole = min(weights, largest + elements("stage3_max_live_parameters", 1e9))
