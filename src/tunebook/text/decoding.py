@@ -15,7 +15,7 @@ UNDECODABLE = re.compile("[\0\ud800-\udfff]")
 """Bad bytes become a lone surrogate, so that they cost the text that they are in and not the whole file."""
 
 _MARK_BAD_BYTES = "tunebook.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 _BINARY = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"\x1f\x8b", b"\x89PNG", b"\xff\xd8\xff")
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
 # The commonest Chinese characters whose bytes are rare in the other East Asian code pages.

@@ -67,7 +67,7 @@ class TextReader:
                 encoding, blocks = decode(file, self.encoding)
                 self.account.counts[f"encoding:{encoding}"] += 1
                 if on_block:
-                    blocks = (on_block(file.tell()) or block for block in blocks)  # type: ignore[func-returns-value]
+                    blocks = (on_block(file.tell()) or block for block in blocks)
                 records = _RECORDS.get(suffix_of(name))
                 for document in records(blocks, self.fields, complain) if records else [_paragraphs(blocks)]:
                     opens = DOCUMENT

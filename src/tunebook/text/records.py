@@ -17,7 +17,17 @@ Documents = Iterator[list[str]]
 Complain = Callable[[str], None]
 
 _MAIN = ("text", "content", "body", "article", "正文", "内容", "文本")
-_PARTS = ("title", "question", "answer", "instruction", "input", "output", "prompt", "response", "completion")
+_PARTS: tuple[str, ...] = (
+    "title",
+    "question",
+    "answer",
+    "instruction",
+    "input",
+    "output",
+    "prompt",
+    "response",
+    "completion",
+)
 _PARTS += ("sentence", "paragraph", "abstract", "summary", "标题", "问题", "答案", "回答")
 _MAX_DEPTH = 100
 _DECODER = json.JSONDecoder(strict=False)  # people paste tabs and line breaks into strings
