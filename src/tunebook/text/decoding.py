@@ -11,9 +11,8 @@ from tunebook.encoding import unicode_encoding
 from tunebook.errors import UserError
 
 BLOCK = 1 << 20
-UNDECODABLE = re.compile("[\0\ud800-\udfff]")
-"""Bad bytes become a lone surrogate, so that they cost the text that they are in and not the whole file."""
 
+# Bad bytes become a lone surrogate, so that they cost the text that they are in and not the whole file.
 _MARK_BAD_BYTES = "tunebook.mark"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 _BINARY = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"\x1f\x8b", b"\x89PNG", b"\xff\xd8\xff")
@@ -29,6 +28,13 @@ def decode(file: BinaryIO, encoding: str | None) -> tuple[str, Iterator[str]]:
         raise UserError("it is a workbook, an archive, a PDF or an image, not text")
     name = _identify(head, file, encoding)
     return name, _blocks(head, file, name)
+
+
+def is_damaged(text: str) -> bool:
+    try:
+        return 0 in text.encode()
+    except UnicodeEncodeError:
+        return True
 
 
 def _identify(head: bytes, file: BinaryIO, encoding: str | None) -> str:

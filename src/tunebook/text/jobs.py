@@ -99,13 +99,14 @@ class Worker:
             account = self.reader.take_account()
         tokenizer, longest = self.tokenizer, self.max_seq_len
         before, after = ([] if mark is None else [mark] for mark in (tokenizer.bos_id, tokenizer.eos_id))
+        unk_id = tokenizer.unk_id if getattr(tokenizer.backend.model, "unk_token", True) else None  # never, over bytes
         samples, entries, unknown = [], [], 0
         for first in range(0, len(texts), 256):
             batch = texts[first : first + 256]
             encodings = tokenizer.backend.encode_batch_fast([text for text, _ in batch], add_special_tokens=False)
             for encoding, (_, opens) in zip(encodings, batch, strict=True):
                 ids = encoding.ids
-                unknown += 0 if tokenizer.unk_id is None else ids.count(tokenizer.unk_id)
+                unknown += 0 if unk_id is None else ids.count(unk_id)
                 ids = before + ids + after
                 # Windows overlap by one token, so that each token is a target exactly once.
                 for start in range(0, len(ids) - 1, longest - 1):

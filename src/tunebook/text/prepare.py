@@ -115,7 +115,9 @@ def _fill(draft: Draft, listing: Listing, tokenizer: TextTokenizer, settings: Pr
                 yield from itertools.takewhile(lambda job: room(job.group), cut)
 
     worker = jobs.Worker(TextReader(survey.root, settings), tokenizer, settings.max_seq_len)
-    processes = settings.workers or min(available_cores(), 1 + survey.size // (4 * jobs.JOB_BYTES))
+    processes = settings.workers or min(
+        available_cores(), 1 + survey.size // (4 * jobs.JOB_BYTES) + survey.files // 5000
+    )
     counted, total, unit = ("samples", cap, " samples") if settings.max_samples else ("bytes_read", survey.size, "B")
     with (
         jobs.working(worker, processes) as run,

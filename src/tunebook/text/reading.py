@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tunebook.errors import UserError, first_line
 from tunebook.text.columns import table_rows
 from tunebook.text.config import Preparation
-from tunebook.text.decoding import UNDECODABLE, decode
+from tunebook.text.decoding import decode, is_damaged
 from tunebook.text.records import Complain, Documents, Fields, json_lines, json_values
 from tunebook.text.tok1 import DOCUMENT, TEXT
 
@@ -78,7 +78,7 @@ class TextReader:
                         if len(text := text.strip()) < self.shortest:
                             self.account.counts["short_texts"] += bool(text)
                             found -= not text
-                        elif UNDECODABLE.search(text):
+                        elif is_damaged(text):
                             complain(f"text {found} has bytes that are not {encoding} text")
                         else:
                             for piece in _pieces(text) if len(text) > MAX_TEXT else (text,):
