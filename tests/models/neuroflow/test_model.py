@@ -119,3 +119,16 @@ def test_initializers(name, variance):
     mixer = NeuroFlowForCausalLM(NeuroFlowConfig(**SIZES, initializer=name)).model.mixer
     assert mixer.up_proj.weight.var().item() == pytest.approx(variance, rel=0.1)
     assert not mixer.up_proj.bias.any() and not torch.equal(mixer.up_proj.weight, mixer.gate_proj.weight)
+
+
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "as-under-zero"])
+def test_in_bf16(autocast):
+    model, ids = tiny(pooling="mean", active_features=32), np.arange(4, 20)
+    pack_causal_lm(model)
+    row = pack([{"input_ids": ids[:-1], "labels": ids[1:]}] * 2)
+    exact = model(**row).loss.item()
+    with torch.autocast("cpu", enabled=autocast):
+        loss = (model if autocast else model.bfloat16())(**row).loss
+    loss.backward()
+    assert exact != loss.item() == pytest.approx(exact, rel=0.02)
+    assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in model.parameters())
