@@ -84,7 +84,7 @@ def sizes_in(tensors: Mapping[str, np.ndarray], heads: int, source: Path) -> dic
 
 def _unfused(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Older files stack the query, key and value projections, all of one size."""
-    result = {}
+    result: dict[str, np.ndarray] = {}
     for name, tensor in tensors.items():
         if ".w_qkv." in name and tensor.ndim and len(tensor) % 3 == 0:
             result |= {name.replace("qkv", kind): part for kind, part in zip("qkv", np.split(tensor, 3), strict=True)}
