@@ -172,4 +172,6 @@ def _best(action: Callable[[], object], device: torch.device) -> float:
         action()
         wait()
         best = min(best, time.perf_counter() - start)
+        if best > 0.5 and device.type == "cpu":  # as in emulated bf16
+            break
     return best
