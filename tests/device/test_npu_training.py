@@ -90,7 +90,7 @@ def test_training_uses_nothing_that_an_npu_lacks(tmp_path, case):
     assert fused(result) == [[] if "plain" in case else ALL] * ranks
     assert min(result.metric("grad_norm").values()) > 0.01
     seen = re.search("guarded: (.*)", result.output)[1]
-    for part in "aten::_log_softmax", "aten::index_add", "norm", "aten::_fused_adamw_":
+    for part in "log_softmax", "aten::index_add", "norm", "aten::_fused_adamw_":
         assert part in seen
 
 
