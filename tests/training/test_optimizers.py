@@ -47,7 +47,7 @@ def test_muon_takes_the_layers_matrices_and_adamw_the_rest(model, rule, scale):
         gram = x @ x.T
         x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
     expected = -0.03 * scale * x.T
-    assert (parameters[name] - before[name] - expected).norm() < 0.05 * expected.norm()  # torch iterates in bf16
+    assert (parameters[name] - before[name] - expected).norm() < 1e-4 * expected.norm()  # bf16 would miss by 1e-2
 
     for name in "llm_decoder.weight", "speech_embedding.weight", "model.embed_tokens.weight", "model.norm.weight":
         assert (parameters[name] - before[name]).abs().median().item() == pytest.approx(0.01, rel=1e-3)

@@ -84,7 +84,7 @@ def resolve_precision(wanted: str, device: "torch.device") -> str:
     elif device.type == "npu":
         native = torch.get_device_module("npu").is_bf16_supported()
     else:
-        native = _cpu_has_bf16()
+        native = cpu_has_bf16()
     if wanted == "fp16" and device.type == "cpu":
         raise UserError("--training.precision fp16 needs an accelerator; on CPU use fp32 or bf16")
     if wanted == "bf16" and device.type != "cpu" and not native:
@@ -114,7 +114,7 @@ def set_up_device(config: TrainingConfig) -> "torch.device":
     return device
 
 
-def _cpu_has_bf16() -> bool:
+def cpu_has_bf16() -> bool:
     """ONEDNN_MAX_CPU_ISA can keep torch from instructions that the processor has."""
     import torch
 

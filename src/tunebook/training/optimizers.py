@@ -1,5 +1,6 @@
 """The update rules: AdamW, AdamW with its state on the host, Muon paired with AdamW, and SGD."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch.optim.adamw import adamw
 
 from tunebook.config.sections import OptimizerConfig
+from tunebook.device.runtime import cpu_has_bf16
+from tunebook.training.workarounds import MuonInFp32
 
 _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
@@ -53,7 +56,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
         for rule, group in zip(self._rules, self.param_groups, strict=True):
             # Loading a checkpoint replaces both, and so does an engine that keeps master weights.
             rule.param_groups, rule.state = [group], self.state
-            rule.step()
+            with MuonInFp32() if group["params"][0].is_cpu and not cpu_has_bf16() else contextlib.nullcontext():
+                rule.step()
 
 
 class SwappedAdamW(torch.optim.AdamW):

@@ -34,6 +34,15 @@ def allow_fsdp_on_cpu() -> None:
     PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
 
 
+class MuonInFp32(torch.overrides.TorchFunctionMode):
+    """torch's Muon always iterates in bf16, and a CPU without it takes many times as long for that as for the step."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.bfloat16:
+            return args[0].to(torch.float32, copy=True)  # Muon scales the result in place
+        return func(*args, **kwargs or {})
+
+
 def zero_partitions(zero_optimizer: Any) -> list[torch.Tensor]:
     """The flat fp32 tensors that stand for the parameters in the optimizer under ZeRO 1 to 3."""
     if hasattr(zero_optimizer, "fp32_partitioned_groups_flat"):
