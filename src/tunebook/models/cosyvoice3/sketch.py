@@ -133,5 +133,5 @@ def _of_corpus(source: Path, config: SpeechDataConfig, tokenizer: Any) -> _Sizes
     kept = round(len(seconds) * len(usable) / max(1, len(opened)))
     shares = config.validation_fraction, config.test_share
     count = kept - sum(min(round(share * kept), config.max_validation_clips) for share in shares)
-    sizes = (np.resize(values, max(0, count)) for values in (seconds, [len(ids) for ids in texts]))
-    return _Sizes(*sizes, np.unique([token for ids in texts for token in ids]))
+    lengths, counts = (np.resize(values, max(0, count)) for values in (seconds, [len(ids) for ids in texts]))
+    return _Sizes(lengths, counts, np.unique([token for ids in texts for token in ids]))
