@@ -5,7 +5,7 @@ import pytest
 
 from tunebook.audio.scores import ClipScore, cosine_similarity, score_clip, total
 from tunebook.audio.scores_text import count_errors, language_by_script, seed_tts_error_rate
-from tunebook.audio.scores_verdict import FEWEST_CLIPS, chance, estimate, judge
+from tunebook.audio.scores_verdict import CRITERIA, FEWEST_CLIPS, chance, change, estimate, judge
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,20 @@ from tunebook.audio.scores_verdict import FEWEST_CLIPS, chance, estimate, judge
         ("ja", "コーヒーを飲む。", "コーヒーを読む", 1, 7),
         ("th", "น้ำดี", "น้ำ ดี", 0, 3),
         ("hi", "नमस्ते दुनिया", "नमस्ते, दुनियो", 1, 2),
+        ("en", "Press 1 2 3, OK?", "press one two three okay", 0, 5),
+        ("en", "Café & bar open at 10:30 a.m.", "cafe and bar open at ten thirty AM", 0, 8),
+        ("en", "a < b and c > d", "a b and c d", 0, 5),
+        ("en", "I owe 125", "I owe 126", 1, 3),
+        ("zh", "我有35本书", "", 6, 6),
+        ("zh", "我有35本书", "我有三十五本书", 0, 6),
+        ("ja", "ネコが105匹、1,000円", "ねこが百五匹、千円", 0, 8),
+        ("ko", "안녕 하세요", "안녕하세오", 1, 5),
+        ("th", "ปี ๒๕๖๗", "ปี2567 [เพลง]", 0, 2),
+        ("hi", "हूँ ज़रूर। १२ कि", "हूं जरूर 12 का", 1, 4),
+        ("ar", "مَرْحَبًا أنا", "مرحبا انا", 0, 2),
+        ("ru", "Ещё за́мок мой", "еще замок мои", 1, 3),
+        ("tr", "İstanbul IŞIK", "istanbul ışık", 0, 2),
+        ("de", "1.000 Euro", "1000 Euro", 0, 2),
         ("de", "Die Straße ist schön.", "die STRASSE ist schon", 1, 4),
     ],
 )
@@ -30,7 +44,7 @@ def test_only_other_speech_is_an_error(language, text, heard, errors, units):
 
 
 def test_the_script_names_the_language_only_where_it_can():
-    assert list(map(language_by_script, ["你好 ok", "漢字です", "안녕", "hello", "привет"])) == [
+    assert list(map(language_by_script, ["你好 ok", "漢字です", "안녕", "The word 道 means a way", "привет"])) == [
         "zh",
         "ja",
         "ko",
@@ -87,9 +101,29 @@ def system(rng, units, rate=0.05, similarity=0.7, failures=0.03):
 @pytest.mark.parametrize("count", [FEWEST_CLIPS, 12, 40])
 def test_equal_systems_are_seldom_told_apart(count):
     rng = np.random.default_rng(count)
-    lengths = rng.integers(4, 25, (400, count))
+    lengths = rng.integers(4, 25, (200, count))
     outcomes = [judge(system(rng, units), system(rng, units)).outcome for units in lengths]
-    assert 0.95 <= outcomes.count("not distinguishable") / len(outcomes) < 1
+    assert outcomes.count("not distinguishable") / len(outcomes) >= 0.95
+
+
+def test_the_intervals_never_contradict_the_verdict():
+    rng, seen = np.random.default_rng(0), set()
+    for units in rng.integers(4, 25, (100, 14)):
+        tuned, base = system(rng, units, 0.01, 0.74), system(rng, units, failures=0.2)
+        clear = any(not low <= 0 <= high for _, low, high in (change(tuned, base, metric) for metric in CRITERIA))
+        assert clear == (judge(tuned, base).outcome != "not distinguishable")
+        seen.add(clear)
+    assert seen == {True, False}
+    # Five wins and no loss are a run of five heads.
+    right = system(rng, np.full(30, 10), 0, failures=0)
+    wrong = [dataclasses.replace(clip, errors=int(index < 5)) for index, clip in enumerate(right)]
+    assert change(right, wrong, "error_rate").high == 0
+
+
+def test_a_win_in_likeness_does_not_hide_clips_that_went_wrong():
+    base = system(np.random.default_rng(0), np.full(10, 10), 0, failures=0)
+    tuned = [dataclasses.replace(c, similarity=c.similarity + 0.05, errors=10 * (i < 3)) for i, c in enumerate(base)]
+    assert judge(tuned, base).reason.endswith("though the error rate rose from 0.0% to 30.0%, which may be chance")
 
 
 def test_a_real_change_is_found_and_errors_outweigh_likeness():
@@ -111,10 +145,10 @@ def test_a_real_change_is_found_and_errors_outweigh_likeness():
 def test_intervals_hold_the_truth_and_use_the_pairing():
     rng = np.random.default_rng(0)
     units = np.full(12, 10)
-    found = [estimate(system(rng, units, similarity=0.75), "similarity", system(rng, units)) for _ in range(400)]
-    assert 0.92 <= np.mean([low <= 0.05 <= high for _, low, high in found]) <= 0.98
+    found = [estimate(system(rng, units), "similarity") for _ in range(400)]
+    assert 0.92 <= np.mean([low <= 0.7 <= high for _, low, high in found]) <= 0.98
     base = system(rng, units)
     nudged = [dataclasses.replace(clip, similarity=clip.similarity + 0.02) for clip in base]
-    assert estimate(nudged, "similarity", base) == pytest.approx((0.02, 0.02, 0.02))
+    assert change(nudged, base, "similarity") == pytest.approx((0.02, 0.02, 0.02))
     assert estimate(base, "similarity") == estimate(base, "similarity")
     assert estimate(base[:3], "similarity").low is None

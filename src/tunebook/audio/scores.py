@@ -55,7 +55,7 @@ def cosine_similarity(a: np.ndarray, b: np.ndarray) -> float:
 
 
 METRICS: dict[str, Callable[[ClipScore], tuple[float, float]]] = {
-    "error_rate": lambda clip: (clip.errors, clip.units),
+    "error_rate": lambda clip: (clip.errors if clip.units else 0, clip.units),
     "similarity": lambda clip: (clip.similarity, 1),
     "runaway_rate": lambda clip: (clip.runaway, 1),
     "cut_off_rate": lambda clip: (clip.cut_off, 1),
@@ -75,5 +75,5 @@ def total(clips: Sequence[ClipScore], metric: str) -> float | None:
     return float(above / below) if below else None
 
 
-def shown(metric: str, value: float, signed: bool = False) -> str:
-    return format(value, "+" * signed + (".3f" if metric == "similarity" else ".2%" if "error" in metric else ".0%"))
+def shown(metric: str, value: float) -> str:
+    return format(value, ".3f" if metric == "similarity" else ".1%")

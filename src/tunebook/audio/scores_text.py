@@ -11,11 +11,21 @@ from typing import Any, NamedTuple
 import jiwer
 import regex
 
-_UNSPACED = regex.compile(r"(?=[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Myanmar}\p{Khmer}\p{Tibetan}])\X")
+_UNSPACED = regex.compile(
+    r"(?=[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Myanmar}\p{Khmer}\p{Tibetan}])\X"
+)
+"""Korean has spaces, but writers differ on where they go."""
 _CHINESE = ("zh", "yue")
 _SCRIPTS = {"ja": r"[\p{Hiragana}\p{Katakana}]", "ko": r"\p{Hangul}", "th": r"\p{Thai}", "lo": r"\p{Lao}"}
 _SCRIPTS |= {"my": r"\p{Myanmar}", "km": r"\p{Khmer}", "bo": r"\p{Tibetan}", "zh": r"\p{Han}"}
 _DIGITS = str.maketrans("0123456789〇两幺", "零一二三四五六七八九零二一")
+_UNWRITTEN = regex.compile(
+    r"['\u02bc\p{Cf}\u0640\u093c]"  # apostrophes, joiners, Arabic's stretching stroke and Devanagari's nukta
+    r"|(?<=[\p{Arabic}\p{Hebrew}]\p{Mn}*)\p{Mn}|(?<=\p{Cyrillic})\u0301|(?<=i)\u0307"  # vowel points, stress, İ's dot
+)
+_ALIKE = str.maketrans("ёأإآيكşţ\u0901", "еااایکșț\u0902")
+_ALIKE |= {katakana: katakana - 0x60 for katakana in range(ord("ァ"), ord("ヶ") + 1)}
+"""Letters that writers, and Whisper, use for each other."""
 
 
 class Errors(NamedTuple):
@@ -28,35 +38,56 @@ class Errors(NamedTuple):
 
 
 def language_by_script(text: str) -> str | None:
-    """Whisper's code, where the script all but settles it."""
-    return next((code for code, letters in _SCRIPTS.items() if regex.search(letters, text)), None)
+    """Whisper's code, where the script all but settles it. A word that is only quoted in such a script does not."""
+    rest, letters = _UNSPACED.subn(" ", text)
+    if letters <= len(regex.findall(r"\p{L}[\p{L}\p{M}]*", rest)):
+        return None
+    return next((code for code, script in _SCRIPTS.items() if regex.search(script, text)), None)
 
 
 def counts_characters(language: str) -> bool:
-    return language in (*_SCRIPTS, *_CHINESE) and language != "ko"
+    return language in (*_SCRIPTS, *_CHINESE)
 
 
 def count_errors(text: str, heard: str, language: str, spellings: Mapping[str, str] | None = None) -> Errors:
     """`spellings` maps British words to American ones; Whisper's tokenizer brings such a table."""
     # Whether 2024 is read as an amount or digit by digit is not in the writing, so either reading is right.
-    readings = (False, True) if language in _CHINESE and re.search(r"\d", text + heard) else (False,)
-    return min(_align(*(units_of(t, language, spellings, by_digit) for t in (text, heard))) for by_digit in readings)
+    readings = [_readings(words, language, spellings) for words in (text, heard)]
+    best = min(_align(*pair) for pair in zip(*readings, strict=True))
+    # The units follow from the text alone, or two systems' rates would not be of the same whole.
+    return best._replace(units=min(map(len, readings[0])))
 
 
-def units_of(text: str, language: str, spellings: Mapping[str, str] | None = None, by_digit: bool = False) -> list[str]:
-    text = unicodedata.normalize("NFKC", text).replace("’", "'")
+def _readings(text: str, language: str, spellings: Mapping[str, str] | None) -> list[list[str]]:
+    """The text's units with numbers as amounts and, in English, Chinese and Japanese, also digit by digit."""
+    text = re.sub(r"\[[^\]]*\]", " ", unicodedata.normalize("NFKC", text).replace("’", "'"))
+    text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)  # of any script
+    text = re.sub(
+        r"(?<=\d)[,.](?=\d{3}\b)" if language not in ("en", "ja", *_CHINESE) else r"(?<=\d),(?=\d{3})", "", text
+    )
     if language == "en":
-        from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+        text = _english(text, spellings)
+        readings = [text, re.sub(r"\d", r" \g<0> ", re.sub(r"\bone\b", "1", text))]
+    elif language in ("ja", *_CHINESE):
+        text = _simplifier().convert(text) if language in _CHINESE else text
+        readings = [_plain(form.translate(_DIGITS)) for form in (_with_numbers_in_words(text, language), text)]
+    else:
+        readings = [_plain(text.replace("I", "ı") if language in ("tr", "az") else text)]
+    return [_UNSPACED.sub(r" \g<0> ", reading).split() for reading in readings]
 
-        # It would drop words in parentheses, which a voice does read.
-        text = EnglishTextNormalizer(spellings or {})(re.sub("[()]", " ", text))
-    elif language in _CHINESE:
-        text = _simplifier().convert(text)
-        text = (text if by_digit else _with_numbers_in_words(text)).translate(_DIGITS)
-    if language != "en":
-        # Not Whisper's basic normaliser: that removes vowel signs, and so breaks the words of Indic scripts apart.
-        text = regex.sub(r"[\p{P}\p{S}]", " ", regex.sub(r"['\p{Cf}]", "", text.casefold()))
-    return _UNSPACED.sub(r" \g<0> ", text).split()
+
+def _english(text: str, spellings: Mapping[str, str] | None) -> str:
+    from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+
+    # It would drop words in brackets, which a voice does read.
+    text = re.sub("[()<>]", " ", text).replace("&", " and ")
+    text = re.sub(r"(?i)\b([ap])\.m\b", r"\1m", text)
+    return EnglishTextNormalizer({"ok": "okay", **(spellings or {})})(text)
+
+
+def _plain(text: str) -> str:
+    """Not Whisper's basic normaliser: that removes vowel signs, and so breaks the words of Indic scripts apart."""
+    return regex.sub(r"[\p{P}\p{S}]", " ", _UNWRITTEN.sub("", text.casefold()).translate(_ALIKE))
 
 
 def seed_tts_error_rate(text: str, heard: str, language: str) -> float | None:
@@ -84,11 +115,16 @@ def _align(written: list[str], heard: list[str]) -> Errors:
     return Errors(result.substitutions + result.deletions + result.insertions, len(written), missing)
 
 
-def _with_numbers_in_words(text: str) -> str:
+def _with_numbers_in_words(text: str, language: str) -> str:
     import cn2an
 
+    def japanese(number: re.Match[str]) -> str:
+        return re.sub("一(?=[十百千])|(?<=.)零", "", cn2an.an2cn(int(number[0]))).replace("亿", "億")
+
+    if language == "ja":
+        return re.sub(r"\d{1,12}", japanese, text)
     with warnings.catch_warnings(action="ignore"):  # about a number that is too long, which stays digits
-        return cn2an.transform(re.sub(r"(?<=\d),(?=\d{3})", "", text), "an2cn")
+        return cn2an.transform(text, "an2cn")
 
 
 @functools.cache

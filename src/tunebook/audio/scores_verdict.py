@@ -13,6 +13,8 @@ Outcome = Literal["better", "worse", "not distinguishable", "not measured"]
 ALPHA = 0.05
 """The most often that two equally good systems are called different."""
 DRAWS = 4000
+_WORTH_A_WORD = 0.01
+"""A weightier score that is this much worse is named beside a win, even if that could be chance."""
 
 
 class _Criterion(NamedTuple):
@@ -22,13 +24,13 @@ class _Criterion(NamedTuple):
     """A smaller change does not count, however steady it is."""
 
 
-_CRITERIA = {
+CRITERIA = {
     "error_rate": _Criterion("the error rate", -1, 0.001),
     "failure_rate": _Criterion("runaway or cut-off speech", -1, 0.001),
     "similarity": _Criterion("speaker similarity", 1, 0.01),
 }
 """In order of weight: a voice that cannot be understood is of no use, however like the speaker it sounds."""
-FEWEST_CLIPS = math.ceil(math.log2(2 * len(_CRITERIA) / ALPHA))
+FEWEST_CLIPS = math.ceil(math.log2(2 * len(CRITERIA) / ALPHA))
 """With fewer, even a win on every clip could be chance."""
 
 
@@ -43,22 +45,20 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def estimate(clips: Sequence[ClipScore], metric: str, base: Sequence[ClipScore] | None = None) -> Estimate | None:
-    """The metric with a 95% bootstrap interval. With `base`, its change from there, each clip drawn with its pair."""
-    above, below = terms(clips, metric)
-    if not below.sum():
-        return None
-    if base is not None:
-        above = above - terms(base, metric)[0]
-    above, below = above[below > 0], below[below > 0]
-    value, count = float(above.sum() / below.sum()), len(above)
-    if count < FEWEST_CLIPS:
-        return Estimate(value, None, None)
-    drawn = np.concatenate([above[rows].sum(1) / below[rows].sum(1) for rows in _draws(count, count)])
-    # Plain percentiles are too narrow for few clips. These are as wide as Student's interval (to first order).
-    z = NormalDist().inv_cdf(1 - ALPHA / 2)
-    tail = NormalDist().cdf(-(z + (z**3 + z) / (4 * (count - 1))) * math.sqrt(count / (count - 1)))
-    return Estimate(value, *np.quantile(drawn, [tail, 1 - tail]).tolist())
+def estimate(clips: Sequence[ClipScore], metric: str) -> Estimate | None:
+    """The metric with a 95% bootstrap interval."""
+    return _bootstrap(*terms(clips, metric), ALPHA)
+
+
+def change(clips: Sequence[ClipScore], base: Sequence[ClipScore], metric: str, comparisons: int = 1) -> Estimate | None:
+    """The metric's change from `base`, with a paired bootstrap interval. The verdict is read off these intervals, so
+    the criteria share ALPHA, as do several `comparisons`."""
+    (above, below), alpha = terms(clips, metric), ALPHA / len(CRITERIA) / comparisons
+    found = _bootstrap(above - terms(base, metric)[0], below, alpha)
+    if found is None or found.low is None or found.high is None or chance(clips, base, metric) <= alpha:
+        return found
+    # Where few clips changed, all one way, the bootstrap never draws a change the other way and is too sure.
+    return Estimate(found.value, min(found.low, 0.0), max(found.high, 0.0))
 
 
 def chance(clips: Sequence[ClipScore], base: Sequence[ClipScore], metric: str) -> float:
@@ -75,25 +75,47 @@ def chance(clips: Sequence[ClipScore], base: Sequence[ClipScore], metric: str) -
 
 
 def judge(clips: Sequence[ClipScore], base: Sequence[ClipScore], comparisons: int = 1) -> Verdict:
-    """The weightiest criterion that differs beyond chance decides. They share ALPHA, as do several `comparisons`."""
+    """The weightiest criterion decides whose interval of `change` leaves out 0."""
     if len(clips) < FEWEST_CLIPS:
         return Verdict("not measured", f"a verdict needs at least {FEWEST_CLIPS} clips, not {len(clips)}")
-    changes = []
-    for metric, criterion in _CRITERIA.items():
-        before, after = total(base, metric) or 0, total(clips, metric) or 0
-        if (
-            abs(after - before) >= criterion.least
-            and chance(clips, base, metric) * len(_CRITERIA) * comparisons <= ALPHA
-        ):
-            verb = "rose" if after > before else "fell"
-            words = f"{criterion.name} {verb} from {shown(metric, before)} to {shown(metric, after)}"
-            changes.append(((after - before) * criterion.direction > 0, words))
-    if not changes:
-        return Verdict("not distinguishable", f"on {len(clips):,} clips, no score differs clearly")
-    better = changes[0][0]
-    reasons, others = (" and ".join(words for good, words in changes if good == side) for side in (better, not better))
-    though = f", though {others}" if others else ""
-    return Verdict("better" if better else "worse", f"on {len(clips):,} clips, {reasons}{though}")
+
+    def span(metric: str) -> str:
+        return f"from {shown(metric, total(base, metric) or 0)} to {shown(metric, total(clips, metric) or 0)}"
+
+    gains, losses, doubts, slight = list[str](), list[str](), list[str](), list[str]()
+    better = None
+    for metric, (name, direction, least) in CRITERIA.items():
+        value, low, high = change(clips, base, metric, comparisons) or (0.0, None, None)
+        clear = low is not None and high is not None and not low <= 0 <= high
+        words = f"{name} {'rose' if value > 0 else 'fell'} {span(metric)}"
+        if clear and abs(value) >= least:
+            (gains if value * direction > 0 else losses).append(words)
+            better = bool(gains) if better is None else better
+        elif clear:
+            slight.append(f"{words}, which is too little to count")
+        elif better is None and -value * direction >= _WORTH_A_WORD:
+            doubts.append(f"{words}, which may be chance")
+    start = f"on {len(clips):,} clips, "
+    if better is None:
+        same = f"no score differs clearly (the error rate went {span('error_rate')})"
+        return Verdict("not distinguishable", start + (" and ".join(slight) or same))
+    reasons, others = (gains, losses + doubts) if better else (losses, gains)
+    though = f", though {' and '.join(others)}" if others else ""
+    return Verdict("better" if better else "worse", start + " and ".join(reasons) + though)
+
+
+def _bootstrap(above: np.ndarray, below: np.ndarray, alpha: float) -> Estimate | None:
+    above, below = above[below > 0], below[below > 0]
+    if not (count := len(above)):
+        return None
+    value = float(above.sum() / below.sum())
+    if count < FEWEST_CLIPS:
+        return Estimate(value, None, None)
+    drawn = np.concatenate([above[rows].sum(1) / below[rows].sum(1) for rows in _draws(count, count)])
+    # Plain percentiles are too narrow for few clips. These are as wide as Student's interval (to first order).
+    z = NormalDist().inv_cdf(1 - alpha / 2)
+    tail = NormalDist().cdf(-(z + (z**3 + z) / (4 * (count - 1))) * math.sqrt(count / (count - 1)))
+    return Estimate(value, *np.quantile(drawn, [tail, 1 - tail]).tolist())
 
 
 def _draws(choices: int, count: int) -> Iterator[np.ndarray]:

@@ -56,7 +56,9 @@ class Transcriber:
         """`language` is one of Whisper's codes, for these clips only."""
         inputs = self._inputs(clips)
         # Nobody speaks this fast, so the limit only ends the loops that Whisper can fall into.
-        limit = min(20 + max(20 * clip.samples.shape[1] // clip.rate for clip in clips), 440)
+        # Its vocabulary is mostly English: a letter of Hindi or Thai can take three tokens.
+        per_second = 20 if (language or self.language) == "en" else 60
+        limit = min(20 + max(per_second * clip.samples.shape[1] // clip.rate for clip in clips), 440)
         options = {"task": "transcribe", "language": language or self.language} if self.multilingual else {}
         with torch.inference_mode():
             ids = self._model.generate(

@@ -16,7 +16,9 @@ from tunebook.report.elements import label
 _TITLES = {"tokens_per_second": "Speed in tokens per second", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 _ORDER = {key: place for place, key in enumerate(_TITLES, 1)}
 _UNDRAWN = {"epoch", "seconds_left", "step_seconds", "samples_per_second", "audio_hours_per_hour", "memory_gb"}
-_BY_SOURCE = ("eval_loss_", "eval_accuracy_")
+_BY_SOURCE = [
+    f"eval_{name}_" for name in ("loss", "accuracy", "error_rate", "similarity", "runaway_rate", "cut_off_rate")
+]
 _MAX_CHARTS = 24
 
 
@@ -51,7 +53,7 @@ def draw_curves(metrics: Metrics, best_step: int | None) -> list[Element | None]
     charts: dict[str, list[Series]] = {"Loss": [], "Accuracy": []}
     for key in sorted(metrics.series, key=lambda key: (_ORDER.get(key, 0), key.startswith("eval_"))):
         if prefix := next((prefix for prefix in _BY_SOURCE if key.startswith(prefix)), None):
-            title, name = f"Validation {prefix.split('_')[1]} by source", key.removeprefix(prefix)
+            title, name = f"Validation {' '.join(prefix.split('_')[1:-1])} by source", key.removeprefix(prefix)
         else:
             title = _TITLES.get(key) or label(key.removeprefix("eval_"))
             name = "validation" if key.startswith("eval_") else "training"

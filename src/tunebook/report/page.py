@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -60,9 +61,11 @@ def write_report(folder: Path) -> Path:
 
     validated = any(key.startswith("eval_") for key in metrics.series)  # or the "best" is only the last
     curves = draw_curves(metrics, best if validated else None)
+    scores, examples = list[Child](map(_scores, judgement.tables)), list[Child](_examples(judgement.examples))
+    (examples if examples and not scores else scores).extend(map(note, judgement.notes))
     sections = [
-        section("Scores", *map(_scores, judgement.tables), *map(note, judgement.notes)),
-        section("Examples", *_examples(judgement.examples)),
+        section("Scores", *scores),
+        section("Examples", *examples),
         section("Curves", grid([*curves, *(bar_chart(c.title, c.labels, c.values) for c in judgement.charts)])),
         section("Data", *data),
         section(
@@ -81,7 +84,7 @@ def write_report(folder: Path) -> Path:
         tag(
             f"p.verdict.{verdict.outcome.replace(' ', '-')}",
             tag("strong", verdict.opening),
-            verdict.sentence.removeprefix(verdict.opening),
+            *_with_commands(verdict.sentence.removeprefix(verdict.opening)),
             id="verdict",
         ),
         *(tag("p.problem", problem) for problem in problems),
@@ -106,6 +109,10 @@ def _document(title: str, content: Element) -> str:
     )
     page = tostring(tag("html", head, tag("body", content), lang="en"), encoding="unicode", method="html")
     return f"<!doctype html>\n{page}\n"
+
+
+def _with_commands(text: str) -> list[Child]:
+    return [tag("code", part) if index % 2 else part for index, part in enumerate(re.split("`(tunebook [^`]*)`", text))]
 
 
 def _read_json(path: Path) -> dict[str, Any]:
