@@ -59,8 +59,8 @@ def device_count(kind: str) -> int:
     return module.device_count() if module and module.is_available() else 0
 
 
-def best_device(wanted: str = "auto") -> "torch.device":
-    """This rank's device."""
+def best_device(wanted: str = "auto", flag: str = "--training.device") -> "torch.device":
+    """This rank's device. `flag` is how the user asked for it."""
     torch = import_torch()
     if wanted == "auto":
         kinds = ["cpu"] if is_set("ACCELERATE_USE_CPU") else BACKENDS
@@ -69,7 +69,7 @@ def best_device(wanted: str = "auto") -> "torch.device":
         return torch.device("cpu")
     ranks, count = Ranks.from_environment(), device_count(wanted)
     if not count:
-        raise UserError(f"--training.device is {wanted}, but torch sees no such device; `tunebook doctor` says why")
+        raise UserError(f"{flag} is {wanted}, but torch sees no such device; `tunebook doctor` says why")
     if ranks.local_size > count:
         raise UserError(f"{ranks.local_size} processes were started on a machine with {count} {wanted} device(s)")
     return torch.device(wanted, ranks.local_rank)
@@ -92,10 +92,10 @@ def resolve_precision(wanted: str, device: "torch.device") -> str:
     return wanted if wanted != "auto" else "bf16" if native else "fp32"
 
 
-def set_up_device(config: TrainingConfig) -> "torch.device":
+def set_up_device(config: TrainingConfig, flag: str = "--training.device") -> "torch.device":
     """Make this rank's device current, and apply the settings for its arithmetic."""
     torch = import_torch()
-    device = best_device(config.device)
+    device = best_device(config.device, flag)
     if device.type == "cpu":
         if config.flight_recorder:
             raise UserError("--training.flight-recorder records HCCL or NCCL calls, and a run on CPU makes none")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tunebook.config.sections import LoraConfig
 from tunebook.console import warn
 from tunebook.errors import UserError
-from tunebook.files import atomic, write_json
+from tunebook.files import atomic, write_json, write_text
 
 if TYPE_CHECKING:
     from tunebook.training.checkpoints import Checkpoint
@@ -68,6 +68,15 @@ def new_export(target: Path, description: Mapping[str, Any]) -> Iterator[Path]:
             names = (target.with_name(f"{target.name}.old-{number}") for number in itertools.count(1))
             aside = target.rename(next(name for name in names if not name.exists()))
             warn(f"the earlier export had been changed ({', '.join(changed[:3])}), so it is kept as {aside}")
+
+
+def revise_export(folder: Path, name: str, text: str, description: Mapping[str, Any]) -> bool:
+    """Replace one file and the description of an export, unless the user has changed that file."""
+    if name in _changed_by_user(folder):
+        return False
+    write_text(folder / name, text)
+    write_json(folder / MARK, {**description, "files": description["files"] | {name: _listing(folder)[name]}})
+    return True
 
 
 def _listing(folder: Path) -> dict[str, list[int]]:

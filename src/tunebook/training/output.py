@@ -27,23 +27,21 @@ _WRITTEN = (
 )
 
 
-def check_output(folder: Path) -> None:
+def check_output(folder: Path, option: str = "--training.output-dir") -> None:
     """Refuse a folder that cannot be written, or in which a run would replace files that no run made."""
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not existing.is_dir():
-        raise UserError(f"--training.output-dir {folder}: {existing} is a file")
+        raise UserError(f"{option} {folder}: {existing} is a file")
     if not os.access(existing, os.W_OK):
-        raise UserError(f"--training.output-dir {folder}: {existing} is read-only")
+        raise UserError(f"{option} {folder}: {existing} is read-only")
     ours = (folder / _MARK).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
     if not ours and (taken := [name for name in _WRITTEN if (folder / name).exists()]):
-        raise UserError(
-            f"--training.output-dir {folder} holds {', '.join(taken)}, which a run would replace: use another"
-        )
+        raise UserError(f"{option} {folder} holds {', '.join(taken)}, which a run would replace: use another")
 
 
-def claim_output(folder: Path, stack: ExitStack) -> None:
+def claim_output(folder: Path, stack: ExitStack, option: str = "--training.output-dir") -> None:
     """Lock the folder until `stack` closes. The operating system frees the lock however the process ends."""
-    check_output(folder)
+    check_output(folder, option)
     lock = FileLock(folder / _LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -51,11 +49,9 @@ def claim_output(folder: Path, stack: ExitStack) -> None:
         (folder / _MARK).write_text(f"process {os.getpid()} on {socket.gethostname()}")
     except Timeout:
         holder = (folder / _MARK).read_text(errors="replace")[:100] if (folder / _MARK).is_file() else "just starting"
-        raise UserError(
-            f"another run is using {folder} ({holder}): wait for it, or give another --training.output-dir"
-        ) from None
+        raise UserError(f"another run is using {folder} ({holder}): wait for it, or give another {option}") from None
     except OSError as error:
-        raise UserError(f"--training.output-dir {folder}: {error.strerror}") from error
+        raise UserError(f"{option} {folder}: {error.strerror}") from error
     remove_leftovers(folder)
 
 

@@ -1,5 +1,6 @@
 """Every use of a library's private state, with its reason. The engine tests fail if one stops working."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,19 @@ class MuonInFp32(torch.overrides.TorchFunctionMode):
         if func is torch.Tensor.bfloat16:
             return args[0].to(torch.float32, copy=True)  # Muon scales the result in place
         return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def outside_zero3() -> Iterator[None]:
+    """Under ZeRO-3, transformers splits each new model among the ranks and keeps `generate` in step with theirs.
+    One rank that uses a model of its own would wait for the others for ever."""
+    from transformers.integrations import deepspeed
+
+    config, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config
 
 
 def zero_partitions(zero_optimizer: Any) -> list[torch.Tensor]:

@@ -115,7 +115,7 @@ def main(argv: list[str]) -> None:
 def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> None:
     if not (file := output / "config.yaml").is_file() or not any(output.glob("checkpoint-*")):
         raise UserError(f"--run {settings.run} is not the output folder of a run that has saved a checkpoint")
-    config = with_document(CosyVoice3Config(), read_document(file), str(file))
+    config = trained = with_document(CosyVoice3Config(), read_document(file), str(file))
     # The flags again, this time over the run's own settings.
     sections = {
         name: _like(getattr(settings, name), getattr(config, name)) for name in ("evaluation", "sampling", "data")
@@ -128,6 +128,8 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
 
     from tunebook.models.cosyvoice3.evaluation_listener import Listener
     from tunebook.models.cosyvoice3.evaluation_run import NO_TEST_CLIPS, RunSystems
+    from tunebook.models.cosyvoice3.export_sources import Trained
+    from tunebook.models.cosyvoice3.model_card import update_card
     from tunebook.training.checkpoints import Checkpoint, best_checkpoint, list_checkpoints, newest_whole
 
     with _claimed(output, "--run"):
@@ -143,6 +145,7 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
             )
         others = [Checkpoint.open(path) for path in paths if path != best.path]
         run.judge(trials, Listener(run.scoring, run.device), best, others)
+        update_card(output / "export", Trained([best], trained, trained.model.path, folder))
 
 
 def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
@@ -167,10 +170,7 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
     notes = [f"{name} is {' with '.join([path, *settings.adapter])}." for name, path in zip(names, paths, strict=True)]
     voice = systems[0].load().voice(settings.voice) if settings.voice else None
     if base := settings.base or (paths[0] if settings.adapter else None):
-        try:
-            systems.insert(0, _system(BASE, base, (), device.type))
-        except UserError as error:
-            raise UserError(str(error).replace("--model.path", "--base")) from error
+        systems.insert(0, _system(BASE, base, (), device.type, "--base"))
         notes.append(f"The base is {base}, and the verdict is about {names[0]}.")
     listener = Listener(scoring, device)
     if not settings.seed_tts:
@@ -186,7 +186,7 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
         publish(output, result, names[0], result.verdict(names[0]), notes, seed_tts=bool(settings.seed_tts))
 
 
-def _system(name: str, path: str, adapters: tuple[str, ...], device: str) -> "System":
+def _system(name: str, path: str, adapters: tuple[str, ...], device: str, flag: str = "--model.path") -> "System":
     from tunebook.data.shards import key_of
     from tunebook.files import digest
     from tunebook.models.cosyvoice3.adapters import Adapter
@@ -194,7 +194,7 @@ def _system(name: str, path: str, adapters: tuple[str, ...], device: str) -> "Sy
     from tunebook.models.cosyvoice3.synthesis import Synthesizer
 
     parts = [file for adapter in adapters for file in sorted(Adapter.open(adapter).root.glob("adapter_*"))]
-    identity = key_of(folder_identity(open_folder(path, "synthesize")), digest(*parts))
+    identity = key_of(folder_identity(open_folder(path, "synthesize", flag)), digest(*parts))
     return System(name, identity, lambda: Synthesizer.load(path, adapters, device))
 
 
@@ -220,10 +220,7 @@ def _device(settings: EvaluateSettings) -> Any:
     from tunebook.config.sections import TrainingConfig
     from tunebook.device.runtime import set_up_device
 
-    try:
-        return set_up_device(TrainingConfig(device=settings.device))
-    except UserError as error:
-        raise UserError(str(error).replace("--training.device", "--device")) from error
+    return set_up_device(TrainingConfig(device=settings.device), "--device")
 
 
 @contextlib.contextmanager
@@ -232,10 +229,5 @@ def _claimed(output: Path, flag: str) -> Iterator[None]:
     from tunebook.training.output import claim_output
 
     with contextlib.ExitStack() as stack:
-        try:
-            claim_output(output, stack)
-        except UserError as error:
-            raise UserError(
-                str(error).replace("--training.output-dir", flag).replace("a run would", "this would")
-            ) from error
+        claim_output(output, stack, flag)
         yield

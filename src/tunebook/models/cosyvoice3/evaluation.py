@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tunebook.audio.scores import ClipScore
+from tunebook.audio.scores import ClipScore, total
 from tunebook.audio.scores_verdict import Verdict, judge
 from tunebook.models.cosyvoice3.evaluation_listener import Listener
 from tunebook.models.cosyvoice3.evaluation_speech import BASE, REAL, Rendering, Stage, System
 from tunebook.models.cosyvoice3.evaluation_trials import Trial
+
+_MOSTLY_WRONG = 0.5
 
 
 @dataclass
@@ -39,6 +41,12 @@ class Comparison:
             verdicts = {name: judge(self.clips(system, name), self.clips(BASE, name), len(sources)) for name in sources}
             if harmed := [name for name, verdict in verdicts.items() if verdict.outcome == "worse"]:
                 reason += f"; but it is worse on {', '.join(harmed)}"
+        if (total(self.clips(system), "error_rate") or 0) > _MOSTLY_WRONG:  # silence, say, beats endless babble
+            deaf = REAL in self.scores and (total(self.clips(REAL), "error_rate") or 0) > _MOSTLY_WRONG
+            if deaf:
+                reason += "; Whisper gets most words wrong in the real recordings too, so the error rate says little"
+            elif outcome == "better":
+                reason += "; its speech is still mostly not understood"
         return Verdict(outcome, reason)
 
 

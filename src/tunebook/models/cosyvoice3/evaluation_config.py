@@ -11,7 +11,7 @@ USUAL_CLIPS = 250
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringConfig(Section):
-    """How speech is made and scored. Every model gets the same texts, prompts and seed."""
+    """How speech is made and scored. Every model gets the same texts and seed."""
 
     whisper_model: str | None = None
     """The Whisper model that listens: a folder or a hub name. By default, that of --data.whisper-model."""
@@ -21,8 +21,9 @@ class ScoringConfig(Section):
     """The most clips to judge from each source. By default 250, and all of a Seed-TTS-eval list."""
     samples: int = 3
     """How many clips get audio players in report.html."""
-    prompt: Literal["clip", "vector"] = "clip"
-    """What a model gets of the speaker: another clip to continue (zero-shot), or only that clip's speaker vector."""
+    prompt: Literal["clip", "vector", "mixed"] = "clip"
+    """What a model gets of the speaker: another clip to continue (zero-shot), or only that clip's speaker vector.
+    mixed gives the base the clip and the others the vector, as a trained voice speaks without a reference."""
     seed: int = 0
     """Decides the draws of speech tokens."""
     batch_size: int = 16

@@ -29,6 +29,7 @@ from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder
 from tunebook.training.checkpoints import CONFIG, Checkpoint, Progress
 from tunebook.training.lifecycle import Assessment
 from tunebook.training.run import Run
+from tunebook.training.workarounds import outside_zero3
 
 T = TypeVar("T")
 _LOGGED = "error_rate", "similarity", "runaway_rate", "cut_off_rate"
@@ -176,6 +177,8 @@ class Judge:
         name, judgement = best.path.name, report.read_judgement(self._run.output_dir)
         if not judgement or not judgement.tables or judgement.step != best.progress.step:
             return False
+        if stored["settings"]["sampling"] != self._systems.sampling:  # the export would speak in another way
+            return False
         if same := stored["identities"].get(name) == self._systems.system(best).identity:
             say(judgement.verdict.sentence)
         return same
@@ -199,7 +202,8 @@ class Judge:
     def _guarded(self, action: Callable[[], T]) -> T | str:
         """The result, or why there is none. Nothing that goes wrong here may cost the run or its export."""
         try:
-            return action()
+            with outside_zero3():
+                return action()
         except Exception as error:
             return str(error).rstrip(".") if isinstance(error, UserError) else first_line(error)
         finally:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tunebook import report
-from tunebook.audio.scores import METRICS, ClipScore
+from tunebook.audio.scores import METRICS
 from tunebook.audio.scores_text import counts_characters
-from tunebook.audio.scores_verdict import Verdict, estimate
+from tunebook.audio.scores_verdict import CRITERIA, Verdict, change, estimate
 from tunebook.console import say
 from tunebook.files import write_json
 from tunebook.models.cosyvoice3.evaluation import Comparison
@@ -45,16 +45,14 @@ def publish(
 
 
 def _summary(result: Comparison, source: str | None) -> dict[str, Any]:
-    def estimates(clips: list[ClipScore], base: list[ClipScore] | None = None) -> dict[str, Any]:
-        found = {metric: estimate(clips, metric, base) for metric in METRICS}
-        return {metric: value and value._asdict() for metric, value in found.items()}
-
-    systems = {}
+    systems: dict[str, Any] = {}
+    comparisons = len(result.sources) if source else 1
     for name in result.scores:
         clips = result.clips(name, source)
-        systems[name] = {"clips": len(clips), **estimates(clips)}
+        systems[name] = {"clips": len(clips)} | {m: (e := estimate(clips, m)) and e._asdict() for m in METRICS}
         if name not in (BASE, REAL) and BASE in result.scores:
-            systems[name]["change"] = estimates(clips, result.clips(BASE, source))
+            changes = {metric: change(clips, result.clips(BASE, source), metric, comparisons) for metric in CRITERIA}
+            systems[name]["change"] = {metric: found and found._asdict() for metric, found in changes.items()}
     return systems
 
 
@@ -94,6 +92,7 @@ def _table(result: Comparison, source: str | None, summary: dict[str, Any], seed
     columns = {
         "error_rate": report.Column(rate, "percent"),
         **({"seed_tts_error_rate": report.Column(f"Seed-TTS {rate}, in %")} if seed_tts else {}),
+        "failure_rate": report.Column("Runaway or cut off", "percent"),
         "similarity": report.Column("Similarity"),
         "runaway_rate": report.Column("Runaway", "percent"),
         "cut_off_rate": report.Column("Cut off", "percent"),
@@ -102,7 +101,7 @@ def _table(result: Comparison, source: str | None, summary: dict[str, Any], seed
     def row(label: str, found: dict[str, Any]) -> report.ScoreRow:
         def score(metric: str) -> report.Score | None:
             scale = 100 if metric == "seed_tts_error_rate" else 1
-            return found[metric] and report.Score(*(part and part * scale for part in found[metric].values()))
+            return found.get(metric) and report.Score(*(part and part * scale for part in found[metric].values()))
 
         return report.ScoreRow(label, list(map(score, columns)))
 
@@ -152,13 +151,26 @@ def _method(result: Comparison) -> Iterator[str]:
     elif stage.config.prompt == "vector":
         yield "Every model got only the speaker vector of another clip of the speaker."
     else:
-        yield "Every model continued the same other clip of the speaker (zero-shot)."
+        if stage.config.prompt == "mixed":
+            yield "The base continued another clip of the speaker (zero-shot); the others got only its speaker vector."
+        else:
+            yield (
+                "Every model continued the same other clip of the speaker (zero-shot). A trained voice speaks without "
+                "a clip: --evaluation.prompt mixed compares that with the base's zero-shot."
+            )
         if bare := sum(not prompt.audio for prompt in prompts):
             yield f"For {bare:,} clips no prompt's audio could be read, so its stored speaker vector stood in."
+    if stage.sampling:
+        yield f"Every model sampled with {', '.join(f'{name} {value}' for name, value in stage.sampling.items())}."
     if not (stage.folder.root / VOCODER_WEIGHTS).is_file():
         yield f"The model has no {VOCODER_WEIGHTS}, so Griffin-Lim made the sound."
     if result.scores:
         yield (
             f"Errors are counted in what {stage.config.whisper_model} heard. Similarity is the cosine between the "
             "speaker vectors of the speech and of the voice that was asked for. Ranges are 95% bootstrap intervals."
+        )
+    if BASE in result.scores:
+        yield (
+            'The ranges of a "minus base" row are paired, and hold together with 95%. '
+            "A score differs clearly where its range leaves out 0."
         )

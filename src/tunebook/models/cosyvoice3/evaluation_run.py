@@ -35,12 +35,12 @@ class RunSystems:
     def __init__(self, config: CosyVoice3Config, folder: ModelFolder, output: Path, device: torch.device) -> None:
         self.config, self.folder, self.output, self.device = config, folder, output, device
         self.scoring = config.evaluation.following(config.data)
+        self.sampling = {key: value for key, value in dataclasses.asdict(config.sampling).items() if value is not None}
         self.base = System(BASE, folder_identity(folder), self._synthesizer)
 
     def stage(self, root: Path) -> Stage:
         """The base samples as the export will, so that only the training differs."""
-        sampling = {key: value for key, value in dataclasses.asdict(self.config.sampling).items() if value is not None}
-        return Stage(self.scoring, self.folder, root, sampling)
+        return Stage(self.scoring, self.folder, root, self.sampling)
 
     def system(self, checkpoint: Checkpoint) -> System:
         def load() -> Synthesizer:
@@ -66,12 +66,21 @@ class RunSystems:
             if not any(map(len, rows.values())):
                 raise UserError(f"none of the test clips in {path} is in --data.path")
             warn(f"{gone:,} of the run's test clips are no longer in --data.path")
-        # Each source keeps its own validation texts out of its test clips, but not those of the others.
-        picking = np.concatenate([s.clips["text_hash"].take(s.selection.validation).to_numpy() for s in sources])
+
+        def hashes(source: OpenSource, column: str, among: np.ndarray) -> np.ndarray:
+            return source.clips[column].take(among).to_numpy()
+
+        # Each source was split alone, so another may validate on a test clip's text, or train on the very clip.
+        picking = np.concatenate([hashes(source, "text_hash", source.selection.validation) for source in sources])
 
         def apart(source: OpenSource) -> np.ndarray:
             own = rows[source.name]
-            return own[~np.isin(source.clips["text_hash"].take(own).to_numpy(), picking)]
+            own = own[~np.isin(hashes(source, "text_hash", own), picking)]
+            for other in (other for other in sources if other is not source):
+                own = own[
+                    ~np.isin(hashes(source, "token_hash", own), hashes(other, "token_hash", other.selection.train))
+                ]
+            return own
 
         return corpus_trials(sources, apart, most or self.scoring.max_clips or USUAL_CLIPS)
 

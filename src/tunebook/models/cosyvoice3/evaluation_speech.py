@@ -23,7 +23,16 @@ from tunebook.data.shards import key_of
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
 from tunebook.models.cosyvoice3.evaluation_trials import Prompt, Trial
-from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, SETTINGS, SPEAKER_ENCODER, VOCODER_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.folder import (
+    BACKBONE,
+    FLOW_WEIGHTS,
+    SETTINGS,
+    SPEAKER_ENCODER,
+    SPEECH_TOKENIZER,
+    TEXT_TOKENIZER,
+    VOCODER_WEIGHTS,
+    ModelFolder,
+)
 from tunebook.models.cosyvoice3.frontend import Frontend
 from tunebook.models.cosyvoice3.synthesis import Synthesizer
 from tunebook.models.cosyvoice3.voices import Voice
@@ -54,7 +63,9 @@ class Rendering:
 
 
 def folder_identity(folder: ModelFolder) -> str:
-    paths = [folder.weights, *(folder.root / name for name in (FLOW_WEIGHTS, VOCODER_WEIGHTS, SETTINGS))]
+    """Of every file that the speech depends on."""
+    names = FLOW_WEIGHTS, VOCODER_WEIGHTS, SETTINGS, SPEECH_TOKENIZER, SPEAKER_ENCODER, f"{BACKBONE}/config.json"
+    paths = [folder.weights, *(folder.root / name for name in (*names, *TEXT_TOKENIZER))]
     return files.digest(*filter(Path.is_file, paths))
 
 
@@ -93,7 +104,10 @@ class Stage:
 
     def speak(self, system: System, trials: Sequence[Trial]) -> list[Rendering]:
         store, keys = Store(self.root / system.name), [self._key(system, trial) for trial in trials]
-        paths = [store.folder / f"{file_stem(trial.id)}-{key[:8]}.wav" for trial, key in zip(trials, keys, strict=True)]
+        paths = [
+            store.folder / f"{file_stem(Path(trial.id).name)}-{key[:8]}.wav"
+            for trial, key in zip(trials, keys, strict=True)
+        ]
         due = [i for i, key in enumerate(keys) if key not in store.entries or not paths[i].is_file()]
         if due:
             synthesizer, size = system.load(), self.config.batch_size
@@ -101,7 +115,7 @@ class Stage:
             clone = functools.lru_cache(size)(synthesizer.clone)
             with console.progress(f"speaking ({system.name})", len(due), "clip") as bar:
                 for batch in (due[start : start + size] for start in range(0, len(due), size)):
-                    texts, voices = zip(*(self._request(trials[i], clone) for i in batch), strict=True)
+                    texts, voices = zip(*(self._request(system, trials[i], clone) for i in batch), strict=True)
                     speeches = synthesizer.speak(
                         texts, voices, seed=self.config.seed, sampling=sampling, clean=False, batch_size=size
                     )
@@ -136,16 +150,21 @@ class Stage:
             return np.asarray(self.voice and self.voice.speaker, np.float32)
         return self.speaker_vector(load(prompt.audio)) if prompt.audio else np.array(prompt.vector, np.float32)
 
-    def _request(self, trial: Trial, clone: Callable[..., Voice]) -> tuple[str, Any]:
+    def _prompting(self, system: System) -> str:
+        if self.config.prompt == "mixed":
+            return "clip" if system.name == BASE else "vector"
+        return self.config.prompt
+
+    def _request(self, system: System, trial: Trial, clone: Callable[..., Voice]) -> tuple[str, Any]:
         prompt = trial.prompt
         if prompt is None:
             return trial.text, self.voice
-        if self.config.prompt == "clip" and prompt.audio:
+        if self._prompting(system) == "clip" and prompt.audio:
             return trial.text, clone(prompt.audio, trial.instruction + prompt.text)
         return trial.instruction + trial.text, Voice(speaker=torch.from_numpy(self.wanted_vector(prompt)))
 
     def _key(self, system: System, trial: Trial) -> str:
-        conditions = tunebook.__version__, self.config.prompt, self.config.seed, dict(self.sampling)
+        conditions = tunebook.__version__, self._prompting(system), self.config.seed, dict(self.sampling)
         return key_of(system.identity, conditions, trial.instruction, trial.text, self.prompt_key(trial.prompt))
 
 

@@ -88,6 +88,7 @@ def write_export(
             raise UserError(f"the export failed its check, so {output} is left as it was: {cause}") from error
         if stale:
             remarks.append(f"Left out, as made from the weights before training: {', '.join(stale)}.")
+        description["card"] = {"weights": model_card.weights_of(parts), "voices": names, "remarks": remarks}
         write_text(temporary / model_card.CARD, model_card.card_text(output.name, judged, history, names, remarks))
 
     beside = "".join(f", and {'its' if len(parts) == 1 else 'an'} adapter to {path}" for path in adapters.values())

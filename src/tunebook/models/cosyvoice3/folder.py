@@ -63,8 +63,8 @@ class ModelFolder:
         )
 
 
-def open_folder(path: str, purpose: Purpose = "train") -> ModelFolder:
-    """Find `--model.path`. From the hub, only the files that `purpose` needs are downloaded."""
+def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path") -> ModelFolder:
+    """Find the model that `flag` names. From the hub, only the files that `purpose` needs are downloaded."""
     local = Path(path).expanduser()
     hub = _HUB_NAME.fullmatch(path)
     if path == DEMO:
@@ -75,29 +75,29 @@ def open_folder(path: str, purpose: Purpose = "train") -> ModelFolder:
         root, weights = local, LM_WEIGHTS
     elif local.is_file():
         if local.suffix != ".pt":
-            raise UserError(f"--model.path {path} must be a model folder, or a .pt file inside one")
+            raise UserError(f"{flag} {path} must be a model folder, or a .pt file inside one")
         root, weights = local.parent, local.name
     elif hub and not Path(local.parts[0]).is_dir():
         weights = hub[2] or LM_WEIGHTS
-        root = _download(hub[1], weights, purpose)
+        root = _download(hub[1], weights, purpose, flag)
         if purpose == "inspect":
-            return _checked(path, root, weights, _INSPECT)
+            return _checked(f"{flag} {path}", root, weights, _INSPECT)
     else:
-        raise UserError(f"--model.path {path} does not exist")
+        raise UserError(f"{flag} {path} does not exist")
     # Synthesis does without a vocoder: Griffin-Lim stands in.
     networks = {"prepare": (), "synthesize": (weights, FLOW_WEIGHTS)}.get(purpose, (weights,))
-    return _checked(path, root, weights, (*_PREPARE, *networks))
+    return _checked(f"{flag} {path}", root, weights, (*_PREPARE, *networks))
 
 
-def _checked(path: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:
+def _checked(given: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:
     if not (root / SETTINGS).is_file():
-        raise UserError(f"--model.path {path} is not a CosyVoice3 model: there is no {SETTINGS} in {root}")
+        raise UserError(f"{given} is not a CosyVoice3 model: there is no {SETTINGS} in {root}")
     if missing := [name for name in needed if not (root / name).is_file()]:
-        raise UserError(f"--model.path {path} is incomplete: {root} lacks {', '.join(missing)}")
+        raise UserError(f"{given} is incomplete: {root} lacks {', '.join(missing)}")
     return ModelFolder(root.absolute(), root.absolute() / weights)
 
 
-def _download(repository: str, weights: str, purpose: Purpose) -> Path:
+def _download(repository: str, weights: str, purpose: Purpose, flag: str) -> Path:
     from huggingface_hub import snapshot_download
 
     # What the export needs is fetched now, so that a failed download cannot follow hours of training.
@@ -108,6 +108,6 @@ def _download(repository: str, weights: str, purpose: Purpose) -> Path:
         return Path(snapshot_download(repository, allow_patterns=list(files)))
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(
-            f"--model.path {repository} is not a folder here, and it could not be downloaded from the Hugging Face "
+            f"{flag} {repository} is not a folder here, and it could not be downloaded from the Hugging Face "
             f"hub ({first_line(error)}). Check the name and the network, or download it yourself and give the folder."
         ) from error

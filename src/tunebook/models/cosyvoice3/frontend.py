@@ -27,10 +27,7 @@ def choose_provider(wanted: str = "auto") -> Provider:
     """onnxruntime's provider for this rank's device. With `auto`, the CPU stands in for one that is not installed."""
     import onnxruntime
 
-    try:
-        device = best_device(wanted)
-    except UserError as error:
-        raise UserError(str(error).replace("--training.device", "--data.extract-on")) from error
+    device = best_device(wanted, "--data.extract-on")
     if device.type == "cpu":
         return CPU
     name, options, package = _ACCELERATED[device.type]

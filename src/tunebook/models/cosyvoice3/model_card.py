@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.config.parse import dump_config
-from tunebook.console import warn
+from tunebook.console import say, warn
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.export_sources import Trained
 from tunebook.report import Judgement, ScoreTable, Verdict, read_judgement
-from tunebook.training.export import MARK
+from tunebook.training.checkpoints import WEIGHT, file_name
+from tunebook.training.export import MARK, revise_export
 
 CARD = "README.md"
 _NETWORKS = {"llm": "language model", "flow": "flow"}
@@ -50,6 +51,28 @@ def earlier_history(base: Path) -> list[dict[str, Any]]:
         list(map(_history_row, entries))  # raises if one is damaged
         return entries
     return []
+
+
+def weights_of(parts: Sequence[Trained]) -> list[str]:
+    return [checkpoint.files[file_name(WEIGHT)] for part in parts for checkpoint in part.checkpoints]
+
+
+def update_card(export: Path, part: Trained) -> None:
+    """Put the run's newest scores into the card of its export, if that holds exactly these weights."""
+    if not export.is_dir():
+        return
+    judgement, updated = judgement_of(part), False
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        mark = json.loads((export / MARK).read_text(encoding="utf-8"))
+        if (card := mark["card"])["weights"] == weights_of([part]):
+            mark["history"][-1]["verdict"] = judgement.verdict.sentence
+            text = card_text(export.name, [(part, judgement)], mark["history"], card["voices"], card["remarks"])
+            updated = revise_export(export, CARD, text, mark)
+    if updated:
+        say(f"The model card, {export / CARD}, has these scores now")
+    else:
+        command = shlex.join(["tunebook", "cosyvoice3", "export", "--checkpoint", str(part.run)])
+        say(f"{export / CARD} was edited or is about other weights, so it stays. `{command}` exports these anew.")
 
 
 def card_text(

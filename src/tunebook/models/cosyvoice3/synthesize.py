@@ -225,10 +225,7 @@ def _set_up(settings: SynthesizeSettings) -> tuple[Any, Any, dict[str, Any]]:
     from tunebook.models.cosyvoice3.synthesis import Synthesizer
     from tunebook.models.cosyvoice3.voices import read_prompt
 
-    try:
-        set_up_device(TrainingConfig(device=settings.device))
-    except UserError as error:
-        raise UserError(str(error).replace("--training.device", "--device")) from error
+    set_up_device(TrainingConfig(device=settings.device), "--device")
     if settings.prompt_audio is not None:
         read_prompt(settings.prompt_audio)  # before a download
     bases = [Adapter.open(path).base_model for path in settings.adapter]

@@ -10,6 +10,7 @@ from tunebook.files import write_json
 from tunebook.models.cosyvoice3.export_weights import compare, lm_probe
 from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
 from tunebook.models.cosyvoice3.loading import load_model
+from tunebook.training.workarounds import outside_zero3
 
 VLLM = "vllm"
 _RENAMED = {"speech_embedding.weight": "model.embed_tokens.weight", "llm_decoder.weight": "lm_head.weight"}
@@ -47,7 +48,8 @@ def write_vllm(folder: ModelFolder) -> None:
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
-        stock = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+        with outside_zero3():
+            stock = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
     finally:
         if had_bars:
             logging.enable_progress_bar()

@@ -56,7 +56,7 @@ def main(argv: list[str]) -> None:
 
     from tunebook.device.runtime import set_up_device
 
-    device = set_up_device(TrainingConfig(device=settings.device))
+    device = set_up_device(TrainingConfig(device=settings.device), "--device")
 
     import torch
 

@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 import soundfile
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from tunebook.models.cosyvoice3 import evaluation_listener
 from tunebook.models.cosyvoice3.demo import demo_clips
@@ -24,6 +25,7 @@ class Whisper:
     calls = 0
 
     def __init__(self, name, language, section, device):
+        assert not is_deepspeed_zero3_enabled(), "the real one would wait for the other ranks"
         self.language = language
 
     def __call__(self, clips, language):

@@ -60,7 +60,7 @@ def test_models_get_their_true_scores_and_nothing_is_paid_twice(models, evaluate
     assert found["systems"]["perfect"]["similarity"]["value"] == pytest.approx(similarity, abs=1e-3)
     assert found["systems"]["perfect"]["change"]["error_rate"] == {"value": -1, "low": -1, "high": -1}
     assert {name: v["outcome"] for name, v in found["verdicts"].items()} == {"perfect": "better", "endless": "worse"}
-    assert "Better than the base: on 7 clips, the error rate fell from 100.00% to 0.00%" in capsys.readouterr().out
+    assert "Better than the base: on 7 clips, the error rate fell from 100.0% to 0.0%" in capsys.readouterr().out
     page = (tmp_path / "scores/report.html").read_text()
     assert "Better than the base" in page and page.count("<audio") == 3 * 2
 
@@ -74,6 +74,17 @@ def test_models_get_their_true_scores_and_nothing_is_paid_twice(models, evaluate
     assert (whisper.calls, len(models.asked)) == (0, 1)
     evaluate(*flags[:2], *flags[-2:], "--evaluation.max-clips", 1, "--evaluation.seed", 1)
     assert (whisper.calls, len(models.asked)) == (1, 2)
+
+
+def test_mixed_prompts_give_only_the_base_a_clip_and_any_changed_file_speaks_again(models, evaluate):
+    flags = ["--model.path", tuned := models("tuned"), "--base", models("stock"), "--data.path", DEMO]
+    flags += ["--evaluation.max-clips", 1, "--evaluation.prompt", "mixed"]
+    evaluate(*flags)
+    with (tuned / "CosyVoice-BlankEN/vocab.json").open("a") as file:
+        file.write(" ")
+    evaluate(*flags)
+    clips = [(name, bool(tokens)) for name, _, _, tokens, _ in models.asked]
+    assert clips == [("stock", True), ("tuned", False), ("tuned", False)]
 
 
 def test_no_clip_prompts_itself_and_each_source_is_scored(models, evaluate, tmp_path):
@@ -99,6 +110,11 @@ def test_the_verdict_names_a_source_that_got_worse():
     scores["tuned"] = heard("red green blue", 30) + heard("pink green blue", 10)
     outcome, reason = Comparison(None, trials, {}, scores=scores).verdict("tuned")
     assert outcome == "better" and reason.endswith("; but it is worse on old")
+
+    scores = {"base": heard("no " * 9, 40), "tuned": heard("", 40), "real": heard("red green blue", 40)}
+    assert Comparison(None, trials, {}, scores=scores).verdict("tuned").reason.endswith("still mostly not understood")
+    scores["real"] = heard("no", 40)
+    assert "in the real recordings too" in Comparison(None, trials, {}, scores=scores).verdict("tuned").reason
 
 
 def test_whisper_finds_the_language_and_understands_real_speech(prompts_en, tmp_path):

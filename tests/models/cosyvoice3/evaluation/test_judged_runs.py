@@ -59,6 +59,9 @@ def test_a_run_on_a_cpu_has_samples_and_names_the_command_that_scores_it(plain, 
     ]
     assert len(spoken) == 2 and spoken == {path: path.stat().st_mtime_ns for path in spoken}
     assert "checkpoint-2 minus base" in (run / "report.html").read_text()
+    card = run / "export/README.md"
+    assert "checkpoint-2 minus base" in card.read_text() and "measures it" not in card.read_text()
+    assert "measures it" not in (run / "export/tunebook.json").read_text()
     # The adapter on its base, on the same clips, is the same system.
     alone = evaluate(
         "--model.path",
@@ -74,8 +77,13 @@ def test_a_run_on_a_cpu_has_samples_and_names_the_command_that_scores_it(plain, 
     ours, theirs = (list(scores["clips"][0]["systems"].values())[-1] for scores in (alone, found))
     assert (ours["seconds"], ours["similarity"]) == pytest.approx((theirs["seconds"], theirs["similarity"]), abs=1e-4)
 
-    train(run, *RUN, "--training.steps", 3)
-    assert read_judgement(run).tables
+    updated = card.read_text().partition("### Settings")[0]
+    assert "had been changed" not in train(run, *RUN, "--training.steps", 3, "--evaluation.samples", 1).output
+    assert card.read_text().startswith(updated)
+
+    card.write_text("My own words")
+    evaluate(run=run)
+    assert card.read_text() == "My own words"
 
 
 def test_scores_pick_the_checkpoint_and_leave_the_training_alone(plain, scored):
