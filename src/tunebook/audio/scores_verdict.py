@@ -47,7 +47,8 @@ class Verdict(NamedTuple):
 
 def estimate(clips: Sequence[ClipScore], metric: str) -> Estimate | None:
     """The metric with a 95% bootstrap interval."""
-    return _bootstrap(*terms(clips, metric), ALPHA)
+    above, below = terms(clips, metric)
+    return _bootstrap(above, below, ALPHA)
 
 
 def change(clips: Sequence[ClipScore], base: Sequence[ClipScore], metric: str, comparisons: int = 1) -> Estimate | None:

@@ -60,7 +60,7 @@ class Column:
         """The value and its interval, as text."""
         if score is None or not math.isfinite(score.value):
             return "–", ""
-        show = {"number": "{:,.3f}", "percent": "{:,.1%}", "count": "{:,.0f}"}[self.format].format
+        show = {"number": "{:z,.3f}", "percent": "{:z,.1%}", "count": "{:,.0f}"}[self.format].format
         if score.low is None or score.high is None or not math.isfinite(score.high - score.low):
             return show(score.value), ""
         return show(score.value), f"{show(score.low)} to {show(score.high)}"

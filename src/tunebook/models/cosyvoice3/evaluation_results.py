@@ -100,8 +100,12 @@ def _table(result: Comparison, source: str | None, summary: dict[str, Any], seed
 
     def row(label: str, found: dict[str, Any]) -> report.ScoreRow:
         def score(metric: str) -> report.Score | None:
+            if not found.get(metric):
+                return None
             scale = 100 if metric == "seed_tts_error_rate" else 1
-            return found.get(metric) and report.Score(*(part and part * scale for part in found[metric].values()))
+            value, low, high = (part and part * scale for part in found[metric].values())
+            # Where all clips are alike the bootstrap has no spread, which would read as certainty.
+            return report.Score(value) if low == high else report.Score(value, low, high)
 
         return report.ScoreRow(label, list(map(score, columns)))
 
