@@ -4,7 +4,7 @@ earlier one without losing what the user put there."""
 import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,21 +38,23 @@ def describe(checkpoint: "Checkpoint", base_name: str) -> dict[str, Any]:
     return {"base_model": base_name, "step": step, "eval_loss": checkpoint.progress.scores.get(step)}
 
 
-def export_adapter(
-    model: Any, target: Path, description: Mapping[str, Any], add_files: Callable[[Path], None] | None = None
-) -> None:
-    model.peft_config["default"].base_model_name_or_path = description["base_model"]
+def export_adapter(model: Any, target: Path, description: Mapping[str, Any]) -> None:
     with new_export(target, description) as temporary:
-        model.save_pretrained(temporary, save_embedding_layers=False)
-        (temporary / "README.md").unlink(missing_ok=True)  # peft's template, with nothing filled in
-        if add_files:
-            add_files(temporary)
+        save_adapter(model, temporary, description["base_model"])
+
+
+def save_adapter(model: Any, folder: Path, base_name: str) -> None:
+    model.peft_config["default"].base_model_name_or_path = base_name
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # peft's template, with nothing filled in
 
 
 def check_target(target: Path, inputs: Mapping[str, Path]) -> None:
     for name, path in inputs.items():
         if path.resolve().is_relative_to(target.resolve()):
             raise UserError(f"{target} holds the {name}, which an export must not replace")
+        if name == "checkpoint" and target.resolve().is_relative_to(path.resolve()):
+            raise UserError(f"{target} is inside a checkpoint, which its run may delete: choose another --output")
     if target.exists() and not (target / MARK).is_file() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an earlier export: move it, or choose another --output")
 

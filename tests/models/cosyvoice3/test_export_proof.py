@@ -15,6 +15,7 @@ from tests.ranks import train
 from tests.report.filled import MARKUP, judgement, marked
 from tunebook import cli, report
 from tunebook.models.cosyvoice3 import export_weights, vllm_layout
+from tunebook.models.cosyvoice3.adapters import Adapter
 from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.flow_loading import load_flow, write_random_flow
 from tunebook.models.cosyvoice3.folder import open_folder
@@ -102,6 +103,20 @@ def test_two_runs_combine(lm, flow, tmp_path):
     assert "have not been scored together" in (both / "README.md").read_text()
 
 
+def test_a_name_is_for_the_lms_voice_and_a_moved_base_is_recorded_in_full(base, lm, flow, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(base, "models/base")
+    shutil.copytree(lm.folder / "checkpoint-1", "lm/checkpoint-1")
+    write_voices(tmp_path / "lm/voices.pt", {"only": Voice(speaker=torch.zeros(192))})
+    flags = "--output", "both", "--voice-name", "me", "--model.path", "models/base"
+    export("--checkpoint", "lm/checkpoint-1", flow.folder, *flags)
+    assert read_voices(tmp_path / "both/spk2info.pt").keys() == {"stock", "me", "synthetic-low", "synthetic-high"}
+    assert Adapter.open("both-adapter").base_model == str(tmp_path / "models/base")
+    card = (tmp_path / "both/README.md").read_text()
+    assert "base_model:" not in card
+    assert "CosyVoice cannot load the folder, as it lacks hift.pt" in card
+
+
 def test_a_flow_run_on_an_lm_export_keeps_its_voices_and_history(lm, flow, tmp_path):
     first = lm.folder / "export"
     second = train(tmp_path / "out", *FLOW, "--model.path", first).folder
@@ -155,6 +170,7 @@ def test_an_average_is_of_the_merged_weights(base, lm, tmp_path):
         ("{lm}/checkpoint-1 {lm}/checkpoint-2", "--output is needed"),
         ("{lm}/checkpoint-1 {lm}/checkpoint-1/ --output {tmp}/x", "twice"),
         ("{lm}/checkpoint-2 {tmp}/checkpoint-1 --output {tmp}/x", "two runs that both trained the llm"),
+        ("{lm}/checkpoint-1 --output {lm}/checkpoint-1/x", "is inside a checkpoint"),
         ("{lm} --voice-name me --output {tmp}/x", "this one has 2"),
     ],
 )
@@ -210,7 +226,7 @@ def test_a_damaged_export_never_replaces_a_good_one(request, tmp_path, capsys, m
     assert "failed its check" in error
     assert message in error
     assert same_file("llm.pt", good, folder / "export")
-    assert {path.name for path in tmp_path.iterdir()} == {"model", "model-adapter"}
+    assert {path.name for path in tmp_path.iterdir()} == {"model"}
 
 
 def test_vllm_gives_the_logits_of_the_stock_layout(lm, tmp_path):

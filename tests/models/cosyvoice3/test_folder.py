@@ -3,12 +3,14 @@
 import fnmatch
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tunebook.data.packing import pack
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.checks import check_inputs
 from tunebook.models.cosyvoice3.config_registry import PRESETS
 from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.folder import open_folder
@@ -16,7 +18,7 @@ from tunebook.models.cosyvoice3.loading import load_model
 from tunebook.models.cosyvoice3.sequence import Layout
 
 NEEDLESS = ["llm.rl.pt", "flow.decoder.estimator.fp32.onnx", "speech_tokenizer_v3.batch.onnx", "README.md"]
-FOR_EXPORT = ["flow.pt", "hift.pt", "CosyVoice-BlankEN/model.safetensors"]
+FOR_EXPORT = ["flow.pt", "hift.pt", "CosyVoice-BlankEN/model.safetensors", "spk2info.pt", "tunebook.json"]
 
 
 @pytest.fixture
@@ -60,6 +62,18 @@ def test_only_the_needed_files_are_downloaded(hub, preset):
 def test_other_weights_can_be_named_on_the_hub(hub):
     assert open_folder(PRESETS["full"]().model.path + "/llm.rl.pt").weights.name == "llm.rl.pt"
     assert "llm.pt" not in hub
+
+
+def test_a_flow_run_goes_on_after_a_download_that_broke_off(hub, model, tmp_path):
+    config = PRESETS["demo"]()
+    config = replace(config, model=replace(PRESETS["full"]().model, train_module="flow"))
+    shutil.copy(model / "llm.pt", open_folder(config.model.path, "inspect").root)
+    check_inputs(config)
+    (model / "flow.pt").unlink()
+    for name in "hift.pt", "CosyVoice-BlankEN/model.safetensors":
+        (model / name).unlink()
+    with pytest.raises(UserError, match=r"lacks flow\.pt"):
+        check_inputs(replace(config, model=replace(config.model, path=str(model))))
 
 
 def test_a_failed_download_is_one_line(hub):

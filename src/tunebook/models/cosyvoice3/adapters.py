@@ -1,5 +1,6 @@
 """A LoRA adapter, as the export writes it, applied to its base network for synthesis."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,3 +72,11 @@ class Adapter:
             warn(f"{complaint}, and is too old to tell whether {base_name} is the same: export it again to be sure")
         peft.set_peft_model_state_dict(network, weights)
         return network.merge_and_unload().eval()
+
+
+def base_of(adapters: Sequence[Adapter]) -> str:
+    """Where one run started from the other's export, the earlier base: the export has an adapter in it already."""
+    first = min(adapters, key=lambda adapter: (Path(adapter.base_model) / MARK).is_file())
+    if (base := Path(first.base_model)).is_absolute() and not base.exists():
+        raise UserError(f"--adapter {first.root} was made for {base}, which has gone: give that model as --model.path")
+    return first.base_model

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
-from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, SYNTHESIS_FILES, ModelFolder, open_folder
+from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, FLOW_WEIGHTS, SYNTHESIS_FILES, ModelFolder, open_folder
 
 if TYPE_CHECKING:
     from tunebook.training.fitting import Sketch
@@ -26,7 +26,7 @@ def check_inputs(config: CosyVoice3Config) -> None:
         raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
 
     from tunebook.device.converters import choose_converters, choose_kernels
-    from tunebook.models.cosyvoice3.export import settings_text
+    from tunebook.models.cosyvoice3.export_settings import settings_text
     from tunebook.models.cosyvoice3.loading import empty_model
     from tunebook.models.cosyvoice3.parallelize import check_degrees
     from tunebook.models.cosyvoice3.state_dict_adapter import from_published, read_published
@@ -67,7 +67,8 @@ def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:
     from tunebook.training.lora import check_targets
 
     flow = empty_flow(folder)
-    if folder.weights.is_file():
+    # On the hub it may have yet to be downloaded, also where llm.pt has been.
+    if (folder.root / FLOW_WEIGHTS).is_file() or Path(config.model.path).expanduser().exists():
         read_flow(folder, flow, shapes_only=True)
     if (rows := flow.config.vocab_size) < folder.speech_token_size:
         raise UserError(f"{folder.root} has {folder.speech_token_size} speech tokens, but its flow only {rows} rows")

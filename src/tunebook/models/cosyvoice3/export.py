@@ -8,9 +8,6 @@ from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, voice_name_problems
-from tunebook.models.cosyvoice3.export_settings import settings_text
-
-__all__ = ["ExportSettings", "export_checkpoint", "main", "settings_text"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,10 @@
 """Assembling an export. It takes its name only after it has been loaded again and checked."""
 
+import contextlib
 import fnmatch
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,19 +24,19 @@ from tunebook.models.cosyvoice3.export_weights import (
     save_weights,
     write_network,
 )
-from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.folder import VOICES, ModelFolder
 from tunebook.models.cosyvoice3.loading import load_model
 from tunebook.models.cosyvoice3.selection import examples
 from tunebook.models.cosyvoice3.state_dict_adapter import to_published
 from tunebook.models.cosyvoice3.trained import load_trained
 from tunebook.models.cosyvoice3.vllm_layout import VLLM, write_vllm
-from tunebook.models.cosyvoice3.voices import VOICES, Voice, read_voices, write_voices
-from tunebook.training.export import check_target, describe, export_adapter, new_export
+from tunebook.models.cosyvoice3.voices import Voice, read_voices, write_voices
+from tunebook.training.export import check_target, describe, new_export, save_adapter
 
 # By name, so that other LM weights and whatever else lies in the base stay behind.
 _COPIED = (
     *(f"{files.BACKBONE}/*", f"{VLLM}/*", "*.onnx", "*.plan"),
-    *(files.FLOW_WEIGHTS, files.VOCODER_WEIGHTS, "config.json", "configuration.json"),
+    *(files.FLOW_WEIGHTS, files.VOCODER_WEIGHTS, *files.HUB_CONFIGS),
 )
 _MADE_FROM = {"llm": (f"{VLLM}/*",), "flow": ("flow.*.onnx", "*.plan")}
 """What CosyVoice would go on using, silently, in place of a network's new weights."""
@@ -69,13 +69,15 @@ def write_export(
     def write(part: Trained, folder: Path) -> Expected:
         model = load_trained(part.checkpoints[0], part.config, part.base)
         if part.has_adapter:
-            own: dict[str, Any] = {"module": part.module, "base_fingerprint": model.fingerprint}
-            export_adapter(
-                model, adapters[part.module], describe(part.checkpoints[0], part.base_name) | own, add_voices
-            )
+            own = describe(part.checkpoints[0], part.base_name)
+            own |= {"module": part.module, "base_fingerprint": model.fingerprint}
+            beside = pending.enter_context(new_export(adapters[part.module], own))
+            save_adapter(model, beside, part.base_name)
+            add_voices(beside)
         return write_network(part, model, folder)
 
-    with new_export(output, description) as temporary:
+    # The adapters wait for the check too, so that they never belong to another step than the export.
+    with contextlib.ExitStack() as pending, new_export(output, description) as temporary:
         temporary.mkdir()
         expected = [write(part, temporary) for part in parts]
         copies, stale = _copy_rest(base, temporary, [part.module for part in parts], vllm)
@@ -89,13 +91,14 @@ def write_export(
         if stale:
             remarks.append(f"Left out, as made from the weights before training: {', '.join(stale)}.")
         description["card"] = {"weights": model_card.weights_of(parts), "voices": names, "remarks": remarks}
-        write_text(temporary / model_card.CARD, model_card.card_text(output.name, judged, history, names, remarks))
+        missing = model_card.missing_files(temporary)
+        card = model_card.card_text(output.name, judged, history, names, remarks, missing)
+        write_text(temporary / model_card.CARD, card)
 
     beside = "".join(f", and {'its' if len(parts) == 1 else 'an'} adapter to {path}" for path in adapters.values())
     say(f"Exported {' and '.join(map(_named, parts))} to {output}{beside}")
     for line in [*remarks, *([f"Voices: {examples(names)}"] if names else [])]:
         say(f"  {line}")
-    missing = [name for name in files.SYNTHESIS_FILES if not (output / name).is_file()]
     if history[0]["base_model"] == files.DEMO:
         say("The demo model is tiny and starts from random weights, so it makes noise rather than speech.")
     elif missing:
@@ -115,8 +118,10 @@ def _new_voices(parts: Sequence[Trained], base: ModelFolder, voice_name: str | N
     for part in parts:
         if not (part.run / RUN_VOICES).exists():
             warn(f"{part.run} has no {RUN_VOICES}, so its voices are not exported. Its training command writes one.")
-        name = voice_name or part.config.export.voice_name
-        own = named(read_voices(part.run / RUN_VOICES), name, "--voice-name" if voice_name else "--export.voice-name")
+        own = read_voices(part.run / RUN_VOICES)
+        given = voice_name if part is parts[0] or len(own) == 1 else None  # the flow may have heard many more speakers
+        name = given or part.config.export.voice_name
+        own = named(own, name, "--voice-name" if given else "--export.voice-name")
         if part.module == "flow":
             known = {key: v for key, v in (read_voices(base.root / VOICES) | voices).items() if v.trained}
             for key, voice in list(own.items()):

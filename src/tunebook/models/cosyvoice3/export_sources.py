@@ -83,6 +83,8 @@ def open_trained(
     parts = []
     for own, group in (groups[module] for module in ("llm", "flow") if module in groups):
         name = model_path or own.model.path
+        if (local := Path(name).expanduser()).exists():  # an adapter finds its base by this name, from any folder
+            name = str(local.absolute())
         parts.append(Trained(group, own, name, open_folder(name)))
     return parts
 

@@ -18,9 +18,10 @@ from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import prepared
 from tunebook.models.cosyvoice3.config_registry import ExportConfig
+from tunebook.models.cosyvoice3.flow import FRAMES_PER_TOKEN
 from tunebook.models.cosyvoice3.selection import examples, lengths, numbers
 from tunebook.models.cosyvoice3.utterances import Utterances
-from tunebook.models.cosyvoice3.voices import FRAMES_PER_TOKEN, Voice, read_prompt, read_voices, write_voices
+from tunebook.models.cosyvoice3.voices import Voice, read_prompt, read_voices, write_voices
 
 if TYPE_CHECKING:
     from tunebook.training.run import Run
@@ -113,10 +114,9 @@ def _voice(shares: Sequence[_Share]) -> Voice:
         with contextlib.suppress(UserError):
             wave, rate = read_prompt(prepared.audio_ref(row))
             mel = log_mel_24k(resample(wave, rate, MEL_RATE))
-            count = min(len(clip.speech), len(mel) // FRAMES_PER_TOKEN)
-            if max(len(clip.speech), len(mel) // FRAMES_PER_TOKEN) - count <= 2:  # or the file is not what was prepared
-                prompt, tokens = (*clip.instruct.tolist(), *clip.text.tolist()), tuple(clip.speech[:count].tolist())
-                return replace(voice, prompt=prompt, tokens=tokens, mel=mel[: count * FRAMES_PER_TOKEN])
+            if abs(len(clip.speech) - len(mel) // FRAMES_PER_TOKEN) <= 2:  # or the file is not what was prepared
+                prompt = (*clip.instruct.tolist(), *clip.text.tolist())
+                return replace(voice, prompt=prompt).with_clip(clip.speech.tolist(), mel)
     return voice
 
 

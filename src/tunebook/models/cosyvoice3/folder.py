@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
+from tunebook.training.export import MARK
 
 PUBLISHED_MODEL = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
 DEMO = "builtin:demo"
@@ -19,6 +20,8 @@ BACKBONE = "CosyVoice-BlankEN"
 LM_WEIGHTS = "llm.pt"
 FLOW_WEIGHTS = "flow.pt"
 VOCODER_WEIGHTS = "hift.pt"
+VOICES = "spk2info.pt"
+HUB_CONFIGS = "config.json", "configuration.json"
 SPEECH_TOKENIZER = "speech_tokenizer_v3.onnx"
 SPEAKER_ENCODER = "campplus.onnx"
 TEXT_TOKENIZER = tuple(f"{BACKBONE}/{name}" for name in ("vocab.json", "merges.txt", "tokenizer_config.json"))
@@ -28,7 +31,7 @@ _INSPECT = (SETTINGS, f"{BACKBONE}/config.json", *TEXT_TOKENIZER)
 _PREPARE = (*_INSPECT, SPEECH_TOKENIZER, SPEAKER_ENCODER)
 SYNTHESIS_FILES = (FLOW_WEIGHTS, VOCODER_WEIGHTS, f"{BACKBONE}/model.safetensors")
 """The LM trains without these, but CosyVoice cannot open an export that lacks them."""
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+\.pt))?")
+HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+\.pt))?")
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class ModelFolder:
 def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path") -> ModelFolder:
     """Find the model that `flag` names. From the hub, only the files that `purpose` needs are downloaded."""
     local = Path(path).expanduser()
-    hub = _HUB_NAME.fullmatch(path)
+    hub = HUB_NAME.fullmatch(path)
     if path == DEMO:
         from tunebook.models.cosyvoice3.demo import demo_model
 
@@ -91,21 +94,33 @@ def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path
 
 def _checked(given: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:
     if not (root / SETTINGS).is_file():
-        raise UserError(f"{given} is not a CosyVoice3 model: there is no {SETTINGS} in {root}")
+        hint = _hint(root) or f"there is no {SETTINGS} in {root}"
+        raise UserError(f"{given} is not a CosyVoice3 model: {hint}")
     if missing := [name for name in needed if not (root / name).is_file()]:
         raise UserError(f"{given} is incomplete: {root} lacks {', '.join(missing)}")
     return ModelFolder(root.absolute(), root.absolute() / weights)
+
+
+def _hint(root: Path) -> str | None:
+    """For the other folders that a run leaves."""
+    if (root / "export" / SETTINGS).is_file():
+        return f"it is a run's output folder, whose model is {root / 'export'}"
+    if (root / "adapter_config.json").is_file():
+        return "it is a LoRA adapter. Give the export beside it; synthesize and evaluate also take it as --adapter"
+    if re.fullmatch(r"checkpoint-\d+", root.absolute().name):
+        return f"it is a checkpoint. `tunebook cosyvoice3 export --checkpoint {root} --output MODEL` makes a model"
+    return None
 
 
 def _download(repository: str, weights: str, purpose: Purpose, flag: str) -> Path:
     from huggingface_hub import snapshot_download
 
     # What the export needs is fetched now, so that a failed download cannot follow hours of training.
-    train = (*_PREPARE, weights, *SYNTHESIS_FILES, f"{BACKBONE}/generation_config.json", "spk2info.pt")
-    synthesize = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, "spk2info.pt")
+    synthesize = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, VOICES)
+    train = {*synthesize, *SYNTHESIS_FILES, *HUB_CONFIGS, f"{BACKBONE}/generation_config.json", MARK}
     files = {"inspect": _INSPECT, "prepare": _PREPARE, "train": train, "synthesize": synthesize}[purpose]
     try:
-        return Path(snapshot_download(repository, allow_patterns=list(files)))
+        return Path(snapshot_download(repository, allow_patterns=sorted(files)))
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(
             f"{flag} {repository} is not a folder here, and it could not be downloaded from the Hugging Face "

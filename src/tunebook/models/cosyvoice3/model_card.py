@@ -12,13 +12,13 @@ from tunebook.config.parse import dump_config
 from tunebook.console import say, warn
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.export_sources import Trained
+from tunebook.models.cosyvoice3.folder import HUB_NAME, SYNTHESIS_FILES
 from tunebook.report import Judgement, ScoreTable, Verdict, read_judgement
 from tunebook.training.checkpoints import WEIGHT, file_name
 from tunebook.training.export import MARK, revise_export
 
 CARD = "README.md"
 _NETWORKS = {"llm": "language model", "flow": "flow"}
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(/[\w.-]+\.pt)?")
 
 
 def judgement_of(part: Trained) -> Judgement:
@@ -66,7 +66,8 @@ def update_card(export: Path, part: Trained) -> None:
         mark = json.loads((export / MARK).read_text(encoding="utf-8"))
         if (card := mark["card"])["weights"] == weights_of([part]):
             mark["history"][-1]["verdict"] = judgement.verdict.sentence
-            text = card_text(export.name, [(part, judgement)], mark["history"], card["voices"], card["remarks"])
+            facts = mark["history"], card["voices"], card["remarks"], missing_files(export)
+            text = card_text(export.name, [(part, judgement)], *facts)
             updated = revise_export(export, CARD, text, mark)
     if updated:
         say(f"The model card, {export / CARD}, has these scores now")
@@ -75,16 +76,22 @@ def update_card(export: Path, part: Trained) -> None:
         say(f"{export / CARD} was edited or is about other weights, so it stays. `{command}` exports these anew.")
 
 
+def missing_files(export: Path) -> list[str]:
+    """Those that CosyVoice needs."""
+    return [name for name in SYNTHESIS_FILES if not (export / name).is_file()]
+
+
 def card_text(
     name: str,
     judged: Sequence[tuple[Trained, Judgement]],
     history: Sequence[Mapping[str, Any]],
     voices: Sequence[str],
     remarks: Sequence[str],
+    missing: Sequence[str],
 ) -> str:
     origin = history[0]["base_model"]
     front = ["pipeline_tag: text-to-speech", "tags: [cosyvoice3, tunebook]"]
-    if hub := _HUB_NAME.fullmatch(origin):
+    if hub := HUB_NAME.fullmatch(origin):
         front.append(f"base_model: {hub[1]}")
     verdict = judged[0][1].verdict
     if len(judged) > 1:
@@ -94,6 +101,9 @@ def card_text(
         command += [f"--voice={voices[0]}"] if voices[0].startswith("-") else ["--voice", voices[0]]
     else:
         command += ["--prompt-audio", "reference.wav", "--prompt-text", "What the reference says."]
+    layout = "The folder has the layout that CosyVoice loads."
+    if missing:
+        layout = f"CosyVoice cannot load the folder, as it lacks {', '.join(missing)}."
     blocks = [
         "\n".join(["---", *front, "---"]),
         f"# {_text(name)}",
@@ -101,7 +111,7 @@ def card_text(
         f"**{_text(verdict.sentence)}**",
         "## Use",
         _code("bash", shlex.join([*command, "--text", "Hello there.", "--output", "hello.wav"])),
-        f"Voices: {', '.join(map(_text, voices)) or 'none'}. The folder has the layout that CosyVoice loads.",
+        f"Voices: {', '.join(map(_text, voices)) or 'none'}. {layout}",
         "This model can imitate real people. Use it and share it only with the consent of the speakers, and within "
         "the licences of the base model and the recordings. "
         "`spk2info.pt` holds a clip of each voice, as a spectrogram.",

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,14 @@ from tunebook.models.cosyvoice3.adapters import Adapter
 from tunebook.models.cosyvoice3.decoding import Decoded, evaluating, thin_silence
 from tunebook.models.cosyvoice3.flow import FRAMES_PER_TOKEN
 from tunebook.models.cosyvoice3.flow_loading import flow_config, load_flow
-from tunebook.models.cosyvoice3.folder import VOCODER_WEIGHTS, ModelFolder, open_folder
+from tunebook.models.cosyvoice3.folder import SETTINGS, VOCODER_WEIGHTS, VOICES, ModelFolder, open_folder
 from tunebook.models.cosyvoice3.frontend import Frontend
+from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.models.cosyvoice3.loading import load_model
 from tunebook.models.cosyvoice3.prompting import Prompter
 from tunebook.models.cosyvoice3.sampling import Sampling, folder_sampling
 from tunebook.models.cosyvoice3.vocoder_loading import load_vocoder
-from tunebook.models.cosyvoice3.voices import VOICES, AudioSource, Voice, clone_voice, read_voices
+from tunebook.models.cosyvoice3.voices import AudioSource, Voice, clone_voice, read_voices
 
 _LONGEST_HOP = 4
 """In the flow's chunks."""
@@ -66,7 +67,7 @@ class Synthesizer:
         self.device = best_device(device) if device in ("auto", "npu", "cuda", "cpu") else torch.device(device)
         self.sampling = folder_sampling(folder)
         self._prompter = Prompter(folder)
-        self._voice_files = [folder.root / VOICES]
+        self._adapters: dict[str, Adapter] = {}
         if lm is not None:
             self.lm = lm
         if flow is not None:
@@ -81,10 +82,10 @@ class Synthesizer:
         if len({item.module for item in adapters}) < len(adapters):
             raise UserError("--adapter takes at most one adapter of the LM and one of the flow")
         synthesizer = cls(open_folder(str(path), "synthesize"), device=device)
-        for item in sorted(adapters, key=lambda item: item.module == "llm"):  # the LM's voices have its instruction
+        for item in adapters:
             name = "lm" if item.module == "llm" else "flow"
             setattr(synthesizer, name, item.merge_into(getattr(synthesizer, name), str(path)))
-            synthesizer._voice_files.append(item.root / VOICES)
+            synthesizer._adapters[item.module] = item
         return synthesizer
 
     @functools.cached_property
@@ -99,13 +100,20 @@ class Synthesizer:
     def vocoder(self) -> Callable[..., torch.Tensor]:
         if (self.folder.root / VOCODER_WEIGHTS).is_file():
             return load_vocoder(self.folder, self.device)
-        _mention_griffin_lim()
+        if read_entry(self.folder.root / SETTINGS, "hift"):  # a model that describes no vocoder is not missing one
+            _mention_griffin_lim()
         return griffin_lim
 
     @functools.cached_property
     def voices(self) -> dict[str, Voice]:
-        """Those stored with the model and its adapters."""
-        return {name: voice for path in self._voice_files for name, voice in read_voices(path).items()}
+        """Those stored with the model and its adapters.
+
+        As in an export, a trained voice has the LM's instruction, so the flow's adapter never displaces one.
+        """
+        voices = read_voices(self.folder.root / VOICES)
+        added = {module: read_voices(adapter.root / VOICES) for module, adapter in self._adapters.items()}
+        trained = {name: voice for name, voice in voices.items() if voice.trained}
+        return voices | added.get("flow", {}) | trained | added.get("llm", {})
 
     def clone(self, audio: AudioSource, text: str = "") -> Voice:
         """The voice in a clip of at most 30 s. With its transcript, the manner of speaking is copied too."""
@@ -114,7 +122,8 @@ class Synthesizer:
     def voice(self, name: str | None = None, reference: bool = False) -> Voice:
         """A stored voice; with no name the only one, or an arbitrary one if none is stored.
 
-        A trained voice is prompted as in training. With `reference`, it also continues its stored clip.
+        For a trained voice the LM is prompted as in training, and only the flow hears the stored clip. With
+        `reference`, the LM continues that clip too.
         """
         if name is None and len(self.voices) > 1:
             raise UserError(f"this model has several voices; give --voice and one of: {', '.join(sorted(self.voices))}")
@@ -125,7 +134,9 @@ class Synthesizer:
         voice = next(iter(self.voices.values()), arbitrary) if name is None else self.voices[name]
         if reference and not voice.tokens:
             raise UserError("--reference: no clip is stored with this voice; give one with --prompt-audio")
-        return voice.without_clip(self._prompter.marker) if voice.trained and not reference else voice
+        if voice.trained and not reference:  # with no transcript, the LM is not given the clip
+            return replace(voice, prompt=voice.parts(self._prompter.marker)[0])
+        return voice
 
     def speak(
         self,

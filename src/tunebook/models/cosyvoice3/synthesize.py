@@ -14,21 +14,16 @@ from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource, TrainingConfig
 from tunebook.encoding import is_encoding
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config_registry import SamplingConfig
 from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingFlags(Section):
+class SamplingFlags(SamplingConfig):
     """How speech tokens are drawn. The first four are by default those of the model's cosyvoice3.yaml."""
 
-    top_p: float | None = None
-    """Draw among the likeliest tokens that together have this probability."""
-    top_k: int | None = None
-    """Draw among at most this many."""
     win_size: int | None = None
     """Look for repetition among this many recent tokens; 0 turns that off."""
-    tau_r: float | None = None
-    """Draw again when the token already makes up this share of them."""
     min_ratio: float | None = None
     """Speech cannot end before it has this many tokens for each token of text. By default 2."""
     max_ratio: float | None = None
@@ -65,7 +60,7 @@ class SynthesizeSettings(Settings):
     voice: str | None = None
     """A voice that the model or adapter stores. If there is only one, it need not be named."""
     reference: bool = False
-    """Also prompt a trained voice with its stored clip. By default it is prompted as in training."""
+    """Let the LM continue a trained voice's stored clip. By default only the flow hears it."""
     prompt_audio: str | None = None
     """A clip of up to 30 s, whose voice is copied."""
     prompt_text: str | None = None
@@ -106,7 +101,7 @@ class SynthesizeSettings(Settings):
         else:
             found += self.without_effect("", "voice", "reference", reason="with --prompt-audio")
         if self.instruct:
-            found += self.without_effect("", "prompt_text", reason="with --instruct, as the LM then hears no clip")
+            found += self.without_effect("", "prompt_text", "reference", reason="with --instruct: the LM hears no clip")
         if self.stream:
             found += self.without_effect("", "speed", "batch_size", "text_file", reason="with --stream")
             if Path(self.output).suffix.lower() not in ("", ".wav"):
@@ -221,15 +216,15 @@ def _set_up(settings: SynthesizeSettings) -> tuple[Any, Any, dict[str, Any]]:
     from tunebook.device.runtime import import_torch, set_up_device
 
     import_torch()  # first, as it explains a torch_npu that does not load
-    from tunebook.models.cosyvoice3.adapters import Adapter
+    from tunebook.models.cosyvoice3.adapters import Adapter, base_of
     from tunebook.models.cosyvoice3.synthesis import Synthesizer
     from tunebook.models.cosyvoice3.voices import read_prompt
 
     set_up_device(TrainingConfig(device=settings.device), "--device")
     if settings.prompt_audio is not None:
         read_prompt(settings.prompt_audio)  # before a download
-    bases = [Adapter.open(path).base_model for path in settings.adapter]
-    path = settings.model.path or next(iter(bases), PUBLISHED_MODEL)
+    adapters = [Adapter.open(path) for path in settings.adapter]
+    path = settings.model.path or (base_of(adapters) if adapters else PUBLISHED_MODEL)
     synthesizer = Synthesizer.load(path, settings.adapter, settings.device)
     if settings.prompt_audio is not None:
         voice = synthesizer.clone(settings.prompt_audio, settings.prompt_text or "")

@@ -8,7 +8,7 @@ from tunebook.models.cosyvoice3.flow_loading import load_flow
 from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder
 from tunebook.models.cosyvoice3.loading import load_model
 from tunebook.training.checkpoints import Checkpoint
-from tunebook.training.lora import add_lora, trained_parameters
+from tunebook.training.export import with_trained_weights
 
 
 def load_trained(checkpoint: Checkpoint, config: CosyVoice3Config, base: ModelFolder) -> Any:
@@ -18,10 +18,4 @@ def load_trained(checkpoint: Checkpoint, config: CosyVoice3Config, base: ModelFo
     if model.fingerprint != checkpoint.identity["model weights"]:
         source = base.root / FLOW_WEIGHTS if is_flow else base.weights
         raise UserError(f"{source} is not the model that {checkpoint.path} started from: give it as --model.path")
-    model = add_lora(model, config.lora, config.lora.also_train)
-    parameters, weights = trained_parameters(model), checkpoint.weights()
-    if {name: p.shape for name, p in parameters.items()} != {name: w.shape for name, w in weights.items()}:
-        raise UserError(f"the weights in {checkpoint.path} do not fit the settings beside them")
-    for name, parameter in parameters.items():
-        parameter.data = weights[name]
-    return model.eval()
+    return with_trained_weights(model, checkpoint, config.lora, config.lora.also_train).eval()

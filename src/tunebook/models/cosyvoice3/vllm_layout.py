@@ -10,6 +10,7 @@ from tunebook.files import write_json
 from tunebook.models.cosyvoice3.export_weights import compare, lm_probe
 from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
 from tunebook.models.cosyvoice3.loading import load_model
+from tunebook.training.pretrained import quietly
 from tunebook.training.workarounds import outside_zero3
 
 VLLM = "vllm"
@@ -21,7 +22,6 @@ _TEXT_TABLE = "model.embed_tokens.weight"
 def write_vllm(folder: ModelFolder) -> None:
     """From the folder's own LM. Stock transformers must then give the logits of that LM with its weights rounded."""
     from transformers import AutoModelForCausalLM
-    from transformers.utils import logging
 
     model, target, backbone = load_model(folder), folder.root / VLLM, folder.root / BACKBONE
     config = {"rope_scaling": None} | read_document(backbone / "config.json")
@@ -45,14 +45,8 @@ def write_vllm(folder: ModelFolder) -> None:
     expected, is_speech, ids = model.eval()(**inputs).logits, inputs["is_speech"], inputs["input_ids"]
     text = model.embed(ids, is_speech)
     del model, served
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        with outside_zero3():
-            stock = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
+    with quietly(), outside_zero3():
+        stock = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
     # As when it is served: text comes as embeddings from llm.pt, and speech from its own table.
     embedded = torch.where(is_speech[..., None], stock.get_input_embeddings()(ids * is_speech), text)
     compare(stock(inputs_embeds=embedded).logits[0, inputs["target_index"]], expected, f"the logits of {VLLM}/")

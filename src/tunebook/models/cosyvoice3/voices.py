@@ -1,13 +1,12 @@
 """Voices: made from a clip, and stored by name in `spk2info.pt` as CosyVoice reads them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
@@ -16,12 +15,9 @@ from tunebook.errors import UserError, first_line
 from tunebook.files import atomic
 from tunebook.models.cosyvoice3.flow import FRAMES_PER_TOKEN
 from tunebook.models.cosyvoice3.flow_network import MEL_BINS
-from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.frontend import Frontend
 from tunebook.models.cosyvoice3.sequence import prompt_and_text
-from tunebook.models.cosyvoice3.tokenizer import END_OF_PROMPT, load_tokenizer
 
-VOICES = "spk2info.pt"
 SHORTEST_PROMPT, LONGEST_PROMPT = 0.25, 30
 _QUIETEST = 10 ** (-70 / 20)
 _INSTRUCT = "instruct_token"
@@ -41,15 +37,17 @@ class Voice:
     mel: torch.Tensor = field(default_factory=lambda: torch.zeros(0, MEL_BINS), repr=False)
     """[2 * tokens, 80] of that clip."""
     trained: bool = False
-    """Whether the LM was trained on this voice, and so needs no clip."""
+    """Whether a run was trained on this voice, so that the LM needs no clip."""
 
     def parts(self, marker: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The instruction and the transcript, given the id of the marker between them."""
         cut = self.prompt.index(marker) + 1 if marker in self.prompt else 0
         return self.prompt[:cut], self.prompt[cut:]
 
-    def without_clip(self, marker: int) -> "Voice":
-        return Voice(speaker=self.speaker, prompt=self.parts(marker)[0], trained=self.trained)
+    def with_clip(self, tokens: Sequence[int], mel: torch.Tensor) -> "Voice":
+        """Both are cut to the shorter, at two frames to a token."""
+        count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
+        return replace(self, tokens=tuple(tokens[:count]), mel=mel[: count * FRAMES_PER_TOKEN])
 
 
 def clone_voice(audio: AudioSource, text: str, frontend: Frontend, tokenizer: Any) -> Voice:
@@ -57,27 +55,11 @@ def clone_voice(audio: AudioSource, text: str, frontend: Frontend, tokenizer: An
     prompt, transcript = prompt_and_text(text)
     wave, rate = read_prompt(audio)
     narrow = resample(wave, rate, WHISPER_RATE)
-    tokens, mel = frontend.speech_tokens(narrow), log_mel_24k(resample(wave, rate, MEL_RATE))
-    count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
-    return Voice(
+    voice = Voice(
         speaker=torch.from_numpy(frontend.speaker_vector(narrow)),
         prompt=tuple(tokenizer.encode(prompt + " ".join(transcript.split()))),
-        tokens=tuple(tokens[:count].tolist()),
-        mel=mel[: count * FRAMES_PER_TOKEN],
     )
-
-
-def trained_voice(
-    folder: ModelFolder, speaker: ArrayLike, prompt: str = "", audio: AudioSource | None = None, text: str = ""
-) -> Voice:
-    """The voice of a training run: its mean speaker vector, the instruction that training put before its texts and,
-    as a reference, one of its clips with the transcript."""
-    tokenizer, vector = load_tokenizer(folder), torch.tensor(np.asarray(speaker), dtype=torch.float32)
-    prompt = prompt.removesuffix(END_OF_PROMPT)
-    if audio is None:
-        return Voice(speaker=vector, prompt=tuple(tokenizer.encode(prompt_and_text("", prompt)[0])), trained=True)
-    cloned = clone_voice(audio, prompt + END_OF_PROMPT + text, Frontend(folder), tokenizer)
-    return replace(cloned, speaker=vector, trained=True)
+    return voice.with_clip(frontend.speech_tokens(narrow).tolist(), log_mel_24k(resample(wave, rate, MEL_RATE)))
 
 
 def read_prompt(audio: AudioSource) -> tuple[torch.Tensor, int]:
@@ -164,6 +146,4 @@ def _from_entry(entry: Mapping[str, Any]) -> Voice:
     if not (tokens := ids("flow_prompt_speech_token")):
         return Voice(speaker=speaker, prompt=ids(_INSTRUCT), trained=trained)
     mel = torch.as_tensor(entry["prompt_speech_feat"]).detach().float().reshape(-1, MEL_BINS)
-    count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
-    mel = mel[: count * FRAMES_PER_TOKEN]
-    return Voice(speaker=speaker, prompt=ids("prompt_text"), tokens=tokens[:count], mel=mel, trained=trained)
+    return Voice(speaker=speaker, prompt=ids("prompt_text"), trained=trained).with_clip(tokens, mel)

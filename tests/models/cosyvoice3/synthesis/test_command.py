@@ -65,7 +65,8 @@ def test_adapters_equal_their_merged_exports_and_need_their_own_base(runs, demo,
     both = Synthesizer.load(DEMO, [run / "adapter" for run in runs])
     lm, flow = (Synthesizer.load(run / "export") for run in runs)
     voice, options = both.voice(), {"sampling": Sampling(max_ratio=3)}
-    assert voice.prompt == lm.voice().prompt
+    assert voice.prompt == lm.voice().prompt != flow.voice().prompt
+    assert Synthesizer.load(runs[0] / "export", runs[1] / "adapter").voice().prompt == voice.prompt
     decoded = [synth.decode("Hello.", voice, **options) for synth in (both, lm, demo)]
     assert decoded[0] == decoded[1] != decoded[2]
     mels = [synth.mel([5, 6, 7], voice) for synth in (both, flow, demo)]
@@ -78,6 +79,28 @@ def test_adapters_equal_their_merged_exports_and_need_their_own_base(runs, demo,
     synthesize("--text", "Hello.", "--output", tmp_path / "b.wav", "--adapter", runs[0], "--voice", "alice", model=None)
     synthesize("--text", "Hello.", "--output", tmp_path / "c.wav", "--reference", model=runs[0] / "export")
     assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "b.wav").read_bytes() != (tmp_path / "c.wav").read_bytes()
+
+
+@pytest.mark.launch
+def test_the_folders_of_a_run_are_told_apart(runs, tmp_path, capsys):
+    def speak(*flags, model=None):
+        synthesize("--text", "Hi.", "--output", tmp_path / "a.wav", *flags, model=model)
+
+    def move_base(base):
+        mark = json.loads((later / "tunebook.json").read_text())
+        (later / "tunebook.json").write_text(json.dumps(mark | {"base_model": str(base)}))
+
+    for name, hint in (".", "llm/export"), ("adapter", "as --adapter"), ("checkpoint-2", "export --checkpoint"):
+        with pytest.raises(SystemExit, match="2"):
+            speak(model=runs[0] / name)
+        assert hint in capsys.readouterr().err
+    later = shutil.copytree(runs[1] / "adapter", tmp_path / "later")
+    move_base(runs[0] / "export")
+    speak("--adapter", later, runs[0])
+    move_base(tmp_path / "gone")
+    with pytest.raises(SystemExit, match="2"):
+        speak("--adapter", later)
+    assert "which has gone: give that model as --model.path" in capsys.readouterr().err
 
 
 def test_the_flags_reach_the_synthesizer(demo, clip, tmp_path):
@@ -126,6 +149,7 @@ def test_a_file_of_texts(tmp_path, capsys):
         ("--text Hi --output a.wav --voice bob", "no voice bob"),
         ("--text Hi --output a.wav --prompt-audio lost.wav", "lost.wav"),
         ("--text Hi --output a.wav --prompt-text Hi", "--prompt-text has no effect without"),
+        ("--text Hi --output a.wav --reference --instruct Sad", "--reference has no effect"),
         ("--text Hi --output a.wav --stream --speed 2", "--speed has no effect"),
         ("--text Hi --output a.wav --sampling.top-p 2", "--sampling.top-p must be"),
         ("--text Hi --output a.wav --adapter .", "lacks adapter_config.json"),

@@ -1,5 +1,8 @@
 """The Python API on the demo model, which has no vocoder."""
 
+import dataclasses
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -9,10 +12,10 @@ from tunebook.audio import decode
 from tunebook.audio.features import MEL_RATE, log_mel_24k, resample
 from tunebook.audio.griffin_lim import griffin_lim
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import Sampling, Synthesizer, decoding
+from tunebook.models.cosyvoice3 import Sampling, Synthesizer, Voice, decoding, open_folder, synthesis
 from tunebook.models.cosyvoice3.prompting import Prompter
 from tunebook.models.cosyvoice3.vocoder import Vocoder, VocoderConfig
-from tunebook.models.cosyvoice3.voices import read_prompt, read_voices, trained_voice, write_voices
+from tunebook.models.cosyvoice3.voices import read_prompt, read_voices, write_voices
 
 BRIEF = Sampling(max_ratio=3)
 USUAL, MARKER = "You are a helpful assistant.", "<|endofprompt|>"
@@ -76,6 +79,15 @@ def test_griffin_lim_gives_the_mel_back_whole_and_streamed(clip):
     assert len(griffin_lim(mel[:, :1])) == 480
 
 
+def test_only_a_model_that_describes_a_vocoder_is_said_to_lack_it(demo, tmp_path, capsys):
+    synthesis._mention_griffin_lim.cache_clear()
+    assert Synthesizer(demo.folder).vocoder is griffin_lim and not capsys.readouterr().err
+    root = shutil.copytree(demo.folder.root, tmp_path / "model")
+    with (root / "cosyvoice3.yaml").open("a") as file:
+        file.write("hift:\n    base_channels: 512\n")
+    assert Synthesizer(open_folder(str(root))).vocoder is griffin_lim and "has no hift.pt" in capsys.readouterr().err
+
+
 def test_the_vocoder_streams_the_same_samples_and_keeps_transforms_off_the_device():
     torch.manual_seed(0)
     vocoder, mel = Vocoder(VocoderConfig(base_channels=16, cond_channels=8)), torch.randn(80, 20)
@@ -116,9 +128,10 @@ def test_a_useless_prompt_is_refused(demo, samples, rate, message):
 def test_stored_voices(demo, clip, tmp_path):
     path, vector = tmp_path / "spk2info.pt", np.arange(192.0)
     torch.save({"theirs": {"embedding": torch.ones(1, 192), "extra": torch.ones(1)}}, path)
+    prompter = Prompter(demo.folder)
     voices = {
-        "alice": trained_voice(demo.folder, vector, "As Alice.", clip, "Said."),
-        "bare": trained_voice(demo.folder, vector, f"As Alice.{MARKER}"),
+        "alice": dataclasses.replace(demo.clone(clip, f"As Alice.{MARKER}Said."), speaker=vector, trained=True),
+        "bare": Voice(speaker=vector, prompt=tuple(prompter.tokenizer.encode(f"As Alice.{MARKER}")), trained=True),
         "copy": demo.clone(clip, "Said."),
     }
     write_voices(path, voices, keep=path)
@@ -128,7 +141,11 @@ def test_stored_voices(demo, clip, tmp_path):
     synth = Synthesizer(demo.folder)
     synth.voices = read_voices(path)
     plain, prompted = synth.voice("alice"), synth.voice("alice", reference=True)
-    assert (plain.prompt, plain.tokens, plain.speaker.tolist()) == (synth.voice("bare").prompt, (), vector.tolist())
+    bare = synth.voice("bare")
+    assert (plain.prompt, plain.speaker.tolist()) == (bare.prompt, vector.tolist())
+    heard = [prompter.requests("Hi.", v, None, 0, BRIEF, True)[0].input_ids.tolist() for v in (plain, bare, prompted)]
+    mels = [synth.mel([7, 8], voice) for voice in (plain, prompted, bare)]
+    assert heard[0] == heard[1] != heard[2] and mels[0].equal(mels[1]) and not mels[0].equal(mels[2])
     assert prompted.prompt == voices["alice"].prompt and torch.equal(prompted.mel, synth.voice("copy").mel)
     for arguments, message in [(["alise"], "mean alice"), ([], "alice, bare, copy"), (["bare", True], "no clip")]:
         with pytest.raises(UserError, match=message):
