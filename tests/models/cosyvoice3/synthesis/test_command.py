@@ -30,13 +30,6 @@ def synthesize(*flags, model=DEMO):
     cli.main(["cosyvoice3", "synthesize", "--sampling.max-ratio", "3", *map(str, [*source, *flags])])
 
 
-@pytest.fixture(autouse=True)
-def same_threads():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, clip):
     root = tmp_path_factory.mktemp("runs")
