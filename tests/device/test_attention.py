@@ -1,12 +1,14 @@
 """Packed attention against stock attention under a mask."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tunebook.data.packing import Segments
-from tunebook.device.attention import flash_varlen, per_sequence
+from tunebook.device.attention import Sharing, flash_varlen, packed_attention, per_sequence
 
 
 def masked(q, k, v, segments, scale, causal=True):
@@ -64,3 +66,26 @@ def flash_on_cpu():
 def test_the_cuda_call_equals_masked_attention(flash_on_cpu, lengths, shared_heads):
     compare(flash_varlen, lengths, shared_heads)
     assert flash_on_cpu == ["forward", "backward"]
+
+
+def test_a_start_that_many_share_gets_its_whole_gradient_in_bf16():
+    class AtomicSums(TorchDispatchMode):
+        """As on CUDA, where each term is added in the tensor's own type."""
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.overloadpacket not in (torch.ops.aten.index_add, torch.ops.aten.index_add_):
+                return operator(*args, **kwargs or {})
+            total, _, places, terms = args
+            for place, term in zip(places.tolist(), terms, strict=True):
+                total[place] += term
+            return total
+
+    count, origins = 600, np.arange(1200)
+    origins[::2] = 0
+    segments = Segments((2,) * count, origins)
+    q, k, v = (torch.zeros(1, 1, count + 1, 8, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+    sharing = Sharing.find(segments, q.device)
+    output, _ = packed_attention(torch.nn.Module(), q, k, v, None, scaling=1, segments=segments, sharing=sharing)
+    with AtomicSums():
+        output.sum().backward()
+    assert float(v.grad[0, 0, 0, 0]) == pytest.approx(1 + count / 2, rel=0.01)

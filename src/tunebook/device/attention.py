@@ -69,7 +69,9 @@ def packed_attention(
     if context_group is not None:
         q, k, v = (_exchange(x, context_group, scatter=2, gather=1) for x in (q, k, v))
     if sharing is not None:
-        q, k, v = (x.squeeze(0).index_select(0, sharing.spread)[None] for x in (q, k, v))
+        # A shared key's gradient is a sum over all sequences, which CUDA would round to 16 bits after every term.
+        spread = (x.squeeze(0).index_select(0, sharing.spread)[None] for x in (q, k.float(), v.float()))
+        q, k, v = (x.to(value.dtype) for x in spread)
     kernel: Kernel = getattr(module, "packed_kernel", None) or _default_kernel(q)
     output = kernel(q.squeeze(0), k.squeeze(0), v.squeeze(0), segments, scaling)
     output = (output if sharing is None else output.index_select(0, sharing.kept))[None]
