@@ -120,9 +120,8 @@ def configure(job: Job, output: str) -> Any:
 
 def estimate(trainer: Any) -> int:
     """The peak that a dry run would give for these rows."""
-    estimator, starts = Estimator(trainer.run, trainer.model), [0, *trainer.plan.ends]
-    row = max(map(range, starts, starts[1:]), key=lambda row: trainer.plan.lengths[row].sum())
-    return estimator.memory(estimator.cost(trainer.plan, row))
+    rows = [np.arange(*bounds) for bounds in itertools.pairwise([0, *trainer.plan.ends])]
+    return Estimator(trainer.run, trainer.model).peak(trainer.plan, rows)
 
 
 @exit_on_user_error

@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, demo
 from tunebook.models.cosyvoice3.model import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.sequence import Layout
+from tunebook.training.estimates import heaviest_rows
 from tunebook.training.fitting import largest_within
 from tunebook.training.tracing import Tracer
 
@@ -54,6 +56,13 @@ def test_a_trace_gives_what_the_allocator_and_the_counter_see_in_a_real_pass(rec
     with FlopCounterMode(display=False) as counter:
         model(**inputs, num_items_in_batch=1).loss.backward()
     assert cost.flops == pytest.approx(counter.get_total_flops(), rel=0.05)
+
+
+def test_the_peak_is_sought_in_the_longest_passes_and_not_the_longest_row():
+    rows = [np.arange(count) for count in (9, 10, 11, 20, 21)]  # the last is three passes of 70 tokens
+    for limit, expected in (100, [10, 20]), (0, [21]):
+        found = heaviest_rows(SimpleNamespace(pass_tokens=limit), np.full(21, 10), rows)
+        assert list(map(len, found)) == expected
 
 
 def test_the_search_ends_just_under_the_limit_in_few_tries():

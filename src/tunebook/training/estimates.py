@@ -14,7 +14,7 @@ from tunebook.data.plan import BatchPlan
 from tunebook.device.memory import held_memory
 from tunebook.errors import first_line
 from tunebook.training.checkpoints import Progress
-from tunebook.training.passes import passes_of
+from tunebook.training.passes import pass_numbers, passes_of
 from tunebook.training.run import Run
 from tunebook.training.tracing import PassCost, Tracer
 
@@ -45,6 +45,10 @@ class Estimator:
         # DeepSpeed and FSDP2 compute with 16-bit copies of the weights. The others cast them as they go.
         self._autocast = run.precision != "fp32" and run.engine.name in ("single", "ddp")
         self._width = 4 if self._autocast else _DTYPES[run.precision].itemsize
+
+    def peak(self, plan: BatchPlan, rows: Sequence[np.ndarray]) -> int:
+        """A rank's peak in bytes over these rows of the plan."""
+        return max(self.memory(self.cost(plan, row.tolist())) for row in heaviest_rows(self.model, plan.lengths, rows))
 
     def memory(self, cost: PassCost) -> int:
         """A rank's peak in bytes, when its largest row has this cost."""
@@ -136,6 +140,18 @@ class Estimator:
             return lasting, 0, max(masters, gathered)
         gradients = (width * trained if engine == "zero1" else share) + 2 * bucket
         return lasting + width * weights, gradients, max(masters + share, gathered)
+
+
+def heaviest_rows(model: Any, lengths: np.ndarray, rows: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The longest pass sets the peak, and need not be in the longest row. Rows of one pass and of several each have
+    their own heaviest, as only the latter are sure to hold every gradient."""
+    heaviest: dict[bool, tuple[float, np.ndarray]] = {}
+    for row in rows:
+        sizes = np.bincount(pass_numbers(model, lengths[row]), lengths[row])
+        split = bool(np.count_nonzero(sizes) > 1)
+        if split not in heaviest or sizes.max() >= heaviest[split][0]:
+            heaviest[split] = sizes.max(), row
+    return [row for _, row in heaviest.values()]
 
 
 def surveyed_rows(plan: BatchPlan, progress: Progress) -> list[np.ndarray]:

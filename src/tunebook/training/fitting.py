@@ -73,12 +73,12 @@ def check_host_memory(run: Run, model: Any, plan: BatchPlan, progress: Progress,
     room = min(run.topology.collect(_room(run)))
 
     def check() -> None:
-        estimator, row = Estimator(run, model), surveyed_rows(plan, progress)[-1]
-        if estimator.most_memory(tokens := int(plan.lengths[row].sum())) < room:
+        estimator, rows = Estimator(run, model), surveyed_rows(plan, progress)
+        if estimator.most_memory(tokens := int(plan.lengths[rows[-1]].sum())) < room:
             return
         with contextlib.suppress(CannotEstimate):
-            need = estimator.memory(estimator.cost(plan, row.tolist()))
-            message = f"the largest row, of {tokens:,} tokens, needs {_against(need, room)}. {MEMORY_ADVICE}"
+            need = estimator.peak(plan, rows)
+            message = f"rows of up to {tokens:,} tokens need {_against(need, room)}. {MEMORY_ADVICE}"
             if need > _CERTAIN * (room + psutil.swap_memory().free):
                 raise UserError(f"the memory would run out: {message}")
             if need > room:
@@ -100,11 +100,11 @@ def forecast(run: Run, sketch: Sketch) -> list[str]:
     tokens = np.array([plan.lengths[row].sum() for row in rows])
     typical = int(np.abs(tokens - tokens.mean()).argmin())
     try:
-        costs = {place: estimator.cost(plan, rows[place].tolist()) for place in {typical, len(rows) - 1}}
+        need, cost = estimator.peak(plan, rows), estimator.cost(plan, rows[typical].tolist())
     except CannotEstimate as error:
         return [f"No estimate of memory or time, as {error}"]
-    need, seconds = estimator.memory(costs[len(rows) - 1]), estimator.step_seconds(costs[typical])
-    lines.append(f"Estimated memory: {_against(need, room)}, for the largest row, of {tokens[-1]:,} tokens")
+    seconds = estimator.step_seconds(cost)
+    lines.append(f"Estimated memory: {_against(need, room)}, for rows of up to {tokens[-1]:,} tokens")
     if need > room:
         lines.append(f"That does not fit. {MEMORY_ADVICE}")
     lines.append(f"Estimated time, less validation and saving: {seconds:,.2f} s a step")
@@ -126,8 +126,7 @@ def _choose(estimator: Estimator, data: TrainingData, name: str, room: int) -> t
 
     def need(size: int) -> int:
         sized = plan_of(_sized(run, name, size), data)
-        rows = surveyed_rows(sized, Progress())
-        needs[size] = estimator.memory(estimator.cost(sized, rows[-1].tolist()))
+        needs[size] = estimator.peak(sized, surveyed_rows(sized, Progress()))
         return needs[size]
 
     try:

@@ -40,12 +40,18 @@ def choose_pass_tokens(wanted: int | None, config: RecipeConfig, device: torch.d
 def passes_of(model: Any, inputs: dict[str, Any]) -> list[dict[str, Any]]:
     """The row from `pack` as rows of whole sequences and about equal length, on average within the model's limit."""
     lengths = np.array(inputs["segments"].lengths)
-    limit, total = getattr(model, "pass_tokens", 0), lengths.sum()
-    if not limit or total <= limit:
+    owners = pass_numbers(model, lengths)
+    if owners[0] == owners[-1]:
         return [inputs]
     ends = lengths.cumsum()
     names = [name for name, x in inputs.items() if isinstance(x, torch.Tensor)]
     columns = {name: inputs[name][0].cpu().numpy() for name in names if name not in ("position_ids", "target_index")}
     samples = [{name: x[end - n : end] for name, x in columns.items()} for end, n in zip(ends, lengths, strict=True)]
-    owners = (ends - lengths / 2) * math.ceil(total / limit) // total  # by the middle of each sequence
     return [inputs | pack([samples[n] for n in np.flatnonzero(owners == owner)]) for owner in np.unique(owners)]
+
+
+def pass_numbers(model: Any, lengths: np.ndarray) -> np.ndarray:
+    """The pass of each sequence in a row, which goes by the sequence's middle."""
+    total = lengths.sum()
+    count = math.ceil(total / (getattr(model, "pass_tokens", 0) or total))
+    return (2 * lengths.cumsum() - lengths) * count // (2 * total)
