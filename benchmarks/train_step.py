@@ -31,6 +31,7 @@ def parse() -> argparse.Namespace:
     add("--only", nargs="+", choices=METHODS + EXTRAS, help="the rows to measure")
     add("--workload", choices=WORKLOADS, help="this one alone")
     add("--steps", type=int, help="timed steps per side: 4 on a CPU (2 of audiobook), 100 on an accelerator")
+    add("--batch-size", type=int, default=16, help="the published recipe's 16 leave a large card waiting for the host")
     add("--accumulation", type=int, default=2, help="batches per step; the published recipe has 2")
     add("--device", choices=("auto", "npu", "cuda", "cpu"), default="auto")
     add("--precision", choices=("auto", "fp32", "bf16"), default="auto")
@@ -39,8 +40,9 @@ def parse() -> argparse.Namespace:
     add("--seed", type=int, default=0)
     add("--tiny", action="store_true", help="a toy model, to check that the benchmark runs")
     options = parser.parse_args()
-    if any(count is not None and count < 1 for count in (options.layers, options.steps, options.accumulation)):
-        parser.error("--layers, --steps and --accumulation must be at least 1")
+    counts = options.layers, options.steps, options.batch_size, options.accumulation
+    if any(count is not None and count < 1 for count in counts):
+        parser.error("--layers, --steps, --batch-size and --accumulation must be at least 1")
     if not all("=" in setting for setting in options.set):
         parser.error("--set takes NAME=VALUE")
     return options

@@ -10,13 +10,15 @@ from train_step_work import SPEECH_VOCABULARY, Sizes
 
 Product = Callable[[], object]
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = range(3)
+ACCELERATOR_TOKENS = 16384
+"""A card finishes a shorter product sooner than the host starts the next, which would understate the limit."""
 
 
 class Limit:
     """Each product is timed in every way that torch offers, and then again and again in the quickest."""
 
     def __init__(self, sizes: Sizes, tokens: int, device: torch.device, precision: str) -> None:
-        self.device, self.tokens = device, tokens
+        self.device, self.tokens = device, tokens if device.type == "cpu" else max(tokens, ACCELERATOR_TOKENS)
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         hidden, inner, layers = sizes.hidden_size, sizes.intermediate_size, sizes.num_hidden_layers
         self.weights = [
@@ -64,8 +66,8 @@ class Limit:
         return ways
 
     def _time(self, product: Product) -> float:
-        """The best of a few. An accelerator gets many calls at a time, so that starting one does not count."""
-        calls, best = 1 if self.device.type == "cpu" else 100, float("inf")
+        """The best of a few. An accelerator gets many calls at a time, so that waiting for it does not count."""
+        calls, best = 1 if self.device.type == "cpu" else 20, float("inf")
         wait = torch.get_device_module(self.device).synchronize
         for _ in range(3):
             wait()

@@ -99,14 +99,15 @@ def _flac_seconds(path: Path) -> float:
     return (fields & (2**36 - 1)) / (fields >> 44)
 
 
-def sorted_batches(corpus: Sequence[Utterance]) -> list[Batch]:
-    """The published recipe's batches. One that pads to over the limit is split evenly."""
+def sorted_batches(corpus: Sequence[Utterance], size: int = BATCH) -> list[Batch]:
+    """The published recipe's batches. One that pads to over the limit, which grows with `size`, is split evenly."""
     ordered, batches = sorted(corpus, key=len), []
-    for first in range(0, len(ordered), BATCH):
-        batch = ordered[first : first + BATCH]
+    limit = MAX_PADDED_TOKENS * max(1, size / BATCH)
+    for first in range(0, len(ordered), size):
+        batch = ordered[first : first + size]
         for parts in range(1, len(batch) + 1):
             pieces = [batch[len(batch) * n // parts : len(batch) * (n + 1) // parts] for n in range(parts)]
-            if max(map(padded_tokens, pieces)) <= MAX_PADDED_TOKENS:
+            if max(map(padded_tokens, pieces)) <= limit:
                 break
         batches += pieces
     return batches

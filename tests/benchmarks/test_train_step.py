@@ -61,3 +61,4 @@ def test_the_recorded_lengths_are_read_without_an_audio_library(prompts_en, monk
     batches = work.sorted_batches(corpus)
     assert sum(map(len, batches)) == len(corpus)
     assert max(map(work.padded_tokens, batches)) <= 3000
+    assert 3000 < max(map(work.padded_tokens, work.sorted_batches(corpus, 128))) <= 24000
