@@ -75,7 +75,7 @@ def check(tmp_path, one_process, layout, flags, tolerance=1e-4):
 
 def test_the_oracle_clips_and_crosses_an_uneven_epoch_end(one_process):
     result = one_process([])
-    assert result.run["engine"] == "single"
+    assert (result.run["engine"], result.run["threads"]) == ("single", 1)
     assert min(result.metric("grad_norm").values()) > 0.8
     assert [round(epoch * 19) for epoch in result.metric("epoch").values()] == [0, 6, 12, 18, 19, 25, 31]
 

@@ -208,6 +208,7 @@ class Lifecycle(TrainerCallback):
             "device": run.device.type,
             "precision": run.precision,
             "world_size": self.trainer.accelerator.num_processes,
+            "threads": torch.get_num_threads() if run.device.type == "cpu" else None,
             "engine": engine,
             "optimizer": type(self._state.optimizer).__name__,
             "total_steps": self.trainer.args.max_steps,
