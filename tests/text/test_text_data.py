@@ -2,12 +2,14 @@ import json
 import multiprocessing
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from tests.text.helpers import byte_tokenizer, run, sentences, tok1_bytes, tok1_samples, write
 from tunebook.config.sections import TrainingConfig
 from tunebook.errors import UserError
-from tunebook.text.config import TextDataConfig
+from tunebook.text.config import Preparation, TextDataConfig
 from tunebook.text.data import choose_tokenizer, load_text_data
+from tunebook.text.prepare import prepare
 from tunebook.text.tokenizers import open_tokenizer
 
 PLAIN = {
@@ -92,3 +94,25 @@ def test_of_several_ranks_one_prepares(tmp_path):
     assert sorted(worked.get() for _ in ranks) == [False, False, True]
     direct = load_text_data(TextDataConfig(path=(str(corpus),)), tokenizer, TrainingConfig())
     assert direct.fingerprint == load(tmp_path / "out").fingerprint
+
+
+@pytest.mark.parametrize(("family", "marks"), [("gpt2", (0, 0)), ("bert", (2, 3))])
+def test_a_model_folder_has_the_marks_of_its_family_and_no_dropout(tmp_path, family, marks):
+    if family == "gpt2":  # as published: only config.json tells its class
+        backend = Tokenizer(models.BPE({"<|endoftext|>": 0, "a": 1, "b": 2, "ab": 3}, [("a", "b")], dropout=0.5))
+    else:
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ab"]
+        backend = Tokenizer(models.WordPiece({word: id_ for id_, word in enumerate(words)}))
+    files = {"config.json": json.dumps({"model_type": family}), "tokenizer.json": backend.to_str()}
+    tokenizer = open_tokenizer(str(write(tmp_path / "model", files)))
+    assert (tokenizer.bos_id, tokenizer.eos_id) == marks
+    alone = open_tokenizer(str(tmp_path / "model/tokenizer.json"))
+    assert {tuple(alone.encode("ab")) for _ in range(50)} == {(backend.token_to_id("ab"),)}
+    prepare(write(tmp_path / "in", {"a.txt": "ab"}), tmp_path / "d", tokenizer, Preparation(min_text_len=1))
+    assert tok1_samples(tmp_path / "d/train.tok1") == [[marks[0], backend.token_to_id("ab"), marks[1]]]
+    assert load(tmp_path / "d", validation_fraction=0).report["kept"] == 1
+
+
+def test_a_folder_without_a_tokenizer_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"holds no tokenizer files.*tokenizer\.json"):
+        open_tokenizer(str(write(tmp_path, {"a.txt": "a corpus, given by mistake"})))

@@ -27,6 +27,7 @@ _USUAL_MARKS = {
     "eos": ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>", "[SEP]"),
 }
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
+_DESCRIPTIONS = "tokenizer.json", "tokenizer_config.json", "config.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,8 @@ class TextTokenizer:
     def __post_init__(self) -> None:
         self.backend.no_truncation()
         self.backend.no_padding()
+        if isinstance(model := self.backend.model, models.BPE) and model.dropout:
+            model.dropout = None  # or no two preparations would agree
         self.backend.encode_special_tokens = True  # a text that mentions </s> does not end there
 
     @functools.cached_property
@@ -97,12 +100,22 @@ def open_tokenizer(name: str, texts: Iterable[str] | None = None) -> TextTokeniz
         return _converted(_read_json(path), path, merge=False)
     if path.is_file():
         return _from_file(path)
-    if (path / "tokenizer.json").is_file() and _settings(path).get("tokenizer_class", _PLAIN_CLASS) == _PLAIN_CLASS:
-        if {file.name for file in path.iterdir()}.isdisjoint({"chat_template.jinja", "special_tokens_map.json"}):
-            return _from_file(path / "tokenizer.json")  # spares the seconds that transformers takes to import
-    elif not path.is_dir() and (path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+    if _is_plain(path):
+        return _from_file(path / "tokenizer.json")  # spares the seconds that transformers takes to import
+    if path.is_dir() and not any((path / file).is_file() for file in _DESCRIPTIONS):
+        raise UserError(f"{name} holds no tokenizer files: it has none of {', '.join(_DESCRIPTIONS)}")
+    if not path.is_dir() and (path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
         raise UserError(f"the tokenizer {name} does not exist")
     return _from_transformers(str(path) if path.is_dir() else name)
+
+
+def _is_plain(folder: Path) -> bool:
+    """Whether transformers would add nothing. Where no class is named, it takes the marks from the model's."""
+    if not (folder / "tokenizer.json").is_file():
+        return False
+    names = {file.name for file in folder.iterdir()}
+    kind = _settings(folder).get("tokenizer_class", None if "config.json" in names else _PLAIN_CLASS)
+    return kind == _PLAIN_CLASS and names.isdisjoint({"chat_template.jinja", "special_tokens_map.json"})
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -121,8 +134,6 @@ def _from_file(path: Path) -> TextTokenizer:
     content = _read_json(path)
     if not isinstance(content.get("model"), dict):
         return _converted(content, path, merge=True)
-    if content["model"].get("dropout"):
-        content["model"]["dropout"] = None  # or no two preparations would agree
     try:
         backend = Tokenizer.from_str(json.dumps(content))
     except Exception as error:  # the library raises the bare class
@@ -149,7 +160,9 @@ def _from_transformers(name: str) -> TextTokenizer:
         raise UserError(f"cannot load the tokenizer {name}{where}: {first_line(error)}") from error
     if backend.get_vocab_size() <= len(found.all_special_ids):  # built from a model's config alone
         raise UserError(f"{name} holds no tokenizer files")
-    return TextTokenizer(backend, found.pad_token_id, found.unk_token_id, found.bos_token_id, found.eos_token_id, found)
+    bos_id = found.cls_token_id if found.bos_token_id is None else found.bos_token_id
+    eos_id = found.sep_token_id if found.eos_token_id is None else found.eos_token_id
+    return TextTokenizer(backend, found.pad_token_id, found.unk_token_id, bos_id, eos_id, found)
 
 
 def _converted(content: dict[str, Any], path: Path, merge: bool) -> TextTokenizer:
