@@ -5,6 +5,7 @@ The cuts depend on the corpus and the settings alone, so any number of workers g
 
 import collections
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -12,7 +13,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 
@@ -119,16 +120,23 @@ class Worker:
 
 Mapper = Callable[[Iterable[Job]], Iterator[tuple[Job, Result]]]
 _worker: Worker
+_thread: ThreadPoolExecutor
 
 
 @contextlib.contextmanager
 def working(worker: Worker, processes: int) -> Iterator[Mapper]:
-    """A function from jobs to their results, in order, which reads only a few jobs ahead."""
+    """A function from jobs to their results, in order, which reads only a few jobs ahead.
+
+    Jobs always run in a new thread, which gets a new heap. In the main one the tokenizer's many small allocations
+    would go to the holes that loading it left. That is slower, and makes a worker copy pages that it could share.
+    """
+    pool: Executor
+    work: Callable[[Job], Result]
 
     def in_pool(jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
         pending: collections.deque[tuple[Job, Future[Result]]] = collections.deque()
         for job in jobs:
-            pending.append((job, pool.submit(_work, job)))
+            pending.append((job, pool.submit(work, job)))
             if len(pending) > 3 * processes:
                 yield pending[0][0], pending.popleft()[1].result()
         while pending:
@@ -139,9 +147,10 @@ def working(worker: Worker, processes: int) -> Iterator[Mapper]:
         stack.callback(_set_parallelism, os.environ.get("TOKENIZERS_PARALLELISM"))
         _set_parallelism("false")
         if processes == 1:
-            yield lambda jobs: ((job, worker(job)) for job in jobs)
-            return
-        pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (worker, os.getpid()))
+            pool, work = ThreadPoolExecutor(1), worker
+        else:
+            context = multiprocessing.get_context("fork")
+            pool, work = ProcessPoolExecutor(processes, context, _start, (worker, os.getpid())), _work
         stack.callback(pool.shutdown, cancel_futures=True)
         try:
             yield in_pool
@@ -156,8 +165,9 @@ def _set_parallelism(value: str | None) -> None:
 
 
 def _start(worker: Worker, parent: int) -> None:
-    global _worker
-    _worker = worker
+    global _worker, _thread
+    gc.freeze()  # a collection would write to, and so copy, all the parent's objects
+    _worker, _thread = worker, ThreadPoolExecutor(1)
     cpus.spread_out()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -170,4 +180,4 @@ def _start(worker: Worker, parent: int) -> None:
 
 
 def _work(job: Job) -> Result:
-    return _worker(job)
+    return _thread.submit(_worker, job).result()

@@ -5,6 +5,7 @@ it is made in one pass and kept in the cache.
 """
 
 import array
+import functools
 import mmap
 import os
 import struct
@@ -32,7 +33,12 @@ _BLOCK = 1 << 23
 
 
 def pack(ids: Sequence[int]) -> bytes:
-    return struct.pack(f"<H{len(ids)}I", len(ids), *ids)
+    return _layout(len(ids)).pack(len(ids), *ids)
+
+
+@functools.cache  # struct's own cache is too small for the lengths in a corpus
+def _layout(length: int) -> struct.Struct:
+    return struct.Struct(f"<H{length}I")
 
 
 def header(vocab_size: int, max_seq_len: int, count: int) -> bytes:
