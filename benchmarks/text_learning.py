@@ -21,11 +21,14 @@ from safetensors import safe_open
 from tunebook.report import read_judgement
 
 TRAIN = Path(__file__).parents[1] / "recipes/neuroflow/train.py"
-WORDS, WIDTH, BATCH, HELD_OUT = 4096, 128, 16, 0.1
-NEUROFLOW = ["--model.hidden-size", WIDTH, "--model.num-attention-heads", 4, "--model.active-features", WIDTH // 4]
+WORDS, WIDTH, BATCH, HELD_OUT, FIRST_SHARE = 4096, 128, 16, 0.1, 0.75
 # The same width, layers and heads. Its feed-forward size gives it as many parameters.
 LLAMA = {"model_type": "llama", "vocab_size": WORDS, "hidden_size": WIDTH, "intermediate_size": 376}
 LLAMA |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+
+
+def neuroflow(width: int) -> list[object]:
+    return ["--model.hidden-size", width, "--model.num-attention-heads", 4, "--model.active-features", width // 4]
 
 
 class Runs:
@@ -47,7 +50,7 @@ class Runs:
 
     def perplexity(self, name: str) -> str:
         (llama := self.folder / f"{name}.json").write_text(json.dumps(LLAMA))
-        flags = {"neuroflow": NEUROFLOW, "no-residuals": [*NEUROFLOW, "--model.residuals", "off"]}
+        flags = {"neuroflow": neuroflow(WIDTH), "no-residuals": [*neuroflow(WIDTH), "--model.residuals", "off"]}
         model = flags.get(name, ["--model.path", llama])
         output = self.train(name, self.options.samples, *model, "--optimizer.schedule", "cosine")
         with safe_open(output / "export/model.safetensors", "numpy") as file:
@@ -60,12 +63,13 @@ class Runs:
         return f"| {name} | {parameters:,} | {tokens:,} | {trained} | {unigram} |"
 
     def forgetting(self, ratio: float) -> str:
-        """English, then Chinese, at a constant rate. One validation falls just before the change."""
-        samples = self.options.samples // 2
-        change = int(samples * (1 - 1.25 * HELD_OUT)) // BATCH
-        flags = ["--loader.curriculum", "--replay-ratio", ratio, "--validation.interval", change]
-        output = self.train(f"replay-{ratio}", samples, *NEUROFLOW, *flags)
-        assert change * BATCH <= json.loads((output / "data_report.json").read_text())["sources"][0]["train"]
+        """English for most of the steps, so that there is something to forget; then Chinese, at the same rate.
+        One validation falls just before the change."""
+        samples = self.options.curriculum_samples
+        change = int(2 * samples * (1 - 1.25 * HELD_OUT) * FIRST_SHARE) // BATCH
+        flags = ["--loader.curriculum", "--data.weights", FIRST_SHARE, 1 - FIRST_SHARE, "--replay-ratio", ratio]
+        output = self.train(f"replay-{ratio}", samples, *neuroflow(WIDTH // 2), *flags, "--validation.interval", change)
+        assert change * BATCH <= FIRST_SHARE * json.loads((output / "data_report.json").read_text())["train"]
         lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
         _, before, *_, end = (line for line in lines if "eval_loss" in line)
         figures = before["eval_perplexity_en"], end["eval_perplexity_en"], end["eval_perplexity_zh"]
@@ -75,7 +79,9 @@ class Runs:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="a folder with en/ and zh/")
-    parser.add_argument("--samples", type=int, default=6000, help="of each language; the curriculum takes half")
+    parser.add_argument("--samples", type=int, default=6000, help="of each language, for the perplexities")
+    parser.add_argument("--curriculum-samples", type=int, default=10_000, help="of each language, for replay")
+    parser.add_argument("--only", choices=["perplexity", "replay"], help="one of the two tables")
     parser.add_argument("--lr", type=float, default=2e-3)
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
@@ -84,14 +90,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
         runs = Runs(options, options.keep or Path(scratch))
         runs.folder.mkdir(parents=True, exist_ok=True)
-        tables = {
-            "| Model | Parameters | Tokens | Perplexity | en | zh | Unigram | en | zh |": pool.map(
-                runs.perplexity, ["neuroflow", "no-residuals", "llama"]
-            ),
-            "| Replay ratio | en before the change | en at the end | zh at the end |": pool.map(
-                runs.forgetting, [0, 0.25]
-            ),
-        }
+        tables = {}
+        if options.only != "replay":
+            header = "| Model | Parameters | Tokens | Perplexity | en | zh | Unigram | en | zh |"
+            tables[header] = pool.map(runs.perplexity, ["neuroflow", "no-residuals", "llama"])
+        if options.only != "perplexity":
+            header = "| Replay ratio | en before the change | en at the end | zh at the end |"
+            tables[header] = pool.map(runs.forgetting, [0, 0.25])
         for header, rows in tables.items():
             print(f"\n{header}\n{'|---' * (header.count('|') - 1)}|", flush=True)
             for row in rows:
