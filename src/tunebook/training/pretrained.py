@@ -24,8 +24,7 @@ def open_config(name: str) -> Any:
         if (path / "adapter_config.json").is_file():
             raise UserError(f"{path} is a LoRA adapter: give the export beside it, which has the adapter merged in")
         if not (path / "config.json").is_file():
-            hint = f": did you mean {path / 'export'}?" if (path / "export/config.json").is_file() else ""
-            raise UserError(f"{path} is not a model folder, as it has no config.json{hint}")
+            raise UserError(f"{path} is not a model folder, as it has no config.json{_export_hint(path)}")
         path /= "config.json"
     elif not path.is_file():
         if name.startswith((".", "/", "~")) or name.count("/") > 1 or ("/" in name and Path(path.parts[0]).is_dir()):
@@ -45,6 +44,16 @@ def open_config(name: str) -> Any:
     if layers > MAX_LAYERS:
         raise UserError(f"{path} asks for more than {MAX_LAYERS} layers")
     return config
+
+
+def _export_hint(folder: Path) -> str:
+    """For a run's folder, or a checkpoint in one."""
+    run = folder.parent if (folder / "checkpoint.json").is_file() else folder
+    if (run / "export/config.json").is_file():
+        return f": did you mean {run / 'export'}?"
+    if (run / "run.json").is_file():
+        return ". A run exports one when it ends: to end it now, repeat its command with --training.steps at its step"
+    return ""
 
 
 def new_model(config: Any) -> Any:

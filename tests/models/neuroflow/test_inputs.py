@@ -68,8 +68,11 @@ def folder(tmp_path_factory, tokenizer):
         "t5.json": b'{"model_type": "t5"}',
         "custom.json": b'{"model_type": "mine", "auto_map": {"AutoModel": "mine.Mine"}}',
         "wide.json": b'{"hidden_dim": "wide"}',
+        "stopped/run.json": b"{}",
+        "stopped/checkpoint-2/checkpoint.json": b"{}",
     }
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     return folder
 
@@ -149,6 +152,8 @@ def test_config_is_told_by_its_content(folder, tmp_path, encoding):
         ("--model.path empty.nfv1", "it is empty"),
         ("--model.path ./nowhere", "does not exist"),
         ("--model.path tokenizer", "no config.json"),
+        ("--model.path stopped", "exports one when it ends"),
+        ("--model.path stopped/checkpoint-2", "exports one when it ends"),
         ("--config t5.json", "not a causal language model"),
         ("--config custom.json", "never run"),
         ("--config wide.json", "wide.json: hidden_dim must be a whole number"),

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 
 import numpy as np
 import peft
@@ -11,12 +12,14 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests import ranks
+from tests.models.neuroflow.test_inputs import container, original_tensors
 from tests.ranks import ROOT, assert_same_run, assert_same_tensors, zero
 from tunebook import cli, report
 from tunebook.config.parse import parse_config
 from tunebook.models import neuroflow
 from tunebook.models.neuroflow.config_registry import TextModelConfig
 from tunebook.models.neuroflow.data import DEMO_TEXT
+from tunebook.models.neuroflow.nfv1 import read_nfv1
 from tunebook.text.tokenizers import open_tokenizer
 
 pytestmark = pytest.mark.launch
@@ -89,11 +92,30 @@ def test_an_export_trains_on_with_lora(demo, tmp_path):
     assert not torch.equal(merged[name := "model.mixer.up_proj.weight"], weights_of(demo.folder / "export")[name])
 
 
+def test_an_originals_file_comes_back_whole(demo, tmp_path):
+    theirs = original_tensors(words=330)
+    turns = np.arange(140)[:, None] / 1e4 ** (np.arange(0, 32, 2) / 32)
+    theirs["w_pos"] = np.stack([np.sin(turns), np.cos(turns)], -1).reshape(140, 32).astype("<f4")
+    theirs["w_out.weight"] = theirs["w_embed"]
+    (path := tmp_path / "lm_head_final.nfv1").write_bytes(container(theirs))
+    flags = ["--model.path", path, "--tokenizer", demo.folder / "export", "--training.steps", 1, "--lr", 1e-7, *QUICK]
+    ours, _ = read_nfv1(train(tmp_path / "out", "--preset", "demo", *flags).folder / "model_final.nfv1")
+    for name, tensor in theirs.items():
+        np.testing.assert_allclose(ours[name], tensor, atol=2e-5, strict=True, err_msg=name)
+
+
+def use_own_cache(folder):
+    """As on machines that share no disk, each rank has to train the tokenizer and prepare the corpus."""
+    os.environ["TUNEBOOK_CACHE"] = str(folder / f"cache-{os.environ['RANK']}")
+
+
 @pytest.mark.parametrize("name", ["0", "1", "2", "2_offload", "3", "3_offload", "fsdp2"])
 def test_every_engine_equals_one_process(one_process, tmp_path, name):
     engine = ["--parallelism.data-parallel-shard-degree", -1] if name == "fsdp2" else zero(name)
     recompute = ["--training.recompute"] * (name == "3")
-    result = train(tmp_path / "out", *CURRICULUM, *SPLIT, *engine, *recompute, ranks=2)
+    before = functools.partial(use_own_cache, tmp_path) if name == "1" else None
+    result = train(tmp_path / "out", *CURRICULUM, *SPLIT, *engine, *recompute, ranks=2, before=before)
+    assert len(list(tmp_path.glob("cache-*/text/*/train.tok1"))) == (4 if before else 0)
     assert result.run["engine"] == (name if name == "fsdp2" else f"zero{name[0]}")
     assert_same_run(result, one_process)
     assert result.metric("eval_perplexity_mill") == pytest.approx(one_process.metric("eval_perplexity_mill"), rel=1e-4)

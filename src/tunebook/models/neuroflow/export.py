@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from tunebook.console import say, warn
 from tunebook.errors import UserError, first_line
 from tunebook.models.neuroflow.loading import load_model
-from tunebook.models.neuroflow.nfv1 import FINAL, MAX_TENSOR_BYTES, write_nfv1
+from tunebook.models.neuroflow.nfv1 import FINAL, MAX_TENSOR_BYTES, read_nfv1, write_nfv1
 from tunebook.models.neuroflow.source import Source, describe_for_nfv1
 from tunebook.models.neuroflow.state_dict_adapter import to_lmh2
 from tunebook.text.tokenizers import TextTokenizer
@@ -38,7 +38,7 @@ def export_checkpoint(path: Path, run: Run, source: Source, tokenizer: TextToken
             raise UserError(f"cannot write {written[0]}; is the disk full? ({first_line(error)})") from error
         tokenizer.save(temporary)
     if source.is_neuroflow:
-        tensors = to_lmh2(model)
+        tensors = to_lmh2(model, read_nfv1(Path(source.name), verify=False)[0] if source.kind == "nfv1" else None)
         if max(tensor.nbytes for tensor in tensors.values()) > MAX_TENSOR_BYTES:
             warn(f"there is no {FINAL}, as that format cannot hold a tensor of 4 GB: use {written[0]}")
         else:

@@ -28,8 +28,10 @@ _NAMES = {
 }
 _NEVER_SAVED = re.compile(r"ffn\.|attn\d+\.[qk]_norm")
 """NeuroFlow's own files lack these, so the names are ours."""
-_UNUSED = "w_pos", "w_out.weight", "ntm_write.weight", "ntm_erase.weight"
-"""A fixed table, a second copy of the embedding, and two matrices that never act."""
+_DERIVED = "w_pos", "w_out.weight"
+"""A fixed table, and a second copy of the embedding."""
+_IDLE = "ntm_write.weight", "ntm_erase.weight"
+"""They never act, so the model has no place for them."""
 
 
 def file_name(name: str) -> str:
@@ -37,10 +39,12 @@ def file_name(name: str) -> str:
     return next(re.sub(f"^{ours}", theirs, name) for ours, theirs in _NAMES.items() if re.match(ours, name))
 
 
-def to_lmh2(model: Any) -> dict[str, np.ndarray]:
+def to_lmh2(model: Any, start: Mapping[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
+    """`start` holds the tensors of the file that the model came from. Its idle ones are passed on as they are."""
     tensors = {file_name(name): tensor.numpy() for name, tensor in model.base_model.state_dict().items()}
     table = sinusoids(torch.arange(model.config.max_position_embeddings), model.config.hidden_size)
-    return tensors | {"w_pos": table.numpy(), "w_out.weight": tensors["w_embed"]}
+    idle = {name: tensor for name, tensor in (start or {}).items() if name in _IDLE}
+    return tensors | idle | {"w_pos": table.numpy(), "w_out.weight": tensors["w_embed"]}
 
 
 def from_lmh2(tensors: Mapping[str, np.ndarray], model: Any, source: Path) -> tuple[dict[str, np.ndarray], list[str]]:
@@ -55,7 +59,7 @@ def from_lmh2(tensors: Mapping[str, np.ndarray], model: Any, source: Path) -> tu
             raise UserError(f"{source}: {theirs} has the shape {tensor.shape}, but the model needs {tuple(like.shape)}")
         else:
             state[name] = tensor
-    if extra := sorted(left.keys() - set(_UNUSED)):
+    if extra := sorted(left.keys() - {*_DERIVED, *_IDLE}):
         raise UserError(f"{source} holds {extra[0]!r}, for which the model has no place")
     return state, missing
 
