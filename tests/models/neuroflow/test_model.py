@@ -132,3 +132,11 @@ def test_in_bf16(autocast):
     loss.backward()
     assert exact != loss.item() == pytest.approx(exact, rel=0.02)
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in model.parameters())
+
+
+def test_the_gates_gradients_are_those_of_a_sum_over_lags():
+    gate, history = tiny(gate_window=64).model.gate, torch.randn(1, 163, 32, requires_grad=True)
+    sums = sum(gate.kernel[:, lag] * history[:, 63 - lag : 163 - lag] for lag in range(64))
+    outputs = gate(history[:, 63:], history, torch.arange(100)), history[:, 63:] * gate.mix_proj(sums).sigmoid()
+    ours, expected = (torch.autograd.grad(x.square().sum(), [gate.kernel, history]) for x in outputs)
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)

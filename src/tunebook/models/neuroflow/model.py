@@ -96,10 +96,11 @@ class NeuroFlowGate(GradientCheckpointingLayer):
 
     def forward(self, x: torch.Tensor, history: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         """`history` holds `x`, and the window of each of its positions starts at that position's entry in `places`."""
-        kernel = self.kernel.flip(1)[:, None, None]
-        # As an image with its channels last, which is the order in memory and has the quicker kernels.
-        sums = nn.functional.conv2d(history.transpose(1, 2)[:, :, None], kernel, groups=len(kernel))
-        return x * self.mix_proj(sums[:, :, 0].transpose(1, 2).index_select(1, places)).sigmoid()
+        kernel = self.kernel.flip(1)[:, None, :, None]
+        # As a column of pixels with its channels last, which is the order in memory. For a row, oneDNN has no
+        # depthwise kernel that gives a wide window's gradient, and falls back to one product for each channel.
+        sums = nn.functional.conv2d(history[:, :, None].permute(0, 3, 1, 2), kernel, groups=len(kernel))
+        return x * self.mix_proj(sums[..., 0].transpose(1, 2).index_select(1, places)).sigmoid()
 
 
 class NeuroFlowMixer(GradientCheckpointingLayer):
