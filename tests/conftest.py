@@ -5,6 +5,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # threads that wait for a busy core spin on their own
+
 
 def shared_folder(variable, default):
     folder = Path(os.environ.get(variable) or ROOT / default).resolve()

@@ -11,7 +11,7 @@ from tunebook.models.cosyvoice3.folder import SPEAKER_ENCODER, SPEECH_TOKENIZER
 
 @pytest.mark.parametrize(("kind", "name"), [("cuda", "CUDAExecutionProvider"), ("npu", "CANNExecutionProvider")])
 def test_the_provider_follows_the_device_and_local_rank(monkeypatch, capsys, kind, name):
-    monkeypatch.setattr(frontend, "best_device", lambda wanted: SimpleNamespace(type=kind, index=3))
+    monkeypatch.setattr(frontend, "best_device", lambda *_: SimpleNamespace(type=kind, index=3))
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [name, "CPUExecutionProvider"])
     found, options = frontend.choose_provider()
     assert (found, options["device_id"]) == (name, 3)
