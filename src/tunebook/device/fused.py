@@ -102,7 +102,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, kernels: Kernels = EAGER
     """Keeps only its input. Under autocast the result has the type that the products after it would each cast it to."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    return _Norm.apply(x.flatten(0, -2), weight, epsilon, dtype, kernels).view_as(x)
+    return _Norm.apply(x, weight, epsilon, dtype, kernels)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels = EAGER) -> Tensor:
@@ -119,16 +119,18 @@ def swiglu(gate: Tensor, up: Tensor, weight: Tensor | None = None, kernels: Kern
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype, kernels: Kernels) -> Tensor:
-        output, scale = kernels.norm(x, weight, epsilon, dtype)
+        output, scale = kernels.norm(x.flatten(0, -2), weight, epsilon, dtype)
         ctx.save_for_backward(x, weight, scale)
         ctx.kernels = kernels
-        return output
+        return output.view_as(x).detach()  # FSDP2 warns of a module that returns a view
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        slopes = ctx.kernels.norm_slopes(slope.contiguous(), *ctx.saved_tensors, ctx.needs_input_grad[1])
-        return *slopes, None, None, None
+        x, weight, scale = ctx.saved_tensors
+        rows = slope.contiguous().flatten(0, -2), x.flatten(0, -2)
+        for_x, for_weight = ctx.kernels.norm_slopes(*rows, weight, scale, ctx.needs_input_grad[1])
+        return for_x.view_as(x), for_weight, None, None, None
 
 
 class _Rotation(torch.autograd.Function):

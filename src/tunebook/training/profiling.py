@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 
 from tunebook.config.profiling import Window, check_profiling, snapshot_window, trace_window
 from tunebook.console import say, warn
+from tunebook.device.allocator import release_freed_memory
 from tunebook.errors import UserError
 from tunebook.files import atomic
 from tunebook.training.metrics import peak_memory
@@ -202,6 +203,7 @@ class StepPeaks(TrainerCallback):
 
     def _reset(self) -> None:
         if self.device.type == "cpu":
+            release_freed_memory()
             _CLEAR_REFS.write_text("5")  # Linux's code for resetting the peak resident size
         else:
             self._module.reset_peak_memory_stats(self.device)
