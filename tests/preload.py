@@ -1,11 +1,14 @@
 """What the fork server imports once for all ranks."""
 
+import functools
 import gc
+import importlib
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
+import cpuinfo
 import deepspeed  # noqa: F401
 import peft  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
@@ -16,5 +19,19 @@ import tunebook.models.cosyvoice3.export_folder
 import tunebook.models.cosyvoice3.loading
 import tunebook.models.neuroflow.judging
 import tunebook.training.trainer  # noqa: F401
+from tunebook.audio.torchaudio_compat import import_torchaudio
+
+# Each rank would otherwise spend a second on this question, and two more on imports that come late.
+cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+cpuinfo.get_cpu_info()
+for name in (
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "torch._inductor.compile_fx",
+    "jiwer",
+    "tyro",
+    "tunebook.models.cosyvoice3.evaluation_judge",
+):
+    importlib.import_module(name)
+import_torchaudio()
 
 gc.freeze()
