@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--codes", type=int, default=3072)
     parser.add_argument("--lm-steps", type=int, default=500)
     parser.add_argument("--flow-steps", type=int, default=3000)
-    parser.add_argument("--judged", type=int, default=30)
+    parser.add_argument("--judged", type=int, default=30, help="0 only trains")
     parser.add_argument("--whisper", default="openai/whisper-base")
     args = parser.parse_args()
     began, out = time.perf_counter(), args.output.absolute()
@@ -52,6 +52,8 @@ def main() -> None:
         paths = "--model.path", base, "--data.path", data, "--training.output-dir", out / name
         run(TRAIN, *paths, *SHARED.split(), *flags.split(), "--training.steps", steps)
     tunebook("export", "--checkpoint", out / "lm", out / "flow", "--output", out / "trained")
+    if not args.judged:
+        return
     tunebook(
         *("evaluate", "--model.path", out / "trained", "--base", base, "--data.path", data, "--output", out / "scores"),
         *("--evaluation.whisper-model", args.whisper, "--evaluation.language", "en"),
