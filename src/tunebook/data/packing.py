@@ -9,6 +9,9 @@ import numpy as np
 
 IGNORE = -100
 """The label of a position that carries no loss."""
+BREAKS = "breaks"
+"""An optional array of a sample that holds several sequences, true at the end of each but the last. They cannot see
+each other, yet always share a row and a pass."""
 
 
 def pack(samples: Sequence[Mapping[str, np.ndarray]], part: int = 0, parts: int = 1) -> dict[str, Any]:
@@ -22,16 +25,19 @@ def pack(samples: Sequence[Mapping[str, np.ndarray]], part: int = 0, parts: int 
 
     if spare := -sum(len(sample["labels"]) for sample in samples) % parts:
         samples = [*samples, blank(samples[0], spare)]
-    lengths = [len(sample["labels"]) for sample in samples]
+    sequences = [sequence for sample in samples for sequence in _sequences(sample)]
+    lengths = [len(sequence["labels"]) for sequence in sequences]
     columns = {name: np.concatenate([sample[name] for sample in samples]) for name in samples[0]}
     columns["position_ids"] = np.concatenate([np.arange(length) for length in lengths])
-    origins = _origins(samples) if parts == 1 and "input_ids" in columns else None
+    segments = Segments(tuple(lengths), _origins(sequences) if parts == 1 and "input_ids" in columns else None)
+    if BREAKS in columns:
+        segments = Segments(tuple(len(sample["labels"]) for sample in samples), segments.origins, segments)
     size = sum(lengths) // parts
     columns = {name: column[part * size : (part + 1) * size] for name, column in columns.items()}
     return {
         **{name: torch.from_numpy(column)[None] for name, column in columns.items()},
         "target_index": torch.from_numpy(np.flatnonzero(columns["labels"] != IGNORE)),
-        "segments": Segments(tuple(lengths), origins),
+        "segments": segments,
     }
 
 
@@ -40,6 +46,13 @@ def blank(like: Mapping[str, np.ndarray], length: int) -> dict[str, np.ndarray]:
     return {
         name: np.full((length, *x.shape[1:]), IGNORE if name == "labels" else 0, x.dtype) for name, x in like.items()
     }
+
+
+def _sequences(sample: Mapping[str, np.ndarray]) -> list[Mapping[str, np.ndarray]]:
+    if BREAKS not in sample:
+        return [sample]
+    bounds = itertools.pairwise([0, *np.flatnonzero(sample[BREAKS]) + 1, None])
+    return [{name: x[start:end] for name, x in sample.items()} for start, end in bounds]
 
 
 def _origins(samples: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
@@ -63,6 +76,8 @@ class Segments:
     origins: np.ndarray | None = field(default=None, compare=False, repr=False)
     """For each position, the one that stands for it: itself, or its place in another sequence that is equal up to
     there, where a causal model computes the same. Known for uncut rows of `input_ids`."""
+    inner: "Segments | None" = None
+    """For samples with `BREAKS`, their sequences, which attention must be given. `lengths` are then the samples'."""
 
     @property
     def computed(self) -> int:

@@ -33,6 +33,9 @@ class StepRecord:
     total_loss: float = 0
     total_correct: float = 0
     """NaN if the model counts none."""
+    sums: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    """A model's own measures, each summed over a pass's samples. Their means over the samples are logged."""
+    total_sums: dict[str, float] = field(default_factory=dict)
     _fetched: Any = None
     _arrival: Any = None
 
@@ -53,12 +56,15 @@ class StepRecord:
         self.losses.append(output.loss.detach())
         if (correct := getattr(output, "correct", None)) is not None:
             self.correct.append(correct)
+        for name, value in (getattr(output, "sums", None) or {}).items():
+            self.sums.setdefault(name, []).append(value.detach())
 
     def fetch(self, grad_norm: torch.Tensor | None = None) -> None:
         """Start copying the step's numbers to the host. Done before the update, this lets the host log the step and
         build the next one while the device is still updating."""
         norms = [] if grad_norm is None else [grad_norm]
-        values = torch.stack([value.float().reshape(()) for value in (*self.losses, *self.correct, *norms)])
+        sums = [torch.stack(values).sum() for values in self.sums.values()]
+        values = torch.stack([value.float().reshape(()) for value in (*sums, *self.losses, *self.correct, *norms)])
         self._fetched = values.to("cpu", non_blocking=True)
         if values.device.type != "cpu":
             self._arrival = torch.get_device_module(values.device).Event()
@@ -71,11 +77,13 @@ class StepRecord:
         if self._arrival is not None:
             self._arrival.synchronize()
         values, rows, counts = self._fetched.tolist(), len(self.losses), len(self.correct)
+        sums, values = values[: len(self.sums)], values[len(self.sums) :]
         if len(values) > rows + counts:
             self.grad_norm = values.pop()
-        loss, correct, stops = topology.total(
-            [sum(values[:rows]), sum(values[rows:]) if counts else math.nan, stopping]
+        loss, correct, stops, *sums = topology.total(
+            [sum(values[:rows]), sum(values[rows:]) if counts else math.nan, stopping, *sums]
         )
+        self.total_sums = {name: total / topology.tensor_degree for name, total in zip(self.sums, sums, strict=True)}
         self.total_loss, self.total_correct = loss / topology.tensor_degree, correct / topology.tensor_degree
         return bool(stops)
 
@@ -89,6 +97,8 @@ def summarise(records: Sequence[StepRecord], topology: Topology, steps_left: int
         line = {"loss": sum(losses) / len(taken), "grad_norm": taken[-1].grad_norm}
         if not math.isnan(sum(correct)):
             line["accuracy"] = sum(correct) / sum(record.targets for record in taken)
+        samples = sum(record.samples for record in taken)
+        line |= {name: sum(record.total_sums[name] for record in taken) / samples for name in taken[0].total_sums}
     line |= {
         "lr": records[-1].lr,
         "step_seconds": wall / len(records),
@@ -112,6 +122,8 @@ def screen_line(step: int, total: int, values: Mapping[str, Any]) -> str:
     formats = {
         "loss": "loss {:.4f}",
         "accuracy": "accuracy {:.3f}",
+        "reward_margin": "margin {:.3f}",
+        "reward_accuracy": "accuracy {:.3f}",
         "grad_norm": "norm {:.3f}",
         "lr": "lr {:.2e}",
         "step_seconds": "{:.2f} s/step",

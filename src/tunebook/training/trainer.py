@@ -31,7 +31,8 @@ from tunebook.training.run import Run
 
 class RecipeTrainer(Trainer):
     """Trains a model whose `forward` takes the arguments of `data.packing.pack` and `num_items_in_batch`, and returns
-    `loss`, the summed loss over that number, and optionally `correct`, a count of right guesses."""
+    `loss`, the summed loss over that number, and optionally `correct`, a count of right guesses, and `sums`, its own
+    measures by name, each summed over the samples."""
 
     loss_is_scaled_for_ga = True
     _in_training_mode = False
@@ -122,7 +123,8 @@ class RecipeTrainer(Trainer):
         """Score each held-out sample once. Trainer's own mean would depend on the batches and the ranks."""
         self.model_wrapped.eval()
         self._in_training_mode = False
-        sums = {name: self._score(plan) for name, plan in self._validation_plans.items()}
+        scored = {name: self._score(plan) for name, plan in self._validation_plans.items()}
+        sums = {name: [r.total_loss, r.total_correct, r.targets, r.samples] for name, r in scored.items()}
         suffixes = {"": [sum(column) for column in zip(*sums.values(), strict=True)]}
         if len(self.data.train) > 1:
             suffixes |= {f"_{name}": values for name, values in sums.items()}
@@ -133,6 +135,9 @@ class RecipeTrainer(Trainer):
                 metrics[f"eval_perplexity{suffix}"] = math.exp(min(loss / targets, 700))  # past that, it overflows
             if not math.isnan(correct):
                 metrics[f"eval_accuracy{suffix}"] = correct / targets
+        records = list(scored.values())
+        for name in records[0].total_sums:
+            metrics[f"eval_{name}"] = sum(r.total_sums[name] for r in records) / sum(r.samples for r in records)
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -193,8 +198,7 @@ class RecipeTrainer(Trainer):
         training = dataclasses.replace(self.run.config.training, seed=0, gradient_accumulation_steps=1)
         return BatchPlan([samples], training, LoaderConfig(shuffle=False), replicas=self.run.topology.replicas)
 
-    def _score(self, plan: BatchPlan) -> list[float]:
-        """Summed loss, right guesses, targets and samples."""
+    def _score(self, plan: BatchPlan) -> StepRecord:
         rows: list[Row] = []
         record = StepRecord()
         for batch in self._rows(plan, Position(), plan.count_steps(Position(), 1)):
@@ -202,7 +206,7 @@ class RecipeTrainer(Trainer):
             record.add(self._forward(self.model_wrapped, self._prepare_inputs(batch), 1))
         counts = StepRecord.start(rows, self.run.topology)
         record.finish(self.run.topology)
-        return [record.total_loss, record.total_correct, counts.targets, counts.samples]
+        return dataclasses.replace(record, targets=counts.targets, samples=counts.samples)
 
     def _rows(self, plan: BatchPlan, start: Position, steps: int) -> Rows:
         topology = self.run.topology
