@@ -278,6 +278,37 @@ class ParallelismConfig(Section):
             found += self.out_of_range("parallelism", "data_parallel_shard_degree", low=1)
         return found
 
+    @property
+    def expert_degree(self) -> int:
+        return 1
+
+    @property
+    def planned_ranks(self) -> int | None:
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertParallelismConfig(ParallelismConfig):
+    """For a mixture of experts, which can be too large for the machine that plans its run."""
+
+    expert_parallel_degree: int = 1
+    """This many ranks share out each layer's routed experts, and send each other the tokens."""
+    world_size: int | None = None
+    """The ranks that the run is for. --dry-run plans for that many without starting them; a run with another number
+    stops."""
+
+    def problems(self) -> list[str]:
+        counts = "expert_parallel_degree", "world_size"
+        return super().problems() + self.out_of_range("parallelism", *counts, low=1, high=1 << 20)
+
+    @property
+    def expert_degree(self) -> int:
+        return self.expert_parallel_degree
+
+    @property
+    def planned_ranks(self) -> int | None:
+        return self.world_size
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeConfig(Settings):

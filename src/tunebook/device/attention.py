@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from tunebook.data.packing import Segments
@@ -72,8 +72,12 @@ def packed_attention(
         # A shared key's gradient is a sum over all sequences, which CUDA would round to 16 bits after every term.
         spread = (x.squeeze(0).index_select(0, sharing.spread)[None] for x in (q, k.float(), v.float()))
         q, k, v = (x.to(value.dtype) for x in spread)
+    if (size := v.shape[-1]) != q.shape[-1]:  # the fused kernels take one head size, and zeros change no result
+        widest = max(size, q.shape[-1])
+        q, k, v = (x if x.shape[-1] == widest else pad(x, (0, widest - x.shape[-1])) for x in (q, k, v))
     kernel: Kernel = getattr(module, "packed_kernel", None) or _default_kernel(q)
     output = kernel(q.squeeze(0), k.squeeze(0), v.squeeze(0), segments, scaling)
+    output = output if output.shape[-1] == size else output[..., :size]
     output = (output if sharing is None else output.index_select(0, sharing.kept))[None]
     if context_group is not None:
         output = _exchange(output, context_group, scatter=1, gather=2)

@@ -1,10 +1,13 @@
-"""Settings for text data."""
+"""Settings for text data, and the defaults that recipes for text share."""
 
 from dataclasses import dataclass, fields
 
 from tunebook.config.base import Section, flag
-from tunebook.config.sections import DataConfig
+from tunebook.config.sections import DataConfig, LoraConfig, ValidationConfig
 from tunebook.encoding import is_encoding
+
+DEMO = "builtin:demo"
+"""As a source, the few pages of text that come with the package."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,3 +62,19 @@ class TextDataConfig(Preparation, DataConfig):
         if not self.validation_fraction:
             found += self.without_effect("data", "validation_limit", reason="with --data.validation-fraction 0")
         return found + self.out_of_range("data", "validation_limit", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextLoraConfig(LoraConfig):
+    """Train low-rank adapters in place of the weights."""
+
+    target_modules: tuple[str, ...] = ("all-linear",)
+    """The linear layers that get adapters, by the last part of their names. all-linear is all but the output layer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextValidationConfig(ValidationConfig):
+    """When the held-out samples are scored. The first and the last step always are."""
+
+    patience: int = 0
+    """Stop after this many scores in a row without a new best. 0 never stops early."""

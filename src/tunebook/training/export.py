@@ -22,10 +22,10 @@ MARK = "tunebook.json"
 
 def with_trained_weights(base: Any, checkpoint: "Checkpoint", lora: LoraConfig, also_train: Sequence[str] = ()) -> Any:
     """The model that the run started from, with the checkpoint's weights or adapters."""
-    from tunebook.training.lora import add_lora, trained_parameters
+    from tunebook.training.lora import add_lora, trained_buffers, trained_parameters
 
     model = add_lora(base, lora, also_train)
-    parameters, weights = trained_parameters(model), checkpoint.weights()
+    parameters, weights = {**trained_parameters(model), **trained_buffers(model)}, checkpoint.weights()
     if {name: p.shape for name, p in parameters.items()} != {name: w.shape for name, w in weights.items()}:
         raise UserError(f"the weights in {checkpoint.path} do not fit the settings beside them")
     for name, parameter in parameters.items():

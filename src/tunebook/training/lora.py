@@ -12,6 +12,7 @@ from tunebook.errors import UserError, first_line, nearest
 
 ALL_LINEAR = "all-linear"
 """As a target, every linear layer but the output layer."""
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.modules_to_save|\.default|\._checkpoint_wrapped_module")
 
 
 def add_lora(model: Any, config: LoraConfig, also_train: Sequence[str] = ()) -> Any:
@@ -26,7 +27,7 @@ def add_lora(model: Any, config: LoraConfig, also_train: Sequence[str] = ()) -> 
         r=config.rank,
         lora_alpha=config.alpha,
         lora_dropout=config.dropout,
-        target_modules=targets,
+        target_modules=model.lora_targets(targets) if hasattr(model, "lora_targets") else targets,
         fan_in_fan_out=any(isinstance(layers[target], Conv1D) for target in targets),
         modules_to_save=list(also_train) or None,
     )
@@ -63,5 +64,14 @@ def _targets(model: Any, config: LoraConfig) -> list[str]:
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     """By the names that checkpoints use."""
-    wrappers = re.compile(r"^base_model\.model\.|\.modules_to_save|\.default|\._checkpoint_wrapped_module")
-    return {wrappers.sub("", name): p for name, p in model.named_parameters() if p.requires_grad}
+    return {_WRAPPERS.sub("", name): p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def trained_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Those that a module names in its `trained_buffers`: training changes them, but not through the optimizer.
+    Checkpoints hold them among the weights."""
+    return {
+        _WRAPPERS.sub("", f"{path}.{name}"): getattr(module, name)
+        for path, module in model.named_modules()
+        for name in vars(module).get("trained_buffers", ())
+    }

@@ -7,16 +7,14 @@ from typing import Any, ClassVar, Literal
 from tunebook.config.sections import (
     CheckpointConfig,
     LoaderConfig,
-    LoraConfig,
     ModelConfig,
     OptimizerConfig,
     RecipeConfig,
     TrainingConfig,
-    ValidationConfig,
 )
-from tunebook.text.config import TextDataConfig
+from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig
 
-DEMO, SMALL, SCRIPT = "builtin:demo", "builtin:small", "builtin:script"
+SMALL, SCRIPT = "builtin:small", "builtin:script"
 BUILTIN: dict[str, dict[str, int]] = {
     DEMO: {"hidden_size": 64, "num_attention_heads": 4, "gate_window": 8, "active_features": 16},
     SMALL: {"hidden_size": 256, "gate_window": 16},
@@ -85,22 +83,6 @@ class TextModelConfig(ModelConfig):
 
 
 ARCHITECTURE = tuple(field.name for field in fields(TextModelConfig) if field.default is None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextLoraConfig(LoraConfig):
-    """Train low-rank adapters in place of the weights."""
-
-    target_modules: tuple[str, ...] = ("all-linear",)
-    """The linear layers that get adapters, by the last part of their names. all-linear is all but the output layer."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextValidationConfig(ValidationConfig):
-    """When the held-out samples are scored. The first and the last step always are."""
-
-    patience: int = 0
-    """Stop after this many scores in a row without a new best. 0 never stops early."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,216 @@
+"""The recipe's settings, its sizes of model and its presets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from tunebook.config.sections import (
+    ExpertParallelismConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RecipeConfig,
+    TrainingConfig,
+)
+from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig
+
+SMALL = "builtin:small"
+BALANCE_RATE = 1e-3
+
+_UNGROUPED = {"n_group": 1, "topk_group": 1}
+_PUBLISHED = {
+    "max_position_embeddings": 163_840,
+    "rope_parameters": {
+        **{"rope_type": "yarn", "rope_theta": 10_000.0, "factor": 40.0, "original_max_position_embeddings": 4096},
+        **{"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+}
+_FOUR_LAYERS = _PUBLISHED | _UNGROUPED | {"num_hidden_layers": 4}
+
+
+def _sized(width: int, layers: int, heads: int, head: int, experts: int, chosen: int, inner: int) -> dict[str, Any]:
+    """The published proportions: one dense layer first, and a rotary part of half a head."""
+    return _UNGROUPED | {
+        **{"vocab_size": 0, "hidden_size": width, "num_hidden_layers": layers, "first_k_dense_replace": 1},
+        **{"num_attention_heads": heads, "num_key_value_heads": heads, "q_lora_rank": width // 2},
+        **{"kv_lora_rank": width // 4, "qk_nope_head_dim": head, "qk_rope_head_dim": head // 2, "v_head_dim": head},
+        **{"n_routed_experts": experts, "num_experts_per_tok": chosen},
+        **{"intermediate_size": inner * (chosen + 1), "moe_intermediate_size": inner},
+    }
+
+
+FLAVOURS: dict[str, dict[str, Any]] = {
+    DEMO: _sized(width=64, layers=3, heads=4, head=16, experts=8, chosen=2, inner=32),
+    SMALL: _sized(width=256, layers=4, heads=4, head=32, experts=16, chosen=2, inner=128),
+    "builtin:debugmodel": _sized(width=256, layers=6, heads=16, head=128, experts=8, chosen=3, inner=256)
+    | _PUBLISHED
+    | {"vocab_size": 2048, "q_lora_rank": None, "kv_lora_rank": 512, "n_shared_experts": 2},
+    "builtin:671b_debug": _FOUR_LAYERS
+    | {"hidden_size": 128, "intermediate_size": 512, "moe_intermediate_size": 128, "n_routed_experts": 8},
+    "builtin:671b_debug_16die": _FOUR_LAYERS | {"n_routed_experts": 8},
+    "builtin:671b_debug_256experts": _FOUR_LAYERS,
+    "builtin:671b": _PUBLISHED,
+}
+"""The sizes of each new model, where they differ from those of transformers' `DeepseekV3Config`, which are the
+published model's. A `vocab_size` of 0 stands for the tokenizer's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepseekModelConfig(ModelConfig):
+    """The model to start from."""
+
+    path: str = SMALL
+    """A new model: builtin:NAME (demo, small, debugmodel, 671b_debug, 671b_debug_16die, 671b_debug_256experts, 671b),
+    or a config.json of any name. A saved one: a model folder, or a name on the Hugging Face hub."""
+
+    def problems(self) -> list[str]:
+        return [] if self.path else ["--model.path is empty"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepseekTrainingConfig(TrainingConfig):
+    """The length of the run, its batches, its arithmetic and what it trains beside the next token."""
+
+    num_mtp_modules: int = 0
+    """Multi-token prediction: the number of further tokens to predict, each with a layer of its own."""
+    mtp_loss_weight: float = 0.3
+    """The weight of those layers' mean loss."""
+    balance_rate: float | None = None
+    """How far each step moves an expert's routing bias against its load. 0 leaves the bias alone. By default 0.001,
+    and 0 with LoRA."""
+
+    def problems(self) -> list[str]:
+        found = super().problems() + self.out_of_range("training", "num_mtp_modules", low=0, high=16)
+        found += self.out_of_range("training", "mtp_loss_weight", low=1e-6, high=100)
+        found += self.out_of_range("training", "balance_rate", low=0, high=1)
+        if not self.num_mtp_modules:
+            found += self.without_effect("training", "mtp_loss_weight", reason="without --training.num-mtp-modules")
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepseekParallelismConfig(ExpertParallelismConfig):
+    """How ranks share the work. By default each takes its own samples."""
+
+    enable_custom_context_parallel: bool = False
+    """torchtitan-npu's switch for Ulysses. That is the only kind here, so the degree alone does the same."""
+
+    def problems(self) -> list[str]:
+        found = super().problems()
+        if self.context_parallel_degree == 1:
+            reason = "without --parallelism.context-parallel-degree"
+            found += self.without_effect("parallelism", "enable_custom_context_parallel", reason=reason)
+        if self.tensor_parallel_degree > 1:
+            found.append("this recipe has no tensor parallelism: use --parallelism.expert-parallel-degree, or ZeRO-3")
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepseekRecipeConfig(RecipeConfig):
+    FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, "training.num_mtp_modules")
+    REPORTS_PERPLEXITY = True
+    ALIASES: ClassVar = {
+        "--data": "--data.path",
+        "--output": "--training.output-dir",
+        "--tokenizer": "--data.tokenizer",
+        "--optimizer.swap-optimizer": "--training.swap-optimizer",
+    }
+
+    model: DeepseekModelConfig = DeepseekModelConfig()
+    data: TextDataConfig = TextDataConfig()
+    training: DeepseekTrainingConfig = DeepseekTrainingConfig()
+    lora: TextLoraConfig = TextLoraConfig()
+    validation: TextValidationConfig = TextValidationConfig()
+    parallelism: DeepseekParallelismConfig = DeepseekParallelismConfig()
+
+    @property
+    def balance_rate(self) -> float:
+        rate = self.training.balance_rate
+        return rate if rate is not None else 0 if self.lora.enabled else BALANCE_RATE
+
+    def problems(self) -> list[str]:
+        found = super().problems()
+        if self.lora.enabled and self.balance_rate:
+            found.append("--training.balance-rate must be 0 with --lora.enabled, as an adapter cannot hold the bias")
+        if self.training.num_mtp_modules > self.data.max_seq_len - 2:
+            found.append(f"--training.num-mtp-modules leaves no target in samples of {self.data.max_seq_len} tokens")
+        return found
+
+
+def full() -> DeepseekRecipeConfig:
+    """A new model with 2 of 16 experts, which a few cores train in minutes."""
+    return DeepseekRecipeConfig(
+        training=DeepseekTrainingConfig(micro_batch_size=32, log_interval=10),
+        optimizer=OptimizerConfig(lr=1e-3, betas=(0.9, 0.95), schedule="cosine", warmup_ratio=0.05),
+    )
+
+
+def lora() -> DeepseekRecipeConfig:
+    """Adapters on the saved model that --model.path names."""
+    base = full()
+    return replace(
+        base,
+        training=replace(base.training, micro_batch_size=8),
+        optimizer=replace(base.optimizer, lr=2e-4),
+        lora=replace(base.lora, enabled=True),
+    )
+
+
+def demo() -> DeepseekRecipeConfig:
+    """A tiny new model with 2 of 8 experts and one multi-token layer, on a few pages of text, with no download."""
+    return DeepseekRecipeConfig(
+        model=DeepseekModelConfig(path=DEMO),
+        data=TextDataConfig(path=(DEMO,), validation_fraction=0.15),
+        training=DeepseekTrainingConfig(
+            output_dir="out/deepseek_v3-demo",
+            epochs=None,
+            steps=120,
+            micro_batch_size=6,
+            log_interval=6,
+            num_mtp_modules=1,
+        ),
+        optimizer=OptimizerConfig(lr=3e-3, schedule="cosine"),
+    )
+
+
+def _debug(flavour: str, length: int = 2048) -> DeepseekRecipeConfig:
+    """The numbers of torchtitan-npu's debug run, on the demo's text unless --data.path names another."""
+    return DeepseekRecipeConfig(
+        model=DeepseekModelConfig(path=f"builtin:{flavour}"),
+        data=TextDataConfig(path=(DEMO,), max_seq_len=length),
+        training=DeepseekTrainingConfig(
+            output_dir=f"out/deepseek_v3-{flavour}", epochs=None, steps=20, micro_batch_size=2
+        ),
+        optimizer=OptimizerConfig(lr=2.2e-4, betas=(0.9, 0.95), weight_decay=0.1, schedule="cosine", warmup_ratio=0.2),
+    )
+
+
+def published() -> DeepseekRecipeConfig:
+    """The 671B model, new, over 128 accelerators: ZeRO-3, with 4 of each layer's experts to a pair of ranks."""
+    base = _debug("671b", 4096)
+    return replace(
+        base,
+        training=replace(
+            base.training,
+            steps=10_000,
+            micro_batch_size=None,
+            token_budget=4096,
+            precision="bf16",
+            recompute=True,
+            swap_optimizer=True,
+            num_mtp_modules=1,
+        ),
+        parallelism=DeepseekParallelismConfig(world_size=128, expert_parallel_degree=64),
+        deepspeed="ds_configs/zero3.json",
+    )
+
+
+PRESETS: dict[str, Callable[[], DeepseekRecipeConfig]] = {
+    "demo": demo,
+    "full": full,
+    "lora": lora,
+    "debugmodel": lambda: _debug("debugmodel"),
+    "671b_debug": lambda: _debug("671b_debug"),
+    "671b_debug_16die": lambda: _debug("671b_debug_16die"),
+    "671b_debug_256experts": lambda: _debug("671b_debug_256experts"),
+    "671b": published,
+}
