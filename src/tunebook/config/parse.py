@@ -94,6 +94,13 @@ def parse_flags(default: S, argv: Sequence[str], prog: str | None = None, descri
 
 
 def _with_flags(default: S, argv: Sequence[str], prog: str | None, description: str | None) -> S:
+    return override(default, given_flags(default, argv, prog, description), "the command line")
+
+
+def given_flags(
+    default: Settings, argv: Sequence[str], prog: str | None = None, description: str | None = None
+) -> dict[str, Any]:
+    """The value of each flag that was typed, by its dotted name."""
     import tyro  # here, so that settings made in Python need no command-line library
 
     fields = _fields_by_flag(default)
@@ -106,8 +113,7 @@ def _with_flags(default: S, argv: Sequence[str], prog: str | None, description: 
             parsed = tyro.cli(type(default), default=default, args=arguments, prog=prog, description=description)
     except (TypeError, ValueError) as error:
         raise UserError(str(error)) from error
-    given = {".".join(fields[name]): _get(parsed, fields[name]) for name, _ in runs if name in fields}
-    return override(default, given, "the command line")
+    return {".".join(fields[name]): _get(parsed, fields[name]) for name, _ in runs if name in fields}
 
 
 def with_document(settings: S, values: Mapping[str, Any], source: str) -> S:

@@ -1,11 +1,14 @@
 """How much memory this rank can really have."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
+
+from tunebook.device.allocator import release_freed_memory
 
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
@@ -26,6 +29,14 @@ def free_memory(device: torch.device, local_ranks: int) -> int:
     if device.type == "cpu":
         return max(0, min(psutil.virtual_memory().available, *cgroup_room(), 2**63)) // local_ranks
     return torch.get_device_module(device).mem_get_info(device)[0]
+
+
+def release_memory(device: torch.device) -> None:
+    """Give back what networks that are no longer in use held, so that it counts as free."""
+    gc.collect()
+    release_freed_memory()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
 
 
 def cgroup_room(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:

@@ -27,7 +27,7 @@ USABLE_SHARE = 0.85
 """Of the memory at hand, what `auto` plans to use. The rest is for the estimate's error."""
 STEPS_PER_EPOCH, SMALL_UPDATE = 32, 16
 """`auto` leaves an epoch this many steps, unless an update would then have fewer than this many samples."""
-_CERTAIN = 1.25
+CERTAIN = 1.25
 """A run is refused, not only warned, when its estimate is this many times the memory at hand."""
 
 
@@ -41,6 +41,21 @@ class Sketch:
     """Samples of the right sizes; their values do not matter."""
     assumption: str = ""
     """What stands in for data that a dry run cannot read. The length of the run is then unknown."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of one rank. Memory is in bytes."""
+
+    need: int
+    room: int
+    longest_row: int
+    step_seconds: float
+    steps: int
+
+    @property
+    def memory(self) -> str:
+        return _against(self.need, self.room)
 
 
 def plan_of(run: Run, data: TrainingData) -> BatchPlan:
@@ -79,7 +94,7 @@ def check_host_memory(run: Run, model: Any, plan: BatchPlan, progress: Progress,
         with contextlib.suppress(CannotEstimate):
             need = estimator.peak(plan, rows)
             message = f"rows of up to {tokens:,} tokens need {_against(need, room)}. {MEMORY_ADVICE}"
-            if need > _CERTAIN * (room + psutil.swap_memory().free):
+            if need > CERTAIN * (room + psutil.swap_memory().free):
                 raise UserError(f"the memory would run out: {message}")
             if need > room:
                 warn(f"the memory may run out, and the system would then kill this run: {message}")
@@ -94,23 +109,32 @@ def forecast(run: Run, sketch: Sketch) -> list[str]:
     if name := run.config.training.automatic_size:
         size, reason = _choose(estimator, sketch.data, name, room)
         run, lines = _sized(run, name, size), [*lines, reason]
-    plan = plan_of(run, sketch.data)
-    steps = total_steps(plan, Progress())
-    rows = surveyed_rows(plan, Progress())
-    tokens = np.array([plan.lengths[row].sum() for row in rows])
-    typical = int(np.abs(tokens - tokens.mean()).argmin())
     try:
-        need, cost = estimator.peak(plan, rows), estimator.cost(plan, rows[typical].tolist())
+        found = _estimate(run, estimator, sketch.data, room)
     except CannotEstimate as error:
         return [f"No estimate of memory or time, as {error}"]
-    seconds = estimator.step_seconds(cost)
-    lines.append(f"Estimated memory: {_against(need, room)}, for rows of up to {tokens[-1]:,} tokens")
-    if need > room:
+    seconds, steps = found.step_seconds, found.steps
+    lines.append(f"Estimated memory: {found.memory}, for rows of up to {found.longest_row:,} tokens")
+    if found.need > room:
         lines.append(f"That does not fit. {MEMORY_ADVICE}")
     lines.append(f"Estimated time, less validation and saving: {seconds:,.2f} s a step")
     if run.config.training.steps or not sketch.assumption:
         lines[-1] += f", and {timedelta(seconds=round(seconds * steps))} for {steps:,} steps"
     return lines
+
+
+def estimate(run: Run, sketch: Sketch) -> Estimate:
+    """For rows whose size is a number. Raises CannotEstimate if the model cannot run without data."""
+    return _estimate(run, Estimator(run, sketch.model), sketch.data, _room(run))
+
+
+def _estimate(run: Run, estimator: Estimator, data: TrainingData, room: int) -> Estimate:
+    plan = plan_of(run, data)
+    rows = surveyed_rows(plan, Progress())
+    tokens = np.array([plan.lengths[row].sum() for row in rows])
+    typical = int(np.abs(tokens - tokens.mean()).argmin())
+    need, cost = estimator.peak(plan, rows), estimator.cost(plan, rows[typical].tolist())
+    return Estimate(need, room, int(tokens[-1]), estimator.step_seconds(cost), total_steps(plan, Progress()))
 
 
 def _choose(estimator: Estimator, data: TrainingData, name: str, room: int) -> tuple[int, str]:

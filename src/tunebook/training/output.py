@@ -16,7 +16,7 @@ from tunebook.config.values import to_mapping
 from tunebook.console import say
 from tunebook.errors import UserError
 from tunebook.files import remove_leftovers
-from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, newest_whole
+from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, list_checkpoints, newest_whole
 
 RUN_FORMAT = 1
 _LOCK = ".tunebook.lock"
@@ -37,6 +37,12 @@ def check_output(folder: Path, option: str = "--training.output-dir") -> None:
     ours = (folder / _MARK).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
     if not ours and (taken := [name for name in _WRITTEN if (folder / name).exists()]):
         raise UserError(f"{option} {folder} holds {', '.join(taken)}, which a run would replace: use another")
+
+
+def run_files(folder: Path) -> list[Path]:
+    """What a run has written there."""
+    named = (folder / name for name in (*_WRITTEN, "tensorboard"))
+    return [*filter(Path.exists, named), *list_checkpoints(folder).values()]
 
 
 def claim_output(folder: Path, stack: ExitStack, option: str = "--training.output-dir") -> None:
@@ -87,11 +93,16 @@ def check_identity(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
         )
 
 
-def _compare_settings(config: RecipeConfig, checkpoint: Checkpoint) -> None:
+def changed_settings(config: RecipeConfig, checkpoint: Checkpoint) -> dict[str, str]:
+    """By dotted name, how each setting differs from the checkpoint's."""
     then, now = _flattened(read_document(checkpoint.path / CONFIG)), _flattened(to_mapping(config))
     if name := config.training.automatic_size:  # it takes the checkpoint's number
         now[f"training.{name}"] = then.get(f"training.{name}") or "auto"
-    changed = {key: f"{flag(key)} was {then[key]}, is {now[key]}" for key in now if then.get(key, now[key]) != now[key]}
+    return {key: f"{flag(key)} was {then[key]}, is {now[key]}" for key in now if then.get(key, now[key]) != now[key]}
+
+
+def _compare_settings(config: RecipeConfig, checkpoint: Checkpoint) -> None:
+    changed = changed_settings(config, checkpoint)
     if refused := [change for key, change in changed.items() if key.startswith(config.FIXED_ON_RESUME)]:
         raise UserError(
             f"{checkpoint.path} cannot be resumed with other settings ({'; '.join(refused)}). "

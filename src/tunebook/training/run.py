@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from tunebook.config import zero
 from tunebook.config.engine import EngineChoice, choose_engine
@@ -61,12 +61,8 @@ class StopRun(Exception):
     """The run has saved itself and ends early, as it was asked to."""
 
 
-@contextlib.contextmanager
-def start_run(
-    config: C, check: Callable[[C], object] | None = None, sketch: "Callable[[Run], Sketch] | None" = None
-) -> Iterator[Run]:
-    """Everything before the model and the data. `check` is the recipe's own look at its inputs, and should be quick.
-    A dry run prints the settings after it, estimates memory and time from the recipe's `sketch`, and exits."""
+def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run:
+    """The run that these settings would give, to estimate from. It has claimed no folder and met no other rank."""
     ranks, stop_request = Ranks.from_environment(), StopRequest()
     check_process_count(ranks)
     choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
@@ -77,30 +73,47 @@ def start_run(
 
     import torch
 
-    from tunebook.device import converters
-    from tunebook.training import ending, output, preflight, workarounds
+    from tunebook.training import preflight
     from tunebook.training.topology import Topology
 
     device = set_up_device(config.training)
     precision = resolve_precision(config.training.precision, device)
     engine = choose_engine(config, ranks.world_size, precision)
-    folder = Path(config.training.output_dir)
-    summary = f"{engine.name} on {ranks.world_size} x {device.type}, {precision}"
     _align_libraries(device.type, torch.get_num_threads())
     hide_notices()
     check_profiling(config.profiling, config.training.steps, ranks.world_size, device.type)
     preflight.check_trackers(config.training.report_to)
     if engine.deepspeed is not None:
         preflight.check_deepspeed_json(engine.deepspeed, config.deepspeed)
+    alone = Topology(config, device, needs_group=False, join=False)
+    return Run(config, device, precision, engine, alone, None, stop_request)
+
+
+@contextlib.contextmanager
+def start_run(
+    config: C, check: Callable[[C], object] | None = None, sketch: "Callable[[Run], Sketch] | None" = None
+) -> Iterator[Run]:
+    """Everything before the model and the data. `check` is the recipe's own look at its inputs, and should be quick.
+    A dry run prints the settings after it, estimates memory and time from the recipe's `sketch`, and exits."""
+    run = checked_run(config, check)
+
+    import torch
+
+    from tunebook.device import converters
+    from tunebook.training import ending, output, workarounds
+    from tunebook.training.topology import Topology
+
+    config, device, engine, folder = cast(C, run.config), run.device, run.engine, run.output_dir
+    summary = f"{engine.name} on {run.topology.world_size} x {device.type}, {run.precision}"
+    if engine.deepspeed is not None:
         summary += f", with {config.deepspeed}"
     if config.dry_run:
         output.check_output(folder)
         say(f"{dump_config(config)}# Would run as {summary}")
         if engine.deepspeed is not None:
             say(f"# which resolves to {json.dumps(engine.deepspeed)}")
-        if ranks.rank == 0:
-            alone = Topology(config, device, needs_group=False, join=False)
-            _forecast(Run(config, device, precision, engine, alone, None, stop_request), sketch)
+        if run.topology.is_main:
+            _forecast(run, sketch)
         raise SystemExit(0)
 
     say(f"Running as {summary}")
@@ -122,7 +135,7 @@ def start_run(
         torch.manual_seed(config.training.seed)  # new weights, such as adapters, start alike on every rank
         reporting = ending.reporting(folder) if topology.rank == 0 else contextlib.nullcontext()
         with contextlib.suppress(StopRun), reporting:
-            yield Run(config, device, precision, engine, topology, resume, stop_request)
+            yield dataclasses.replace(run, topology=topology, resume=resume)
 
 
 def _forecast(run: Run, sketch: "Callable[[Run], Sketch] | None") -> None:

@@ -23,6 +23,12 @@ _TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list")
 _MAYBE_TRANSCRIPTS = (".txt", ".lab", ".json", ".srt", ".vtt", ".ass", ".lrc", ".textgrid", ".docx", ".rtf")
 
 
+class UntranscribedError(UserError):
+    def __init__(self, source: Path, recordings: list[str]) -> None:
+        super().__init__(f"{source} has no transcripts")
+        self.source, self.recordings = source, recordings
+
+
 def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, transcribe: bool = True) -> Corpus:
     """Open a folder, a file or a hub name, in whatever layout it is.
 
@@ -107,11 +113,11 @@ def _check_untranscribed(source: Path, folder: AudioFolder) -> None:
 def _read_recordings(
     source: Path, recordings: list[str], config: CorpusConfig, workdir: Path | None, transcribe: bool
 ) -> Corpus:
+    _refuse(config, source, "recordings with no transcripts", *_COLUMNS, "split", "audio_dir")
     if not transcribe:
-        raise UserError(f"{source} has no transcripts")
+        raise UntranscribedError(source, recordings)
     from tunebook.audio.corpora import recordings as raw
 
-    _refuse(config, source, "recordings with no transcripts", *_COLUMNS, "split", "audio_dir")
     return raw.read(source, recordings, config, workdir)
 
 

@@ -37,13 +37,13 @@ _COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds
 
 
 def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Path | None) -> Corpus:
-    home = _home(source, workdir)
+    home = home_of(source, workdir)
     table = home / "metadata.csv"
     try:
         home.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(home / ".lock"):
             current, failed = _update(home, source, recordings, config)
-            rows = list(_rows(home, config))
+            rows = list(read_rows(home, config))
     except OSError as error:
         raise UserError(f"cannot work in {home}: {error.strerror or error}") from error
     if rows:
@@ -58,7 +58,21 @@ def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Pat
     return Corpus("raw recordings", iter([*clips, *failed]), [table] if table.exists() else [])
 
 
-def _home(source: Path, workdir: Path | None) -> Path:
+def backlog(home: Path, source: Path, recordings: list[str], config: CorpusConfig) -> dict[str, float]:
+    """The recordings that `read` has yet to list, each with the second that Whisper has reached. Nothing is written."""
+    digests, found = _digests(home, config), {}
+    for path in map(Path, recordings):
+        folder = None
+        if digests:
+            digest = digests.get(_stamp(source, path)) or files.digest(path)[:12]
+            folder = next(home.glob(f"clips/*-{digest}"), None)
+        if not (folder and (folder / "listed").exists() and (home / "metadata.csv").exists()):
+            found[str(path)] = int(max(_journal(folder) if folder else (), default="0")[:9]) / 1000
+    return found
+
+
+def home_of(source: Path, workdir: Path | None) -> Path:
+    """The work folder of these recordings."""
     name = f"{_plain(source.stem)}-{hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]}"
     home = (workdir or files.cache_root() / "recordings").resolve() / name
     if home.is_relative_to(source.resolve()):
@@ -66,11 +80,20 @@ def _home(source: Path, workdir: Path | None) -> Path:
     return home
 
 
+def _name(source: Path, path: Path) -> str:
+    return str(path.relative_to(source if source.is_dir() else source.parent))
+
+
+def _stamp(source: Path, path: Path) -> str:
+    status = path.stat()
+    return f"{_name(source, path)}:{status.st_size}:{status.st_mtime_ns}"
+
+
 def _plain(name: str) -> str:
     return re.sub(r"\W+", "_", name)[:40]
 
 
-def _rows(home: Path, config: CorpusConfig) -> Iterator[Clip]:
+def read_rows(home: Path, config: CorpusConfig) -> Iterator[Clip]:
     table = home / "metadata.csv"
     return metadata.read(table, config, AudioFolder(home)).clips if table.exists() else iter(())
 
@@ -92,12 +115,10 @@ def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfi
     current: set[str] = set()
     failed = []
     for path in map(Path, recordings):
-        name = str(path.relative_to(source if source.is_dir() else source.parent))
+        name = _name(source, path)
         try:
             seconds, _ = probe(AudioRef(str(path)))
-            status = path.stat()
-            stamp = f"{name}:{status.st_size}:{status.st_mtime_ns}"
-            if stamp not in digests:
+            if (stamp := _stamp(source, path)) not in digests:
                 digests[stamp] = files.digest(path)[:12]
                 _save_state(home, config, digests)
             known = home.glob(f"clips/*-{digests[stamp]}")  # a renamed recording keeps its rows

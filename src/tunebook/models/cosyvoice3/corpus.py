@@ -91,7 +91,7 @@ def _sets(
 ) -> Iterator[tuple[str, str, prepared.PreparedSet]]:
     relocate = workdir is not None  # only `prepare` has one, and only it follows a set's references
     digests, names = prepared.model_digests(folder), set[str]()
-    roots = [_prepared_root(path) for path in config.path]
+    roots = [prepared_root(path) for path in config.path]
     if not config.as_prepared and not any(roots):
         raise UserError("--data.no-as-prepared has no effect, as no --data.path is a prepared set")
     for path, root in zip(config.path, roots, strict=True):
@@ -134,7 +134,7 @@ def _located(path: str) -> str:
     return str(demo_clips())
 
 
-def _prepared_root(path: str) -> Path | None:
+def prepared_root(path: str) -> Path | None:
     root = Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
     if root.name in (prepared.MANIFEST, prepared.CLIPS):
         root = root.parent

@@ -81,6 +81,15 @@ def missing_files(export: Path) -> list[str]:
     return [name for name in SYNTHESIS_FILES if not (export / name).is_file()]
 
 
+def speaking_command(model: str, voices: Sequence[str]) -> str:
+    command = ["tunebook", "cosyvoice3", "synthesize", "--model.path", model]
+    if voices:
+        command += [f"--voice={voices[0]}"] if voices[0].startswith("-") else ["--voice", voices[0]]
+    else:
+        command += ["--prompt-audio", "reference.wav", "--prompt-text", "What the reference says."]
+    return shlex.join([*command, "--text", "Hello there.", "--output", "hello.wav"])
+
+
 def card_text(
     name: str,
     judged: Sequence[tuple[Trained, Judgement]],
@@ -96,11 +105,6 @@ def card_text(
     verdict = judged[0][1].verdict
     if len(judged) > 1:
         verdict = Verdict("not measured", "the two networks were trained apart, and have not been scored together")
-    command = ["tunebook", "cosyvoice3", "synthesize", "--model.path", f"./{name}"]
-    if voices:
-        command += [f"--voice={voices[0]}"] if voices[0].startswith("-") else ["--voice", voices[0]]
-    else:
-        command += ["--prompt-audio", "reference.wav", "--prompt-text", "What the reference says."]
     layout = "The folder has the layout that CosyVoice loads."
     if missing:
         layout = f"CosyVoice cannot load the folder, as it lacks {', '.join(missing)}."
@@ -110,7 +114,7 @@ def card_text(
         f"CosyVoice3, fine-tuned with tunebook from {_text(origin)}.",
         f"**{_text(verdict.sentence)}**",
         "## Use",
-        _code("bash", shlex.join([*command, "--text", "Hello there.", "--output", "hello.wav"])),
+        _code("bash", speaking_command(f"./{name}", voices)),
         f"Voices: {', '.join(map(_text, voices)) or 'none'}. {layout}",
         "This model can imitate real people. Use it and share it only with the consent of the speakers, and within "
         "the licences of the base model and the recordings. "

@@ -22,7 +22,7 @@ _SOURCES, _LOCK = "sources", ".prepare.lock"
 @contextlib.contextmanager
 def claimed(output: Path, paths: Sequence[str]) -> Iterator[None]:
     """Mark `output` as ours, or refuse it. If the block fails before it holds any work, the mark is taken back."""
-    _check_apart(output, paths)
+    check_apart(output, paths)
     try:
         ours = _LOCK, f".{prepared.MANIFEST}."
         in_use = output.exists() and any(not entry.name.startswith(ours) for entry in output.iterdir())
@@ -77,7 +77,7 @@ def _copy(source: OpenSource, root: Path) -> None:
     prepared.write_manifest(root, manifest)
 
 
-def _check_apart(output: Path, paths: Sequence[str]) -> None:
+def check_apart(output: Path, paths: Sequence[str]) -> None:
     """A set inside its corpus would be read as part of it the next time, and the reverse could overwrite the corpus."""
     target = Path(os.path.realpath(output))
     for path in paths:

@@ -75,8 +75,9 @@ class _Samples:
         return flow.flow_sample(speech, mel, speaker, noise=mel, **draws)
 
 
-def sketch(run: Run) -> Sketch:
-    """Reads a prepared set, or transcripts and the headers of audio files. Nothing is decoded or downloaded."""
+def sketch(run: Run, assumed: np.ndarray = _ASSUMED_SECONDS) -> Sketch:
+    """Reads a prepared set, or transcripts and the headers of audio files. Nothing is decoded or downloaded.
+    Any other source is `assumed` to have training clips of these lengths."""
     config: Any = run.config
     folder, is_flow = open_folder(config.model.path, "inspect"), config.model.train_module == "flow"
     model = empty_flow(folder, config.flow.dropout) if is_flow else empty_model(folder, config.loss.label_smoothing)
@@ -87,8 +88,8 @@ def sketch(run: Run) -> Sketch:
     for number, path in enumerate(config.data.path):
         if (sizes := _read(path, config.data, folder, tokenizer)) is None:
             unread.append(path)
-            text = np.ceil(_ASSUMED_SECONDS * _TEXT_RATE).astype(np.int64)
-            sizes = _Sizes(_ASSUMED_SECONDS, text, np.arange(tokenizer.vocab_size // 10))
+            text = np.ceil(assumed * _TEXT_RATE).astype(np.int64)
+            sizes = _Sizes(assumed, text, np.arange(tokenizer.vocab_size // 10))
         train[str(number)] = _Samples(sizes, instruct, layout, speaker_size)
     data = TrainingData(train=train, fingerprint="", report={})
     model = add_lora(adapt_model(model, run, data), config.lora, config.lora.also_train)
