@@ -99,6 +99,17 @@ def test_lora_matches_one_process_and_its_adapter_is_whole(tmp_path, one_process
     assert_same_tensors(*adapters)
 
 
+def forbid_gathering():
+    import deepspeed.comm
+
+    deepspeed.comm.all_gather_into_tensor = None
+
+
+def test_zero_on_cpu_shares_the_new_weights_without_a_second_copy(tmp_path, one_process):
+    result = train(tmp_path / "out", *COMMON, *zero(2), *split(2), ranks=3, before=forbid_gathering)
+    assert_same_run(result, one_process([]))
+
+
 def count_layer_passes():
     from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 

@@ -14,6 +14,16 @@ def start_deepspeed(backend: str) -> None:
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    if backend == "gloo":
+        deepspeed.runtime.utils.all_gather_into_tensor_dp_groups = _share_in_place
+
+
+def _share_in_place(groups_flat: Any, partitions: list[list[torch.Tensor]], groups: list[Any]) -> None:
+    """ZeRO 1 and 2 all-gather the new weights after each step, for which gloo makes a second copy of the whole model
+    in fresh pages. A broadcast from each rank needs none."""
+    for parts, group in zip(partitions, groups, strict=True):
+        for owner, part in enumerate(parts):
+            torch.distributed.broadcast(part, group=group, group_src=owner)
 
 
 def keep_deepspeed_from_float64() -> None:
