@@ -1,12 +1,12 @@
-"""Named converters, which give one Qwen2 decoder fused operators in place of its plain arithmetic.
+"""Named converters, which give one decoder fused operators in place of its plain arithmetic; and those for Qwen2.
 
-A converter sets one attribute on each module that it fits. Classes, submodules and parameters stay, so LoRA, the
-engines and checkpoints meet the model that they know, and other models in the process are untouched.
+A converter sets attributes on each module that it fits. Parameters and their names stay, so LoRA, the engines and
+checkpoints meet the model that they know, and other models in the process are untouched.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,21 +28,44 @@ class Converter:
     needs: str = ""
     fits: Callable[[Any], bool] = lambda sizes: True
     """Whether a model's config has what the operator `needs`."""
+    obstacle: Callable[[torch.device, str], str | None] = lambda device, precision: None
+    """Why it cannot run on a device in a precision, as the end of a sentence that starts with its name."""
 
 
-def choose_converters(names: Sequence[str], device: torch.device, sizes: Any) -> list[str]:
-    """What `--model.converters` means on this device, for a model whose config is `sizes`."""
-    on_npu, every = device.type == DEVICE_TYPE, CONVERTERS | PORTABLE
+@dataclass(frozen=True)
+class Offer:
+    """The converters for one family of models, by name. They are applied in this order."""
+
+    npu: Mapping[str, Converter]
+    portable: Mapping[str, Converter]
+    on_request: Mapping[str, Converter] = field(default_factory=dict)
+    """Those that change the results, and so are never part of `auto`."""
+
+    @property
+    def every(self) -> dict[str, Converter]:
+        return {**self.npu, **self.portable, **self.on_request}
+
+
+def choose_converters(
+    names: Sequence[str], device: torch.device, sizes: Any, offer: Offer | None = None, precision: str = "fp32"
+) -> list[str]:
+    """What `--model.converters` means on this device, for a model whose config is `sizes`; by default a Qwen2."""
+    offer = offer or QWEN2
+    on_npu, every = device.type == DEVICE_TYPE, offer.every
     for name in names:
-        if name not in (known := ["auto", *every]):
-            raise UserError(f"--model.converters: there is no converter {name}. {nearest(name, known)}")
-        if name in CONVERTERS and not on_npu:
+        if name == "auto":
+            continue
+        if name not in every:
+            raise UserError(f"--model.converters: there is no converter {name}. {nearest(name, ['auto', *every])}")
+        if name in offer.npu and not on_npu:
             raise UserError(f"--model.converters: {name} needs an Ascend NPU, but this run is on {device.type}")
-        if name != "auto" and not every[name].fits(sizes):
+        if obstacle := every[name].obstacle(device, precision):
+            raise UserError(f"--model.converters: {name} {obstacle}")
+        if not every[name].fits(sizes):
             raise UserError(f"--model.converters: {name} needs a model with {every[name].needs}")
         if f"npu_{name}" in names:
             raise UserError(f"--model.converters: {name} and npu_{name} replace the same code, so name only one")
-    offered = (CONVERTERS if on_npu else PORTABLE) if "auto" in names else {}
+    offered = (offer.npu if on_npu else offer.portable) if "auto" in names else {}
     automatic = [name for name in offered if every[name].fits(sizes) and name.removeprefix("npu_") not in names]
     return [name for name in every if name in names or name in automatic]
 
@@ -64,9 +87,11 @@ def choose_kernels(wanted: str, device: torch.device, names: Sequence[str]) -> f
     return fused.EAGER
 
 
-def convert(model: torch.nn.Module, names: Sequence[str], kernels: fused.Kernels = fused.EAGER) -> None:
+def convert(
+    model: torch.nn.Module, names: Sequence[str], kernels: fused.Kernels = fused.EAGER, offer: Offer | None = None
+) -> None:
     for name in names:
-        converter = (CONVERTERS | PORTABLE)[name]
+        converter = (offer or QWEN2).every[name]
         modules = [module for module in model.modules() if type(module) is converter.target]
         if not modules:
             raise UserError(f"--model.converters: {name} is for {converter.target.__name__}, which this model lacks")
@@ -92,8 +117,8 @@ def _gated_linear(self: Any, swiglu: Callable[..., torch.Tensor], x: torch.Tenso
 
 
 def _fuse_feed_forward(module: Any, kernels: fused.Kernels) -> None:
-    _portable(_feed_forward, fused.swiglu)(module, kernels)
-    _portable(_gated_linear, fused.swiglu)(module.down_proj, kernels)
+    portable_forward(_feed_forward, fused.swiglu)(module, kernels)
+    portable_forward(_gated_linear, fused.swiglu)(module.down_proj, kernels)
     module.down_proj.takes_gate = True
 
 
@@ -127,12 +152,14 @@ def _attention(
     return self.o_proj(output.flatten(2).contiguous()), weights
 
 
-def _forward_by(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
+def forward_by(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
+    """A `change` that gives a module this `forward`, which takes the `operator` after the module."""
     return lambda module, _: setattr(module, "forward", functools.partial(forward, module, operator))
 
 
-def _portable(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
-    return lambda module, kernels: _forward_by(forward, functools.partial(operator, kernels=kernels))(module, kernels)
+def portable_forward(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
+    """The same for an operator of `fused`."""
+    return lambda module, kernels: forward_by(forward, functools.partial(operator, kernels=kernels))(module, kernels)
 
 
 def _has_silu(sizes: Any) -> bool:
@@ -150,16 +177,16 @@ def _fits_rotation(sizes: Any) -> bool:
 
 
 CONVERTERS = {
-    "npu_rms_norm": Converter(qwen2.Qwen2RMSNorm, _forward_by(_norm, npu_kernels.rms_norm)),
+    "npu_rms_norm": Converter(qwen2.Qwen2RMSNorm, forward_by(_norm, npu_kernels.rms_norm)),
     "npu_rope": Converter(
         qwen2.Qwen2Attention,
-        _forward_by(_attention, npu_kernels.rotate),
+        forward_by(_attention, npu_kernels.rotate),
         "unscaled RoPE and under 1000 heads, of a size under 896",
         _fits_rotation,
     ),
     "npu_swiglu": Converter(
         qwen2.Qwen2MLP,
-        _forward_by(_feed_forward, npu_kernels.swiglu),
+        forward_by(_feed_forward, npu_kernels.swiglu),
         "the SiLU activation",
         _has_silu,
     ),
@@ -171,7 +198,8 @@ CONVERTERS = {
     ),
 }
 PORTABLE = {
-    "rms_norm": Converter(qwen2.Qwen2RMSNorm, _portable(_norm, fused.rms_norm)),
-    "rope": Converter(qwen2.Qwen2Attention, _portable(_attention, fused.rotate)),
+    "rms_norm": Converter(qwen2.Qwen2RMSNorm, portable_forward(_norm, fused.rms_norm)),
+    "rope": Converter(qwen2.Qwen2Attention, portable_forward(_attention, fused.rotate)),
     "swiglu": Converter(qwen2.Qwen2MLP, _fuse_feed_forward, "the SiLU activation", _has_silu),
 }
+QWEN2 = Offer(CONVERTERS, PORTABLE)

@@ -3,8 +3,10 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+from torch.autograd.function import once_differentiable
 
 from tunebook.data.packing import Segments
 
@@ -13,19 +15,69 @@ MAX_POSITIONS = 1024 * 1024
 """What one call of the attention operator takes."""
 _CAUSAL = 3
 _MASK_SIZE = 2048
+_BY_ROWS, _BY_INNER = {"group_type": 0, "split_item": 2}, {"group_type": 2, "split_item": 3}
+"""The axis of a grouped product that the groups divide."""
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
     return torch.ops.npu.npu_rms_norm(*_one_dtype(x, weight), epsilon)[0]
 
 
-def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """`x` is [rows, positions, heads, head size]; the tables have no heads."""
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, gain: float = 1) -> torch.Tensor:
+    """`x` is [rows, positions, heads, head size]; the tables have no heads. YaRN may have multiplied them by a `gain`,
+    and the operator takes none beyond 1."""
+    if gain > 1:
+        return rotate(x, (cos / gain).clamp(-1, 1), (sin / gain).clamp(-1, 1)) * gain
     return torch.ops.npu.npu_rotary_mul(*_one_dtype(x, cos[:, :, None], sin[:, :, None]), "half")
 
 
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return torch.ops.npu.npu_swiglu(torch.cat([gate, up], dim=-1), -1)
+    return joined_swiglu(torch.cat([gate, up], dim=-1))
+
+
+def joined_swiglu(gate_up: torch.Tensor) -> torch.Tensor:
+    return torch.ops.npu.npu_swiglu(gate_up, -1)
+
+
+def permute(tokens: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A row for each choice of each token, sorted by expert; and for each choice, the place of its row."""
+    return torch.ops.npu.npu_moe_token_permute(tokens, indices)
+
+
+def unpermute(rows: torch.Tensor, order: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each token's rows, weighted and summed. torchtitan-npu found NaN gradients with fp32 weights on bf16 rows."""
+    return torch.ops.npu.npu_moe_token_unpermute(rows, order, weights.to(rows.dtype))
+
+
+def grouped_mm(rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """The next `counts[e]` rows go through the linear layer `weight[e]`. The counts stay on the device."""
+    return _GroupedProduct.apply(rows, weight, counts)
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """The operator has no backward pass of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        rows = rows.contiguous()
+        ctx.save_for_backward(rows, weight, counts)
+        return _grouped(rows, weight.mT, counts, _BY_ROWS)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, slope: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, weight, counts = ctx.saved_tensors
+        slope, for_rows, for_weight = slope.contiguous(), None, None
+        if ctx.needs_input_grad[0]:
+            for_rows = _grouped(slope, weight, counts, _BY_ROWS)
+        if ctx.needs_input_grad[1]:  # what the operator leaves for an expert with no rows is not documented
+            for_weight = _grouped(slope.T, rows, counts, _BY_INNER).masked_fill_(counts[:, None, None] == 0, 0)
+        return for_rows, for_weight, None
+
+
+def _grouped(left: torch.Tensor, right: torch.Tensor, counts: torch.Tensor, mode: dict[str, int]) -> torch.Tensor:
+    """With running totals, as the operator takes plain counts only for two groups or more."""
+    return torch.ops.npu.npu_grouped_matmul([left], [right], group_list=counts.cumsum(0), group_list_type=0, **mode)[0]
 
 
 def fusion_attention(
