@@ -3,7 +3,11 @@
 import contextlib
 import os
 import sys
-from typing import Any, TextIO
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO, TypeVar
+
+T = TypeVar("T")
 
 
 def is_main_process() -> bool:
@@ -42,3 +46,15 @@ def progress(description: str, total: int | None, unit: str, initial: int = 0) -
         maxinterval=max(interval, 10),
         dynamic_ncols=True,
     )
+
+
+def progress_if_slow(items: Sequence[T], description: str, unit: str, seconds: float = 5) -> Iterator[T]:
+    """The items, with a bar once they have taken this long."""
+    with contextlib.ExitStack() as stack:
+        bar, deadline = None, time.monotonic() + seconds
+        for done, item in enumerate(items):
+            if bar is None and time.monotonic() >= deadline:
+                bar = stack.enter_context(progress(description, len(items), unit, done))
+            yield item
+            if bar is not None:
+                bar.update()

@@ -166,6 +166,28 @@ def best_checkpoint(folder: Path, progress: Progress) -> Checkpoint:
     return Checkpoint.open(folder / f"checkpoint-{progress.step}")
 
 
+def find_checkpoints(path: Path, average_best: int | None) -> list[Checkpoint]:
+    """The checkpoint at `path`, or the best of the run there."""
+    if (path / MANIFEST).exists():
+        if average_best:
+            raise UserError(f"--average-best needs a run's output folder, and {path} is one checkpoint")
+        return [Checkpoint.open(path)]
+    if (newest := newest_whole(path)) is None:
+        raise UserError(f"--checkpoint {path} is not a checkpoint, and holds none")
+    if not average_best:
+        return [best_checkpoint(path, newest.progress)]
+    kept = {step: folder for step, folder in list_checkpoints(path).items() if step <= newest.progress.step}
+    ranking = newest.progress.ranking()
+    steps = [step for step in ranking if step in kept] if ranking else list(reversed(kept))
+    if len(steps) < average_best:
+        raise UserError(
+            f"--average-best is {average_best}, but {path} has kept {len(steps)} {'scored ' if ranking else ''}"
+            "checkpoints. To keep more, train with --checkpoint.keep 0, and with --checkpoint.interval equal to "
+            "--validation.interval."
+        )
+    return [Checkpoint.open(kept[step]) for step in steps[:average_best]]
+
+
 def adopt(checkpoint: Checkpoint, folder: Path) -> None:
     """Bring another folder's checkpoint here, with the best one before it, so that the run needs nothing outside."""
     if checkpoint.path.parent == folder:

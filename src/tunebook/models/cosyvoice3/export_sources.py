@@ -11,7 +11,8 @@ from tunebook.files import digest
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder, open_folder
 from tunebook.models.cosyvoice3.prepared import model_digests
-from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, best_checkpoint, list_checkpoints, newest_whole
+from tunebook.training.checkpoints import CONFIG, Checkpoint
+from tunebook.training.checkpoints import find_checkpoints as find_checkpoints
 
 
 @dataclass(frozen=True)
@@ -39,28 +40,6 @@ class Trained:
     def has_adapter(self) -> bool:
         """A mean of merged adapters has a higher rank than they have."""
         return self.config.lora.enabled and len(self.checkpoints) == 1
-
-
-def find_checkpoints(path: Path, average_best: int | None) -> list[Checkpoint]:
-    """The checkpoint at `path`, or the best of the run there."""
-    if (path / MANIFEST).exists():
-        if average_best:
-            raise UserError(f"--average-best needs a run's output folder, and {path} is one checkpoint")
-        return [Checkpoint.open(path)]
-    if (newest := newest_whole(path)) is None:
-        raise UserError(f"--checkpoint {path} is not a checkpoint, and holds none")
-    if not average_best:
-        return [best_checkpoint(path, newest.progress)]
-    kept = {step: folder for step, folder in list_checkpoints(path).items() if step <= newest.progress.step}
-    ranking = newest.progress.ranking()
-    steps = [step for step in ranking if step in kept] if ranking else list(reversed(kept))
-    if len(steps) < average_best:
-        raise UserError(
-            f"--average-best is {average_best}, but {path} has kept {len(steps)} {'scored ' if ranking else ''}"
-            "checkpoints. To keep more, train with --checkpoint.keep 0, and with --checkpoint.interval equal to "
-            "--validation.interval."
-        )
-    return [Checkpoint.open(kept[step]) for step in steps[:average_best]]
 
 
 def open_trained(

@@ -1,0 +1,177 @@
+"""What an export's folder is made from. No model is built: each matrix goes from file to file."""
+
+import copy
+import functools
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunebook.config.documents import read_document
+from tunebook.config.parse import with_document
+from tunebook.config.sections import LoraConfig
+from tunebook.console import say
+from tunebook.errors import UserError
+from tunebook.models.deepseek_v3.config_registry import FLAVOURS, DeepseekRecipeConfig
+from tunebook.models.deepseek_v3.export import ExportSettings
+from tunebook.models.deepseek_v3.export_weights import write_model
+from tunebook.models.deepseek_v3.loading import EXTRAS, SavedModel, Stored, open_tensors
+from tunebook.models.deepseek_v3.model import empty_model
+from tunebook.models.deepseek_v3.state_dict_adapter import Part
+from tunebook.text.tokenizers import TextTokenizer
+from tunebook.training import export, lora
+from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
+from tunebook.training.export import MARK, check_target, new_export
+from tunebook.training.pretrained import open_config, quietly
+from tunebook.training.text_source import own_tokenizer
+
+ARCHITECTURE = "architecture"
+"""A run's folder of all that its export holds but for the weights."""
+
+
+def write_architecture(run: Path, base_name: str, config: Any, tokenizer: TextTokenizer) -> None:
+    base = None if base_name in FLAVOURS or Path(base_name).is_file() else SavedModel(base_name)
+    check_target(run / ARCHITECTURE, {})
+    with new_export(run / ARCHITECTURE, {"base_mtp_layers": base.mtp_layers if base else 0}) as folder, quietly():
+        folder.mkdir()
+        config.to_json_file(folder / "config.json")
+        tokenizer.save(folder)
+        _copy(_extras(base) if base else [], folder)
+
+
+def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: str = "") -> None:
+    """The base model is the checkpoint's, unless the settings or `base_name` say where it is now."""
+    run, file = checkpoint.path.parent, checkpoint.path / CONFIG
+    config, base_depth, files = _read_architecture(run)
+    recipe = with_document(DeepseekRecipeConfig(), read_document(file), str(file))
+    output, adapter = run / "export", run / "adapter"
+    if settings.output:
+        output = Path(settings.output).expanduser().resolve()
+        adapter = Path(f"{output}-adapter")
+    targets, inputs = [output, *[adapter] * recipe.lora.enabled], {"checkpoint": checkpoint.path}
+    inputs["run's architecture"] = run / ARCHITECTURE
+
+    base, name = None, _absolute(settings.model.path or base_name or recipe.model.path)
+    if recipe.lora.enabled or base_depth > config.num_mtp_layers:
+        base = _open_base(name, checkpoint)
+    elif settings.model.path:
+        raise UserError(f"--model.path has no effect, as {checkpoint.path} holds all the weights")
+    for target in targets:
+        check_target(target, inputs | ({"base model": Path(name)} if Path(name).is_dir() else {}))
+
+    checkpoint.verify(file_name(WEIGHT))
+    held = open_tensors(checkpoint.path / file_name(WEIGHT))
+    model = lora.add_lora(empty_model(config), recipe.lora)
+    expected = {**lora.trained_parameters(model), **lora.trained_buffers(model)}
+    if {key: tuple(x.shape) for key, x in expected.items()} != {key: x.shape for key, x in held.items()}:
+        raise UserError(f"the weights in {checkpoint.path} do not fit {run / ARCHITECTURE}: is it of another run?")
+
+    description = export.describe(checkpoint, name)
+    if recipe.lora.enabled:
+        _write_adapter(model, held, adapter, description)
+    whole = copy.deepcopy(config)
+    whole.num_mtp_layers = max(config.num_mtp_layers, base_depth)  # layers that were not trained are passed on
+    _write(output, whole, functools.partial(_trained_part, held, base, recipe.lora), files, description, settings)
+    say(f"Exported {checkpoint.path.name} to {' and '.join(map(str, targets))}")
+
+
+def export_saved(settings: ExportSettings) -> None:
+    """The same model in another type, or in files of another size."""
+    saved, output = SavedModel(_absolute(settings.model.path)), Path(settings.output).expanduser().resolve()
+    check_target(output, {"model": saved.folder})
+    saved.check()
+    config = copy.deepcopy(saved.config)
+    config.num_mtp_layers = saved.mtp_layers
+    originals = {part.name: part for part in saved.parts if not part.is_copy}
+
+    def read(part: Part) -> torch.Tensor:
+        return saved.read(originals[part.name] if part.is_copy else part)
+
+    _write(output, config, read, _extras(saved), {"base_model": saved.name}, settings, own_tokenizer(saved.name))
+    say(f"Exported {saved.name} to {output}")
+
+
+def _write(
+    output: Path,
+    config: Any,
+    read: Callable[[Part], torch.Tensor],
+    files: Iterable[Path],
+    description: dict[str, Any],
+    settings: ExportSettings,
+    tokenizer: TextTokenizer | None = None,
+) -> None:
+    with new_export(output, description | {"dtype": settings.dtype}) as folder, quietly():
+        folder.mkdir()
+        write_model(folder, config, read, settings)
+        _copy(files, folder)
+        if tokenizer:
+            tokenizer.save(folder)
+        SavedModel(str(folder)).check()
+
+
+def _trained_part(held: dict[str, Stored], base: Any, settings: LoraConfig, part: Part) -> torch.Tensor:
+    if part.name in held:
+        return part.cut(held[part.name])
+    values = base.read(Part(part.name, part.name, part.shape) if part.is_copy else part)
+    down, up = (part.name.replace(".weight", f".lora_{side}.weight") for side in "AB")
+    if down == part.name or down not in held:
+        return values
+    return torch.addmm(values.float(), held[up][:], held[down][:], alpha=settings.alpha / settings.rank)
+
+
+def _write_adapter(model: Any, held: dict[str, Stored], target: Path, description: dict[str, Any]) -> None:
+    """`model` is on the meta device, and gets only its adapters."""
+    for name, parameter in lora.trained_parameters(model).items():
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(held[name][:]))
+    model.peft_config["default"].task_type = "CAUSAL_LM"  # or peft would note our training class as the one to load
+    export.export_adapter(model, target, description)
+
+
+def _open_base(name: str, checkpoint: Checkpoint) -> SavedModel:
+    advice = "If it has moved, give its folder as --model.path of `tunebook deepseek_v3 export`."
+    try:
+        (base := SavedModel(name)).check()
+    except UserError as error:
+        raise UserError(f"the export needs the model that the run started from, but {error}. {advice}") from error
+    if base.fingerprint() != checkpoint.identity.get("model weights"):
+        raise UserError(f"{name} does not hold the weights that {checkpoint.path} started from. {advice}")
+    return base
+
+
+def _read_architecture(run: Path) -> tuple[Any, int, list[Path]]:
+    """The config, the base model's multi-token layers, and the files to pass on."""
+    folder = run / ARCHITECTURE
+    try:
+        mark = json.loads((folder / MARK).read_text(encoding="utf-8"))
+        if mark["format"] != export.FORMAT:
+            raise UserError(
+                f"{folder} has format {mark['format']}, but this tunebook reads {export.FORMAT}: upgrade it"
+            )
+        files = [folder / name for name in mark["files"] if Path(name).name == name != "config.json"]
+        if absent := [file for file in files if not file.is_file()]:
+            raise FileNotFoundError(absent[0])
+        depth = int(mark["base_mtp_layers"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{folder} is missing or damaged. A DeepSeek-V3 run leaves its sizes and tokenizer there, beside its "
+            "checkpoints: copy that folder too, or give the run's command again."
+        ) from error
+    with quietly():
+        return open_config(str(folder)), depth, files
+
+
+def _extras(saved: SavedModel) -> list[Path]:
+    return [file for pattern in EXTRAS for file in saved.folder.glob(pattern) if file.is_file()]
+
+
+def _copy(files: Iterable[Path], folder: Path) -> None:
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
+
+
+def _absolute(name: str) -> str:
+    """An adapter finds its base by this name, from any folder."""
+    return str(path.absolute()) if (path := Path(name).expanduser()).exists() else name

@@ -1,0 +1,232 @@
+"""A saved model, from a folder or the hub. Its tensors are read one at a time, and only those that are wanted."""
+
+import copy
+import functools
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from tunebook.console import progress_if_slow
+from tunebook.encoding import read_text
+from tunebook.errors import UserError, first_line
+from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
+from tunebook.models.deepseek_v3.state_dict_adapter import SCALE, Part
+from tunebook.training.checkpoints import is_finite
+from tunebook.training.pretrained import open_config, quietly
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+EXTRAS = "generation_config.json", "LICENSE*"
+"""What an export takes over from its base model."""
+ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+"""Settings of the published config.json that transformers does not read: it always works this way."""
+HASHED_EXPERT_VALUES = 1 << 30
+_MAX_INDEX_BYTES = 256 << 20
+_PLAIN_TYPES = "F64", "F32", "F16", "BF16"
+
+
+def open_pretrained(name: str) -> Any:
+    """The config of a model folder or hub name, without its quantisation. A folder's files are checked against it."""
+    saved = SavedModel(name)
+    if Path(name).expanduser().is_dir():
+        saved.check()
+    return saved.config
+
+
+def stored_mtp_layers(name: str) -> int:
+    """By the files: transformers saves a config that counts such layers, and leaves them out."""
+    return SavedModel(name).mtp_layers
+
+
+@torch.no_grad()
+def load_weights(model: Any, name: str, experts: range | None = None) -> str:
+    """Fill a model that holds only these `experts` of each layer. Multi-token layers that the files lack stay as they
+    are. Returns a fingerprint of the files, which is the same for any `experts`."""
+    saved, weights = SavedModel(name), model.state_dict()
+    saved.check()
+    held = {None, *(range(saved.config.n_routed_experts) if experts is None else experts)}
+    wanted = [part for part in saved.parts if part.name in weights and part.expert in held and not part.is_copy]
+    for part in progress_if_slow(wanted, "Loading", "tensor"):
+        part.cut(weights[part.name], experts.start if experts else 0).copy_(saved.read(part))
+    return saved.fingerprint()
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a file. Indexing reads it, or only that part of it."""
+
+    path: Path
+    file: Any
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """A file that stayed mapped would count as this process's memory, and plain reads take whole tensors only."""
+        if index == slice(None):
+            return self.file.get_tensor(self.key)
+        with safe_open(self.path, framework="pt") as mapped:
+            return mapped.get_slice(self.key)[index].clone()
+
+
+def open_tensors(path: Path) -> dict[str, Stored]:
+    try:
+        file = safe_open(path, framework="pt", backend="pread")
+    except (SafetensorError, OSError) as error:
+        if not path.is_file():
+            raise UserError(f"{path} is missing: the model is not whole, so copy or download it again") from error
+        if not os.access(path, os.R_OK):
+            raise UserError(f"{path} cannot be read: permission denied") from error
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise UserError(f"{path} is only a Git LFS pointer: run `git lfs pull` in its folder") from error
+        raise UserError(f"{path} is damaged or cut short ({first_line(error)}): copy or download it again") from error
+    heads = {key: file.get_slice(key) for key in file.offset_keys()}
+    return {key: Stored(path, file, key, tuple(head.get_shape()), head.get_dtype()) for key, head in heads.items()}
+
+
+class SavedModel:
+    """Nothing is downloaded or opened until it is needed."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        with quietly():
+            self.config = config = open_config(name)
+        if config.model_type != "deepseek_v3":
+            raise UserError(f"{name} is a {config.model_type} model, and this recipe is for deepseek_v3")
+        for key, value in ROUTING.items():
+            if getattr(config, key, value) != value:
+                raise UserError(f"{name} has the {key} {getattr(config, key)}, but transformers only computes {value}")
+        vars(config).pop("auto_map", None)  # the model's own code, which is neither run nor passed on
+        self.block = _block_size(vars(config).pop("quantization_config", None), name)
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """On the hub, this fetches none of the weights."""
+        return self._fetch(INDEX, *EXTRAS)
+
+    @functools.cached_property
+    def mtp_layers(self) -> int:
+        keys, first, depth = self._index or self.tensors, self.config.num_hidden_layers, 0
+        while f"model.layers.{first + depth}.eh_proj.weight" in keys:
+            depth += 1
+        return depth
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        config = copy.deepcopy(self.config)
+        config.num_mtp_layers = self.mtp_layers
+        try:
+            return adapter.layout(config)
+        except Exception as error:  # transformers raises many unrelated types
+            raise UserError(f"the config.json of {self.name} gives no model: {first_line(error)}") from error
+
+    def read(self, part: Part) -> torch.Tensor:
+        values = adapter.from_published(part, self.tensors, self.block)
+        if not is_finite(values):
+            raise UserError(f"{self.name} is damaged: {part.key} holds values that are not finite")
+        return values
+
+    def check(self) -> None:
+        """From the files' headers: every tensor is there in its shape, and there is no other."""
+        known = {"lm_head.weight"}  # a tied model may hold it too
+        for part in self.parts:
+            known |= {part.key} if part.is_copy else self._check_part(part)
+        if others := sorted(key for key in self.tensors if key not in known and not key.endswith(".inv_freq")):
+            raise self._unfit(f"it has no place for {others[0]}")
+
+    def fingerprint(self) -> str:
+        """Of all the tensors, however they are shared among files. So that no rank reads all the experts of a large
+        model, only the first rows of each count there, up to HASHED_EXPERT_VALUES in all."""
+        share = HASHED_EXPERT_VALUES / max(1, sum(math.prod(p.shape) for p in self.parts if p.expert is not None))
+        hasher = xxhash.xxh3_128()
+        for key, stored in sorted(self.tensors.items()):
+            sampled = share < 1 and ".experts." in key and not key.endswith(SCALE)
+            values = stored[..., : math.ceil(stored.shape[-2] * share), :] if sampled else stored[:]
+            hasher.update(key.encode())
+            hasher.update(values.flatten().view(torch.uint8).numpy().data)
+        return hasher.hexdigest()
+
+    def _check_part(self, part: Part) -> set[str]:
+        """The keys that hold it."""
+        key, shape = part.key, part.shape
+        if (
+            key not in self.tensors
+            and part.expert is not None
+            and (stacked := adapter.stacked_key(part)) in self.tensors
+        ):
+            rows = shape[0] * (2 if stacked.endswith("gate_up_proj") else 1)
+            key, shape = stacked, (self.config.n_routed_experts, rows, shape[1])
+        if (kind := self._type_of(key, shape)) in _PLAIN_TYPES:
+            return {key}
+        if kind != "F8_E4M3" or len(shape) != 2:
+            raise UserError(f"{self.name} holds {key} as {kind}: only plain weights and the published FP8 can be read")
+        if (kind := self._type_of(key + SCALE, adapter.scale_shape(shape, self.block))) not in _PLAIN_TYPES:
+            raise UserError(f"{self.name} holds {key + SCALE} as {kind}: only plain scales can be read")
+        return {key, key + SCALE}
+
+    def _type_of(self, key: str, shape: tuple[int, ...]) -> str:
+        if key not in self.tensors:
+            raise self._unfit(f"{key} is missing")
+        if (found := self.tensors[key].shape) != shape:
+            raise self._unfit(f"{key} has the shape {list(found)} in place of {list(shape)}")
+        return self.tensors[key].dtype
+
+    def _unfit(self, fault: str) -> UserError:
+        return UserError(f"the weights of {self.name} do not fit its config.json: {fault}")
+
+    @functools.cached_property
+    def _index(self) -> dict[str, str]:
+        """The file of each key; empty for a model in one file, which transformers too would prefer."""
+        if not (path := self.folder / INDEX).is_file() or (self.folder / SINGLE).exists():
+            return {}
+        try:
+            index = dict(json.loads(read_text(path, _MAX_INDEX_BYTES))["weight_map"])
+            strays = [file for file in index.values() if Path(file).name != file]
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise UserError(f"{path} is damaged: it must be JSON with a weight_map from tensors to files") from error
+        if strays:
+            raise UserError(f"{path} names {strays[0]}, which is not a file beside it")
+        return index
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        names = sorted(set(self._index.values())) or [SINGLE]
+        folder = self._fetch(*names)
+        if not self._index and not (folder / SINGLE).exists():
+            hint = ". Only safetensors are read" if any(folder.glob("*.bin")) else ""
+            raise UserError(f"{self.name} holds no weights: it has neither {SINGLE} nor {INDEX}{hint}")
+        found = (stored for name in names for stored in open_tensors(folder / name).values())
+        return {x.key: x for x in found if self._index.get(x.key, x.path.name) == x.path.name}
+
+    def _fetch(self, *patterns: str) -> Path:
+        from huggingface_hub import snapshot_download
+
+        if (path := Path(self.name).expanduser()).is_dir():
+            return path
+        if path.exists():
+            raise UserError(f"{path} is one file, and holds no weights: give a model's folder")
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=["config.json", *patterns]))
+        except Exception as error:  # the hub client raises many unrelated types
+            raise UserError(
+                f"{self.name} could not be downloaded from the Hugging Face hub ({first_line(error)}). Check the "
+                "network and the disk; the same command goes on from the files that have arrived."
+            ) from error
+
+
+def _block_size(quantization: Any, name: str) -> tuple[int, ...]:
+    if not quantization:
+        return adapter.BLOCK
+    values = quantization if isinstance(quantization, dict) else {}
+    if (method := values.get("quant_method")) != "fp8":
+        raise UserError(f"{name} is quantised by {method}: only plain weights and the published FP8 can be read")
+    block = values.get("weight_block_size", adapter.BLOCK)
+    if not isinstance(block, list | tuple) or [type(side) is int and side > 0 for side in block] != [True, True]:
+        raise UserError(f"{name} has the weight_block_size {block}: FP8 is only read in blocks, such as [128, 128]")
+    return tuple(block)
