@@ -23,6 +23,8 @@ def main() -> None:
         else:
             model = cosyvoice3.load_model(folder, config.loss.label_smoothing)
         model = cosyvoice3.adapt_model(model, run, data)
+        if config.dpo.enabled:
+            data = cosyvoice3.with_reference(data, model, run)
         model = training.add_lora(model, config.lora, config.lora.also_train)
 
         trainer = training.RecipeTrainer(run, model, data, model.fingerprint)

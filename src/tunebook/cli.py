@@ -12,6 +12,7 @@ from tunebook.errors import UserError, exit_on_user_error, nearest
 RECIPES = {
     "cosyvoice3": {
         "prepare": ("tunebook.models.cosyvoice3.prepare", "extract and check the data ahead of training"),
+        "pairs": ("tunebook.models.cosyvoice3.pairs", "sample and rank readings, for preference training"),
         "evaluate": ("tunebook.models.cosyvoice3.evaluate", "score a run or any model, and compare it with its base"),
         "export": ("tunebook.models.cosyvoice3.export", "write a checkpoint as a complete model folder"),
         "synthesize": ("tunebook.models.cosyvoice3.synthesize", "speak a text, or a file of texts"),

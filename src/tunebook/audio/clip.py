@@ -37,5 +37,7 @@ class Clip:
     """Tokens that the corpus already holds."""
     embedding: Sequence[float] | None = None
     """A speaker vector that the corpus already holds."""
+    rejected_tokens: Sequence[int] | None = None
+    """The tokens of a worse reading of the text, for preference training."""
     problem: str | None = None
     """Why the reader could not complete it: a reason for the data report, such as `missing_audio`."""

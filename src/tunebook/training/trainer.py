@@ -29,6 +29,16 @@ from tunebook.training.profiling import profiling_callbacks
 from tunebook.training.run import Run
 
 
+def checked_identity(run: Run, model_fingerprint: str, data: TrainingData) -> dict[str, str]:
+    """What must be the same on every rank, and in the checkpoint that is resumed."""
+    identity = {"model weights": model_fingerprint, "data": data.fingerprint}
+    if any(other != identity for other in run.topology.collect(identity)):
+        raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
+    if run.resume:
+        check_identity(run.resume, identity)
+    return identity
+
+
 class RecipeTrainer(Trainer):
     """Trains a model whose `forward` takes the arguments of `data.packing.pack` and `num_items_in_batch`, and returns
     `loss`, the summed loss over that number, and optionally `correct`, a count of right guesses, and `sums`, its own
@@ -43,11 +53,8 @@ class RecipeTrainer(Trainer):
         self, run: Run, model: Any, data: TrainingData, model_fingerprint: str, **trainer_options: Any
     ) -> None:
         topology = run.topology
-        self.identity = {"model weights": model_fingerprint, "data": data.fingerprint}
-        if any(identity != self.identity for identity in topology.collect(self.identity)):
-            raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
-        if run.resume:
-            check_identity(resume := run.resume, self.identity)
+        self.identity = checked_identity(run, model_fingerprint, data)
+        if resume := run.resume:
             topology.on_main(lambda: adopt(resume, run.output_dir))
         self.run = run = with_fitted_rows(run, model, data)
         self.data, self.plan = data, plan_of(run, data)

@@ -32,8 +32,11 @@ _NAMES = {
     "duration": "duration",
     "tokens": "speechtoken speechtokens",
     "embedding": "uttembedding",
+    "rejected": "rejectspeechtoken rejectspeechtokens",
 }
 NAMES = {role: names.split() for role, names in _NAMES.items()}
+LISTS = ("tokens", "embedding", "rejected")
+"""The columns whose cells are lists of numbers."""
 SELECTABLE = ("audio", "text", "speaker", "instruct")
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;]*m|\x00")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d*)?)")
@@ -133,5 +136,6 @@ def make_clip(
         split=split,
         speech_tokens=row.get("tokens"),
         embedding=row.get("embedding"),
+        rejected_tokens=row.get("rejected"),
         problem=problem,
     )

@@ -114,10 +114,11 @@ def _clips(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Cl
 
 
 def _values(array: Any, role: str, path: Path) -> list[Any]:
-    if role not in ("tokens", "embedding") or pa.types.is_null(array.type):
+    if role not in columns.LISTS or pa.types.is_null(array.type):
         return list(array.to_pylist())
     if not hasattr(array, "value_lengths") or not pa.types.is_primitive(array.type.value_type):
-        raise UserError(f"{path}: the stored {role} must be lists of numbers, not {array.type}")
+        what = "rejected tokens" if role == "rejected" else role
+        raise UserError(f"{path}: the stored {what} must be lists of numbers, not {array.type}")
     # Views of one array: Python lists of numbers would take most of the time.
     flat, start, found = array.flatten().to_numpy(zero_copy_only=False), 0, []
     for length in array.value_lengths().to_pylist():

@@ -29,6 +29,8 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     files = {
         name: file for name in (*_LISTS, *_FEATURES) for file in (path / f"{name}.txt", path / name) if file.is_file()
     }
+    if (rejected := Path(f"{path}_reject", _FEATURES[0])).is_file():
+        files["rejected"] = rejected
     if "text" not in files:
         raise UserError(f"{path} has a wav.scp, but no file named text with the transcripts")
     lists = {name: _entries(file, config.encoding) for name, file in files.items() if name in _LISTS}
@@ -78,6 +80,7 @@ def _features(path: Path | None, dtype: type) -> dict[str, Any]:
 
 def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder: AudioFolder) -> Iterator[Clip]:
     tokens, embeddings = _features(files.get(_FEATURES[0]), np.int64), _features(files.get(_FEATURES[1]), np.float32)
+    rejected = _features(files.get("rejected"), np.int64)
     source = "segments" if "segments" in lists else "wav.scp"
     utterances = _without_title(lists[source], lists["text"])
     texts = _without_title(lists["text"], utterances)
@@ -110,6 +113,7 @@ def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder
                 instruct=value("instruct", name) or None,
                 speech_tokens=tokens.get(name),
                 embedding=embeddings.get(name),
+                rejected_tokens=rejected.get(name),
                 problem=problem,
             )
     for name, ((number, text), *_) in texts.items():

@@ -163,7 +163,7 @@ def _fitted(cells: list[str], table: Table, separator: str, roles: dict[str, int
 
 
 def _clips(table: Table, roles: dict[str, int], config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
-    roles = {role: index for role, index in roles.items() if role not in ("tokens", "embedding")}
+    roles = {role: index for role, index in roles.items() if role not in columns.LISTS}
     width, base, prefix = table.width, table.path.parent, f"{table.path}, {table.unit} "
     header = table.columns and [name.strip() for name in table.columns]
     head = (cells for _, cells in itertools.islice(table.rows(), 200) if table.separator and cells)

@@ -14,6 +14,7 @@ __getattr__ = lazy_exports(
         "load_model": "loading",
         "load_flow": "flow_loading",
         "adapt_model": "parallelize",
+        "with_reference": "preference_reference",
         "save_voices": "export_voices",
         "Judge": "evaluation_judge",
         "export_checkpoint": "export",

@@ -11,6 +11,7 @@ import xxhash
 
 from tunebook import files
 from tunebook.audio.corpora import read_corpus
+from tunebook.audio.corpora.corpus import Corpus
 from tunebook.data.shards import key_of, locked
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import extraction, prepared, transcript_check
@@ -24,18 +25,27 @@ from tunebook.models.cosyvoice3.transcripts import text_columns
 _KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 
 
+def cache_of(config: SpeechDataConfig) -> Path:
+    return (Path(config.cache_dir).expanduser() if config.cache_dir else files.cache_root()).absolute() / "cosyvoice3"
+
+
 def cached_set(
-    path: str, config: SpeechDataConfig, folder: ModelFolder, digests: dict[str, str], workdir: Path | None = None
+    path: str,
+    config: SpeechDataConfig,
+    folder: ModelFolder,
+    digests: dict[str, str],
+    workdir: Path | None = None,
+    corpus: Corpus | None = None,
 ) -> prepared.PreparedSet:
-    """The set for this corpus as it is now. `workdir` takes the clips and transcripts of raw recordings."""
-    cache = Path(config.cache_dir).expanduser().absolute() if config.cache_dir else files.cache_root().absolute()
+    """The set for this corpus as it is now. `workdir` takes the clips and transcripts of raw recordings.
+    `corpus` is what `path` holds, if the caller has read it."""
+    cache = cache_of(config)
     place = key_of(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (as the readers see it)
     if workdir is None and config.cache_dir:
-        workdir = cache / "recordings"
-    cache /= "cosyvoice3"
+        workdir = cache.parent / "recordings"
     versions = cache / "sets" / place
     with locked(versions / "reading.lock"):
-        corpus = read_corpus(path, config, workdir)
+        corpus = corpus or read_corpus(path, config, workdir)
     if len(config.path) == 1 and corpus.layout != "raw recordings" and not config.needs_whisper:
         reason = f"as {path} has transcripts, unless you give --data.check-transcripts"
         if unused := config.without_effect("data", "whisper_model", "language", reason=reason):
@@ -70,13 +80,13 @@ def cached_set(
         _remove_unused(versions)
         with files.atomic(root) as temporary:
             manifest |= {"text_token_size": len(tokenizer)}
-            prepared.write_set(temporary, _completed(_with_hashes(clips)), clips["speaker_vector"], manifest)
+            pairs = clips.select(["rejected_tokens"]) if "rejected_tokens" in clips.column_names else None
+            prepared.write_set(temporary, _completed(_with_hashes(clips)), clips["speaker_vector"], manifest, pairs)
     return prepared.open_set(root, folder, digests)
 
 
 def _completed(clips: pa.Table) -> pa.Table:
-    absent = [field for field in prepared.SCHEMA if field.name not in clips.column_names]
-    return prepared.with_columns(clips, {field.name: pa.nulls(len(clips), field.type) for field in absent})
+    return prepared.filled(clips, prepared.SCHEMA)
 
 
 def _with_hashes(clips: pa.Table) -> pa.Table:

@@ -111,11 +111,32 @@ class FlowTrainingConfig(Section):
         return found + self.out_of_range("flow", "mel_cache_gb", low=0)
 
 
+@dataclass(frozen=True, kw_only=True)
+class DpoConfig(Section):
+    """Preference training, on pairs of a chosen and a rejected reading. --preset dpo turns it on."""
+
+    enabled: bool = False
+    """Train by direct preference optimisation, against the model that the run starts from."""
+    beta: float = 0.1
+    """A reward is this times the rise in a reading's log-probability. More keeps the model nearer to its start."""
+    log_probs: Literal["sum", "mean"] = "sum"
+    """A reading's log-probability: the sum over its speech tokens, or their mean, which needs a far larger beta."""
+    supervised_weight: float = 0.0
+    """Add this much of the chosen reading's cross-entropy per token, which keeps it from growing unlikely too."""
+
+    def problems(self) -> list[str]:
+        if not self.enabled:
+            names = (field.name for field in fields(self))
+            return self.without_effect("dpo", *names, reason="without --preset dpo or --dpo.enabled")
+        return self.out_of_range("dpo", "beta", low=1e-6) + self.out_of_range("dpo", "supervised_weight", low=0)
+
+
 _LM_ONLY = {
     "model": ("interleave_probability", "mix_ratio", "converters", "compile", "skip_work", "pass_tokens"),
     "data": PROMPT_FIELDS,
     "loss": ("label_smoothing",),
     "lora": ("train_speech_head", "train_speech_embedding"),
+    "dpo": ("enabled",),
     "sampling": tuple(field.name for field in fields(SamplingConfig)),
 }
 _ATTENTION = {"llm": LoraConfig.target_modules, "flow": ("to_q", "to_k", "to_v", "to_out.0")}
@@ -158,6 +179,7 @@ class CosyVoice3Config(RecipeConfig):
         "flow.prompt",
         "flow.chunked",
         "evaluation.best_by",
+        "dpo.",
     )
 
     model: SpeechModelConfig = SpeechModelConfig()
@@ -168,6 +190,7 @@ class CosyVoice3Config(RecipeConfig):
     export: ExportConfig = ExportConfig()
     flow: FlowTrainingConfig = FlowTrainingConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
+    dpo: DpoConfig = DpoConfig()
 
     def __post_init__(self) -> None:
         """By default LoRA adapts attention's four projections, which each network names in its own way."""
@@ -183,6 +206,13 @@ class CosyVoice3Config(RecipeConfig):
         for name in "context_parallel_degree", "tensor_parallel_degree":
             if is_flow and getattr(self.parallelism, name) > 1:
                 found.append(f"the flow cannot be split by {flag('parallelism', name)}: use ZeRO or FSDP2")
+        if self.dpo.enabled:
+            found += self.loss.without_effect("loss", "label_smoothing", reason="in preference training")
+            reason = "in preference training, whose export keeps the voices of its base"
+            found += self.export.without_effect("export", "voice_name", "max_voices", reason=reason)
+            found += self.data.without_effect("data", "reuse_tokens", reason="on pairs, which are stored as tokens")
+            if self.loss.normalize != "sample":
+                found.append("the preference loss is a mean over pairs: give --preset dpo, or --loss.normalize sample")
         return found + self.evaluation.problems_with(self.data)
 
 
@@ -205,6 +235,19 @@ def lora() -> CosyVoice3Config:
     )
 
 
+def dpo() -> CosyVoice3Config:
+    """Repairs misreadings, from the pairs of `tunebook cosyvoice3 pairs`."""
+    base = full()
+    return replace(
+        base,
+        model=replace(base.model, interleave_probability=0.0),  # the layout that the candidates were drawn in
+        training=replace(base.training, epochs=3, micro_batch_size=8),
+        loss=replace(base.loss, normalize="sample"),
+        optimizer=replace(base.optimizer, lr=1e-6),
+        dpo=DpoConfig(enabled=True),
+    )
+
+
 def demo() -> CosyVoice3Config:
     """A small random model on a few synthetic clips, with no download."""
     return CosyVoice3Config(
@@ -217,4 +260,4 @@ def demo() -> CosyVoice3Config:
     )
 
 
-PRESETS: dict[str, Callable[[], CosyVoice3Config]] = {"demo": demo, "full": full, "lora": lora}
+PRESETS: dict[str, Callable[[], CosyVoice3Config]] = {"demo": demo, "full": full, "lora": lora, "dpo": dpo}

@@ -72,18 +72,22 @@ def corpus_of(opened: list[OpenSource], config: SpeechDataConfig) -> SpeechCorpu
 def open_sources(config: SpeechDataConfig, folder: ModelFolder, workdir: Path | None = None) -> list[OpenSource]:
     """The sources with all their columns. Raw recordings are cut and transcribed under `workdir`, or in the cache."""
     check_prompt_settings(config)
-    sources = []
-    for name, path, found in _sets(config, folder, workdir):
-        settings, clips = settings_for(config, found), found.clips
-        if found.manifest.get("prompts") != {field: getattr(settings, field) for field in PROMPT_FIELDS}:
-            tokens = instruct_tokens(clips, settings, load_tokenizer(folder))
-            clips = prepared.with_columns(clips, {"instruct_tokens": tokens})
-        selection = select(clips, settings)
-        require_usable(path, clips, selection.dropped, settings)
-        sources.append(OpenSource(name, path, found, clips, settings, selection))
+    sources = [open_source(name, path, found, config, folder) for name, path, found in _sets(config, folder, workdir)]
     if config.speaker_template and not any(pc.any(pc.not_equal(s.clips["speaker"], "")).as_py() for s in sources):
         raise UserError("--data.speaker-template has no effect, as no clip has a speaker; see --data.speaker-column")
     return sources
+
+
+def open_source(
+    name: str, path: str, found: prepared.PreparedSet, config: SpeechDataConfig, folder: ModelFolder
+) -> OpenSource:
+    settings, clips = settings_for(config, found), found.clips
+    if found.manifest.get("prompts") != {field: getattr(settings, field) for field in PROMPT_FIELDS}:
+        tokens = instruct_tokens(clips, settings, load_tokenizer(folder))
+        clips = prepared.with_columns(clips, {"instruct_tokens": tokens})
+    selection = select(clips, settings)
+    require_usable(path, clips, selection.dropped, settings)
+    return OpenSource(name, path, found, clips, settings, selection)
 
 
 def _sets(

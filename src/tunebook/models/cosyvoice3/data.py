@@ -10,9 +10,11 @@ import pyarrow as pa
 from tunebook.console import say, warn
 from tunebook.data.plan import check_budget
 from tunebook.data.samples import Samples, TrainingData
+from tunebook.data.shards import key_of
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.corpus import Utterances, corpus_of, open_sources
 from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.preference_data import only_pairs, pair_splits
 from tunebook.models.cosyvoice3.sequence import Layout
 
 
@@ -44,20 +46,25 @@ class SpeechSamples:
 def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     """Extracts tokens from whatever has none yet, and sums up on screen what was kept and dropped."""
     opened = open_sources(config.data, folder)
+    if config.dpo.enabled:
+        opened = [only_pairs(source, folder.speech_token_size) for source in opened]
     corpus = corpus_of(opened, config.data)
     say(corpus.summary)
 
     splits: Sequence[Any]
+    fingerprint = corpus.fingerprint
     if config.model.train_module == "flow":
         from tunebook.models.cosyvoice3.flow_data import flow_splits
 
         splits = flow_splits(opened, corpus.sources, config.flow, folder)
     else:
         layout = Layout(folder.speech_token_size, config.model.mix_ratio or folder.mix_ratio)
-        splits = [
-            [SpeechSamples(part, layout, config.model.interleave_probability) for part in (s.train, s.validation)]
-            for s in corpus.sources
-        ]
+        coin = config.model.interleave_probability
+        if config.dpo.enabled:
+            splits = [pair_splits(*both, layout, coin) for both in zip(opened, corpus.sources, strict=True)]
+            fingerprint = key_of(fingerprint, [[part.fingerprint() for part in split] for split in splits])
+        else:
+            splits = [[SpeechSamples(part, layout, coin) for part in (s.train, s.validation)] for s in corpus.sources]
     del opened
     pa.default_memory_pool().release_unused()
 
@@ -72,6 +79,6 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     return TrainingData(
         train=train,
         validation=validation,
-        fingerprint=corpus.fingerprint,
+        fingerprint=fingerprint,
         report=corpus.report,
     )

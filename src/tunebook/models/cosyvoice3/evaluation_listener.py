@@ -33,7 +33,8 @@ class Listener:
         self._whisper = Transcriber(
             str(folder) if folder.is_dir() else self.name, config.language, "evaluation", device
         )
-        self._key = files.digest(*sorted(filter(Path.is_file, folder.iterdir()))) if folder.is_dir() else self.name
+        self.spellings = self._whisper.spellings
+        self.key = files.digest(*sorted(filter(Path.is_file, folder.iterdir()))) if folder.is_dir() else self.name
 
     def languages(self, trials: Sequence[Trial]) -> list[str]:
         """Settled before any model speaks: left to itself, Whisper would take poor speech for another language."""
@@ -61,7 +62,7 @@ class Listener:
     ) -> list[ClipScore | None]:
         store = Store(stage.root / name)
         keys = [
-            key_of(self._key, language, stage.encoder_key, stage.prompt_key(trial.prompt), rendering and rendering.key)
+            key_of(self.key, language, stage.encoder_key, stage.prompt_key(trial.prompt), rendering and rendering.key)
             for trial, language, rendering in zip(trials, languages, renderings, strict=True)
         ]
         due = [
@@ -74,7 +75,7 @@ class Listener:
                 due.sort(key=lambda item: languages[item[0]])
                 for language, group in itertools.groupby(due, lambda item: languages[item[0]]):
                     while batch := [(i, load(ref)) for i, ref in itertools.islice(group, self._whisper.batch_size)]:
-                        heard = self._transcribe([audio for _, audio in batch], language)
+                        heard = self.transcribe([audio for _, audio in batch], language)
                         for (i, audio), words in zip(batch, heard, strict=True):
                             vectors = stage.speaker_vector(audio), stage.wanted_vector(trials[i].prompt)
                             store.entries[keys[i]] = {"heard": words, "similarity": cosine_similarity(*vectors)}
@@ -88,14 +89,14 @@ class Listener:
                 seconds=rendering.seconds if key in store.entries else 0,
                 hit_limit=rendering.hit_limit,
                 real_seconds=real.seconds if (real := stage.recording(trial)) else None,
-                spellings=self._whisper.spellings,
+                spellings=self.spellings,
             )
             if rendering
             else None
             for trial, language, rendering, key in zip(trials, languages, renderings, keys, strict=True)
         ]
 
-    def _transcribe(self, clips: Sequence[Audio], language: str) -> list[str]:
+    def transcribe(self, clips: Sequence[Audio], language: str) -> list[str]:
         """Speech that is too long for Whisper is heard in equal parts, so that all of a runaway counts."""
         counts = [math.ceil(clip.samples.shape[1] / clip.rate / _WHISPER_SECONDS) for clip in clips]
         parts = [

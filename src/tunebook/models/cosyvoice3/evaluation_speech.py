@@ -135,8 +135,7 @@ class Stage:
         return Rendering(self._sound_key(trial.real), trial.real, decode.probe(trial.real)[0])
 
     def speaker_vector(self, audio: decode.Audio) -> np.ndarray:
-        wave = torch.from_numpy(audio.samples[:, : _SPEAKER_SECONDS * audio.rate].mean(0))
-        return np.nan_to_num(self._frontend.speaker_vector(resample(wave, audio.rate, WHISPER_RATE)))
+        return speaker_vector(self._frontend, audio)
 
     def prompt_key(self, prompt: Prompt | None) -> str:
         if prompt is None:
@@ -166,6 +165,11 @@ class Stage:
     def _key(self, system: System, trial: Trial) -> str:
         conditions = tunebook.__version__, self._prompting(system), self.config.seed, dict(self.sampling)
         return key_of(system.identity, conditions, trial.instruction, trial.text, self.prompt_key(trial.prompt))
+
+
+def speaker_vector(frontend: Frontend, audio: decode.Audio) -> np.ndarray:
+    wave = torch.from_numpy(audio.samples[:, : _SPEAKER_SECONDS * audio.rate].mean(0))
+    return np.nan_to_num(frontend.speaker_vector(resample(wave, audio.rate, WHISPER_RATE)))
 
 
 def load(ref: AudioRef) -> decode.Audio:

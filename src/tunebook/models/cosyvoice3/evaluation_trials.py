@@ -44,6 +44,8 @@ class Trial:
     prompt: Prompt | None
     """None where a named voice speaks."""
     real: AudioRef | None
+    row: int | None = None
+    """Its place in the source's set."""
 
 
 def has_words(text: str) -> bool:
@@ -76,9 +78,8 @@ def _trials(source: OpenSource, rows: np.ndarray, prompted: bool) -> Iterator[Tr
         if prompt or not prompted:
             instruction = prompt_for(source.config, row["instruct"], row["speaker"])
             real = _if_readable(row, decode.probe)
-            yield Trial(
-                id=row["id"], source=source.name, text=row["text"], instruction=instruction, prompt=prompt, real=real
-            )
+            known = {"id": row["id"], "source": source.name, "text": row["text"], "row": int(index)}
+            yield Trial(**known, instruction=instruction, prompt=prompt, real=real)
     if lone := prompts.lone:
         warn(f"{len(lone)} clips are not judged, as their speaker has no other to prompt with: {examples(lone)}")
 

@@ -54,10 +54,11 @@ class _Share:
 
 
 def save_voices(run: "Run", data: TrainingData) -> None:
-    """Every rank calls this, before training."""
+    """Every rank calls this, before training. Preference training learns no voice, so its export has its base's."""
     if not run.resume or run.resume.identity.get("data") == data.fingerprint:  # or the resume is about to be refused
         config: Any = run.config
-        run.topology.on_main(lambda: _save(run.output_dir / RUN_VOICES, data, config.export, bool(run.resume)))
+        heard = replace(data, train={}) if config.dpo.enabled else data
+        run.topology.on_main(lambda: _save(run.output_dir / RUN_VOICES, heard, config.export, bool(run.resume)))
         pa.default_memory_pool().release_unused()
 
 

@@ -11,6 +11,8 @@ from transformers.utils import ModelOutput
 from tunebook.data.packing import Segments
 from tunebook.device.attention import PACKED, Sharing
 from tunebook.device.losses import linear_cross_entropy
+from tunebook.models.cosyvoice3.config_registry import DpoConfig
+from tunebook.models.cosyvoice3.preference_loss import preference_loss, sum_by_reading
 from tunebook.models.cosyvoice3.sequence import CONTROL_ROWS
 
 
@@ -28,6 +30,10 @@ class CosyVoice3LMOutput(ModelOutput):
     """[targets, speech vocabulary], for the positions of `target_index` only."""
     correct: torch.Tensor | None = None
     """How many targets had the largest logit."""
+    log_probs: torch.Tensor | None = None
+    """For a row of pairs: [pairs, 2], the summed log-probabilities of the chosen and the rejected reading."""
+    sums: dict[str, torch.Tensor] | None = None
+    """For a row of pairs: the terms of the loss, the rewards, the margin and the accuracy, summed over them."""
 
 
 class CosyVoice3LM(Qwen2PreTrainedModel):
@@ -39,6 +45,8 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
     """Compute the equal starts of a row's sequences once. The layers then see fewer positions than the row has."""
     pass_tokens = 0
     """See `training.passes`."""
+    dpo = DpoConfig()
+    """How a row of pairs is scored."""
 
     def __init__(self, config: CosyVoice3LMConfig) -> None:
         config._attn_implementation = config._attn_implementation or PACKED
@@ -65,13 +73,17 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
         target_index: torch.Tensor,
         num_items_in_batch: float | None = None,
         with_logits: bool | None = None,
+        breaks: torch.Tensor | None = None,
+        reference: torch.Tensor | None = None,
         **attention_options: Any,
     ) -> CosyVoice3LMOutput:
         """Takes one row from `packing.pack`. The summed loss is divided by `num_items_in_batch`, or by the targets.
 
         The loss needs no whole logits, so by default a caller that gives that number, as Trainer does, gets none.
+        A row of `PairSamples` has `breaks` and `reference` too, and gets the preference loss, by default per pair.
         """
-        targets = labels[0].index_select(0, target_index)
+        targets, row, places = labels[0].index_select(0, target_index), segments, target_index
+        segments = row.inner or row
         if self.shares_prefixes and (sharing := Sharing.find(segments, input_ids.device)):
             input_ids, is_speech, position_ids = (x[:, sharing.kept] for x in (input_ids, is_speech, position_ids))
             target_index, attention_options["sharing"] = sharing.spread[target_index], sharing
@@ -83,6 +95,14 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
             **attention_options,
         ).last_hidden_state
         hidden = hidden.squeeze(0).index_select(0, target_index)
+        if reference is not None:
+            # A token's weight in the gradient is known only once its whole pair is scored, so no chunks here.
+            losses = nn.functional.cross_entropy(self.llm_decoder(hidden).float(), targets, reduction="none")
+            group = attention_options.get("context_group")
+            log_probs, before, counts = sum_by_reading(-losses, places, reference[0], row, group)
+            loss, sums = preference_loss(log_probs, before, counts, self.dpo, shares=group.size() if group else 1)
+            loss = loss / (num_items_in_batch or max(1, len(log_probs)))
+            return CosyVoice3LMOutput(loss=loss, log_probs=log_probs.detach(), sums=sums)
         loss, correct = linear_cross_entropy(self.llm_decoder, hidden, targets, smoothing=self.config.label_smoothing)
         with_logits = num_items_in_batch is None if with_logits is None else with_logits
         return CosyVoice3LMOutput(

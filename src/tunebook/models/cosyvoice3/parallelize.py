@@ -45,6 +45,7 @@ def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
     if names:
         converters.convert(model, names, kernels)
         say(f"Converters: {', '.join(names)}{'' if kernels is fused.EAGER else ', compiled during the first step'}")
+    model.dpo = config.dpo
     model.pass_tokens = choose_pass_tokens(config.model.pass_tokens, config, run.device)
     # Under dropout equal inputs do not give equal outputs.
     model.shares_prefixes = config.model.skip_work and not config.lora.dropout

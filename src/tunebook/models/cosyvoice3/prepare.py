@@ -56,6 +56,8 @@ def main(argv: list[str]) -> None:
         from tunebook.models.cosyvoice3.parquet_writer import write_parquet
 
         write_parquet(sources, output / PARQUET)
+        if any(source.prepared.pairs() is not None for source in sources):
+            console.warn("the parquet shards hold the recordings only; the pairs are in the prepared set")
         console.say(f"CosyVoice's shards are listed in {output / PARQUET / 'data.list'}")
     elif (output / PARQUET).exists():
         console.warn(f"{output / PARQUET} is from an earlier run; --parquet writes it again")

@@ -59,7 +59,7 @@ def publish(output: Path, sources: Sequence[OpenSource], report: dict[str, Any])
         with files.atomic(output / _SOURCES) as temporary:
             for source in sources:
                 _copy(source, temporary / source.name)
-        for name in prepared.CLIPS, prepared.VECTORS:
+        for name in prepared.CLIPS, prepared.VECTORS, prepared.PAIRS:
             (output / name).unlink(missing_ok=True)
         prepared.write_manifest(output, {"sources": [f"{_SOURCES}/{source.name}" for source in sources]})
 
@@ -68,9 +68,11 @@ def _copy(source: OpenSource, root: Path) -> None:
     vectors = source.prepared.speaker_vectors()  # checks the one file that opening a set does not
     settings = {name: getattr(source.config, name) for name in (*SELECTION_FIELDS, *PROMPT_FIELDS)}
     manifest = {**source.prepared.manifest, "settings": settings}
-    if source.prepared.relocated:
-        prepared.write_set(root, source.prepared.clips, vectors, manifest)
+    pairs = source.prepared.pairs()
+    if source.prepared.relocated or pairs is not None:
+        prepared.write_set(root, source.prepared.clips, vectors, manifest, pairs)
         return
+    (root / prepared.PAIRS).unlink(missing_ok=True)  # of what the folder held before
     for name in prepared.CLIPS, prepared.VECTORS:
         with files.atomic(root / name) as temporary:
             shutil.copyfile(source.prepared.root / name, temporary)

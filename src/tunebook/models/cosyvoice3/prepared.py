@@ -25,6 +25,8 @@ VECTORS = "speaker_vectors.arrow"
 RECORDINGS = "recordings"
 MELS = "mels-1"
 """The optional mel cache. Raise its number when the same audio would give another mel."""
+PAIRS = "pairs-1.arrow"
+"""Only in a set for preference training. The number is the version of its columns."""
 _ENTRIES = {"model": dict, "files": dict, "settings": dict, "reading": dict, "layout": str, "text_token_size": int}
 
 IDS = pa.large_list(pa.int32())
@@ -51,6 +53,14 @@ SCHEMA = pa.schema(
         "instruct_tokens": IDS,
         "text_tokens": IDS,
         "speech_tokens": pa.large_list(pa.uint16()),
+    }
+)
+PAIR_SCHEMA = pa.schema(
+    {
+        "chosen_tokens": SCHEMA.field("speech_tokens").type,  # null where the clip's own are chosen
+        "rejected_tokens": SCHEMA.field("speech_tokens").type,  # null where there is no pair
+        "unfinished": pa.bool_(),  # the rejected reading was stopped at the length limit
+        "problem": pa.large_string(),  # why there is no pair, if that is known
     }
 )
 
@@ -88,6 +98,12 @@ def with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
     return pa.table({**dict(zip(table.column_names, table.columns, strict=True)), **columns})
 
 
+def filled(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """`table` with nulls for the columns of `schema` that it lacks."""
+    absent = [field for field in schema if field.name not in table.column_names]
+    return with_columns(table, {field.name: pa.nulls(len(table), field.type) for field in absent})
+
+
 def map_table(path: Path) -> pa.Table:
     with pa.memory_map(str(path)) as source:
         return pa.ipc.open_file(source).read_all()
@@ -101,18 +117,33 @@ class PreparedSet:
     manifest: dict[str, Any]
     relocated: bool = False
     """Whether `clips` refers to the audio in another place than the stored file does."""
+    new_pairs: pa.Table | None = None
+    """Pairs that are not stored yet."""
+
+    def pairs(self) -> pa.Table | None:
+        """A row of `PAIR_SCHEMA` for each row of `clips`, if the set has any pairs."""
+        if self.new_pairs is not None or PAIRS not in self.manifest["files"]:
+            return self.new_pairs
+        pairs = _checked_table(self.root, PAIRS, self.manifest)
+        if pairs.schema != PAIR_SCHEMA or len(pairs) != len(self.clips):
+            raise _damaged(self.root, f"{PAIRS} does not fit {CLIPS}")
+        return pairs
 
     def speaker_vectors(self) -> pa.ChunkedArray:
         """A list of floats for each row. They lie in a file of their own, which the LM's steps never read."""
         return _checked_table(self.root, VECTORS, self.manifest)["speaker_vector"]
 
 
-def write_set(root: Path, clips: pa.Table, vectors: pa.ChunkedArray, manifest: dict[str, Any]) -> None:
+def write_set(
+    root: Path, clips: pa.Table, vectors: pa.ChunkedArray, manifest: dict[str, Any], pairs: pa.Table | None = None
+) -> None:
     # One record batch, so that a column maps to one flat array.
     tables = {
         CLIPS: clips.select(SCHEMA.names).cast(SCHEMA).combine_chunks(),
         VECTORS: pa.table({"speaker_vector": vectors}),
     }
+    if pairs is not None:
+        tables[PAIRS] = filled(pairs, PAIR_SCHEMA).select(PAIR_SCHEMA.names).cast(PAIR_SCHEMA).combine_chunks()
     for name, table in tables.items():
         with files.atomic(root / name) as temporary, pa.ipc.new_file(str(temporary), table.schema) as writer:
             writer.write_table(table)
@@ -142,7 +173,9 @@ def member_sets(root: Path) -> list[Path]:
     """The set in `root`, or those in its subfolders if it was prepared from several sources."""
     manifest = read_manifest(root)
     if manifest.get("unfinished"):
-        raise UserError(f"{root} is not fully prepared: run the same `tunebook cosyvoice3 prepare` again to finish it")
+        raise UserError(
+            f"{root} is not fully prepared: run the same `tunebook cosyvoice3 prepare` or `pairs` again to finish it"
+        )
     names = manifest.get("sources", ["."])
     if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
         raise _damaged(root, f"{MANIFEST} has no list of sources")

@@ -18,6 +18,12 @@ _MOST_TOKENS = 6000
 """Of one segment: four minutes. With the longest voice prompt, that still fits the flow."""
 
 
+def length_limits(sampling: Sampling, text_tokens: int, counted: int | None = None) -> tuple[int, int]:
+    """The fewest and the most speech tokens for a text. The most go by `counted` tokens, if that is given."""
+    most = math.ceil(sampling.max_ratio * (counted or text_tokens))
+    return int(sampling.min_ratio * text_tokens), min(most, _MOST_TOKENS)
+
+
 class Prompter:
     def __init__(self, folder: ModelFolder) -> None:
         self.tokenizer: Any = load_tokenizer(folder)
@@ -52,7 +58,7 @@ class Prompter:
             row = self._layout.build(instruction, transcript + ids, speech)
             # As in CosyVoice, an instruction inside the text raises the limit. It must not raise the minimum too.
             counted = len(ids) + len(instruction) * (END_OF_PROMPT in text)
-            least, most = int(sampling.min_ratio * len(ids)), min(math.ceil(sampling.max_ratio * counted), _MOST_TOKENS)
+            least, most = length_limits(sampling, len(ids), counted)
             requests.append(Request(row["input_ids"], row["is_speech"], least, most, seed=(seed, number, *ids)))
         return requests
 

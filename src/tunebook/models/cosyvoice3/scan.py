@@ -14,7 +14,7 @@ from tunebook import console
 from tunebook.audio.clip import Clip
 from tunebook.data.shards import key_of
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.prepared import REFERENCE, SCHEMA, VECTOR, reference_columns
+from tunebook.models.cosyvoice3.prepared import PAIR_SCHEMA, REFERENCE, SCHEMA, VECTOR, reference_columns
 from tunebook.models.cosyvoice3.tokenizer import END_OF_PROMPT
 from tunebook.models.cosyvoice3.transcripts import own_instruction
 
@@ -23,20 +23,25 @@ _VECTOR_SIZE = 192
 _LOST_TEXT = re.compile(r"\ufffd|^#(NAME\?|VALUE!|REF!|DIV/0!|N/A|ERROR!)$|^(?=.*\?\?)[\W\d]+$")
 _READ = "id", "origin", "problem", "text", "instruct", "speaker", "split", *REFERENCE, "speech_tokens"
 _SCHEMA = pa.schema([*map(SCHEMA.field, _READ), ("speaker_vector", VECTOR), ("file_key", pa.string())])
+_REJECTED = PAIR_SCHEMA.field("rejected_tokens")
 
 
 def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[pa.Table, str]:
-    """The table, and a key that changes with any row or audio file."""
+    """The table, and a key that changes with any row or audio file. It has `rejected_tokens` only if a clip does."""
     if token_size > 2**16:
         raise UserError(f"the model has {token_size:,} speech tokens, but a prepared set can hold only 65,536")
-    hasher, batches = xxhash.xxh3_128(), []
+    hasher, batches, rejected = xxhash.xxh3_128(), [], []
     rows = (_row(clip, token_size, reuse) for clip in clips)
     while chunk := list(itertools.islice(rows, 4096)):
         batches.append(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
         hasher.update(batches[-1].serialize())
+        rejected.append(pa.array([row.get(_REJECTED.name) for row in chunk], _REJECTED.type))
+        if rejected[-1].null_count < len(chunk):
+            hasher.update(pa.record_batch(rejected[-1:], [_REJECTED.name]).serialize())
         if len(batches) == 10:
             console.say("Reading a large corpus. A set from `tunebook cosyvoice3 prepare` opens at once.")
-    return pa.Table.from_batches(batches, _SCHEMA), hasher.hexdigest()
+    table, column = pa.Table.from_batches(batches, _SCHEMA), pa.chunked_array(rejected, _REJECTED.type)
+    return table.append_column(_REJECTED, column) if column.null_count < len(column) else table, hasher.hexdigest()
 
 
 def _row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
@@ -56,10 +61,12 @@ def _row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
         return row | {"problem": "empty_text"}
 
     if reuse and clip.speech_tokens is not None:
-        tokens = _flat(clip.speech_tokens)
-        if tokens is None or not np.all((tokens >= 0) & (tokens < token_size) & (tokens == tokens.round())):
+        if (tokens := _tokens(clip.speech_tokens, token_size)) is None:
             return row | {"problem": "invalid_speech_tokens"}
-        row["speech_tokens"] = tokens.astype(np.uint16)
+        row["speech_tokens"] = tokens
+    if reuse and clip.rejected_tokens is not None:  # bad ones are left empty, which costs plain training no clip
+        tokens = _tokens(clip.rejected_tokens, token_size)
+        row[_REJECTED.name] = [] if tokens is None else tokens
     vector = _flat(clip.embedding) if reuse and clip.embedding is not None else None
     if vector is not None and vector.size == _VECTOR_SIZE:  # any other is made anew
         row["speaker_vector"] = vector.astype(np.float32)
@@ -78,6 +85,14 @@ def file_key(row: dict[str, Any]) -> str | None:
         return None
     # The change time also shows a rewrite that kept the size and put the old date back.
     return key_of([row[name] for name in REFERENCE], status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _tokens(values: Sequence[int], token_size: int) -> np.ndarray | None:
+    """None unless all are speech tokens of this model."""
+    tokens = _flat(values)
+    if tokens is None or not np.all((tokens >= 0) & (tokens < token_size) & (tokens == tokens.round())):
+        return None
+    return tokens.astype(np.uint16)
 
 
 def _flat(values: Sequence[float]) -> np.ndarray | None:

@@ -52,6 +52,10 @@ _ADVICE = {
     "malformed_row": "its cells do not fit the columns: put quotes around a text with commas, and check any times",
     "conflicting_rows": "one id has several texts or recordings: keep one line for each id",
     "unreadable_transcript": "save it as UTF-8 text under 1 MB, or give --data.encoding",
+    "no_pair": "no rejected reading is stored for them",
+    "invalid_pair": "a reading is empty or holds tokens that are not this model's, or the two are the same",
+    "no_good_candidate": "every reading had too many errors; see --candidates and --max-error-rate of `pairs`",
+    "no_clear_difference": "no reading was clearly worse; see --candidates and --min-similarity-gap of `pairs`",
 }
 _NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed"}
 _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize"}

@@ -54,6 +54,10 @@ class Layout:
     def fill(self) -> int:
         return self.speech_token_size + 3
 
+    def fills_blocks(self, text_tokens: int, speech_tokens: int) -> bool:
+        """Whether the speech is long enough for the interleaved layout."""
+        return speech_tokens * self.mix_ratio[0] > text_tokens * self.mix_ratio[1]
+
     def build(
         self, instruct: ArrayLike, text: ArrayLike, speech: ArrayLike, interleave: bool = False
     ) -> dict[str, np.ndarray]:
@@ -64,8 +68,7 @@ class Layout:
         """
         instruct, text, speech = (np.asarray(part, dtype=np.int64) for part in (instruct, text, speech))
         text_block, speech_block = self.mix_ratio
-        long_enough = len(speech) * text_block > len(text) * speech_block
-        blocks = len(text) // text_block if interleave and long_enough else 0
+        blocks = len(text) // text_block if interleave and self.fills_blocks(len(text), len(speech)) else 0
 
         length = len(instruct) + len(text) + len(speech) + 2
         ids, labels = np.empty(length, np.int64), np.full(length, IGNORE, np.int64)

@@ -20,6 +20,7 @@ from tunebook.models.cosyvoice3.flow_loading import empty_flow
 from tunebook.models.cosyvoice3.folder import DEMO, ModelFolder, open_folder
 from tunebook.models.cosyvoice3.loading import empty_model
 from tunebook.models.cosyvoice3.parallelize import adapt_model
+from tunebook.models.cosyvoice3.preference_data import pair_sample, reading_lengths
 from tunebook.models.cosyvoice3.sequence import Layout
 from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
 from tunebook.models.cosyvoice3.transcripts import prompt_for
@@ -50,6 +51,8 @@ class _Samples:
     layout: Layout
     speaker_size: int | None
     """Set for the flow."""
+    paired: bool = False
+    """Each stands for a pair of readings, both as long as the clip."""
 
     @property
     def seconds(self) -> np.ndarray:
@@ -58,7 +61,7 @@ class _Samples:
     @property
     def lengths(self) -> np.ndarray:
         speech = np.ceil(self.seconds * _SPEECH_RATE).astype(np.int64)
-        return speech if self.speaker_size else speech + self.sizes.text + len(self.instruct) + 2
+        return speech if self.speaker_size else (speech + self.sizes.text + len(self.instruct) + 2) * (1 + self.paired)
 
     def name(self, index: int) -> str:
         return f"a clip of {self.seconds[index]:.1f} s"
@@ -69,7 +72,9 @@ class _Samples:
     def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         speech = np.zeros(math.ceil(self.seconds[index] * _SPEECH_RATE), np.int64)
         if not self.speaker_size:
-            return self.layout.build(self.instruct, rng.choice(self.sizes.ids, self.sizes.text[index]), speech)
+            text = rng.choice(self.sizes.ids, self.sizes.text[index])
+            one, other = (self.layout.build(self.instruct, text, speech + token) for token in range(2))
+            return pair_sample(one, other, np.zeros(2)) if self.paired else one
         mel, speaker = np.zeros((flow.FRAMES_PER_TOKEN * len(speech), flow.MEL_BINS)), np.ones(self.speaker_size)
         draws: dict[str, Any] = {"time": 0.5, "known_frames": 0, "conditioned": True, "chunked": rng.random() < 0.5}
         return flow.flow_sample(speech, mel, speaker, noise=mel, **draws)
@@ -86,35 +91,39 @@ def sketch(run: Run, assumed: np.ndarray = _ASSUMED_SECONDS) -> Sketch:
 
     train, unread = {}, []
     for number, path in enumerate(config.data.path):
-        if (sizes := _read(path, config.data, folder, tokenizer)) is None:
+        if (sizes := _read(path, config.data, folder, tokenizer, config.dpo.enabled)) is None:
             unread.append(path)
             text = np.ceil(assumed * _TEXT_RATE).astype(np.int64)
             sizes = _Sizes(assumed, text, np.arange(tokenizer.vocab_size // 10))
-        train[str(number)] = _Samples(sizes, instruct, layout, speaker_size)
+        train[str(number)] = _Samples(sizes, instruct, layout, speaker_size, config.dpo.enabled)
     data = TrainingData(train=train, fingerprint="", report={})
     model = add_lora(adapt_model(model, run, data), config.lora, config.lora.also_train)
     assumption = f"clips of 2 to 15 s in {', '.join(unread)}; after `tunebook cosyvoice3 prepare` their sizes are known"
     return Sketch(model, data, assumption if unread else "")
 
 
-def _read(path: str, config: SpeechDataConfig, folder: ModelFolder, tokenizer: Any) -> _Sizes | None:
+def _read(path: str, config: SpeechDataConfig, folder: ModelFolder, tokenizer: Any, paired: bool) -> _Sizes | None:
     """None for a set on the hub, for raw recordings, and for what a real run will explain that it cannot read."""
     source = demo.demo_clips() if path == DEMO else Path(path).expanduser()
     root = source.parent if source.name in (prepared.MANIFEST, prepared.CLIPS) else source
     with contextlib.suppress(UserError):
         if source.exists():
             is_prepared = (root / prepared.MANIFEST).is_file()
-            sizes = _of_set(root, config, folder) if is_prepared else _of_corpus(source, config, tokenizer)
+            sizes = _of_set(root, config, folder, paired) if is_prepared else _of_corpus(source, config, tokenizer)
             return sizes if len(sizes.seconds) else None
     return None
 
 
-def _of_set(root: Path, config: SpeechDataConfig, folder: ModelFolder) -> _Sizes:
+def _of_set(root: Path, config: SpeechDataConfig, folder: ModelFolder, paired: bool) -> _Sizes:
     parts = []
     for member in prepared.member_sets(root):
         found = prepared.open_set(member, folder, digests={})
         clips, rows = found.clips, selection.select(found.clips, settings_for(config, found)).train
-        seconds = selection.speech_lengths(clips, config)[rows] / _SPEECH_RATE
+        tokens = selection.speech_lengths(clips, config)
+        if paired and (pairs := found.pairs()) is not None:
+            chosen, rejected = reading_lengths(pairs, tokens).T
+            rows, tokens = rows[rejected[rows] > 0], (chosen + rejected) / 2
+        seconds = tokens[rows] / _SPEECH_RATE
         ids = np.unique(prepared.ragged(clips["text_tokens"])[0])
         parts.append((seconds, selection.lengths(clips, "text_tokens")[rows], ids))
     return _Sizes(*map(np.concatenate, zip(*parts, strict=True)))

@@ -1,0 +1,81 @@
+"""Whether preference training lowers the error rate of an under-trained model, beside as many steps of plain training.
+
+python -m benchmarks.speech_proof SPEECH --lm-steps 200 --judged 0 --output out/under-trained
+python -m benchmarks.preference out/under-trained
+
+The judged sentences are those of the pairs, in new draws and heard by another Whisper. It shows no generalisation.
+"""
+
+import argparse
+import functools
+import time
+from pathlib import Path
+
+from benchmarks.speech_proof import TRAIN, run, tunebook
+from tunebook.device.runtime import best_device
+from tunebook.models.cosyvoice3.corpus import open_sources
+from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
+from tunebook.models.cosyvoice3.evaluation import compare
+from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
+from tunebook.models.cosyvoice3.evaluation_listener import Listener
+from tunebook.models.cosyvoice3.evaluation_results import FOLDER, publish
+from tunebook.models.cosyvoice3.evaluation_speech import BASE, Stage, System, folder_identity
+from tunebook.models.cosyvoice3.evaluation_trials import corpus_trials
+from tunebook.models.cosyvoice3.folder import open_folder
+from tunebook.models.cosyvoice3.synthesis import Synthesizer
+from tunebook.report import write_report
+
+SHARED = """--data.validation-fraction 0 --evaluation.samples 0 --model.interleave-probability 0
+    --training.micro-batch-size 8 --training.gradient-accumulation-steps 1 --training.log-interval 10"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("proof", type=Path, help="the output folder of benchmarks.speech_proof")
+    parser.add_argument("--output", type=Path, default=Path("out/preference"), help="the same folder again resumes")
+    parser.add_argument("--candidates", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--lr", type=float, default=1e-4, help="of both runs")
+    parser.add_argument("--supervised-weight", type=float, default=0)
+    parser.add_argument("--ranker", default="openai/whisper-tiny")
+    parser.add_argument("--judge", default="openai/whisper-base")
+    parser.add_argument("--judged", type=int, default=100, help="0 only trains")
+    args = parser.parse_args()
+    out, start, data = args.output.absolute(), args.proof / "trained", args.proof / "metadata.csv"
+
+    began = time.perf_counter()
+    tunebook(
+        *("pairs", "--model.path", start, "--data.path", data, "--output", out / "pairs"),
+        *("--candidates", args.candidates, "--data.validation-fraction", 0),
+        *("--evaluation.whisper-model", args.ranker, "--evaluation.language", "en"),
+    )
+    print(f"The pairs took {(time.perf_counter() - began) / 60:.1f} minutes", flush=True)
+    runs = {
+        "dpo": ("--preset", "dpo", "--data.path", out / "pairs", "--dpo.supervised-weight", args.supervised_weight),
+        "plain": ("--preset", "full", "--data.path", data),
+    }
+    for name, flags in runs.items():
+        length = "--training.steps", args.steps, "--optimizer.lr", args.lr
+        run(TRAIN, "--model.path", start, "--training.output-dir", out / name, *flags, *SHARED.split(), *length)
+    if args.judged:
+        models = {BASE: start, **{name: out / name / "export" for name in runs}}
+        judge(models, data, ScoringConfig(whisper_model=args.judge, language="en", prompt="vector"), args.judged, out)
+
+
+def judge(models: dict[str, Path], data: Path, scoring: ScoringConfig, count: int, out: Path) -> None:
+    """As `evaluate` does, but for the real recordings, which would take a quarter of the time."""
+    folders = {name: open_folder(str(path), "synthesize") for name, path in models.items()}
+    systems = [
+        System(name, folder_identity(folder), functools.partial(Synthesizer, folder))
+        for name, folder in folders.items()
+    ]
+    sources = open_sources(SpeechDataConfig(path=(str(data),)), folders[BASE])
+    trials = corpus_trials(sources, lambda source: source.selection.kept, count)
+    stage = Stage(scoring, folders[BASE], out / "scores" / FOLDER)
+    result = compare(stage, systems, trials, Listener(scoring, best_device()), real=False)
+    publish(out / "scores", result, "dpo", result.verdict("dpo"))
+    print(f"The report is {write_report(out / 'scores')}")
+
+
+if __name__ == "__main__":
+    main()
