@@ -19,6 +19,20 @@ from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.audio.transcribe import Transcriber
 
 
+def join(corpus: str, minutes: float, pause: float) -> tuple[np.ndarray, list[decode.Audio], list[str]]:
+    """The long recording, with the clips in it and their texts."""
+    originals, truth, parts = [], [], []
+    for clip in read_corpus(corpus, CorpusConfig()).clips:
+        if clip.audio and decode.probe(clip.audio)[0] <= 30:
+            originals.append(decode.load(clip.audio))
+            truth.append(clip.text)
+            rate = originals[-1].rate
+            parts += [originals[-1].samples[0], np.zeros(round(pause * rate), np.float32)]
+            if sum(map(len, parts)) >= minutes * 60 * rate:
+                break
+    return np.concatenate(parts), originals, truth
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", help="English clips of one sample rate; those of up to 30 s are taken in order")
@@ -27,16 +41,8 @@ def main() -> None:
     parser.add_argument("--model", default="openai/whisper-base")
     args = parser.parse_args()
 
-    originals, truth, parts = [], [], []
-    for clip in read_corpus(args.corpus, CorpusConfig()).clips:
-        if clip.audio and decode.probe(clip.audio)[0] <= 30:
-            originals.append(decode.load(clip.audio))
-            truth.append(clip.text)
-            rate = originals[-1].rate
-            parts += [originals[-1].samples[0], np.zeros(round(args.pause * rate), np.float32)]
-            if sum(map(len, parts)) >= args.minutes * 60 * rate:
-                break
-    wave = np.concatenate(parts)
+    wave, originals, truth = join(args.corpus, args.minutes, args.pause)
+    rate = originals[0].rate
 
     kept, lengths, heard = np.zeros(len(wave), bool), [], []
     with tempfile.TemporaryDirectory() as folder:

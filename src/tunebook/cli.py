@@ -11,6 +11,7 @@ from tunebook.errors import UserError, exit_on_user_error, nearest
 # Each verb's module has `main(argv)`. Every recipe also has `train` and `copy`.
 RECIPES = {
     "cosyvoice3": {
+        "voice": ("tunebook.models.cosyvoice3.voice", "from one person's recordings to a model with their voice"),
         "prepare": ("tunebook.models.cosyvoice3.prepare", "extract and check the data ahead of training"),
         "pairs": ("tunebook.models.cosyvoice3.pairs", "sample and rank readings, for preference training"),
         "evaluate": ("tunebook.models.cosyvoice3.evaluate", "score a run or any model, and compare it with its base"),

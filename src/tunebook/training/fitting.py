@@ -52,6 +52,7 @@ class Estimate:
     longest_row: int
     step_seconds: float
     steps: int
+    samples_per_step: float
 
     @property
     def memory(self) -> str:
@@ -134,7 +135,8 @@ def _estimate(run: Run, estimator: Estimator, data: TrainingData, room: int) -> 
     tokens = np.array([plan.lengths[row].sum() for row in rows])
     typical = int(np.abs(tokens - tokens.mean()).argmin())
     need, cost = estimator.peak(plan, rows), estimator.cost(plan, rows[typical].tolist())
-    return Estimate(need, room, int(tokens[-1]), estimator.step_seconds(cost), total_steps(plan, Progress()))
+    seconds, samples = estimator.step_seconds(cost), plan.epoch_size / plan.count_steps(Position(), 1)
+    return Estimate(need, room, int(tokens[-1]), seconds, total_steps(plan, Progress()), samples)
 
 
 def _choose(estimator: Estimator, data: TrainingData, name: str, room: int) -> tuple[int, str]:

@@ -39,7 +39,7 @@ def history_entry(part: Trained, judgement: Judgement) -> dict[str, Any]:
         "steps": part.steps,
         "lora": part.config.lora.enabled,
         "verdict": judgement.verdict.sentence,
-    }
+    } | ({"dpo": True} if part.config.dpo.enabled else {})
 
 
 def earlier_history(base: Path) -> list[dict[str, Any]]:
@@ -130,7 +130,7 @@ def card_text(
 
 def _history_row(entry: Mapping[str, Any]) -> list[str]:
     steps = ", ".join(map(str, entry["steps"]))
-    network = _NETWORKS[entry["module"]] + (", LoRA" if entry["lora"] else "")
+    network = _NETWORKS[entry["module"]] + (", LoRA" if entry["lora"] else "") + (", DPO" if entry.get("dpo") else "")
     return [network, entry["base_model"], f"mean of {steps}" if len(entry["steps"]) > 1 else steps, entry["verdict"]]
 
 
@@ -143,7 +143,7 @@ def _run_blocks(part: Trained, judgement: Judgement) -> Iterator[str]:
         if step in scores
     )
     if listed := ", ".join(losses):
-        yield f"Validation loss: {listed}."
+        yield f"{'Preference loss on held-out pairs' if part.config.dpo.enabled else 'Validation loss'}: {listed}."
     for table in judgement.tables:
         yield from (f"### {_text(table.title)}", _scores(table), _text(table.note))
     yield from map(_text, judgement.notes)

@@ -1,0 +1,287 @@
+"""The stages of `voice`, in order. Each is another command's code, and picks up its own unfinished work."""
+
+import contextlib
+import io
+import json
+import os
+import runpy
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tunebook.audio.corpora import read_corpus
+from tunebook.bundled import bundled_root
+from tunebook.config.parse import dump_config
+from tunebook.config.sections import TrainingConfig
+from tunebook.console import say, warn
+from tunebook.data.shards import key_of
+from tunebook.device.memory import release_memory
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3 import prepare_output, prepared
+from tunebook.models.cosyvoice3 import voice_plan as plan
+from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
+from tunebook.models.cosyvoice3.corpus import corpus_of, open_sources, prepared_root
+from tunebook.models.cosyvoice3.data_report import OpenSource, build_report, summarize
+from tunebook.models.cosyvoice3.folder import open_folder
+from tunebook.models.cosyvoice3.model_card import speaking_command
+from tunebook.models.cosyvoice3.selection import examples, numbers, select
+from tunebook.models.cosyvoice3.sketch import sketch
+from tunebook.models.cosyvoice3.voice_output import VoiceFolder
+from tunebook.models.cosyvoice3.voice_request import Request
+from tunebook.models.cosyvoice3.voice_sizing import choices, describe, fit_memory, sizes_for
+from tunebook.models.cosyvoice3.voice_survey import survey
+from tunebook.models.cosyvoice3.voice_timing import Timer
+from tunebook.report import read_judgement
+from tunebook.training.checkpoints import Checkpoint, newest_whole
+from tunebook.training.export import MARK
+from tunebook.training.fitting import Estimate
+from tunebook.training.output import changed_settings
+from tunebook.training.run import Run
+
+_SHAPE_THE_UPDATE = "optimizer.", "loss.", "loader.", "flow.", "training.max_grad_norm", "training.precision"
+_BATCH = tuple(f"training.{name}" for name in (*TrainingConfig.ALTERNATIVES[1], "gradient_accumulation_steps"))
+_LENGTH = "training.epochs", "training.steps", "validation.patience"
+
+
+class Chain:
+    def __init__(self, request: Request, run: Run) -> None:
+        """Looks at the recordings and the output folder, and refuses what it can tell from them."""
+        self.run, self.output = run, VoiceFolder(request.output, request.recordings, request.name)
+        self.output.check_table()
+        config: Any = run.config
+        data = replace(request, transcribed=bool(prepared_root(request.recordings))).config().data
+        is_read_again = Path(request.recordings).expanduser().exists() and not config.dry_run
+        with _quietly() if is_read_again else contextlib.nullcontext():
+            found = survey(data, config.model.path, self.output.home)
+        failed = self.output.state.get("failed", ())
+        backlog = {path: times for path, times in found.backlog.items() if _file_key(path) not in failed}
+        self.found = found = replace(found, backlog=backlog)
+        self.request = replace(request, transcribed=found.source is None)
+        if found.source is None and request.stop_after == "transcription":
+            raise UserError(f"{request.recordings} has transcripts, so there is no transcription to stop after")
+        if found.source is None and len(named := sorted(found.speakers - {""})) > 1 and not request.merge_speakers:
+            raise UserError(
+                f"{request.recordings} has {len(named):,} speakers ({examples(named)}). If they are one person, give "
+                "--merge-speakers; for several voices in one model, use `tunebook cosyvoice3 train`."
+            )
+        self.folder = open_folder(config.model.path)
+        self.chosen: dict[str, Any] = {}
+
+    def advance(self) -> None:
+        request, found, output = self.request, self.found, self.output
+        say(f"The voice {request.name}, from {request.recordings}. Make it only with the speaker's consent.")
+        # With no new audio the check comes from the cache, and then tells exactly what is left to do.
+        unchecked = len(found.seconds) > output.state.get("checked", 0) and request.stop_after != "transcription"
+        planned = bool(found.backlog) or unchecked or self.run.config.dry_run
+        if planned and (found.backlog or len(found.seconds)):
+            self._plan_from_survey()
+        elif self.run.config.dry_run:
+            raise UserError(f"{request.recordings} has no usable clip; without --dry-run, the check says why")
+        if self.run.config.dry_run:
+            return
+
+        with prepare_output.claimed(output.data, [request.recordings]):
+            if found.source:
+                output.follow(found.source)
+            if request.stop_after == "transcription":
+                read_corpus(request.recordings, self._config().data, output.data / prepared.RECORDINGS)
+                return self._pause()
+            source = self._check()
+        if request.stop_after:
+            say(summarize(build_report([source]), source.config))
+            return self._pause()
+
+        read_at, wanted = _stamp(output.table), self._result_key()
+        if output.state.get("finished") == wanted and self._has_results():
+            say("Nothing has changed since this voice was finished.")
+            say(self._verdict())
+        else:
+            self._train(self._fitted(source, planned))
+            if "scoring failed" not in self._verdict():  # or the next command tries again
+                output.note(finished=wanted)
+        if _stamp(output.table) != read_at:
+            warn(f"{output.table} was edited during the training. To train on that text, give this command again.")
+        say(f"Listen to it in {output.root / 'report.html'}. To speak in it, with the speaker's consent:")
+        say(f"  {speaking_command(str(output.root / 'export'), [request.name])}")
+
+    def _config(self, way: dict[str, Any] | None = None, on_set: bool = False) -> CosyVoice3Config:
+        """The settings so far. Training reads the prepared set, where the earlier stages read the recordings."""
+        config = self.request.config(self.chosen | (way or {}))
+        config.check()
+        model = replace(config.model, path=self.run.config.model.path)  # made absolute
+        data = replace(config.data, path=(str(self.output.data),)) if on_set else config.data
+        return replace(config, model=model, data=data)
+
+    def _choose(self, sizes: dict[str, Any]) -> None:
+        self.chosen = choices(self.request, sizes, plan.can_speak(self.folder))
+
+    def _fit(self, config: CosyVoice3Config, seconds: np.ndarray) -> tuple[dict[str, Any], Estimate | None]:
+        release_memory(self.run.device)
+        run = replace(self.run, config=config)
+        with _quietly():
+            return fit_memory(self.request, self.chosen, run, sketch(run, plan.training_clips(config, seconds)))
+
+    def _plan_from_survey(self) -> None:
+        say("Timing this machine on a sample of the work")
+        plan.check_disk(self.output.root, self.folder)
+        timer = Timer(self.found, self._config(), self.folder, self.run.device)
+        self._choose(sizes_for(timer.seconds))
+        way, estimate = self._fit(self._config(), timer.seconds)
+        config = self._config(way)
+        stages = plan.data_stages(timer, self.found, config, self.output.state.get("checked", 0))
+        self._show(stages | plan.run_stages(timer, config, self.folder, self.run.device.type, estimate, 0))
+
+    def _show(self, stages: dict[str, plan.Stage]) -> None:
+        plan.show(stages, self.run.device.type, self.request.stop_after)
+        if not self.run.config.dry_run:
+            self.output.note(plan={name: stage.seconds for name, stage in stages.items()})
+
+    def _check(self) -> OpenSource:
+        """Transcribe and extract what is new, size the settings to the kept clips, and write the prepared set."""
+        output = self.output
+        release_memory(self.run.device)
+        [source] = open_sources(self._config().data, self.folder, output.data / prepared.RECORDINGS)
+        if self.found.source:  # a recording that is damaged past its header is never listed, and is no work to plan
+            origins = source.clips["origin"].filter(source.clips["audio_path"].is_null()).to_pylist()
+            output.note(failed=[_file_key(path) for path in origins if os.path.isfile(path)])  # noqa: PTH113
+        kept = source.selection.kept
+        speech = key_of(source.clips["sound_hash"].take(kept).to_pylist())
+        if output.state.get("speech") != speech or not output.state.get("sizes"):  # a later release may choose others
+            output.note(speech=speech, sizes=sizes_for(numbers(source.clips, "seconds")[kept]))
+        self._choose(output.state["sizes"])
+        data = self._config().data
+        split = {"validation_fraction": data.validation_fraction, "test_fraction": data.test_fraction}
+        settings = replace(source.config, **split)  # type: ignore[arg-type]
+        source = self._as_one_speaker(replace(source, config=settings, selection=select(source.clips, settings)))
+
+        version = key_of(source.prepared.manifest, repr(settings), _stamp(output.table), self.request.name)
+        if output.state.get("prepared") != version or not (output.data / prepared.CLIPS).exists():
+            output.note(prepared=None)
+            prepare_output.publish(output.data, [source], build_report([source]))
+            output.note(prepared=version, checked=max(len(source.clips), len(self.found.seconds)))
+        return source
+
+    def _as_one_speaker(self, source: OpenSource) -> OpenSource:
+        """The folders of raw recordings count as speakers, but here they are one person's sessions."""
+        labels = source.clips["speaker"].unique().to_pylist()
+        if len(labels) < 2:
+            return source
+        say(f"The clips of {examples(sorted(filter(None, labels)))} are all taken as {self.request.name}'s.")
+        speaker = pa.repeat(pa.scalar(self.request.name, pa.large_string()), len(source.clips))
+        clips = prepared.with_columns(source.clips, {"speaker": speaker})
+        manifest = source.prepared.manifest | {"prompts": None}  # made anew, as they may name the speaker
+        return replace(
+            source, clips=clips, prepared=replace(source.prepared, clips=clips, manifest=manifest, relocated=True)
+        )
+
+    def _pause(self) -> None:
+        if self.found.source and not self.output.table:
+            raise UserError(f"no speech was found in {self.request.recordings}")
+        say(f"Correct the text in a spreadsheet or an editor, and go on with:\n  {self.request.again}")
+
+    def _result_key(self) -> str:
+        """Of all that the export and the report depend on. The way of fitting the memory changes neither."""
+        clips = prepared.read_manifest(self.output.data)["files"]
+        return key_of(dump_config(self._config(on_set=True)), clips, _stamp(self.folder.weights))
+
+    def _has_results(self) -> bool:
+        return all((self.output.root / name).is_file() for name in (f"export/{MARK}", "report.html"))
+
+    def _verdict(self) -> str:
+        judgement = read_judgement(self.output.root)
+        return judgement.verdict.sentence if judgement else "Not measured: the run has no judgement.json."
+
+    def _fitted(self, source: OpenSource, planned: bool) -> CosyVoice3Config:
+        """The run's settings, having said what is left if that has not been said."""
+        seconds = numbers(source.clips, "seconds")[source.selection.kept]
+        config = self._config(on_set=True)
+        resume = self._resumable(config)
+        way, estimate = self._fit(config, seconds)
+        config = self._config(way, on_set=True)
+        if planned:
+            say(f"For {plan.duration(seconds.sum())} of speech: {describe(config, estimate)}")
+        else:
+            plan.check_disk(self.output.root, self.folder)
+            timer = Timer(replace(self.found, seconds=seconds), config, self.folder, self.run.device)
+            done = resume.progress.step if resume else 0
+            if resume and estimate and self._is_over(config, resume):
+                estimate = replace(estimate, steps=done)  # validation ended it
+            self._show(plan.run_stages(timer, config, self.folder, self.run.device.type, estimate, done))
+        if estimate and estimate.need > estimate.room:
+            warn(f"the memory may run out: training needs {estimate.memory}")
+        return config
+
+    def _resumable(self, config: CosyVoice3Config) -> Checkpoint | None:
+        """The checkpoint to go on from. A run on other clips, which cannot go on, is set aside."""
+        if (checkpoint := newest_whole(self.output.root)) is None:
+            return None
+        with _quietly():
+            fingerprint = corpus_of(open_sources(config.data, self.folder), config.data).fingerprint
+        if checkpoint.identity.get("data") != fingerprint:
+            self.output.set_aside("the clips, their text or their split have changed")
+            return None
+        changed = changed_settings(config, checkpoint)
+        decisive: tuple[str, ...] = config.FIXED_ON_RESUME
+        if self.request.retrain or self._is_over(config, checkpoint):  # then no step is left for these to act on
+            # The batch may differ merely as it was fitted to the memory, so it counts only if the user has set it.
+            decisive += (*_SHAPE_THE_UPDATE, *filter(self.request.sets, _BATCH))
+        if self.request.retrain:
+            decisive += (*_LENGTH, "model.path", *("evaluation.", "sampling.") * (config.evaluation.best_by != "loss"))
+        changes = "; ".join(change for key, change in changed.items() if key.startswith(decisive))
+        if changes and not self.request.retrain:
+            raise UserError(
+                f"the training in {self.output.root} cannot take these settings now ({changes}). Restore them, or add "
+                "--retrain to train anew on the same transcripts."
+            )
+        if changes:
+            self.output.set_aside(changes)
+        return None if changes else checkpoint
+
+    def _is_over(self, config: CosyVoice3Config, checkpoint: Checkpoint) -> bool:
+        """Whether the run has finished, and is not asked to be longer."""
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            ended = json.loads((self.output.root / "run.json").read_bytes()).get("ended")
+            return ended == "finished" and changed_settings(config, checkpoint).keys().isdisjoint(_LENGTH)
+        return False
+
+    def _train(self, config: CosyVoice3Config) -> None:
+        """The recipe's train.py trains, judges, exports and reports: in this process, so that no kill orphans it."""
+        self.output.note(finished=None)
+        release_memory(self.run.device)
+        script, argv = str(bundled_root() / "recipes/cosyvoice3/train.py"), sys.argv
+        exported = _stamp(self.output.root / "export" / MARK)
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
+            file.write(dump_config(config))
+            file.flush()
+            sys.argv = [script, "--preset", "lora", "--config", file.name]
+            try:
+                runpy.run_path(script)["main"].__wrapped__()
+            except UserError as error:
+                if "cannot be resumed" in str(error):  # another folder, as it advises, would lack the corrections
+                    raise UserError(f"{error} Or add --retrain, to train anew on the same transcripts.") from error
+                raise
+            finally:
+                sys.argv = argv
+        if _stamp(self.output.root / "export" / MARK) == exported:  # it was asked to stop, and has saved itself
+            raise KeyboardInterrupt
+
+
+def _stamp(path: Path | None) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path and path.exists() else None
+
+
+def _file_key(path: str) -> str:
+    return key_of(Path(path).name, _stamp(Path(path)))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """For a look ahead at work that says the same when it is done."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
