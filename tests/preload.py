@@ -17,6 +17,7 @@ from transformers import Qwen2Tokenizer  # noqa: F401
 import tunebook.models.cosyvoice3.data
 import tunebook.models.cosyvoice3.export_folder
 import tunebook.models.cosyvoice3.loading
+import tunebook.models.deepseek_v3.judging
 import tunebook.models.neuroflow.judging
 import tunebook.training.trainer  # noqa: F401
 from tunebook.audio.torchaudio_compat import import_torchaudio

@@ -22,6 +22,10 @@ RECIPES = {
         "prepare": ("tunebook.models.neuroflow.prepare", "tokenise a corpus of text, once"),
         "generate": ("tunebook.models.neuroflow.generate", "continue a text with a trained model"),
     },
+    "deepseek_v3": {
+        "prepare": ("tunebook.models.deepseek_v3.prepare", "tokenise a corpus of text, once"),
+        "export": ("tunebook.models.deepseek_v3.export", "write a checkpoint in the published layout"),
+    },
 }
 COMMANDS = {
     "doctor": ("tunebook.doctor", "check this machine's devices and libraries"),

@@ -44,7 +44,7 @@ def choose_engine(config: RecipeConfig, world_size: int, precision: str | None =
         choice = EngineChoice("fsdp2", None, shard_degree)
     else:
         choice = EngineChoice("ddp" if world_size > 1 else "single")
-    if problems := _launcher_problems(config) + _layout_problems(config, choice, world_size):
+    if problems := _launcher_problems(config) + _layout_problems(config, choice, world_size, precision):
         raise UserError(problems[0] if len(problems) == 1 else "\n  - ".join(["this run cannot start:", *problems]))
     return choice
 
@@ -74,9 +74,10 @@ def _launcher_problems(config: RecipeConfig) -> list[str]:
     return found
 
 
-def _layout_problems(config: RecipeConfig, choice: EngineChoice, world_size: int) -> list[str]:
+def _layout_problems(config: RecipeConfig, choice: EngineChoice, world_size: int, precision: str | None) -> list[str]:
     context, tensor = config.parallelism.context_parallel_degree, config.parallelism.tensor_parallel_degree
     degrees = {"data-parallel-shard": choice.shard_degree, "context-parallel": context, "tensor-parallel": tensor}
+    degrees["expert-parallel"] = config.parallelism.expert_degree
     found = [
         f"--parallelism.{name}-degree {degree} does not divide the number of processes, {world_size}"
         for name, degree in degrees.items()
@@ -93,6 +94,8 @@ def _layout_problems(config: RecipeConfig, choice: EngineChoice, world_size: int
             found.append("tensor and context parallelism cannot be combined")
         if config.lora.enabled:
             found.append("tensor parallelism cannot split LoRA adapters")
+    if config.parallelism.expert_degree > 1:
+        found += _expert_problems(config, choice, precision or config.training.precision)
     if config.optimizer.name == "muon" and choice.name not in ("single", "ddp", "zero0"):
         found.append(
             f"Muon needs whole matrices, which {choice.name} splits: "
@@ -104,3 +107,17 @@ def _layout_problems(config: RecipeConfig, choice: EngineChoice, world_size: int
     if config.training.swap_optimizer and choice.name == "fsdp2":
         found.append("--training.swap-optimizer does not work under FSDP2: use a ZeRO config or DDP")
     return found
+
+
+def _expert_problems(config: RecipeConfig, choice: EngineChoice, precision: str) -> list[str]:
+    if choice.name in ("zero0", "fsdp2"):
+        return [f"expert parallelism needs DDP or ZeRO 1 to 3, not {choice.name}: use another of ds_configs/"]
+    if choice.name == "ddp" and precision == "fp16":
+        return ["under DDP, ranks with different experts would not agree on fp16's loss scale: use bf16, or ZeRO"]
+    settings = (choice.deepspeed or {}).get("zero_optimization", {})
+    needed = {"reduce_scatter": True, "contiguous_gradients": True, "zero_quantized_gradients": False}
+    return [
+        f"expert parallelism does not work with zero_optimization.{key} set to {settings[key]}: remove that"
+        for key, value in (needed | {"zero_hpz_partition_size": 1}).items()
+        if settings.get(key, value) != value
+    ]

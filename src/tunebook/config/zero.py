@@ -12,6 +12,7 @@ from tunebook.errors import UserError
 _REFUSED_BLOCKS = {
     "activation_checkpointing": "use --training.recompute",
     "checkpoint": "checkpoints are tunebook's own, and resume on any layout",
+    "expert_parallel": "use --parallelism.expert-parallel-degree, in a recipe that has it",
     "sequence_parallel_size": "use --parallelism.context-parallel-degree",
     "torch_autocast": "use --training.precision",
 }

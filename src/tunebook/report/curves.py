@@ -14,6 +14,7 @@ from tunebook.report.charts import Series, line_chart
 from tunebook.report.elements import label
 
 _TITLES = {"tokens_per_second": "Speed in tokens per second", "lr": "Learning rate", "grad_norm": "Gradient norm"}
+_TITLES |= {"mtp_loss": "Multi-token loss", "expert_load": "The busiest expert's load over the mean"}
 _ORDER = {key: place for place, key in enumerate(_TITLES, 1)}
 _UNDRAWN = {"epoch", "seconds_left", "step_seconds", "samples_per_second", "audio_hours_per_hour", "memory_gb"}
 _BY_SOURCE = [

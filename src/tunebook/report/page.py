@@ -17,6 +17,7 @@ from tunebook.report.charts import bar_chart
 from tunebook.report.curves import Metrics, draw_curves, read_metrics
 from tunebook.report.data_section import describe_data
 from tunebook.report.elements import Child, facts, grid, note, section, table, tag
+from tunebook.report.experts import EXPERT_LOAD, draw_load
 from tunebook.report.judgement import JUDGEMENT, Example, Judgement, ScoreTable, Take, Verdict, read_judgement
 
 REPORT = "report.html"
@@ -35,7 +36,7 @@ T = TypeVar("T")
 
 def write_report(folder: Path) -> Path:
     """Write report.html from whichever of these `folder` holds: judgement.json, metrics.jsonl, data_report.json,
-    run.json and config.yaml. One that cannot be read is named on the page, and the rest is still shown."""
+    expert_load.json, run.json and config.yaml. One that cannot be read is named on the page, and the rest is shown."""
     problems: list[str] = []
 
     def load(name: str, reader: Callable[[Path], T]) -> T | None:
@@ -49,6 +50,7 @@ def write_report(folder: Path) -> Path:
     metrics = load("metrics.jsonl", read_metrics) or Metrics()
     found = load(JUDGEMENT, lambda path: read_judgement(path.parent))
     data = load("data_report.json", lambda path: describe_data(_read_json(path))) or []
+    experts = load(EXPERT_LOAD, draw_load) or []
     settings = load("config.yaml", lambda path: path.read_text(encoding="utf-8"))
 
     judgement = found or Judgement(Verdict("not measured", "this run has no comparison with the base"))
@@ -67,6 +69,7 @@ def write_report(folder: Path) -> Path:
         section("Scores", *scores),
         section("Examples", *examples),
         section("Curves", grid([*curves, *(bar_chart(c.title, c.labels, c.values) for c in judgement.charts)])),
+        section("Experts", *experts),
         section("Data", *data),
         section(
             "Run",

@@ -51,7 +51,8 @@ class TextDataConfig(Preparation, DataConfig):
     """What to train on."""
 
     path: tuple[str, ...] = ()
-    """One or more sources: a folder or file of text, a prepared folder, or a TOK1 file."""
+    """One or more sources: a folder or file of text, a prepared folder, a TOK1 file, or a `datasets` set (Parquet,
+    a saved folder, or OWNER/NAME[:SUBSET] on the hub)."""
     prepared_dir: str | None = None
     """Where corpora are kept once tokenised. By default, under TUNEBOOK_CACHE."""
     validation_limit: int = 2000

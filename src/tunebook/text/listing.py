@@ -13,8 +13,10 @@ import xxhash
 from tunebook import console
 from tunebook.errors import UserError
 from tunebook.text.reading import SUFFIXES, suffix_of
+from tunebook.text.sets import SHARD
 
 MANIFEST, SCRATCH = "prepared_text.json", ".preparing"
+_READ = (*SUFFIXES, SHARD)
 _MAX_GROUPS = 10_000
 _MAX_DEPTH = 200
 _QUIET_FILES = 10_000  # fewer are listed too quickly to need a progress bar
@@ -73,7 +75,7 @@ class Survey:
                             status = entry.stat()
                             if not _is_prepared(entry.path) and not any(os.path.samestat(status, s) for s in above):
                                 yield from self._entries(f"{folder}{name}/", (*above, status))
-                        elif (suffix := suffix_of(name)) in SUFFIXES and (status := entry.stat()) and entry.is_file():
+                        elif (suffix := suffix_of(name)) in _READ and (status := entry.stat()) and entry.is_file():
                             yield folder, name, status
                         else:
                             known = suffix in self.other_files or len(self.other_files) < 100

@@ -4,14 +4,16 @@ import collections
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tunebook.errors import UserError, first_line
 from tunebook.text.columns import table_rows
 from tunebook.text.config import Preparation
 from tunebook.text.decoding import decode, is_damaged
 from tunebook.text.records import Complain, Documents, Fields, json_lines, json_values
+from tunebook.text.sets import SHARD, shard_rows
 from tunebook.text.tok1 import DOCUMENT, TEXT
 
 MAX_TEXT = 1 << 18
@@ -64,12 +66,19 @@ class TextReader:
 
         try:
             with open(os.path.join(self.root, name), "rb") as file:  # noqa: PTH118, PTH123 (pathlib is slow per file)
-                encoding, blocks = decode(file, self.encoding)
+                records, encoding = _RECORDS.get(suffix_of(name)), "utf-8"
+                documents: Iterable[Iterable[str]]
+                if name.endswith(SHARD):
+                    documents = shard_rows(Path(self.root, name), self.fields)
+                    if on_block:
+                        on_block(file.seek(0, os.SEEK_END))
+                else:
+                    encoding, blocks = decode(file, self.encoding)
+                    if on_block:
+                        blocks = (on_block(file.tell()) or block for block in blocks)
+                    documents = records(blocks, self.fields, complain) if records else [_paragraphs(blocks)]
                 self.account.counts[f"encoding:{encoding}"] += 1
-                if on_block:
-                    blocks = (on_block(file.tell()) or block for block in blocks)
-                records = _RECORDS.get(suffix_of(name))
-                for document in records(blocks, self.fields, complain) if records else [_paragraphs(blocks)]:
+                for document in documents:
                     opens = DOCUMENT
                     if document == [] and records is not json_values:  # a row whose text is missing
                         self.account.counts["short_texts"] += 1

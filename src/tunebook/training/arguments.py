@@ -49,8 +49,13 @@ def clips_by_hook(run: Run) -> bool:
     return run.engine.name == "zero0" and run.precision == "fp32"
 
 
+def splits_experts_under_ddp(run: Run) -> bool:
+    """DDP then sees only a part of the gradient, so we clip here too."""
+    return run.engine.name == "ddp" and run.topology.expert_degree > 1
+
+
 def _engine_clipping(run: Run) -> float:
-    return 0.0 if clips_by_hook(run) else run.config.training.max_grad_norm
+    return 0.0 if clips_by_hook(run) or splits_experts_under_ddp(run) else run.config.training.max_grad_norm
 
 
 def _engine_arguments(run: Run) -> dict[str, Any]:

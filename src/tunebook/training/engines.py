@@ -1,6 +1,6 @@
 """Whole fp32 weights and optimizer state by name, out of and into whichever engine runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -37,9 +37,13 @@ class EngineState:
         shapes: Mapping[str, torch.Size],
         optimizer: Any,
         tables: Mapping[str, UsedRows] | None = None,
+        buffers: Mapping[str, torch.Tensor] | None = None,
+        split: Collection[str] = (),
     ) -> None:
         """`optimizer` is the outermost wrapper, and `shapes` are those of the whole parameters. A parameter that is
-        named in `tables` is only some rows of what a checkpoint holds."""
+        named in `tables` is only some rows of what a checkpoint holds, and one in `split` only this rank's experts.
+        `buffers` are saved among the weights."""
+        self.buffers, self.split = buffers or {}, split
         self.parameters, self.shapes, self.tables = parameters, shapes, tables or {}
         self.wrapper = self.optimizer = optimizer
         while hasattr(self.optimizer, "optimizer"):
@@ -78,9 +82,14 @@ class EngineState:
 class ZeroState(EngineState):
     """For ZeRO 1 to 3, which cut flat buffers among the ranks, and for AutoTP, which cuts the layers first."""
 
+    _linked = False
+
     def get(self, name: str, key: str) -> torch.Tensor:
         from deepspeed.utils import groups, safe_get_full_fp32_param, safe_get_full_optimizer_state
 
+        if key != WEIGHT and not self._linked:
+            workarounds.link_zero_state(self.wrapper)
+            self._linked = True
         parameter = self.parameters[name]
         tensor = safe_get_full_fp32_param(parameter) if key == WEIGHT else safe_get_full_optimizer_state(parameter, key)
         if (axis := self._split_axis(name)) is None:
@@ -110,7 +119,7 @@ class ZeroState(EngineState):
         if hasattr(parameter, "ds_id"):
             # Stage 3's setters for whole tensors fail when the ranks do not divide the size, so we pad and cut.
             size = parameter.ds_tensor.numel()
-            value = whole.flatten()[dist.get_rank() * size :][:size]
+            value = whole.flatten()[dist.get_rank(parameter.ds_process_group) * size :][:size]
             value = torch.nn.functional.pad(value, (0, size - len(value)))
             set_weight, set_state = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
         else:

@@ -14,6 +14,7 @@ from tunebook.data.plan import BatchPlan
 from tunebook.device.memory import held_memory
 from tunebook.errors import first_line
 from tunebook.training.checkpoints import Progress
+from tunebook.training.expert_parallel import split_parameters
 from tunebook.training.passes import pass_numbers, passes_of
 from tunebook.training.run import Run
 from tunebook.training.tracing import PassCost, Tracer
@@ -34,14 +35,19 @@ class CannotEstimate(Exception):
 
 
 class Estimator:
-    def __init__(self, run: Run, model: Any) -> None:
-        """`model` is as the Trainer gets it, with its weights loaded or on the meta device."""
+    def __init__(self, run: Run, model: Any, elsewhere: bool = False) -> None:
+        """`model` is as the Trainer gets it, with its weights loaded or on the meta device. With `elsewhere`, memory
+        is that of an accelerator that this machine need not have."""
         self.run, self.model = run, model
+        self._on_host = run.device.type == "cpu" and not elsewhere
         tensors = dict.fromkeys((*model.parameters(), *model.buffers()))
         self.trained = sum(tensor.numel() for tensor in tensors if tensor.requires_grad)
         self.frozen = sum(tensor.numel() for tensor in tensors) - self.trained
         loaded = sum(tensor.nbytes for tensor in tensors if tensor.device.type == run.device.type)
-        self._others = max(0, held_memory(run.device) - loaded) + _HOST_LIBRARIES * (run.device.type == "cpu")
+        self._others = 0 if elsewhere else max(0, held_memory(run.device) - loaded) + _HOST_LIBRARIES * self._on_host
+        # The other experts of this rank's group. What ZeRO shards over all ranks is of the whole model.
+        absent = [(p.numel() * (run.topology.expert_degree - 1), p.requires_grad) for p in split_parameters(model)]
+        self._absent, self._absent_trained = sum(n for n, _ in absent), sum(n for n, trained in absent if trained)
         # DeepSpeed and FSDP2 compute with 16-bit copies of the weights. The others cast them as they go.
         self._autocast = run.precision != "fp32" and run.engine.name in ("single", "ddp")
         self._width = 4 if self._autocast else _DTYPES[run.precision].itemsize
@@ -54,7 +60,7 @@ class Estimator:
         """A rank's peak in bytes, when its largest row has this cost."""
         run, team = self.run, self.run.topology.tensor_degree
         lasting, gradients, updating = self._engine_bytes()
-        on_host, present = run.device.type == "cpu", gradients
+        on_host, present = self._on_host, gradients
         if run.config.training.gradient_accumulation_steps == 1 and run.engine.name in ("single", "ddp", "zero0"):
             present = (cost.peak_with_gradients - cost.peak) / team  # they arrive as the activations go
         in_pass = (_HOST_SLACK if on_host else _DEVICE_SLACK) * cost.peak / team + present
@@ -62,11 +68,18 @@ class Estimator:
         changing = max(in_pass, gradients) + updating if on_host else max(in_pass, gradients + updating)
         return int(self._others + lasting + changing)
 
+    @property
+    def lasting(self) -> int:
+        """Of a rank's bytes, those of weights and optimizer state."""
+        return int(self._engine_bytes()[0])
+
     def most_memory(self, tokens: int) -> int:
         """Far above `memory` for a row of this size, but known at once: as if each linear layer kept its input and
         output four times over."""
         layers = (module for module in self.model.modules() if isinstance(module, torch.nn.Linear))
         size = tokens * 16 * sum(layer.in_features + layer.out_features for layer in layers)
+        # And as if every expert got every token.
+        size += tokens * 16 * sum(len(p) * sum(p.shape[1:]) for p in self.model.parameters() if p.ndim == 3)
         return self.memory(PassCost(size, size + 4 * self.trained))
 
     def step_seconds(self, cost: PassCost) -> float:
@@ -106,7 +119,7 @@ class Estimator:
     def _engine_bytes(self) -> tuple[float, float, float]:
         """What the engine always holds; the gradients; and what it needs beside them to update or to save."""
         run, width, engine = self.run, self._width, self.run.engine.name
-        on_host, team = run.device.type == "cpu", run.topology.tensor_degree
+        on_host, team = self._on_host, run.topology.tensor_degree
         trained, weights = self.trained / team, (self.trained + self.frozen) / team
         zero = (run.engine.deepspeed or {}).get("zero_optimization", {})
 
@@ -125,18 +138,20 @@ class Estimator:
             return width * weights + masters + moments, width * trained, masters + width * trained
 
         shards = run.engine.shard_degree if engine == "fsdp2" else run.topology.world_size // team
-        gathered = 4 * trained * on_host  # the first rank, to write a checkpoint
+        all_trained, all_weights = trained + self._absent_trained, weights + self._absent
+        gathered = 4 * all_trained * on_host  # the first rank, to write a checkpoint
         largest = max(parameter.numel() for parameter in self.model.parameters())
         if engine == "fsdp2":
             return (4 * weights + moments) / shards + 2 * width * largest, 4 * trained / shards, gathered
-        masters = 0 if swapped else 4 * trained / shards
+        masters = 0 if swapped else 4 * all_trained / shards
         bucket = width * elements("reduce_bucket_size", 5e8)
         if on_host:  # it backs only the pages that are used, but gloo works on a copy
             bucket = 2 * min(bucket, width * trained)
-        lasting, share = masters + moments / shards, 0 if swapped else width * trained / shards
+        lasting = masters + moments * all_trained / max(1, trained) / shards
+        share = 0 if swapped else width * all_trained / shards
         if engine == "zero3":
             whole = min(weights, largest + elements("stage3_max_live_parameters", 1e9))
-            lasting += width * (whole + (0 if offloads("param") else weights / shards)) + share + bucket
+            lasting += width * (whole + (0 if offloads("param") else all_weights / shards)) + share + bucket
             return lasting, 0, max(masters, gathered)
         gradients = (width * trained if engine == "zero1" else share) + 2 * bucket
         return lasting + width * weights, gradients, max(masters + share, gathered)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -41,6 +41,8 @@ class Sketch:
     """Samples of the right sizes; their values do not matter."""
     assumption: str = ""
     """What stands in for data that a dry run cannot read. The length of the run is then unknown."""
+    facts: Sequence[str] = ()
+    """Lines of the recipe's own, to print first."""
 
 
 @dataclass(frozen=True)
@@ -105,15 +107,22 @@ def check_host_memory(run: Run, model: Any, plan: BatchPlan, progress: Progress,
 
 def forecast(run: Run, sketch: Sketch) -> list[str]:
     """A dry run's lines on memory and time."""
-    lines = [f"Assuming {sketch.assumption}"] if sketch.assumption else []
-    estimator, room = Estimator(run, sketch.model), _room(run)
+    lines = [*sketch.facts, *([f"Assuming {sketch.assumption}"] if sketch.assumption else [])]
+    planned = run.topology.world_size != Ranks.from_environment().world_size
+    elsewhere = planned and run.config.training.device != "cpu"
+    estimator, room = Estimator(run, sketch.model, elsewhere), _room(run)
     if name := run.config.training.automatic_size:
         size, reason = _choose(estimator, sketch.data, name, room)
         run, lines = _sized(run, name, size), [*lines, reason]
     try:
+        if planned:  # this machine's memory and speed say nothing about those ranks
+            return [
+                *lines,
+                _planned_memory(estimator, plan_of(run, sketch.data), "accelerators" if elsewhere else "ranks"),
+            ]
         found = _estimate(run, estimator, sketch.data, room)
     except CannotEstimate as error:
-        return [f"No estimate of memory or time, as {error}"]
+        return [*sketch.facts, f"No estimate of memory or time, as {error}"]
     seconds, steps = found.step_seconds, found.steps
     lines.append(f"Estimated memory: {found.memory}, for rows of up to {found.longest_row:,} tokens")
     if found.need > room:
@@ -137,6 +146,15 @@ def _estimate(run: Run, estimator: Estimator, data: TrainingData, room: int) -> 
     need, cost = estimator.peak(plan, rows), estimator.cost(plan, rows[typical].tolist())
     seconds, samples = estimator.step_seconds(cost), plan.epoch_size / plan.count_steps(Position(), 1)
     return Estimate(need, room, int(tokens[-1]), seconds, total_steps(plan, Progress()), samples)
+
+
+def _planned_memory(estimator: Estimator, plan: BatchPlan, kind: str) -> str:
+    rows, ranks = surveyed_rows(plan, Progress()), estimator.run.topology.world_size
+    return (
+        f"Estimated memory: about {estimator.peak(plan, rows) / 1e9:,.2f} GB on each of {ranks:,} {kind}, "
+        f"{estimator.lasting / 1e9:,.2f} GB of it weights and optimizer state, "
+        f"for rows of up to {plan.lengths[rows[-1]].sum():,} tokens"
+    )
 
 
 def _choose(estimator: Estimator, data: TrainingData, name: str, room: int) -> tuple[int, str]:

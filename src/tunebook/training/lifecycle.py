@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,7 +21,8 @@ from tunebook.files import write_json, write_text
 from tunebook.training import workarounds
 from tunebook.training.checkpoints import best_checkpoint
 from tunebook.training.engines import EngineState, ZeroState, observed_engine
-from tunebook.training.lora import trained_parameters
+from tunebook.training.expert_parallel import split_names
+from tunebook.training.lora import trained_buffers, trained_parameters
 from tunebook.training.metrics import MetricsFile, StepRecord, screen_line, summarise
 from tunebook.training.output import RUN_FORMAT
 from tunebook.training.run import StopRun
@@ -42,6 +43,19 @@ class Assessment(NamedTuple):
     """If given, it picks the best checkpoint in place of the validation loss. Lower is better."""
 
 
+class Follower(Protocol):
+    """A recipe's own part in each step. Every rank calls it."""
+
+    def see(self, output: Any) -> None:
+        """The model's output in a training pass."""
+
+    def end_step(self, record: StepRecord) -> None:
+        """After the update, or the skip, and before any validation or checkpoint."""
+
+    def measures(self, step: int) -> dict[str, float]:
+        """For the line of metrics that covers the steps since the last."""
+
+
 class Lifecycle(TrainerCallback):
     assess: Callable[[int, dict[str, torch.Tensor]], Assessment] | None = None
     """The recipe's own look at each validation. The first rank calls it, with the step and the trained weights."""
@@ -57,6 +71,7 @@ class Lifecycle(TrainerCallback):
         # In 16 bits DeepSpeed makes its master weights from the rounded ones. We give it the exact ones back.
         rounds = self.run.engine.deepspeed is not None and self.run.precision != "fp32" and not self.run.resume
         self._exact = {name: parameter.data for name, parameter in parameters.items()} if rounds else {}
+        self.followers: list[Follower] = []
         self._unlogged: list[StepRecord] = []
         self._skips = 0
         self._interrupted = False
@@ -72,8 +87,8 @@ class Lifecycle(TrainerCallback):
                 f"this launch gave the engine {engine} in place of {run.engine.name}; check the accelerate file"
             )
         kind = ZeroState if engine in ("zero1", "zero2", "zero3") else EngineState
-        tables = narrowed_tables(trainer.model)
-        self._state = kind(trained_parameters(trainer.model), self._shapes, trainer.optimizer, tables)
+        special = narrowed_tables(trainer.model), trained_buffers(trainer.model), split_names(trainer.model)
+        self._state = kind(trained_parameters(trainer.model), self._shapes, trainer.optimizer, *special)
         if run.resume:
             say(f"Resuming from {run.resume.path}")
             load_state(run, self._state, run.resume)
@@ -85,7 +100,8 @@ class Lifecycle(TrainerCallback):
             self._state.load(lambda name, _key: self._exact.pop(name), updates=0)
         state.global_step = progress.step
         self.topology.on_main(lambda: self._describe_run(engine))
-        trained = sum(shape.numel() for shape in self._shapes.values())
+        parts = dict.fromkeys(self._state.split, self.topology.expert_degree)
+        trained = sum(shape.numel() * parts.get(name, 1) for name, shape in self._shapes.items())
         say(f"Training {trained:,} parameters for {args.max_steps} steps; results go to {run.output_dir}")
         if trainer.data.validation and not progress.step:
             self._validate()
@@ -105,6 +121,8 @@ class Lifecycle(TrainerCallback):
         progress.step, progress.position = step, record.rows[-1].end
         self._interrupted = record.finish(self.topology, stopping=self.run.stop_request.made)
         progress.updates += not record.skipped
+        for follower in self.followers:
+            follower.end_step(record)
         state.epoch = trainer.plan.epochs_at(progress.position)
         record.wall_seconds = time.perf_counter() - self._clock
         self._unlogged.append(record)
@@ -116,7 +134,10 @@ class Lifecycle(TrainerCallback):
         validating = bool(trainer.data.validation) and (last or step % self._interval == 0)
         saving = last or self._interrupted or step % self.config.checkpoint.interval == 0
         if saving or validating or step % self.config.training.log_interval == 0:
-            trainer.log(summarise(self._unlogged, self.topology, args.max_steps - step))
+            line = summarise(self._unlogged, self.topology, args.max_steps - step)
+            for follower in self.followers:
+                line |= follower.measures(step)
+            trainer.log(line)
             self._unlogged.clear()
         if validating:
             self._validate()

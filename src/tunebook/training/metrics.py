@@ -124,6 +124,8 @@ def screen_line(step: int, total: int, values: Mapping[str, Any]) -> str:
         "accuracy": "accuracy {:.3f}",
         "reward_margin": "margin {:.3f}",
         "reward_accuracy": "accuracy {:.3f}",
+        "mtp_loss": "mtp {:.4f}",
+        "expert_load": "load {:.2f}",
         "grad_norm": "norm {:.3f}",
         "lr": "lr {:.2e}",
         "step_seconds": "{:.2f} s/step",

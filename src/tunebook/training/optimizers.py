@@ -1,7 +1,8 @@
 """The update rules: AdamW, AdamW with its state on the host, Muon paired with AdamW, and SGD."""
 
+import collections
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.optim.adamw import adamw
 
 from tunebook.config.sections import OptimizerConfig
 from tunebook.device.runtime import cpu_has_bf16
-from tunebook.training.workarounds import MuonInFp32
+from tunebook.training.workarounds import MuonInFp32, zero_groups
 
 _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
@@ -23,15 +24,16 @@ def build_optimizer(
     # On an NPU the fused kernel depends on the CANN release; without it torch picks `foreach`.
     fused = True if config.fused and _has_fused_adamw(device) else None
     if config.name == "sgd":
-        return torch.optim.SGD(parameters, **shared)
+        return torch.optim.SGD(zero_groups(parameters), **shared)
     adam: dict[str, Any] = shared | {"betas": config.betas, "eps": config.eps, "fused": fused}
     if config.name == "adamw":
-        return (SwappedAdamW if swap else torch.optim.AdamW)(parameters, **adam)
+        return (SwappedAdamW if swap else torch.optim.AdamW)(zero_groups(parameters), **adam)
     muon = shared | {"momentum": config.muon_momentum, "adjust_lr_fn": config.muon_adjust_lr_fn}
     if config.muon_lr is not None:
         muon["lr"] = config.muon_lr
-    matrices = dict.fromkeys(_layer_matrices(model))
-    return MuonWithAdamW(list(matrices), [p for p in parameters if p not in matrices], muon, adam)
+    matrices = dict(_layer_matrices(model))
+    others = [p for p in parameters if p not in matrices]
+    return MuonWithAdamW(list(matrices), others, muon, adam, list(matrices.values()))
 
 
 def state_keys(optimizer: torch.optim.Optimizer, parameter: torch.Tensor | None) -> tuple[str, ...]:
@@ -45,9 +47,17 @@ class MuonWithAdamW(torch.optim.Optimizer):
     """torch's two optimizers behind one, as Trainer and the engines take only one. Muon has the first group."""
 
     def __init__(
-        self, matrices: list[torch.Tensor], others: list[torch.Tensor], muon: dict[str, Any], adam: dict[str, Any]
+        self,
+        matrices: list[torch.Tensor],
+        others: list[torch.Tensor],
+        muon: dict[str, Any],
+        adam: dict[str, Any],
+        rows: Sequence[int] = (),
     ) -> None:
-        self._rules: list[torch.optim.Optimizer] = [torch.optim.Muon(matrices, **muon)]
+        """Each of `matrices` that has more `rows` than given there is a stack of matrices, which are updated apart."""
+        self._rows = rows or [len(matrix) for matrix in matrices]
+        self._rules: list[torch.optim.Optimizer] = [torch.optim.Muon([torch.empty(0, 0)], **muon)]
+        self._rules[0].param_groups[0]["params"] = matrices  # which it would refuse, were any a stack
         if others:
             self._rules.append(torch.optim.AdamW(others, **adam))
         super().__init__([rule.param_groups[0] for rule in self._rules], {})
@@ -56,8 +66,24 @@ class MuonWithAdamW(torch.optim.Optimizer):
         for rule, group in zip(self._rules, self.param_groups, strict=True):
             # Loading a checkpoint replaces both, and so does an engine that keeps master weights.
             rule.param_groups, rule.state = [group], self.state
+            if isinstance(rule, torch.optim.Muon):
+                rule.state = collections.defaultdict(dict, self._single_matrices(group["params"]))
+                rule.param_groups = [group | {"params": list(rule.state)}]
             with MuonInFp32() if group["params"][0].is_cpu and not cpu_has_bf16() else contextlib.nullcontext():
                 rule.step()
+            rule.param_groups, rule.state = [group], self.state  # the views would keep the gradients alive
+
+    def _single_matrices(self, stacks: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
+        """Views of each matrix that has a gradient, with its state."""
+        for stack, rows in zip(stacks, self._rows, strict=True):
+            if stack.grad is None:
+                continue
+            if "momentum_buffer" not in (state := self.state[stack]):
+                state["momentum_buffer"] = torch.zeros_like(stack.grad)
+            wholes = stack.detach(), stack.grad, state["momentum_buffer"]
+            for matrix, gradient, momentum in zip(*(x.flatten(0, -2).split(rows) for x in wholes), strict=True):
+                matrix.grad = gradient
+                yield matrix, {"momentum_buffer": momentum}
 
 
 class SwappedAdamW(torch.optim.AdamW):
@@ -65,7 +91,7 @@ class SwappedAdamW(torch.optim.AdamW):
 
     PARTS = 16
 
-    def __init__(self, parameters: Iterable[torch.Tensor], **settings: Any) -> None:
+    def __init__(self, parameters: Iterable[Any], **settings: Any) -> None:
         super().__init__(parameters, **settings)
         self._step_supports_amp_scaling = False  # the fp16 scaler must unscale and skip for us
 
@@ -121,11 +147,15 @@ class SwappedAdamW(torch.optim.AdamW):
             yield part
 
 
-def _layer_matrices(model: Any) -> Iterator[torch.Tensor]:
-    """The matrices inside the repeated layers. Going by place, not by name, leaves out every embedding and head."""
-    for module in model.modules():
-        if type(module).__name__ in model._no_split_modules:
-            yield from (p for p in module.parameters() if p.requires_grad and p.ndim == 2)
+def _layer_matrices(model: Any) -> Iterator[tuple[torch.Tensor, int]]:
+    """The matrices inside the repeated layers, with their rows. Going by place, not by name, leaves out every embedding
+    and head. A module names its stacks of matrices, such as experts, in `matrix_rows`."""
+    layers = (layer for layer in model.modules() if type(layer).__name__ in model._no_split_modules)
+    for module in (module for layer in layers for module in layer.modules()):
+        stacks = vars(module).get("matrix_rows", {})
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.requires_grad and (parameter.ndim == 2 or name in stacks):
+                yield parameter, stacks.get(name, len(parameter))
 
 
 def _has_fused_adamw(device: torch.device) -> bool:

@@ -23,7 +23,16 @@ _LOCK = ".tunebook.lock"
 _MARK = ".tunebook"
 _WRITTEN = (
     *("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json"),
-    *("export", "adapter", "report.html", "judgement.json", "evaluation", "voices.pt", "reference.safetensors"),
+    *(
+        "export",
+        "adapter",
+        "report.html",
+        "judgement.json",
+        "evaluation",
+        "voices.pt",
+        "expert_load.json",
+        "reference.safetensors",
+    ),
 )
 
 

@@ -65,6 +65,12 @@ def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run:
     """The run that these settings would give, to estimate from. It has claimed no folder and met no other rank."""
     ranks, stop_request = Ranks.from_environment(), StopRequest()
     check_process_count(ranks)
+    if (planned := config.parallelism.planned_ranks or ranks.world_size) != ranks.world_size and not config.dry_run:
+        raise UserError(
+            f"--parallelism.world-size is {planned}, but this launch has {ranks.world_size}: "
+            "change either, or add --dry-run to plan for those ranks"
+        )
+    ranks = dataclasses.replace(ranks, world_size=planned)
     choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
     config = _with_absolute_paths(config)
     prepare_environment(config)

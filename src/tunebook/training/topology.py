@@ -24,7 +24,9 @@ class Topology:
     def __init__(self, config: RecipeConfig, device: torch.device, needs_group: bool, join: bool = True) -> None:
         """DeepSpeed `needs_group` even on one process. A dry run does not `join` the other ranks, or talk to them."""
         ranks = Ranks.from_environment()
-        self.rank, self.world_size, self.device = ranks.rank, ranks.world_size, device
+        self.rank, self.device = ranks.rank, device
+        self.world_size = config.parallelism.planned_ranks or ranks.world_size
+        self.expert_degree = config.parallelism.expert_degree
         self.context_degree = config.parallelism.context_parallel_degree
         self.tensor_degree = config.parallelism.tensor_parallel_degree
         # Neighbouring ranks split a row or a layer between them; each such team is one replica.
@@ -32,6 +34,7 @@ class Topology:
         self.replica, self.replicas = self.rank // team, self.world_size // team
         self.context_rank = self.rank % self.context_degree
         self.context_group: Any = None
+        self.expert_group: Any = None
         self._watchdog: Watchdog | None = None
         if not join:
             return
@@ -48,6 +51,11 @@ class Topology:
             self._watchdog = Watchdog(dist.new_group(backend="gloo", timeout=timedelta(days=365)))
         if self.context_degree > 1:
             self.context_group, _ = dist.new_subgroups(self.context_degree, timeout=timeout)
+        if (degree := self.expert_degree) > 1:
+            self.expert_group, _ = dist.new_subgroups(degree, timeout=timeout)
+            twins = [list(range(first, self.world_size, degree)) for first in range(degree)]  # hold the same experts
+            self.twin_group, _ = dist.new_subgroups_by_enumeration(twins, timeout=timeout)
+            self.own_group, _ = dist.new_subgroups(1, timeout=timeout)
 
     @property
     def is_main(self) -> bool:

@@ -17,7 +17,8 @@ from tunebook.data.loader import Row, Rows, data_loader
 from tunebook.data.plan import BatchPlan, Position
 from tunebook.data.samples import Samples, TrainingData
 from tunebook.errors import UserError
-from tunebook.training.arguments import clips_by_hook, training_arguments
+from tunebook.training import expert_parallel
+from tunebook.training.arguments import clips_by_hook, splits_experts_under_ddp, training_arguments
 from tunebook.training.checkpoints import Progress, adopt
 from tunebook.training.fitting import check_host_memory, plan_of, total_steps, with_fitted_rows
 from tunebook.training.lifecycle import Lifecycle
@@ -62,6 +63,8 @@ class RecipeTrainer(Trainer):
         self._validation_plans = {name: self._scoring_plan(samples) for name, samples in data.validation.items()}
         steps = total_steps(self.plan, self.progress)
         check_host_memory(run, model, self.plan, self.progress, steps)
+        if topology.expert_degree > 1:
+            expert_parallel.tell_engine(model, run.engine.name, topology)
         super().__init__(model=model, args=training_arguments(run, steps), **trainer_options)
         if run.engine.name == "fsdp2" and run.precision != "fp32":
             dtype = torch.bfloat16 if run.precision == "bf16" else torch.float16
@@ -120,6 +123,8 @@ class RecipeTrainer(Trainer):
             divisor = record.targets if config.normalize == "token" else record.samples
         output = self._forward(model, inputs, divisor)
         record.add(output)
+        for follower in self.lifecycle.followers:
+            follower.see(output)
         # Engines average gradients over these ranks, but the divisor already counts them all.
         ranks = self.run.topology.world_size // self.run.topology.tensor_degree
         # Adding 0 x loss turns an infinite loss into a NaN gradient, which makes every rank skip the step.
@@ -154,6 +159,8 @@ class RecipeTrainer(Trainer):
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         """The one private method that we override: no callback sees the norm before the update."""
+        if splits_experts_under_ddp(run := self.run):
+            grad_norm = expert_parallel.finish_gradients(self.model, run.topology, run.config.training.max_grad_norm)
         grad_norm = super()._get_grad_norm(model, grad_norm)
         if self._skips_on_device():
             self.optimizer.optimizer.found_inf = (~grad_norm.isfinite()).float()

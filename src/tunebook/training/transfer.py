@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ from safetensors import safe_open
 from tunebook.config.parse import dump_config
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, Progress, file_name, prune, write_checkpoint
 from tunebook.training.engines import EngineState
+from tunebook.training.expert_parallel import held_experts, joined
 from tunebook.training.run import Run
+from tunebook.training.topology import Topology
 
 
 def save_state(run: Run, state: EngineState, progress: Progress, identity: Mapping[str, Any]) -> Path:
-    tensors = _gathered(state, with_optimizer=progress.updates > 0, keep=run.topology.is_main)
+    tensors = _gathered(state, run.topology, with_optimizer=progress.updates > 0)
 
     def write() -> Path:
         try:
@@ -33,7 +35,7 @@ def save_state(run: Run, state: EngineState, progress: Progress, identity: Mappi
 
 def gather_weights(run: Run, state: EngineState) -> dict[str, torch.Tensor]:
     """What a checkpoint's weights would be, on the first rank. All ranks call this. Do not change the tensors."""
-    return dict(_gathered(state, with_optimizer=False, keep=run.topology.is_main))[WEIGHT]
+    return dict(_gathered(state, run.topology, with_optimizer=False))[WEIGHT]
 
 
 def load_state(run: Run, state: EngineState, checkpoint: Checkpoint) -> None:
@@ -41,27 +43,39 @@ def load_state(run: Run, state: EngineState, checkpoint: Checkpoint) -> None:
     def file(key: str) -> Any:
         return safe_open(checkpoint.path / file_name(key), framework="pt")
 
+    def fetch(name: str, key: str, shape: Sequence[int]) -> torch.Tensor:
+        whole = file(key).get_tensor(name).clone() if run.topology.is_main else torch.empty(shape)
+        return run.topology.broadcast(whole)
+
     def read(name: str, key: str) -> torch.Tensor:
         table = state.tables.get(name)
         shape = table.whole_shape if table else state.shapes[name]
-        whole = file(key).get_tensor(name).clone() if run.topology.is_main else torch.empty(shape)
-        whole = run.topology.broadcast(whole).cpu()
+        if name in state.split:
+            held = held_experts(count := shape[0] * run.topology.expert_degree, run.topology)
+            return fetch(name, key, (count, *shape[1:]))[held.start : held.stop].to("cpu", copy=True)
+        whole = fetch(name, key, shape).cpu()
         return table.narrow(whole, key == WEIGHT) if table else whole
 
     state.load(read, checkpoint.progress.updates)
+    for name, buffer in state.buffers.items():
+        buffer.copy_(fetch(name, WEIGHT, buffer.shape))
 
 
-def _gathered(state: EngineState, with_optimizer: bool, keep: bool) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+def _gathered(
+    state: EngineState, topology: Topology, with_optimizer: bool
+) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
     """One key at a time, so that the host holds one model's worth of tensors."""
     names = collections.defaultdict(list)
     for name in state.parameters:
         for key in (WEIGHT, *(state.keys(name) if with_optimizer else ())):
             names[key].append(name)
     for key, owners in names.items():
-        by_name = {}
+        by_name = {name: x.to("cpu", copy=True) for name, x in state.buffers.items()} if key == WEIGHT else {}
         for name in owners:
             tensor = state.get(name, key)
-            if keep:
+            if name in state.split:
+                tensor = joined(tensor, topology)
+            if topology.is_main:
                 table = state.tables.get(name)
                 by_name[name] = table.widen(tensor, key == WEIGHT) if table else tensor.cpu().contiguous()
         yield key, by_name

@@ -67,6 +67,40 @@ def outside_zero3() -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = config
 
 
+def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    """DDP has no public way to leave parameters that differ between the ranks alone."""
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+
+
+def declare_experts_to_deepspeed(model: torch.nn.Module, parameters: list[Any], degree: int, stage3: bool) -> None:
+    """ZeRO shards and sums an expert among the ranks that hold it, but only knows the experts of its own layers. These
+    get the marks that AutoEP gives, and the model an empty layer of that class, which is what the engine looks for."""
+    from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
+    from deepspeed.utils import groups
+
+    class Marker(AutoEPMoELayer):
+        def __init__(self) -> None:
+            torch.nn.Module.__init__(self)
+            self.num_experts = degree * len(parameters[0])
+
+        def set_deepspeed_parallelism(self, *_: Any, **__: Any) -> None:
+            pass
+
+    groups._create_expert_and_data_parallel(degree)
+    for parameter in parameters:
+        parameter.allreduce, parameter.ds_zero_placement_family = False, "autoep_expert"
+        parameter.group_name = parameter.ds_zero_partition_group_name = f"ep_size_{degree}"
+    if stage3 or parameters[0].requires_grad:  # the other stages would insist on an optimizer for them
+        model.add_module("expert_marker", Marker())
+
+
+def zero_groups(parameters: list[Any]) -> list[dict[str, Any]]:
+    """The optimizer's groups: ZeRO needs the experts that were declared to it in one of their own."""
+    experts = [parameter for parameter in parameters if not getattr(parameter, "allreduce", True)]
+    groups: list[dict[str, Any]] = [{"params": [p for p in parameters if getattr(p, "allreduce", True)]}]
+    return [*groups, {"params": experts, "moe": True, "name": experts[0].group_name}] if experts else groups
+
+
 def zero_partitions(zero_optimizer: Any) -> list[torch.Tensor]:
     """The flat fp32 tensors that stand for the parameters in the optimizer under ZeRO 1 to 3."""
     if hasattr(zero_optimizer, "fp32_partitioned_groups_flat"):
@@ -75,9 +109,10 @@ def zero_partitions(zero_optimizer: Any) -> list[torch.Tensor]:
 
 
 def link_zero_state(zero_optimizer: Any) -> None:
-    """ZeRO 1 and 2 connect their public state accessors only after a first step, which a resume precedes."""
-    if hasattr(zero_optimizer, "_lazy_init_hp_params_optimizer_state"):
-        zero_optimizer._lazy_init_hp_params_optimizer_state()
+    """ZeRO 1 and 2 connect their public state accessors only after a first step, which a resume precedes; and then
+    only those of the optimizer's first group."""
+    if hasattr(zero_optimizer, "_relink_hp_params_optimizer_state"):
+        zero_optimizer._relink_hp_params_optimizer_state()
 
 
 def refresh_zero_weights(zero_optimizer: Any) -> None:

@@ -7,13 +7,12 @@ from tunebook.console import say, warn
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError
 from tunebook.models.neuroflow.config_registry import TextRecipeConfig
-from tunebook.models.neuroflow.data import check_named_tokenizer, with_demo_text
 from tunebook.models.neuroflow.nfv1 import FINAL, read_nfv1
-from tunebook.text.data import check_paths
+from tunebook.training.text_data import check_named_tokenizer, check_sources
 
 
 def check_inputs(config: TextRecipeConfig) -> None:
-    check_paths(with_demo_text(config.data))
+    check_sources(config.data)
     output = Path(config.training.output_dir).expanduser().resolve()
     start = Path(config.model.path).expanduser().resolve()
     if start in (output, output / FINAL) or start.is_relative_to(output / "export"):

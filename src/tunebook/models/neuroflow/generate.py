@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource, TrainingConfig
 from tunebook.console import warn
 from tunebook.errors import UserError
-
-if TYPE_CHECKING:
-    from tunebook.text.tokenizers import TextTokenizer
+from tunebook.training.continuing import continue_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,26 +86,3 @@ def main(argv: list[str]) -> None:
     print(tokenizer.decode(ids + new))
     if len(new) == room < settings.max_new_tokens:
         warn(f"the text ends at the model's {source.positions:,} positions: shorten --prompt or --max-new-tokens")
-
-
-def continue_text(
-    model: Any, tokenizer: "TextTokenizer", ids: list[int], count: int, temperature: float, top_k: int, top_p: float = 1
-) -> list[int]:
-    """Up to `count` new tokens."""
-    import torch
-    from transformers import GenerationConfig
-
-    from tunebook.training.pretrained import quietly
-
-    prompt = torch.tensor([ids], device=model.device)
-    spare_rows = list(range(tokenizer.vocab_size, model.config.get_text_config().vocab_size))
-    ends = model.generation_config.eos_token_id
-    # In place of the folder's own, whose penalties and beams no flag here could turn off.
-    model.generation_config = GenerationConfig(
-        max_new_tokens=count,
-        eos_token_id=tokenizer.eos_id if ends is None else ends,
-        suppress_tokens=spare_rows or None,
-        **{"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p} if temperature else {},
-    )
-    with quietly():
-        return model.generate(prompt, attention_mask=torch.ones_like(prompt))[0, len(ids) :].tolist()

@@ -1,38 +1,9 @@
-"""`tunebook neuroflow prepare`: tokenise a corpus once, into a folder that `--data.path` opens."""
+"""`tunebook neuroflow prepare`."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from tunebook.text.command import PrepareConfig, run
 
-from tunebook.config.base import Settings
-from tunebook.config.parse import parse_flags
-from tunebook.console import say
-from tunebook.text.config import Preparation
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrepareConfig(Preparation, Settings):
-    """Tokenise a corpus into OUTPUT/train.tok1. The same command again resumes, or does nothing if nothing changed."""
-
-    corpus: str = ""
-    """A .txt, .md, .json, .jsonl, .csv or .tsv file, or a folder with any number of them at any depth."""
-    output: str = ""
-    """The folder for the result."""
-
-    def problems(self) -> list[str]:
-        missing = [f"--{name} is needed" for name in ("corpus", "output") if not getattr(self, name)]
-        return missing + self.preparation_problems("")
+__all__ = ["PrepareConfig", "main"]
 
 
 def main(argv: list[str]) -> None:
-    config = parse_flags(PrepareConfig(tokenizer="bpe"), argv, prog="tunebook neuroflow prepare")
-
-    from tunebook.text.prepare import check_folders, prepare, trained_tokenizer
-    from tunebook.text.prepared import describe
-    from tunebook.text.tokenizers import open_tokenizer, size_to_train
-
-    corpus, output, name = Path(config.corpus).expanduser(), Path(config.output).expanduser(), config.tokenizer
-    check_folders(corpus, output)
-    tokenizer = trained_tokenizer(name, [corpus], config) if size_to_train(name) else open_tokenizer(name)
-    if not prepare(corpus, output, tokenizer, config):
-        say(f"{output} is up to date")
-    say(f"{describe(output)}\nTrain with --data.path {output}")
+    run("neuroflow", argv)

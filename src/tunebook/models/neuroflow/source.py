@@ -1,8 +1,7 @@
 """What `--model.path` names, and the architecture that it and the flags come to. No weights are read."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -13,42 +12,19 @@ from tunebook.models.neuroflow.config_registry import ARCHITECTURE, BUILTIN, Tex
 from tunebook.models.neuroflow.model import NeuroFlowConfig
 from tunebook.models.neuroflow.nfv1 import is_nfv1, read_nfv1
 from tunebook.models.neuroflow.state_dict_adapter import sizes_in
-from tunebook.text.tokenizers import TextTokenizer, open_tokenizer
+from tunebook.text.tokenizers import TextTokenizer
+from tunebook.training import text_source
 from tunebook.training.pretrained import open_config
 
 FORMAT = 1
-_TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 
 
-@dataclass(frozen=True)
-class Source:
-    name: str
-    kind: Literal["new", "pretrained", "nfv1"]
-    config: Any
-    """transformers' config. A `vocab_size` of 0 stands for the tokenizer's."""
-    tokenizer: TextTokenizer | None = None
-    """The model's own, if it has one."""
+class Source(text_source.Source):
+    """Its kind may also be nfv1."""
 
     @property
     def is_neuroflow(self) -> bool:
         return isinstance(self.config, NeuroFlowConfig)
-
-    @property
-    def rows(self) -> int:
-        return self.config.get_text_config().vocab_size
-
-    @property
-    def positions(self) -> int | None:
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return limit if limit and limit > 0 else None
-
-    def check_tokenizer(self, tokenizer: TextTokenizer, flag_name: str) -> None:
-        if self.tokenizer and self.tokenizer.fingerprint != tokenizer.fingerprint:
-            raise UserError(f"{self.name} was trained with another tokenizer: leave {flag_name} out to use its own")
-        if 0 < self.rows < tokenizer.vocab_size:
-            raise UserError(
-                f"the tokenizer has {tokenizer.vocab_size:,} tokens, but the model's vocab_size is {self.rows:,}"
-            )
 
 
 def open_source(settings: TextModelConfig) -> Source:
@@ -67,9 +43,7 @@ def open_source(settings: TextModelConfig) -> Source:
         if source.is_neuroflow:
             source.config.update(sizes | {"initializer": settings.init_weights})
     else:
-        config = open_config(name)
-        has_own = not path.is_dir() or any((path / file).is_file() for file in _TOKENIZER_FILES)
-        source = Source(name, "pretrained", config, open_tokenizer(name) if has_own else None)
+        source = Source(name, "pretrained", open_config(name), text_source.own_tokenizer(name))
 
     for key, value in sizes.items():
         if not source.is_neuroflow:

@@ -1,0 +1,104 @@
+"""A `datasets` set as a corpus. The library finds or converts its Arrow files, and no code of the set's is run."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tunebook import files
+from tunebook.data.shards import key_of, locked
+from tunebook.errors import UserError, first_line
+from tunebook.text.records import Documents, Fields
+
+SHARD = ".datasets-shard"
+"""The suffix of our links to a set's files. Arrow files that merely lie in a folder of text are not read."""
+_SAVED = "dataset_dict.json", "dataset_info.json"
+_FORMATS = {".parquet": "parquet", ".arrow": "arrow"}
+_FILE_NAME = re.compile(r"\.(txt|md|n?d?jsonl?|[ct]sv|tok1|parquet|arrow)$", re.IGNORECASE)
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]+)?")
+
+
+def is_set(name: str) -> bool:
+    """A Parquet or Arrow file, a folder of Parquet files alone, what `save_to_disk` wrote, or OWNER/NAME[:SUBSET]."""
+    path = Path(name).expanduser()
+    try:
+        if path.is_dir():
+            return _is_saved(path) or (_holds_parquet_alone(path) and any(path.rglob("*.parquet")))
+        if path.exists():
+            return path.suffix.lower() in _FORMATS
+    except OSError:
+        return False  # reading it as a corpus tells why
+    match = _HUB_NAME.fullmatch(name)
+    return match is not None and not Path(match[1]).exists() and not _FILE_NAME.search(name)
+
+
+def corpus_of(name: str) -> Path:
+    """A folder of links to the files of the set's training split, or of its only one."""
+    shards = [Path(entry["filename"]).resolve() for entry in _training_split(name).cache_files]
+    stem = Path(name.partition(":")[0]).expanduser().resolve().stem
+    folder = files.cache_root() / "text" / "sets" / key_of(list(map(str, shards))) / stem
+    with locked(folder.parent.with_suffix(".lock")):
+        if not folder.exists():
+            with files.atomic(folder) as temporary:
+                temporary.mkdir()
+                for number, shard in enumerate(shards):
+                    (temporary / f"{number:06}-{shard.stem}{SHARD}").symlink_to(shard)
+    return folder
+
+
+def shard_rows(path: Path, fields: Fields) -> Documents:
+    from tunebook.data.columnar import ColumnarFile
+
+    try:
+        file = ColumnarFile(path)
+        if not (columns := [name for name in file.schema.names if fields.has(name)]):
+            raise UserError(f"it has no text under a known key or column, only {', '.join(file.schema.names)}")
+        for batch in file.batches(columns, 1024):
+            yield from map(fields.of_row, batch.select(columns).to_pylist())
+    except ValueError as error:
+        raise UserError(str(error)) from error
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / _SAVED[0]).is_file() or ((folder / _SAVED[1]).is_file() and (folder / "state.json").is_file())
+
+
+def _holds_parquet_alone(folder: Path, top: bool = True) -> bool:
+    """Apart from a card. The first other file settles it, so a large corpus costs nothing."""
+    with os.scandir(folder) as entries:
+        return all(
+            entry.name.startswith(".")
+            or entry.name.endswith(".parquet")
+            or (top and entry.name == "README.md")
+            or (entry.is_dir(follow_symlinks=False) and _holds_parquet_alone(Path(entry.path), top=False))
+            for entry in entries
+        )
+
+
+def _training_split(name: str) -> Any:
+    import datasets
+
+    path = Path(name).expanduser()
+    with _blaming(name, local=path.exists()):
+        if path.is_file():
+            found = datasets.load_dataset(_FORMATS[path.suffix.lower()], data_files=str(path))
+        elif path.is_dir():
+            found = datasets.load_from_disk(str(path)) if _is_saved(path) else datasets.load_dataset(str(path))
+        else:
+            found = datasets.load_dataset(*name.split(":"))
+    if not isinstance(found, dict):
+        return found
+    if "train" not in found and len(found) != 1:
+        raise UserError(f"{name} has no split named train, but {', '.join(found)}: give the files of one")
+    return found["train"] if "train" in found else next(iter(found.values()))
+
+
+@contextlib.contextmanager
+def _blaming(name: str, local: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library and the hub client raise many unrelated types
+        problem = "is not a `datasets` set" if local else "does not exist, here or on the Hugging Face hub"
+        raise UserError(f"{name} {problem}: {first_line(error.__cause__ or error)}") from error
