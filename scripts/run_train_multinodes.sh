@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage, on every machine:
 #   NNODES=2 NODE_RANK=0 MASTER_ADDR=first-machine scripts/run_train_multinodes.sh [RECIPE] [flags]
-# Optional: NPROC_PER_NODE (default: one per accelerator) and MASTER_PORT (29500). See docs/clusters.md.
+# Optional: NPROC_PER_NODE (default: one per accelerator) and MASTER_PORT (29500). See docs/ascend.md#several-machines.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 

@@ -106,7 +106,7 @@ def keys(kind):
 
 
 def test_the_docs_show_the_table():
-    assert markdown() + "\n" in (ROOT / "docs/mindspeed.md").read_text()
+    assert markdown() + "\n" in (ROOT / "docs/migrating.md").read_text()
 
 
 def test_a_small_file_is_translated_without_heavy_imports(tmp_path, model):

@@ -1,4 +1,4 @@
-"""Every key of MindSpeed-MM's CosyVoice3 YAML, and what becomes of it. docs/mindspeed.md shows this table."""
+"""Every key of MindSpeed-MM's CosyVoice3 YAML, and what becomes of it. docs/migrating.md shows this table."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -204,7 +204,7 @@ KEYS: dict[str, Mapped | Checked | Inert] = {
 
 
 def markdown() -> str:
-    """The table of docs/mindspeed.md; `python -m` on this module prints it."""
+    """The table of docs/migrating.md; `python -m` on this module prints it."""
     lines = ["| Key | Treatment | Detail |", "|---|---|---|"]
     for key, rule in KEYS.items():
         if isinstance(rule, Mapped):
