@@ -12,10 +12,12 @@ import argparse
 import copy
 import itertools
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -56,7 +58,12 @@ def stock(config: Any, experts: str) -> tuple[Any, Loss]:
 
 
 def torchtitan() -> tuple[Any, Loss]:
-    """Two of its settings have no CPU kernel, so it gets its own loop over the experts, and torch's plain attention."""
+    """As shipped it cannot run on a CPU. It gets its own fp32 loop over the experts, which leaves its Triton kernel
+    unused; torch's plain attention, as the fused one takes one head size; and a histogram that accepts integers."""
+    sys.modules["torchtitan.models.moe.kernels"] = mock.Mock()
+    histc = torch.histc
+    torch.histc = lambda values, **options: histc(values.float(), **options).to(values.dtype)
+
     from torch.nn.attention import SDPBackend
     from torchtitan.models.attention import ScaledDotProductAttentionWrapper
     from torchtitan.models.deepseek_v3 import DeepSeekV3Model, deepseekv3_args
@@ -105,15 +112,13 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--torchtitan", action="store_true", help="version 0.2.0, on PYTHONPATH")
+    parser.add_argument("--torchtitan", action="store_true", help="needs torchtitan 0.2.0 and torchdata")
     options = parser.parse_args()
     device = set_up_device(TrainingConfig())
     keep_freed_memory()  # for the baselines too
     texts = [path.read_text() for path in sorted(options.corpus.rglob("*.txt"))[:200]]
-    tokenizer, shape = (
-        open_tokenizer(f"bpe:{WORDS}", texts),
-        (options.steps + 1, options.batch_size, options.length + 1),
-    )
+    tokenizer = open_tokenizer(f"bpe:{WORDS}", texts)
+    shape = options.steps + 1, options.batch_size, options.length + 1
     ids = itertools.chain.from_iterable(map(tokenizer.encode, texts))
     batches = torch.tensor(list(itertools.islice(ids, np.prod(shape))), device=device).view(shape)
     for flavour in options.flavours:

@@ -35,10 +35,13 @@ def test_each_form_of_a_set(tmp_path, monkeypatch, capsys):
     rows.to_parquet("clone/data/train-00000.parquet")
     OTHERS.to_parquet("clone/data/test-00000.parquet")
     (tmp_path / "clone/README.md").write_text("A card, which is no part of the text.")
+    rows.to_parquet("all.parquet")
+    (tmp_path / "all.parquet").rename("notes [v2]: all.parquet")
     load, hub = datasets.load_dataset, {("owner/set", "en"): ("clone",)}
     monkeypatch.setattr(datasets, "load_dataset", lambda *names, **rest: load(*hub.get(names, names), **rest))
-    for number, name in enumerate(["one", "splits", "clone", "clone/data/train-00000.parquet", "owner/set:en"]):
+    for number, name in enumerate(["one", "splits", "clone", "notes [v2]: all.parquet", "owner/set:en"]):
         assert samples(name, tmp_path / f"out-{number}", "expected/tokenizer") == expected, name
+        assert ("reading the split train, and not test" in capsys.readouterr().out) == (number in (1, 2, 4))
     samples("clone", tmp_path / "out-2", "expected/tokenizer")
     assert "out-2 is up to date" in capsys.readouterr().out
 
@@ -52,11 +55,14 @@ def test_a_folder_of_text_stays_one_whatever_lies_in_it(tmp_path):
 def test_mistakes(tmp_path, capsys):
     datasets.DatasetDict(a=OTHERS, b=OTHERS).save_to_disk("splits")
     OTHERS.select_columns("id").to_parquet("numbers.parquet")
+    for name in "books", "dev-logs":
+        OTHERS.to_parquet(f"loose/{name}.parquet")
     (tmp_path / "cut.parquet").write_bytes((tmp_path / "numbers.parquet").read_bytes()[:-9])
     for name, message in (
         ("splits", "no split named train, but a, b"),
         ("numbers.parquet", "no text under a known key or column, only id"),
-        ("cut.parquet", "cut.parquet is not a `datasets` set"),
+        ("cut.parquet", "Parquet magic bytes not found"),
+        ("loose", "the split(s) validation, and leave out 1 file(s), such as books.parquet"),
     ):
         with pytest.raises(SystemExit, match="2"):
             samples(name, tmp_path / f"out-{name}", "bpe:300")

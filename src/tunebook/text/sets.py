@@ -1,13 +1,14 @@
-"""A `datasets` set as a corpus. The library finds or converts its Arrow files, and no code of the set's is run."""
+"""A `datasets` set as a corpus. The library finds its files, or fetches them, and no code of the set's is run."""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tunebook import files
+from tunebook.console import say
 from tunebook.data.shards import key_of, locked
 from tunebook.errors import UserError, first_line
 from tunebook.text.records import Documents, Fields
@@ -15,7 +16,7 @@ from tunebook.text.records import Documents, Fields
 SHARD = ".datasets-shard"
 """The suffix of our links to a set's files. Arrow files that merely lie in a folder of text are not read."""
 _SAVED = "dataset_dict.json", "dataset_info.json"
-_FORMATS = {".parquet": "parquet", ".arrow": "arrow"}
+_FORMATS = ".parquet", ".arrow"
 _FILE_NAME = re.compile(r"\.(txt|md|n?d?jsonl?|[ct]sv|tok1|parquet|arrow)$", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]+)?")
 
@@ -36,8 +37,9 @@ def is_set(name: str) -> bool:
 
 def corpus_of(name: str) -> Path:
     """A folder of links to the files of the set's training split, or of its only one."""
-    shards = [Path(entry["filename"]).resolve() for entry in _training_split(name).cache_files]
-    stem = Path(name.partition(":")[0]).expanduser().resolve().stem
+    shards = [Path(file).resolve() for file in _training_files(name)]
+    path = Path(name).expanduser()
+    stem = (path.resolve() if path.exists() else Path(name.partition(":")[0])).stem or "set"
     folder = files.cache_root() / "text" / "sets" / key_of(list(map(str, shards))) / stem
     with locked(folder.parent.with_suffix(".lock")):
         if not folder.exists():
@@ -77,22 +79,42 @@ def _holds_parquet_alone(folder: Path, top: bool = True) -> bool:
         )
 
 
-def _training_split(name: str) -> Any:
+def _training_files(name: str) -> list[str]:
+    """Local Parquet is read where it lies: the library would first write it all out again as Arrow."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [str(path)]
+
     import datasets
 
-    path = Path(name).expanduser()
-    with _blaming(name, local=path.exists()):
-        if path.is_file():
-            found = datasets.load_dataset(_FORMATS[path.suffix.lower()], data_files=str(path))
-        elif path.is_dir():
-            found = datasets.load_from_disk(str(path)) if _is_saved(path) else datasets.load_dataset(str(path))
-        else:
-            found = datasets.load_dataset(*name.split(":"))
-    if not isinstance(found, dict):
-        return found
-    if "train" not in found and len(found) != 1:
-        raise UserError(f"{name} has no split named train, but {', '.join(found)}: give the files of one")
-    return found["train"] if "train" in found else next(iter(found.values()))
+    if path.is_dir() and not _is_saved(path):
+        with _blaming(name, local=True):
+            splits = datasets.load_dataset_builder(str(path.absolute())).config.data_files
+        _check_all_are_placed(name, path, splits)
+    else:
+        with _blaming(name, local=path.exists()):
+            if path.exists():
+                found = datasets.load_from_disk(str(path), keep_in_memory=False)
+            else:
+                found = datasets.load_dataset(*name.split(":"), keep_in_memory=False)
+        parts = found if isinstance(found, dict) else {"train": found}
+        splits = {split: [entry["filename"] for entry in part.cache_files] for split, part in parts.items()}
+    if "train" not in splits and len(splits) != 1:
+        raise UserError(f"{name} has no split named train, but {', '.join(splits)}: give the files of one")
+    if len(splits) > 1:
+        say(f"{name}: reading the split train, and not {', '.join(split for split in splits if split != 'train')}")
+    return list(splits["train"] if "train" in splits else next(iter(splits.values())))
+
+
+def _check_all_are_placed(name: str, folder: Path, splits: Mapping[str, Any]) -> None:
+    """Once a name has a word such as train, dev or test in it, the library drops every file whose name has none."""
+    placed = {Path(file).resolve() for split in splits.values() for file in split}
+    visible = (file for file in folder.rglob("*.parquet") if "/." not in f"/{file.relative_to(folder)}")
+    if left := sorted(str(file.relative_to(folder)) for file in visible if file.resolve() not in placed):
+        raise UserError(
+            f"{name}: its card or the names of its files give the split(s) {', '.join(splits)}, and leave out "
+            f"{len(left):,} file(s), such as {left[0]}. Give the files or the folder to train on."
+        )
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
 """What is refused before anything loads."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
 
-from tests.ranks import zero
+from tests.ranks import ROOT, zero
 from tunebook.config.engine import choose_engine
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
@@ -53,13 +55,51 @@ def test_torchtitans_spellings():
         (["--lora.enabled"], 1, "would freeze random weights"),
         (["--lora.enabled", "--training.balance-rate", 0.01], 1, "an adapter cannot hold the bias"),
         (["--model.path", "builtin:671"], 1, "Did you mean builtin:671b?"),
-        (["--model.path", "builtin:671b"], 1, "must hold 2,731 GB of weights on its host"),
+        (["--model.path", "builtin:671b"], 1, "1 rank(s) here would each build 2,730.5 GB"),
+        (["--model.path", "builtin:671b", EXPERTS, 256], 256, "through the first rank's host whole, at 2,730.5 GB"),
     ],
 )
 def test_mistakes(flags, ranks, message):
     with pytest.raises(UserError) as caught:
         check("--preset", "demo", *flags, ranks=ranks)
     assert message in str(caught.value)
+
+
+def test_the_ranks_of_a_machine_share_its_memory(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64e9))
+    check("--preset", "671b_debug_16die")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "16")
+    with pytest.raises(UserError, match=r"16 rank\(s\) here would each build 16.7 GB"):
+        check("--preset", "671b_debug_16die", ranks=16)
+
+
+def test_the_flag_overrules_a_files_multi_token_layers_aloud(tmp_path, capsys):
+    sizes = {"model_type": "deepseek_v3", **FLAVOURS[DEMO], "num_nextn_predict_layers": 2}
+    (path := tmp_path / "sizes.json").write_text(json.dumps(sizes))
+    for depth in 0, 2:
+        check("--preset", "demo", "--model.path", path, "--training.num-mtp-modules", depth)
+        assert ("has 2 multi-token layer(s)" in capsys.readouterr().err) == (depth != 2)
+
+
+def test_the_readmes_table_says_what_is_refused():
+    """benchmarks/moe_layouts.py trains the cells that say yes."""
+    sharded = ["--parallelism.data-parallel-shard-degree", 2]
+    stages = [zero(name) for name in (1, 2, "2_offload", 3, "3_offload")]
+    columns = [(1, [[]]), (2, [[]]), (2, [zero(0)]), (2, stages), (2, [sharded])]
+    values = {"--optimizer.name": ["muon"], "--training.recompute": [], "--training.swap-optimizer": []}
+    table = (ROOT / "recipes/deepseek_v3/README.md").read_text().partition("## Layouts")[2]
+    lines = re.findall(r"(?m)^\| [^|`]*`(--[\w.-]+)[^|]*\|(.*)\|$", table)
+    assert len(lines) == 6
+    for flag, cells in lines:
+        for (ranks, engines), cell in zip(columns, cells.split("|"), strict=True):
+            for engine in engines:
+                flags = ["--preset", "demo", flag, *values.get(flag, [2]), *engine]
+                try:
+                    choose_engine(parse_config(deepseek_v3.PRESETS, list(map(str, flags))), ranks)
+                except UserError:
+                    assert "yes" not in cell, flags
+                else:
+                    assert "yes" in cell, flags
 
 
 @pytest.mark.parametrize(
@@ -70,6 +110,7 @@ def test_mistakes(flags, ranks, message):
         ({"n_group": 4, "num_experts_per_tok": 3}, "do not hold 3 experts"),
         ({"first_k_dense_replace": 3}, "must leave a layer with experts"),
         ({"num_key_value_heads": 2}, "to equal num_attention_heads"),
+        ({"num_experts_per_tok": 1}, "the routers cannot learn"),
         ({"n_shared_experts": 0}, "n_shared_experts must be at least 1"),
         ({"attention_dropout": 0.1}, "attention_dropout must be 0"),
         ({"hidden_act": "gelu"}, "use SiLU"),

@@ -35,21 +35,23 @@ def rows(size, passes=1):
 
 def prepare_rank():
     """Experts 4 to 7 of the first layer get no token, which under expert parallelism leaves a whole rank idle there.
-    The rank then says how many experts it holds and how much optimizer state."""
+    The rank then says how many experts it holds, how much optimizer state, and how often its last router ran."""
     from tunebook.models import deepseek_v3
     from tunebook.training.lifecycle import Lifecycle
 
-    load, end = deepseek_v3.load_model, Lifecycle.conclude
+    load, end, calls = deepseek_v3.load_model, Lifecycle.conclude, []
 
     def starved(*arguments):
         model = load(*arguments)
         getattr(model.model.layers[1].mlp.gate, BIAS)[4:] = -10
+        [*model.moe_blocks().values()][-1].gate.register_forward_hook(lambda *_: calls.append(None))
         return model
 
     def conclude(self):
         stack = self.trainer.model.get_parameter(STACK)
         state = sum(x["exp_avg"].numel() for x in self._state.optimizer.state.values() if "exp_avg" in x)
         print(f"holds {getattr(stack, 'ds_shape', stack.shape)[0]} experts and {state} moments", flush=True)
+        print(f"routed {len(calls)} times", flush=True)
         return end(self)
 
     deepseek_v3.load_model, Lifecycle.conclude = starved, conclude
@@ -129,6 +131,8 @@ def test_two_ranks_match_one_process(one_process, tmp_path, engine, flags, exper
     assert_same_training(result, one_process)
     ((_, whole),), held = holdings(one_process), holdings(result)
     assert [count for count, _ in held] == [experts] * 2
+    passes = 3 * flags[flags.index("--training.gradient-accumulation-steps") + 1]
+    assert result.output.count(f"routed {passes * (1 + ('--training.recompute' in flags))} times") == 2
     assert share is None or [moments for _, moments in held] == pytest.approx([share * whole] * 2, rel=0.01)
 
 
@@ -199,7 +203,13 @@ def test_a_dry_run_plans_for_ranks_that_it_does_not_start(tmp_path):
     expert = 3 * 7168 * 2048
     assert (whole - active, whole + later - held) == (248 * expert, 2 * 252 * expert)
     total, lasting = map(float, re.search(r"about (\S+) GB on each of 128 accelerators, (\S+) GB", output).groups())
-    assert 2 * (whole + later) / 128 / 1e9 < lasting < total < 2 * (whole + later) / 1e9
+    # In bf16, with the optimizer on the host: a shard; the largest weight and ZeRO-3's 1e9 live ones; a bucket.
+    assert lasting == pytest.approx(2 * ((whole + later) / 128 + 129_280 * 7168 + 1e9 + 25e6) / 1e9, abs=0.01)
+    assert total > lasting + 4096 * 7168 * 2 / 1e9
+    assert (
+        f"builds {4 * held / 1e9:.2f} GB of weights there, and the first needs {4 * (whole + later) / 1e9:.2f}"
+        in output
+    )
 
 
 def test_rows_of_size_auto(tmp_path):

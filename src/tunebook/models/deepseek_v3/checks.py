@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+from tunebook.config.documents import read_document
+from tunebook.config.launcher import Ranks
 from tunebook.console import warn
 from tunebook.errors import UserError
 from tunebook.models.deepseek_v3.config_registry import DeepseekRecipeConfig
 from tunebook.training.text_data import check_named_tokenizer, check_sources
+from tunebook.training.text_source import Source
 
 
 def check_inputs(config: DeepseekRecipeConfig) -> None:
@@ -20,7 +23,7 @@ def check_inputs(config: DeepseekRecipeConfig) -> None:
     from tunebook.models.deepseek_v3.converters import choose_converters
     from tunebook.models.deepseek_v3.loading import stored_mtp_layers
     from tunebook.models.deepseek_v3.parallelize import check_degrees
-    from tunebook.models.deepseek_v3.sketch import unweighted
+    from tunebook.models.deepseek_v3.sketch import host_bytes, unweighted
     from tunebook.models.deepseek_v3.source import open_source
     from tunebook.training.lora import check_targets
 
@@ -30,6 +33,7 @@ def check_inputs(config: DeepseekRecipeConfig) -> None:
     precision = resolve_precision(config.training.precision, device)
     choose_converters(config.model.converters, device, source.config, precision)
     depth = config.training.num_mtp_modules
+    _tell_of_architecture(source, depth)
     new_layers = source.kind != "new" and depth and depth > stored_mtp_layers(source.name)
     if config.lora.enabled and source.kind == "new" and not config.dry_run:
         raise UserError("--lora.enabled would freeze random weights: give a trained model as --model.path")
@@ -42,12 +46,22 @@ def check_inputs(config: DeepseekRecipeConfig) -> None:
     check_targets(model, config.lora)
     if config.lora.enabled and "lm_head" in config.lora.target_modules and source.config.tie_word_embeddings:
         raise UserError("--lora.target-modules: lm_head is also the embedding, so its adapter could not be merged")
-    # A checkpoint passes through the first rank whole. Under LoRA it is small, and a rank's own part counts.
-    experts = sum(p.numel() for block in model.moe_blocks().values() for p in block.experts.parameters())
-    absent = experts - experts // config.parallelism.expert_degree if config.lora.enabled else 0
-    size, memory = 4 * (model.num_parameters() - absent), psutil.virtual_memory().total
-    if size > memory and not config.dry_run:
-        raise UserError(
-            f"a rank must hold {size / 1e9:,.0f} GB of weights on its host, and this machine has {memory / 1e9:,.0f}. "
-            "--dry-run plans a run of any size."
-        )
+    built, saved = host_bytes(model, config)
+    ranks, memory = Ranks.from_environment().local_size, psutil.virtual_memory().total
+    if max(ranks * built, saved) > memory and not config.dry_run:
+        need = f"a checkpoint passes through the first rank's host whole, at {saved / 1e9:,.1f} GB"
+        if ranks * built >= saved:
+            need = f"{ranks} rank(s) here would each build {built / 1e9:,.1f} GB of weights on the host"
+        raise UserError(f"{need}, and this machine has {memory / 1e9:,.1f}. --dry-run plans a run of any size.")
+
+
+def _tell_of_architecture(source: Source, depth: int) -> None:
+    """What the model's config would lead one to expect in vain."""
+    sizes, file = source.config, Path(source.name).expanduser()
+    if sizes.num_experts_per_tok == 1 and sizes.norm_topk_prob:
+        cause = "norm_topk_prob makes the weight of a token's only expert a constant, so the routers cannot learn"
+        if source.kind == "new":
+            raise UserError(f"{source.name}: {cause}. Set it to false, or raise num_experts_per_tok.")
+        warn(f"{source.name}: {cause}")
+    if file.is_file() and (written := read_document(file).get("num_nextn_predict_layers", depth)) != depth:
+        warn(f"{file} has {written} multi-token layer(s), but --training.num-mtp-modules decides, and is {depth}")

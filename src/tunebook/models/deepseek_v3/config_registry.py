@@ -173,12 +173,12 @@ def demo() -> DeepseekRecipeConfig:
 
 
 def _debug(flavour: str, length: int = 2048) -> DeepseekRecipeConfig:
-    """The numbers of torchtitan-npu's debug run, on the demo's text unless --data.path names another."""
+    """torchtitan-npu's debug run, but for a cosine that ends at 0, on the demo's text unless --data.path names one."""
     return DeepseekRecipeConfig(
         model=DeepseekModelConfig(path=f"builtin:{flavour}"),
         data=TextDataConfig(path=(DEMO,), max_seq_len=length),
         training=DeepseekTrainingConfig(
-            output_dir=f"out/deepseek_v3-{flavour}", epochs=None, steps=20, micro_batch_size=2
+            output_dir=f"out/deepseek_v3-{flavour}", epochs=None, steps=20, micro_batch_size=None, token_budget=4096
         ),
         optimizer=OptimizerConfig(lr=2.2e-4, betas=(0.9, 0.95), weight_decay=0.1, schedule="cosine", warmup_ratio=0.2),
     )
@@ -192,8 +192,6 @@ def published() -> DeepseekRecipeConfig:
         training=replace(
             base.training,
             steps=10_000,
-            micro_batch_size=None,
-            token_budget=4096,
             precision="bf16",
             recompute=True,
             swap_optimizer=True,

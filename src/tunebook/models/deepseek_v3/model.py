@@ -97,8 +97,8 @@ class DeepseekV3ForTraining(stock.DeepseekV3PreTrainedModel):
             loss, correct = linear_cross_entropy(self.lm_head, scored, targets[0].index_select(0, target_index))
             load = [self._count(indices, targets[0]) for indices in choices.take()]
             later_losses = []
+            rotation = self.model.rotary_emb(embedded[0], position_ids) if embedded[1:] else None
             for layer, tokens, target in zip(self.mtp, embedded[1:], targets[1:], strict=False):
-                rotation = self.model.rotary_emb(hidden, position_ids)
                 hidden = layer(tokens, hidden, rotation, attention_mask=None, cache=None, **options)
                 places = (target != IGNORE).nonzero().squeeze(1)
                 scored = hidden.squeeze(0).index_select(0, places)

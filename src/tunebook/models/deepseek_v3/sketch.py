@@ -23,6 +23,14 @@ def unweighted(source: Source, words: int = 1, held: range | None = None) -> Any
     return empty_model(config, held)
 
 
+def host_bytes(model: Any, config: Any) -> tuple[int, int]:
+    """What a rank builds of this whole model before any engine shards it, and what the first gathers to save it.
+    Adapters are too small to count."""
+    experts = sum(p.numel() for block in model.moe_blocks().values() for p in block.experts.parameters())
+    whole = model.num_parameters()
+    return 4 * (whole - experts + experts // config.parallelism.expert_degree), 0 if config.lora.enabled else 4 * whole
+
+
 def sketch_run(run: Run) -> Sketch:
     config: Any = run.config
     source = open_source(config)
@@ -32,6 +40,10 @@ def sketch_run(run: Run) -> Sketch:
         data, words, assumption = sketch_data(run, source)
     model = unweighted(source, words, held_experts(source.config.n_routed_experts, run.topology))
     facts = _count(model, run.topology.expert_degree)
+    built, saved = host_bytes(unweighted(source, words), config)
+    facts.append(f"Host memory: each rank first builds {built / 1e9:,.2f} GB of weights there")
+    if saved:
+        facts[-1] += f", and the first needs {saved / 1e9:,.2f} GB to write a checkpoint"
     model = add_lora(adapt_model(model, run), config.lora)
     return Sketch(model, looking_ahead(data, source.config.num_mtp_layers), assumption, facts)
 
