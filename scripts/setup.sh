@@ -73,12 +73,12 @@ make_venv() {
     fail "tunebook needs Python 3.11 or newer"
 }
 
-# Installs again only when the requirements have changed.
+# Usage: install FILE [pip flags]. Installs again only when the requirements have changed.
 install() {
     local stamp=$ROOT/.venv/installed-$1 wanted
     wanted=$(cat "$ROOT/$1" "$ROOT/pyproject.toml" | cksum)
     [[ $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && return
     echo "Installing $1 into $ROOT/.venv; the first time, this takes a few minutes." >&2
-    (cd "$ROOT" && "$PYTHON" -m pip install --quiet --requirement "$1" >&2) || fail "pip could not install $1"
+    (cd "$ROOT" && "$PYTHON" -m pip install --quiet --requirement "$1" "${@:2}" >&2) || fail "pip could not install $1"
     echo "$wanted" >"$stamp"
 }

@@ -5,6 +5,8 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
 set_up requirements-dev.txt
+# Off the path, so that only the tests of 8-bit training import torchao.
+[[ -n ${TUNEBOOK_PYTHON:-} ]] || install requirements-float8.txt --no-deps --upgrade --target .venv/float8
 cd "$ROOT"
 "$PYTHON" -m ruff check
 "$PYTHON" -m ruff format --check

@@ -22,6 +22,17 @@ SCHEMAS = [
     "int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, "
     'bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0, int offset=0) '
     "-> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
+    "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False) "
+    "-> (Tensor, Tensor)",
+    "npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
+    "bool padded_mode=False, int[]? restore_shape=None) -> Tensor",
+    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, "
+    "Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, "
+    "Tensor[]? per_token_scale=None, Tensor? group_list=None, Tensor[]? activation_input=None, "
+    "Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None, int? split_item=0, "
+    "int? group_type=None, int? group_list_type=0, int? act_type=0, int[]? tuning_config=None, "
+    "int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None, "
+    "int? per_token_scale_dtype=None) -> Tensor[]",
 ]
 CALLS = collections.Counter()
 
@@ -81,6 +92,54 @@ def npu_fusion_attention(query, key, value, head_num, input_layout, atten_mask, 
         assert is_causal(atten_mask), "True above the diagonal"
     output = attend(query, key, value, [0, *ends], scale, causal=atten_mask is not None)
     return output, torch.empty(0), torch.empty(0), torch.empty(0), 0, 0, 0
+
+
+def npu_moe_token_permute(tokens, indices, num_out_tokens, padded_mode):
+    check_types(tokens)
+    assert not padded_mode, "padded_mode is unsupported"
+    assert not num_out_tokens, "not modelled"
+    assert tokens.ndim == indices.ndim == 2 and len(tokens) == len(indices), "a row of choices for each token"
+    assert indices.dtype in (torch.int32, torch.int64) and indices.min() >= 0, "whole indices from 0"
+    assert indices.shape[1] <= 512 and indices.numel() < 2**24 - 1, "at most 512 choices"
+    flat = indices.flatten().tolist()
+    choices = torch.tensor(sorted(range(len(flat)), key=flat.__getitem__))
+    return tokens[choices // indices.shape[1]], choices.argsort().int()
+
+
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, padded_mode, restore_shape):
+    check_types(permuted_tokens, probs)  # a mix is allowed, but is reported to give NaN gradients
+    assert not padded_mode and restore_shape is None, "padded_mode is unsupported"
+    assert permuted_tokens.ndim == probs.ndim == 2 and probs.shape[1] <= 512, "at most 512 choices"
+    assert sorted_indices.dtype == torch.int32, "int32 places"
+    assert sorted(sorted_indices.tolist()) == [*range(probs.numel())] == [*range(len(permuted_tokens))], "each row once"
+    rows = permuted_tokens.float()[sorted_indices].view(*probs.shape, -1)
+    return torch.einsum("tk,tkd->td", probs.float(), rows).to(permuted_tokens.dtype)
+
+
+@torch.no_grad()  # the real one has no backward pass either
+def npu_grouped_matmul(x, weight, group_list, split_item, group_type, group_list_type, **rest):
+    """torch_npu's manual leaves group_type 2 out. Its shape function has it, and torchtitan-npu calls it this way."""
+    assert len(x) == len(weight) == 1 and not any(rest.values()), "not modelled"
+    (x,), (weight,) = x, weight
+    check_types(x, weight)
+    assert split_item in (2, 3), "one output"
+    assert group_list.dtype == torch.int64 and group_list.ndim == 1 and len(group_list) <= 1024, "1024 int64 groups"
+    assert group_list_type == 0 or len(group_list) > 1, "counts need two groups"
+    bounds = [0, *(group_list.cumsum(0) if group_list_type else group_list).tolist()]
+    assert bounds == sorted(bounds) and bounds[-1] == x.shape[{0: 0, 2: 1}[group_type]], "groups that cover the axis"
+    assert x.ndim == 2 and x.shape[1] == weight.shape[-2], "equal inner sizes"
+    for tensor in x, weight:
+        assert tensor.is_contiguous() or tensor.mT.is_contiguous(), "not modelled"
+        assert tensor.shape[-1 if tensor.is_contiguous() else -2] < 65536, "a last axis under 65536"
+    groups, left, right = [slice(*pair) for pair in itertools.pairwise(bounds)], x.float(), weight.float()
+    if group_type == 0:
+        assert x.is_contiguous(), "x is not transposed"
+        assert weight.ndim == 3 and len(weight) == len(groups), "a matrix for each group"
+        return [torch.cat([left[group] @ right[number] for number, group in enumerate(groups)]).to(x.dtype)]
+    assert x.T.is_contiguous() and weight.is_contiguous() and weight.ndim == 2, "only x is transposed"
+    # Nothing says that an empty group's product is written at all.
+    products = [left[:, group] @ right[group] + (0 if group.stop > group.start else torch.nan) for group in groups]
+    return [torch.stack(products).to(x.dtype)]
 
 
 @functools.lru_cache(maxsize=1)

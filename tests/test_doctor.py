@@ -35,6 +35,7 @@ def test_a_sound_machine_passes_and_nothing_is_left_behind(tmp_path, monkeypatch
     output = capsys.readouterr().out
     assert re.search(r"ok +cosyvoice3 demo: one step as single in \w+, loss 8\.", output)
     assert re.search(r"ok +neuroflow demo: one step as single in \w+, loss [56]\.", output)
+    assert re.search(r"ok +deepseek_v3 demo: one step as single in \w+, loss 5\.", output)
     assert "torch==2." in output and output.endswith("All checks passed.\n")
     assert not any(tmp_path.iterdir())
 
@@ -44,6 +45,7 @@ def test_sound_kernels_pass(examine, monkeypatch):
     status, output = examine()
     assert status == 0, output
     assert re.findall(r"ok +(npu_\w+): largest relative error", output) == list(CONVERTERS)
+    assert re.findall(r"ok +experts' (npu_\w+): largest relative error", output) == ["npu_permute", "npu_gmm"]
 
 
 def missing(right, **arguments):
@@ -76,6 +78,27 @@ def test_a_wrong_kernel_is_named_with_the_flag_that_avoids_it(examine, monkeypat
     assert status == 1
     assert re.findall(r"FAIL +(\w+)", output) == [name] and reason in output
     assert f"--model.converters {' '.join(other for other in CONVERTERS if other != name)}\n" in output
+
+
+def without_weight_gradients(right, **arguments):
+    return [product * (arguments["group_type"] == 0) for product in right(**arguments)]
+
+
+@pytest.mark.parametrize(
+    ("operator", "wrong", "name", "reason"),
+    [
+        ("npu_grouped_matmul", without_weight_gradients, "npu_gmm", "gradient of experts"),
+        ("npu_moe_token_unpermute", only_forward_is_right, "npu_permute", "the gradient of"),
+    ],
+)
+def test_a_wrong_kernel_for_experts_is_named(examine, monkeypatch, operator, wrong, name, reason):
+    right = getattr(npu_double, operator)
+    npu_double.install(monkeypatch)
+    monkeypatch.setattr(npu_double, operator, lambda **arguments: wrong(right, **arguments))
+    monkeypatch.setattr(comparison, "LENGTHS", (9,))
+    status, output = examine()
+    assert status == 1
+    assert re.findall(r"FAIL +(.*?):", output) == [f"experts' {name}"] and reason in output
 
 
 @pytest.mark.parametrize("device", ["auto", "npu"])

@@ -40,10 +40,8 @@ def test_every_dependency_has_a_pin_inside_its_range():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for file, ranges in (
         ("requirements.txt", project["dependencies"]),
-        (
-            "requirements-dev.txt",
-            project["optional-dependencies"]["dev"],
-        ),
+        ("requirements-dev.txt", project["optional-dependencies"]["dev"]),
+        ("requirements-float8.txt", project["optional-dependencies"]["float8"]),
     ):
         pins = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / file).read_text(), re.MULTILINE))
         wanted = {requirement.name: requirement.specifier for requirement in map(Requirement, ranges)}

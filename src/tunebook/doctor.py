@@ -132,7 +132,7 @@ def _check_kernels(findings: Findings, device: "torch.device") -> None:
     import torch
 
     from tunebook.device import attention, converters
-    from tunebook.device.comparison import TOLERANCES, largest_error, trial
+    from tunebook.device.comparison import EXPERT_CONVERTERS, TOLERANCES, expert_trial, largest_error, trial
 
     plain = functools.cache(trial)
     half = "bf16" if runtime.resolve_precision("auto", device) == "bf16" else "fp16"
@@ -160,6 +160,9 @@ def _check_kernels(findings: Findings, device: "torch.device") -> None:
             *converters.CONVERTERS
         ]:
             print(f"      To train with only the converters that passed: {' '.join(['--model.converters', *sound])}")
+        for name in EXPERT_CONVERTERS:
+            fix = f"for a mixture of experts, name the others in --model.converters, or {_LIBRARIES}"
+            check(f"experts' {name}", functools.partial(expert_trial, converters=[name]), fix, expert_trial)
 
 
 def _demo_step(recipe: str, kind: str, processes: int = 1) -> str:

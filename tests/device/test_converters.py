@@ -148,7 +148,50 @@ def rotary(shape, table, value=1.0):
     return torch.ops.npu.npu_rotary_mul(torch.ones(shape), torch.full(table, value), torch.ones(table))
 
 
+def grouped(x=None, weight=None, ends=(1, 4), **changes):
+    x, weight = torch.ones(4, 3) if x is None else x, torch.ones(len(ends), 3, 5) if weight is None else weight
+    arguments = {"group_list": torch.tensor(ends), "group_type": 0, "split_item": 2} | changes
+    return torch.ops.npu.npu_grouped_matmul([x], [weight], **arguments)
+
+
+def unpermute(places, dtype=torch.int32):
+    return torch.ops.npu.npu_moe_token_unpermute(torch.ones(2, 3), torch.tensor(places, dtype=dtype), torch.ones(1, 2))
+
+
+def test_the_double_permutes_as_the_example_in_torch_npus_manual(double):
+    tokens, indices = torch.tensor([[1.0], [2], [3], [0]]), torch.tensor([[0, 4], [4, 3], [4, 2], [1, 1]])
+    rows, places = npu_kernels.permute(tokens, indices)
+    assert rows.flatten().tolist() == [1, 0, 0, 3, 2, 1, 2, 3]
+    assert places.tolist() == [0, 5, 6, 4, 7, 3, 1, 2]
+    assert torch.equal(npu_kernels.unpermute(rows, places, torch.full((4, 2), 0.5)), tokens)
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=5).filter(any), st.booleans())
+def test_a_grouped_product_and_its_gradients_equal_one_product_for_each_row(counts, frozen):
+    npu_double.declare()
+    torch.manual_seed(0)
+    rows = torch.randn(6, sum(counts)).T.requires_grad_()
+    weight, direction = torch.randn(len(counts), 3, 6, requires_grad=not frozen), torch.randn(3, sum(counts)).T
+    plain = torch.einsum("mk,mnk->mn", rows, weight.repeat_interleave(torch.tensor(counts), 0))
+    found, expected = (
+        [output, *torch.autograd.grad(output, [rows] if frozen else [rows, weight], direction)]
+        for output in (npu_kernels.grouped_mm(rows, weight, torch.tensor(counts)), plain)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 BAD_CALLS = {
+    "cover the axis": lambda: grouped(ends=(1, 3)),
+    "two groups": lambda: grouped(ends=(4,), group_list_type=1),
+    "1024 int64": lambda: grouped(ends=(4,) * 1025),
+    "one output": lambda: grouped(split_item=0),
+    "x is not transposed": lambda: grouped(torch.ones(3, 4).T),
+    "only x is transposed": lambda: grouped(torch.ones(3, 4), torch.ones(4, 5), group_type=2),
+    "under 65536": lambda: grouped(weight=torch.ones(2, 3, 65536)),
+    "512 choices": lambda: torch.ops.npu.npu_moe_token_permute(torch.ones(1, 2), torch.zeros(1, 513).long()),
+    "int32 places": lambda: unpermute([0, 1], torch.int64),
+    "each row once": lambda: unpermute([1, 1]),
     "mixed dtypes": lambda: torch.ops.npu.npu_rms_norm(torch.ones(2, 4).bfloat16(), torch.ones(4)),
     "2 to 8": lambda: torch.ops.npu.npu_rms_norm(torch.ones(4), torch.ones(4)),
     "unsupported dtype": lambda: torch.ops.npu.npu_swiglu(torch.ones(4).double()),

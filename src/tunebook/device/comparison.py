@@ -1,12 +1,13 @@
 """A small decoder's output and gradients, so that two ways of computing them can be compared on a real device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from transformers import Qwen2Config, Qwen2Model
 
 from tunebook.data.packing import Segments
+from tunebook.device import npu_kernels
 from tunebook.device.attention import PACKED, Kernel, per_sequence
 from tunebook.device.converters import convert
 from tunebook.device.fused import EAGER, Kernels
@@ -15,6 +16,7 @@ LENGTHS = (37, 1, 2100, 130)
 """One is longer than the mask of the NPU's attention operator."""
 TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 1e-2}
 """Well above rounding, and well below what a wrong mask, scale or order gives."""
+EXPERT_CONVERTERS = "npu_permute", "npu_gmm"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -40,7 +42,36 @@ def trial(
     with torch.autocast(device.type, _DTYPES.get(precision), enabled=precision != "fp32"):
         output = model(inputs_embeds=inputs, position_ids=positions, use_cache=False, segments=Segments(LENGTHS))[0]
     output.backward(direction)
-    gradients = {f"gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return _on_host(output, model.named_parameters())
+
+
+def expert_trial(device: torch.device, precision: str, converters: Sequence[str] = ()) -> dict[str, torch.Tensor]:
+    """The same for a layer of linear experts, of which the first, the last and one between get no token."""
+    generator, dtype = torch.Generator().manual_seed(0), _DTYPES.get(precision, torch.float32)
+    shapes = {"tokens": (300, 256), "routing weights": (300, 2), "experts": (8, 128, 256)}
+    inputs = {name: torch.randn(shape, generator=generator).to(device) for name, shape in shapes.items()}
+    direction = torch.randn(300, 128, generator=generator).to(device)
+    indices = torch.tensor([0.0, 1, 2, 4, 0, 1, 1, 0]).expand(300, -1).multinomial(2, generator=generator).to(device)
+    tokens, weights, experts = (tensor.requires_grad_().to(dtype) for tensor in inputs.values())
+
+    counts = torch.nn.functional.one_hot(indices.flatten(), 8).sum(0)
+    choices = indices.flatten().float().argsort(stable=True)
+    fused = "npu_permute" in converters
+    rows, order = npu_kernels.permute(tokens, indices) if fused else (tokens[choices // 2], choices.float().argsort())
+    if "npu_gmm" in converters:
+        rows = npu_kernels.grouped_mm(rows, experts, counts)
+    else:
+        rows = torch.cat([x @ matrix.T for x, matrix in zip(rows.split(counts.tolist()), experts, strict=True)])
+    if fused:
+        output = npu_kernels.unpermute(rows, order, weights)
+    else:
+        output = (rows[order].unflatten(0, weights.shape) * weights[..., None]).sum(1)
+    output.backward(direction.to(dtype))
+    return _on_host(output, inputs.items())
+
+
+def _on_host(output: torch.Tensor, inputs: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    gradients = {f"gradient of {name}": x.grad for name, x in inputs if x.grad is not None}
     return {name: tensor.detach().float().cpu() for name, tensor in {"output": output, **gradients}.items()}
 
 

@@ -14,6 +14,8 @@ _WARNINGS = (
 _LOGGED = {
     "accelerate.accelerator": "Gradient accumulation steps mismatch",
     "DeepSpeed": "untested optimizer",
+    "torchao": "Failed to load",  # its compiled kernels, which training does not use
+    "torch.utils._pytree": "is an Enum subclass",
 }
 
 

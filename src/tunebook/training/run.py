@@ -74,6 +74,7 @@ def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run:
     choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
     config = _with_absolute_paths(config)
     prepare_environment(config)
+    hide_notices()
     if check:
         check(config)
 
@@ -86,7 +87,6 @@ def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run:
     precision = resolve_precision(config.training.precision, device)
     engine = choose_engine(config, ranks.world_size, precision)
     _align_libraries(device.type, torch.get_num_threads())
-    hide_notices()
     check_profiling(config.profiling, config.training.steps, ranks.world_size, device.type)
     preflight.check_trackers(config.training.report_to)
     if engine.deepspeed is not None:

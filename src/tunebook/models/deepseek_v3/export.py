@@ -62,14 +62,18 @@ def main(argv: list[str]) -> None:
 def record_model(run: "Run", config: Any, tokenizer: "TextTokenizer") -> None:
     """Leave what an export needs beside a checkpoint in the run's folder, so that a killed run can be exported too."""
     from tunebook.models.deepseek_v3.export_folder import write_architecture
+    from tunebook.training.workarounds import outside_zero3
 
-    write_architecture(run.output_dir, run.config.model.path, config, tokenizer)
+    with outside_zero3():
+        write_architecture(run.output_dir, run.config.model.path, config, tokenizer)
 
 
 def export_checkpoint(path: Path, run: "Run", config: Any, tokenizer: "TextTokenizer") -> None:
     """Writes export/ with the tokenizer, and adapter/ for a LoRA run."""
     from tunebook.models.deepseek_v3.export_folder import export_trained
     from tunebook.training.checkpoints import Checkpoint
+    from tunebook.training.workarounds import outside_zero3
 
     record_model(run, config, tokenizer)
-    export_trained(Checkpoint.open(path), ExportSettings(), run.config.model.path)
+    with outside_zero3():
+        export_trained(Checkpoint.open(path), ExportSettings(), run.config.model.path)

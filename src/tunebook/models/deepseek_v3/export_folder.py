@@ -34,6 +34,8 @@ ARCHITECTURE = "architecture"
 
 def write_architecture(run: Path, base_name: str, config: Any, tokenizer: TextTokenizer) -> None:
     base = None if base_name in FLAVOURS or Path(base_name).is_file() else SavedModel(base_name)
+    config = copy.deepcopy(config)
+    config.use_cache = base.config.use_cache if base else True  # Trainer has turned it off
     check_target(run / ARCHITECTURE, {})
     with new_export(run / ARCHITECTURE, {"base_mtp_layers": base.mtp_layers if base else 0}) as folder, quietly():
         folder.mkdir()
@@ -76,6 +78,8 @@ def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: 
     whole.num_mtp_layers = max(config.num_mtp_layers, base_depth)  # layers that were not trained are passed on
     _write(output, whole, functools.partial(_trained_part, held, base, recipe.lora), files, description, settings)
     say(f"Exported {checkpoint.path.name} to {' and '.join(map(str, targets))}")
+    if untrained := whole.num_mtp_layers - config.num_mtp_layers:
+        say(f"{untrained} multi-token layer(s) are the base model's, untrained; --training.num-mtp-modules trains them")
 
 
 def export_saved(settings: ExportSettings) -> None:

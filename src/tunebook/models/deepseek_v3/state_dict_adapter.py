@@ -7,7 +7,7 @@ be in FP8, with one scale for each block.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +43,7 @@ class Part:
         return bool(_PROJECTION.search(self.key))
 
     def cut(self, whole: Any, first_expert: int = 0) -> Tensor:
-        """From our tensor, or a slice of a file that holds it."""
+        """From our tensor, or from one in a file that is read by indexing."""
         if self.expert is None:
             return whole[:]
         return whole[self.expert - first_expert, self.first_row : self.first_row + self.shape[0]]
@@ -76,9 +76,8 @@ def layout(config: Any) -> list[Part]:
 def published_key(name: str, config: Any) -> str:
     if not (found := re.fullmatch(r"mtp\.(\d+)\.(?:mtp_block\.)?(.*)", name)):
         return name
-    return f"model.layers.{config.num_hidden_layers + int(found[1])}.{found[2]}".replace(
-        "post_norm", "shared_head.norm"
-    )
+    rest = found[2].replace("post_norm", "shared_head.norm")
+    return f"model.layers.{config.num_hidden_layers + int(found[1])}.{rest}"
 
 
 def to_published(
@@ -92,8 +91,8 @@ def to_published(
             yield {part.key: read(part).to(stored_type(part, dtype), copy=True).contiguous()}
 
 
-def from_published(part: Part, stored: Any, block: Sequence[int] = BLOCK) -> Tensor:
-    """The part's values. `stored` gives a tensor, or a slice of a file, for each key that it contains."""
+def from_published(part: Part, stored: Mapping[str, Any], block: Sequence[int] = BLOCK) -> Tensor:
+    """The part's values. `stored` has the published tensors by key."""
     if part.key not in stored:  # transformers can save the experts stacked, as we hold them
         return part.cut(stored[stacked_key(part)])
     values = stored[part.key][:]
