@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--supervised-weight", type=float, default=0)
     parser.add_argument("--ranker", default="openai/whisper-tiny")
     parser.add_argument("--judge", default="openai/whisper-base")
-    parser.add_argument("--judged", type=int, default=100, help="0 only trains")
+    parser.add_argument("--judged", type=int, default=60, help="0 only trains")
     args = parser.parse_args()
     out, start, data = args.output.absolute(), args.proof / "trained", args.proof / "metadata.csv"
 

@@ -29,11 +29,14 @@ def check_inputs(config: CosyVoice3Config) -> None:
     from tunebook.models.cosyvoice3.export_settings import settings_text
     from tunebook.models.cosyvoice3.loading import empty_model
     from tunebook.models.cosyvoice3.parallelize import check_degrees
+    from tunebook.models.cosyvoice3.preference_data import check_sets
     from tunebook.models.cosyvoice3.state_dict_adapter import from_published, read_published
     from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
     from tunebook.training.lora import check_targets
     from tunebook.training.passes import choose_pass_tokens
 
+    if config.dpo.enabled:
+        check_sets(config.data.path)
     model = empty_model(folder)
     if folder.weights.is_file():  # on the hub it has yet to be downloaded
         from_published(read_published(folder.weights, shapes_only=True), model.state_dict(), folder.weights)

@@ -47,7 +47,7 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     """Extracts tokens from whatever has none yet, and sums up on screen what was kept and dropped."""
     opened = open_sources(config.data, folder)
     if config.dpo.enabled:
-        opened = [only_pairs(source, folder.speech_token_size) for source in opened]
+        opened = only_pairs(opened, folder.speech_token_size)
     corpus = corpus_of(opened, config.data)
     say(corpus.summary)
 
@@ -68,10 +68,9 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     del opened
     pa.default_memory_pool().release_unused()
 
-    train: dict[str, Samples] = {source.name: split[0] for source, split in zip(corpus.sources, splits, strict=True)}
-    validation: dict[str, Samples] = {
-        name: split[1] for name, split in zip(train, splits, strict=True) if len(split[1].lengths)
-    }
+    named = {source.name: split for source, split in zip(corpus.sources, splits, strict=True)}
+    train: dict[str, Samples] = {name: split[0] for name, split in named.items() if len(split[0].lengths)}
+    validation: dict[str, Samples] = {name: split[1] for name, split in named.items() if len(split[1].lengths)}
     for samples in *train.values(), *validation.values():
         check_budget(samples, config.training)  # now, before the model loads
     if config.data.validation_fraction and not validation:

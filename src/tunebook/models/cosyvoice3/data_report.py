@@ -142,6 +142,8 @@ def _finding(source: OpenSource, kind: str, rows: np.ndarray, what: str, flags: 
 def _findings(source: OpenSource) -> Iterator[dict[str, Any]]:
     """About the clips that were kept."""
     clips, config, kept = source.clips, source.config, source.selection.kept
+    if not len(kept):  # in preference training, a source that gave no pair
+        return
 
     for kind, column, limit, what in (
         ("clipping", "clipping", _CLIPPED, f"with over {_CLIPPED:.1%} of the samples at full scale"),

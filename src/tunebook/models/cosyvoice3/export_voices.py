@@ -112,6 +112,8 @@ def _voice(shares: Sequence[_Share]) -> Voice:
     voice = Voice(speaker=torch.from_numpy(mean), prompt=tuple(share.utterances[index].instruct.tolist()), trained=True)
     for _, share, index in candidates:
         clip, row = share.utterances[index], share.clips.slice(share.utterances.rows[index], 1).to_pylist()[0]
+        if row["audio_path"] is None:  # only its tokens were stored
+            continue
         with contextlib.suppress(UserError):
             wave, rate = read_prompt(prepared.audio_ref(row))
             mel = log_mel_24k(resample(wave, rate, MEL_RATE))

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Literal
 
 from tunebook import console
-from tunebook.config.base import Section, Settings
+from tunebook.config.base import Section, Settings, flag
 from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource, TrainingConfig
+from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
 from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, open_folder
 from tunebook.models.cosyvoice3.synthesize import SamplingFlags
 
 _FOR_TEXT_FILES = "encoding", "instruct", "max_text_tokens", "cache_dir", "whisper_model", "language"
+_SPLIT = "validation_fraction", "test_fraction", "max_validation_clips"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,10 +106,13 @@ def main(argv: list[str]) -> None:
     from tunebook.models.cosyvoice3.pairs_ranking import REPORT, choose, describe, summarize
     from tunebook.models.cosyvoice3.pairs_texts import CorpusTexts, FileTexts
     from tunebook.models.cosyvoice3.prepare_output import claimed, publish
+    from tunebook.models.cosyvoice3.prepared import read_manifest
 
     folder, output = open_folder(settings.model.path, "synthesize"), Path(settings.output).expanduser()
     scoring = ScoringConfig(**vars(settings.evaluation)).following(settings.data)
     with claimed(output, settings.data.path):
+        if not read_manifest(output).get("unfinished") and not (output / REPORT).exists():
+            raise UserError(f"--output {output} holds a set from `prepare`, which would be lost. Give another folder.")
         origin = CorpusTexts(settings, folder) if settings.text_file is None else FileTexts(settings, folder)
         listener = Listener(scoring, device)  # now, as it must not fail to load after hours of sampling
         readings = make_candidates(origin.texts, settings, folder, listener, device)
@@ -119,5 +124,13 @@ def main(argv: list[str]) -> None:
         sources = origin.with_pairs(choices)
     write_json(output / REPORT, report)
     publish(output, sources, build_report(sources))
-    flags = shlex.join(["--preset", "dpo", "--model.path", settings.model.path, "--data.path", str(output)])
-    console.say(f"What Whisper heard is in {output / REPORT}. Train with {flags}")
+    console.say(f"What Whisper heard is in {output / REPORT}. Train with {_training_flags(settings, output)}")
+
+
+def _training_flags(settings: PairsSettings, output: Path) -> str:
+    """With the split, which a set does not store: the run must test on the clips that were left unread for it."""
+    words = ["--preset", "dpo", "--model.path", settings.model.path, "--data.path", str(output)]
+    for name in _SPLIT:
+        if (value := getattr(settings.data, name)) != getattr(PairsData, name):
+            words += [flag("data", name), str(value)]
+    return shlex.join(words)

@@ -16,7 +16,9 @@ from tunebook.models.cosyvoice3.selection import advice, examples
 
 FORMAT = 1
 REPORT = "pairs_report.json"
+NO_GOOD = "no_good_candidate"
 _TOTALS = "error_rate", "similarity", "failure_rate"
+_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,8 @@ class Choice:
     """None for the recording, and where there is no pair."""
     rejected: int | None = None
     problem: str | None = None
-
-    @property
-    def best(self) -> Candidate:
-        return min(self.candidates, key=lambda candidate: _badness(candidate.score))
+    best: int | None = None
+    """The best of the good readings, with or without a pair."""
 
     def columns(self) -> dict[str, Any]:
         """Its row of `PAIR_SCHEMA`."""
@@ -47,7 +47,7 @@ def choose(candidates: Sequence[Candidate], settings: PairsSettings) -> Choice:
     if settings.chosen == "best":
         good = [n for n, s in scores.items() if not _failed(s) and s.errors <= settings.max_error_rate * s.units]
         if not good:
-            return Choice(candidates, problem="no_good_candidate")
+            return Choice(candidates, problem=NO_GOOD)
         chosen = min(good, key=lambda number: _badness(scores[number]))
 
     def is_worse(score: ClipScore) -> bool:
@@ -58,8 +58,8 @@ def choose(candidates: Sequence[Candidate], settings: PairsSettings) -> Choice:
         return _failed(score) or more_errors >= settings.min_error_gap or unlike
 
     if not (worse := [number for number, score in scores.items() if is_worse(score)]):
-        return Choice(candidates, problem="no_clear_difference")
-    return Choice(candidates, chosen, max(worse, key=lambda number: _badness(scores[number])))
+        return Choice(candidates, problem="no_clear_difference", best=chosen)
+    return Choice(candidates, chosen, max(worse, key=lambda number: _badness(scores[number])), best=chosen)
 
 
 def describe(texts: Sequence[Text], choices: Sequence[Choice], settings: PairsSettings, whisper: str) -> dict[str, Any]:
@@ -103,6 +103,10 @@ def summarize(report: dict[str, Any]) -> str:
             f"runaway or cut off {failures}"
         )
     if not report["pairs"]:
+        # No report is written then, and a wrong language or a deaf Whisper shows only in what was heard.
+        for text in report["texts"][:_EXAMPLES]:
+            nearest = min(text["candidates"], key=lambda score: score["errors"])
+            lines.append(f"  {text['text'][:120]!r} was at best heard as {nearest['heard'][:120]!r}")
         raise UserError("\n".join([*lines, "The readings are kept, so other limits cost no sampling."]))
     return "\n".join(lines)
 

@@ -22,7 +22,7 @@ from tunebook.models.cosyvoice3.flow_loading import flow_config
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.pairs import PairsSettings
 from tunebook.models.cosyvoice3.pairs_candidates import Text
-from tunebook.models.cosyvoice3.pairs_ranking import Choice
+from tunebook.models.cosyvoice3.pairs_ranking import NO_GOOD, Choice
 from tunebook.models.cosyvoice3.prepared import PAIR_SCHEMA, model_digests
 from tunebook.models.cosyvoice3.selection import examples
 from tunebook.models.cosyvoice3.synthesis import Synthesizer
@@ -58,7 +58,8 @@ class CorpusTexts:
 
 
 class FileTexts:
-    """All are read in one stored voice. In the set, a text's best reading stands where a recording would."""
+    """All are read in one stored voice. In the set, a text's best reading stands where a recording would, if it is
+    good: any preset may train on it."""
 
     def __init__(self, settings: PairsSettings, folder: ModelFolder) -> None:
         data = replace(settings.data, min_seconds=0, max_seconds=3600)  # those limits are for recordings
@@ -97,7 +98,9 @@ class FileTexts:
 
     def with_pairs(self, choices: Sequence[Choice]) -> list[OpenSource]:
         clips = (
-            replace(clip, speech_tokens=choice.best.tokens, embedding=self._vector)
+            replace(clip, problem=NO_GOOD)
+            if choice.best is None
+            else replace(clip, speech_tokens=choice.candidates[choice.best].tokens, embedding=self._vector)
             for clip, choice in zip(self._clips, choices, strict=True)
         )
         path, corpus = str(self._path), Corpus("text file", clips, [self._path])

@@ -1,5 +1,6 @@
 """A prepared set's pairs of a chosen and a rejected reading, as training samples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,9 +9,9 @@ import xxhash
 
 from tunebook.data.packing import BREAKS, IGNORE
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.corpus import Source, Utterances
+from tunebook.models.cosyvoice3.corpus import Source, Utterances, prepared_root
 from tunebook.models.cosyvoice3.data_report import OpenSource
-from tunebook.models.cosyvoice3.prepared import ragged
+from tunebook.models.cosyvoice3.prepared import holds_pairs, member_sets, ragged, read_manifest
 from tunebook.models.cosyvoice3.selection import Selection, advice, lengths
 from tunebook.models.cosyvoice3.sequence import Layout
 
@@ -83,23 +84,26 @@ def reading_lengths(pairs: pa.Table, own: np.ndarray) -> np.ndarray:
     return np.column_stack([np.where(pairs["chosen_tokens"].is_valid().to_numpy(), chosen, own), rejected])
 
 
-def only_pairs(source: OpenSource, token_size: int) -> OpenSource:
+def check_sets(paths: Sequence[str]) -> None:
+    """Refuses a prepared set with no pairs from its manifest alone, so that a dry run does too."""
+    for root in filter(None, map(prepared_root, paths)):
+        for member in member_sets(root):
+            if not holds_pairs(member, read_manifest(member)):
+                raise _no_pairs(str(member))
+
+
+def only_pairs(sources: Sequence[OpenSource], token_size: int) -> list[OpenSource]:
     """Drops the training and validation clips that have no pair. That comes after the split, so the test clips stay
-    those of plain training, and are not only the texts that were hard."""
-    if (pairs := source.prepared.pairs()) is None:
-        raise UserError(
-            f"--data.path {source.path} holds no pairs to train on. `tunebook cosyvoice3 pairs` makes them, and "
-            "CosyVoice's reject_speech_token column is read too."
-        )
-    split = source.selection
-    rows, dropped = np.union1d(split.train, split.validation), dict(split.dropped)
-    problems = np.array([_problem(source.clips, pairs, row, token_size) for row in rows.tolist()])
-    dropped |= {str(reason): rows[problems == reason] for reason in np.unique(problems) if reason}
-    train, validation = (np.intersect1d(part, rows[problems == ""]) for part in (split.train, split.validation))
-    if not len(train):
-        reasons = (f"{len(dropped[r]):,} {r} ({advice(r, source.config)})" for r in np.unique(problems) if r)
-        raise UserError(f"no training clip of {source.path} has a pair: {'; '.join(reasons)}")
-    return replace(source, selection=Selection(train, validation, split.test, dropped))
+    those of plain training, and are not only the texts that were hard. A source that the model reads well may be
+    left with those alone, and they then show whether it is harmed."""
+    found = [_paired_clips(source, token_size) for source in sources]
+    idle = [source for source in found if not len(source.selection.train)]
+    if idle and (len(idle) == len(found) or idle[0].config.weights):
+        source = idle[0]
+        reasons = (f"{len(rows):,} {r} ({advice(r, source.config)})" for r, rows in source.selection.dropped.items())
+        weighted = ", so --data.weights cannot give it a share" * (len(idle) < len(found))
+        raise UserError(f"no training clip of {source.path} has a pair{weighted}: {'; '.join(reasons)}")
+    return found
 
 
 def pair_splits(found: OpenSource, source: Source, layout: Layout, interleave_probability: float) -> list[PairSamples]:
@@ -108,6 +112,24 @@ def pair_splits(found: OpenSource, source: Source, layout: Layout, interleave_pr
     assert pairs is not None
     parts = source.train, source.validation
     return [PairSamples(part, pairs.take(part.rows), layout, interleave_probability) for part in parts]
+
+
+def _no_pairs(path: str) -> UserError:
+    return UserError(
+        f"--data.path {path} holds no pairs to train on. `tunebook cosyvoice3 pairs` makes them, and the "
+        "reject_speech_token column of CosyVoice's parquet shards is read too."
+    )
+
+
+def _paired_clips(source: OpenSource, token_size: int) -> OpenSource:
+    if (pairs := source.prepared.pairs()) is None:
+        raise _no_pairs(source.path)
+    split = source.selection
+    rows, dropped = np.union1d(split.train, split.validation), dict(split.dropped)
+    problems = np.array([_problem(source.clips, pairs, row, token_size) for row in rows.tolist()])
+    dropped |= {str(reason): rows[problems == reason] for reason in np.unique(problems) if reason}
+    train, validation = (np.intersect1d(part, rows[problems == ""]) for part in (split.train, split.validation))
+    return replace(source, selection=Selection(train, validation, split.test, dropped))
 
 
 def _problem(clips: pa.Table, pairs: pa.Table, row: int, token_size: int) -> str:

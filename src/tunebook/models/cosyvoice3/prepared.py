@@ -122,7 +122,7 @@ class PreparedSet:
 
     def pairs(self) -> pa.Table | None:
         """A row of `PAIR_SCHEMA` for each row of `clips`, if the set has any pairs."""
-        if self.new_pairs is not None or PAIRS not in self.manifest["files"]:
+        if self.new_pairs is not None or not holds_pairs(self.root, self.manifest):
             return self.new_pairs
         pairs = _checked_table(self.root, PAIRS, self.manifest)
         if pairs.schema != PAIR_SCHEMA or len(pairs) != len(self.clips):
@@ -132,6 +132,15 @@ class PreparedSet:
     def speaker_vectors(self) -> pa.ChunkedArray:
         """A list of floats for each row. They lie in a file of their own, which the LM's steps never read."""
         return _checked_table(self.root, VECTORS, self.manifest)["speaker_vector"]
+
+
+def holds_pairs(root: Path, manifest: dict[str, Any]) -> bool:
+    """Refuses pairs of a later version, which must not pass for none."""
+    if not isinstance(names := manifest.get("files"), dict):
+        raise _damaged(root, f"{MANIFEST} lacks `files`")
+    if PAIRS not in names and (later := [name for name in names if name.startswith("pairs-")]):
+        raise UserError(f"{root} keeps its pairs in {later[0]}, but this tunebook reads {PAIRS}: upgrade tunebook")
+    return PAIRS in names
 
 
 def write_set(

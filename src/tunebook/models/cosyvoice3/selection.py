@@ -58,7 +58,7 @@ _ADVICE = {
     "no_clear_difference": "no reading was clearly worse; see --candidates and --min-similarity-gap of `pairs`",
 }
 _NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed"}
-_SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize"}
+_SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
 
 
 @dataclass(frozen=True)
