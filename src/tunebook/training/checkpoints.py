@@ -52,6 +52,11 @@ class Progress:
         steps = (step for step in self.costs or self.scores if step and math.isfinite(self.scores[step]))
         return sorted(steps, key=lambda step: (self.costs.get(step, 0), self.scores[step]))
 
+    def out_of_patience(self, patience: int) -> bool:
+        """Whether so many validations have passed since the best. 0 never runs out."""
+        best = [*self.ranking(), 0][0]
+        return 0 < patience <= sum(step > best for step in self.costs or self.scores)
+
 
 @dataclass(frozen=True)
 class Checkpoint:

@@ -78,7 +78,8 @@ class Lifecycle(TrainerCallback):
         self._metrics: MetricsFile | None = None
 
     def is_finished(self) -> bool:
-        return self.progress.step >= self.trainer.args.max_steps or self._out_of_patience()
+        progress = self.progress
+        return progress.step >= self.trainer.args.max_steps or progress.out_of_patience(self.config.validation.patience)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, run, progress = self.trainer, self.run, self.progress
@@ -194,10 +195,6 @@ class Lifecycle(TrainerCallback):
                 self.trainer.log(metrics)
             if step and cost is not None:
                 self.progress.costs[step] = cost
-
-    def _out_of_patience(self) -> bool:
-        patience, best = self.config.validation.patience, [*self.progress.ranking(), 0][0]
-        return 0 < patience <= sum(step > best for step in self.progress.costs or self.progress.scores)
 
     def _report_skip(self, record: StepRecord) -> None:
         rows = [row for row, loss in zip(record.rows, record.losses, strict=True) if not math.isfinite(loss)]

@@ -14,7 +14,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,32 +43,30 @@ def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Pat
         home.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(home / ".lock"):
             current, failed = _update(home, source, recordings, config)
-            rows = list(read_rows(home, config))
+            clips = _current_rows(home, config, current)
     except OSError as error:
         raise UserError(f"cannot work in {home}: {error.strerror or error}") from error
-    if rows:
+    if clips:
         say(f"The transcripts of {source} are in {table}. Correct or delete rows there; your edits are kept.")
-    stale = {path.name for path in home.glob("clips/*")} - current
-    clips = [
-        dataclasses.replace(clip, problem="recording_changed")
-        if clip.audio and Path(clip.audio.path).parent.name in stale
-        else clip
-        for clip in rows
-    ]
     return Corpus("raw recordings", iter([*clips, *failed]), [table] if table.exists() else [])
 
 
-def backlog(home: Path, source: Path, recordings: list[str], config: CorpusConfig) -> dict[str, float]:
-    """The recordings that `read` has yet to list, each with the second that Whisper has reached. Nothing is written."""
-    digests, found = _digests(home, config), {}
+def work_so_far(
+    home: Path, source: Path, recordings: list[str], config: CorpusConfig
+) -> tuple[list[Clip], dict[str, float]]:
+    """The rows of these recordings, and those that `read` has yet to list, each with the second that Whisper has
+    reached. Nothing is written."""
+    digests, current, backlog = _digests(home, config), set(), {}
     for path in map(Path, recordings):
         folder = None
         if digests:
             digest = digests.get(_stamp(source, path)) or files.digest(path)[:12]
             folder = next(home.glob(f"clips/*-{digest}"), None)
-        if not (folder and (folder / "listed").exists() and (home / "metadata.csv").exists()):
-            found[str(path)] = int(max(_journal(folder) if folder else (), default="0")[:9]) / 1000
-    return found
+        if folder and (folder / "listed").exists() and (home / "metadata.csv").exists():
+            current.add(folder.name)
+        else:
+            backlog[str(path)] = int(max(_journal(folder) if folder else (), default="0")[:9]) / 1000
+    return [clip for clip in _current_rows(home, config, current) if not clip.problem], backlog
 
 
 def home_of(source: Path, workdir: Path | None) -> Path:
@@ -93,9 +91,15 @@ def _plain(name: str) -> str:
     return re.sub(r"\W+", "_", name)[:40]
 
 
-def read_rows(home: Path, config: CorpusConfig) -> Iterator[Clip]:
-    table = home / "metadata.csv"
-    return metadata.read(table, config, AudioFolder(home)).clips if table.exists() else iter(())
+def _current_rows(home: Path, config: CorpusConfig, current: set[str]) -> list[Clip]:
+    """The table's rows. Those outside the `current` recordings' folders get a problem."""
+    table, stale = home / "metadata.csv", {path.name for path in home.glob("clips/*")} - current
+    return [
+        dataclasses.replace(clip, problem="recording_changed")
+        if clip.audio and Path(clip.audio.path).parent.name in stale
+        else clip
+        for clip in (metadata.read(table, config, AudioFolder(home)).clips if table.exists() else ())
+    ]
 
 
 def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfig) -> tuple[set[str], list[Clip]]:

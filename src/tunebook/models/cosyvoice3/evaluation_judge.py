@@ -33,7 +33,7 @@ from tunebook.training.workarounds import outside_zero3
 
 T = TypeVar("T")
 _LOGGED = "error_rate", "similarity", "runaway_rate", "cut_off_rate"
-_SHAPE_THE_SCORE = "whisper_model", "language", "prompt", "seed", "validation_clips"
+SHAPE_THE_SCORE = "whisper_model", "language", "prompt", "seed", "validation_clips"
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Judge:
             path = resume.path / CONFIG
             then = with_document(type(self._config)(), read_document(path), str(path))
             changed = [
-                flag("evaluation", n) for n in _SHAPE_THE_SCORE if getattr(then.evaluation, n) != getattr(settings, n)
+                flag("evaluation", n) for n in SHAPE_THE_SCORE if getattr(then.evaluation, n) != getattr(settings, n)
             ]
             if changed := changed + ["--sampling"] * (then.sampling != self._config.sampling):
                 raise UserError(

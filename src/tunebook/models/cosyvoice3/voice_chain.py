@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import os
 import runpy
 import sys
@@ -18,7 +17,6 @@ import pyarrow as pa
 from tunebook.audio.corpora import read_corpus
 from tunebook.bundled import bundled_root
 from tunebook.config.parse import dump_config
-from tunebook.config.sections import TrainingConfig
 from tunebook.console import say, warn
 from tunebook.data.shards import key_of
 from tunebook.device.memory import release_memory
@@ -34,19 +32,17 @@ from tunebook.models.cosyvoice3.selection import examples, numbers, select
 from tunebook.models.cosyvoice3.sketch import sketch
 from tunebook.models.cosyvoice3.voice_output import VoiceFolder
 from tunebook.models.cosyvoice3.voice_request import Request
+from tunebook.models.cosyvoice3.voice_resume import Done, conflicts, work_done
 from tunebook.models.cosyvoice3.voice_sizing import choices, describe, fit_memory, sizes_for
 from tunebook.models.cosyvoice3.voice_survey import survey
 from tunebook.models.cosyvoice3.voice_timing import Timer
 from tunebook.report import read_judgement
-from tunebook.training.checkpoints import Checkpoint, newest_whole
+from tunebook.training.checkpoints import newest_whole
 from tunebook.training.export import MARK
 from tunebook.training.fitting import Estimate
-from tunebook.training.output import changed_settings
 from tunebook.training.run import Run
 
-_SHAPE_THE_UPDATE = "optimizer.", "loss.", "loader.", "flow.", "training.max_grad_norm", "training.precision"
-_BATCH = tuple(f"training.{name}" for name in (*TrainingConfig.ALTERNATIVES[1], "gradient_accumulation_steps"))
-_LENGTH = "training.epochs", "training.steps", "validation.patience"
+_TIMING = "Timing this machine on a sample of the work"
 
 
 class Chain:
@@ -78,13 +74,11 @@ class Chain:
         say(f"The voice {request.name}, from {request.recordings}. Make it only with the speaker's consent.")
         # With no new audio the check comes from the cache, and then tells exactly what is left to do.
         unchecked = len(found.seconds) > output.state.get("checked", 0) and request.stop_after != "transcription"
-        planned = bool(found.backlog) or unchecked or self.run.config.dry_run
-        if planned and (found.backlog or len(found.seconds)):
-            self._plan_from_survey()
-        elif self.run.config.dry_run:
-            raise UserError(f"{request.recordings} has no usable clip; without --dry-run, the check says why")
+        planned = bool(found.backlog) or unchecked
         if self.run.config.dry_run:
-            return
+            return self._dry_run(None if planned else self._last_check())
+        if planned:
+            self._plan_from_survey()
 
         with prepare_output.claimed(output.data, [request.recordings]):
             if found.source:
@@ -98,7 +92,7 @@ class Chain:
             return self._pause()
 
         read_at, wanted = _stamp(output.table), self._result_key()
-        if output.state.get("finished") == wanted and self._has_results():
+        if self._is_finished():
             say("Nothing has changed since this voice was finished.")
             say(self._verdict())
         else:
@@ -109,6 +103,27 @@ class Chain:
             warn(f"{output.table} was edited during the training. To train on that text, give this command again.")
         say(f"Listen to it in {output.root / 'report.html'}. To speak in it, with the speaker's consent:")
         say(f"  {speaking_command(str(output.root / 'export'), [request.name])}")
+
+    def _dry_run(self, checked: OpenSource | None) -> None:
+        if checked is None:
+            if not self.found.backlog and not len(self.found.seconds):
+                raise UserError(f"{self.request.recordings} has no usable clip; without --dry-run, the check says why")
+            return self._plan_from_survey()
+        say("If the clips and their text are as they were at the last check:")
+        if self._is_finished():
+            say("This voice is finished, and nothing is left to do.")
+        else:
+            self._fitted(checked, planned=False)
+
+    def _last_check(self) -> OpenSource | None:
+        """The prepared set, unless the table or the settings show that it is out of date."""
+        output, table = self.output, self.output.table
+        with contextlib.suppress(UserError, OSError):
+            is_edited = table and table.stat().st_mtime > (output.data / prepared.MANIFEST).stat().st_mtime
+            if output.state.get("prepared") and not is_edited:
+                self._choose(output.state["sizes"])
+                return open_sources(self._config(on_set=True).data, self.folder)[0]
+        return None
 
     def _config(self, way: dict[str, Any] | None = None, on_set: bool = False) -> CosyVoice3Config:
         """The settings so far. Training reads the prepared set, where the earlier stages read the recordings."""
@@ -128,14 +143,14 @@ class Chain:
             return fit_memory(self.request, self.chosen, run, sketch(run, plan.training_clips(config, seconds)))
 
     def _plan_from_survey(self) -> None:
-        say("Timing this machine on a sample of the work")
+        say(_TIMING)
         plan.check_disk(self.output.root, self.folder)
         timer = Timer(self.found, self._config(), self.folder, self.run.device)
         self._choose(sizes_for(timer.seconds))
         way, estimate = self._fit(self._config(), timer.seconds)
         config = self._config(way)
         stages = plan.data_stages(timer, self.found, config, self.output.state.get("checked", 0))
-        self._show(stages | plan.run_stages(timer, config, self.folder, self.run.device.type, estimate, 0))
+        self._show(stages | plan.run_stages(timer, config, self.folder, self.run.device.type, estimate, Done()))
 
     def _show(self, stages: dict[str, plan.Stage]) -> None:
         plan.show(stages, self.run.device.type, self.request.stop_after)
@@ -183,15 +198,17 @@ class Chain:
     def _pause(self) -> None:
         if self.found.source and not self.output.table:
             raise UserError(f"no speech was found in {self.request.recordings}")
-        say(f"Correct the text in a spreadsheet or an editor, and go on with:\n  {self.request.again}")
+        text = self.output.table if self.found.source else f"the text of {self.request.recordings}"
+        say(f"Correct {text} in a spreadsheet or an editor, and go on with:\n  {self.request.again}")
 
     def _result_key(self) -> str:
         """Of all that the export and the report depend on. The way of fitting the memory changes neither."""
         clips = prepared.read_manifest(self.output.data)["files"]
         return key_of(dump_config(self._config(on_set=True)), clips, _stamp(self.folder.weights))
 
-    def _has_results(self) -> bool:
-        return all((self.output.root / name).is_file() for name in (f"export/{MARK}", "report.html"))
+    def _is_finished(self) -> bool:
+        results = (self.output.root / name for name in (f"export/{MARK}", "report.html"))
+        return self.output.state.get("finished") == self._result_key() and all(map(Path.is_file, results))
 
     def _verdict(self) -> str:
         judgement = read_judgement(self.output.root)
@@ -201,54 +218,40 @@ class Chain:
         """The run's settings, having said what is left if that has not been said."""
         seconds = numbers(source.clips, "seconds")[source.selection.kept]
         config = self._config(on_set=True)
-        resume = self._resumable(config)
+        done = self._done(config, len(source.selection.train))
         way, estimate = self._fit(config, seconds)
         config = self._config(way, on_set=True)
         if planned:
             say(f"For {plan.duration(seconds.sum())} of speech: {describe(config, estimate)}")
         else:
+            say(_TIMING)
             plan.check_disk(self.output.root, self.folder)
             timer = Timer(replace(self.found, seconds=seconds), config, self.folder, self.run.device)
-            done = resume.progress.step if resume else 0
-            if resume and estimate and self._is_over(config, resume):
-                estimate = replace(estimate, steps=done)  # validation ended it
             self._show(plan.run_stages(timer, config, self.folder, self.run.device.type, estimate, done))
         if estimate and estimate.need > estimate.room:
             warn(f"the memory may run out: training needs {estimate.memory}")
         return config
 
-    def _resumable(self, config: CosyVoice3Config) -> Checkpoint | None:
-        """The checkpoint to go on from. A run on other clips, which cannot go on, is set aside."""
+    def _done(self, config: CosyVoice3Config, clips: int) -> Done:
+        """By the run in the folder. One that cannot go on is set aside."""
         if (checkpoint := newest_whole(self.output.root)) is None:
-            return None
+            return Done()
         with _quietly():
             fingerprint = corpus_of(open_sources(config.data, self.folder), config.data).fingerprint
         if checkpoint.identity.get("data") != fingerprint:
-            self.output.set_aside("the clips, their text or their split have changed")
-            return None
-        changed = changed_settings(config, checkpoint)
-        decisive: tuple[str, ...] = config.FIXED_ON_RESUME
-        if self.request.retrain or self._is_over(config, checkpoint):  # then no step is left for these to act on
-            # The batch may differ merely as it was fitted to the memory, so it counts only if the user has set it.
-            decisive += (*_SHAPE_THE_UPDATE, *filter(self.request.sets, _BATCH))
-        if self.request.retrain:
-            decisive += (*_LENGTH, "model.path", *("evaluation.", "sampling.") * (config.evaluation.best_by != "loss"))
-        changes = "; ".join(change for key, change in changed.items() if key.startswith(decisive))
-        if changes and not self.request.retrain:
+            reason = "the clips, their text or their split have changed"
+        elif not (reason := "; ".join(conflicts(self.request, config, checkpoint, self.folder, clips))):
+            return work_done(config, checkpoint, clips)
+        elif not self.request.retrain:
             raise UserError(
-                f"the training in {self.output.root} cannot take these settings now ({changes}). Restore them, or add "
+                f"the training in {self.output.root} cannot take these settings now ({reason}). Restore them, or add "
                 "--retrain to train anew on the same transcripts."
             )
-        if changes:
-            self.output.set_aside(changes)
-        return None if changes else checkpoint
-
-    def _is_over(self, config: CosyVoice3Config, checkpoint: Checkpoint) -> bool:
-        """Whether the run has finished, and is not asked to be longer."""
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            ended = json.loads((self.output.root / "run.json").read_bytes()).get("ended")
-            return ended == "finished" and changed_settings(config, checkpoint).keys().isdisjoint(_LENGTH)
-        return False
+        if self.run.config.dry_run:
+            say(f"Training would start anew, as {reason}.")
+        else:
+            self.output.set_aside(reason)
+        return Done()
 
     def _train(self, config: CosyVoice3Config) -> None:
         """The recipe's train.py trains, judges, exports and reports: in this process, so that no kill orphans it."""
@@ -262,10 +265,6 @@ class Chain:
             sys.argv = [script, "--preset", "lora", "--config", file.name]
             try:
                 runpy.run_path(script)["main"].__wrapped__()
-            except UserError as error:
-                if "cannot be resumed" in str(error):  # another folder, as it advises, would lack the corrections
-                    raise UserError(f"{error} Or add --retrain, to train anew on the same transcripts.") from error
-                raise
             finally:
                 sys.argv = argv
         if _stamp(self.output.root / "export" / MARK) == exported:  # it was asked to stop, and has saved itself

@@ -21,7 +21,7 @@ STATE = "voice.json"
 _LOCK, _LEAVING = ".voice.lock", ".earlier"
 _STAYING = "export", "adapter"
 """So that the voice still speaks while its successor is trained."""
-_SAVED_AS = ".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".csv", ".tsv", ".txt"
+_SAVED_AS = ".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".csv", ".tsv"
 
 
 class VoiceFolder:
@@ -69,8 +69,10 @@ class VoiceFolder:
         """A spreadsheet offers its own format first, and the corrections in such a copy would go unseen."""
         if (table := self.table) is None:
             return
-        for path in table.parent.glob("[Mm]etadata*"):
-            if path.suffix.lower() in _SAVED_AS and path.stat().st_mtime > table.stat().st_mtime:
+        for path in table.parent.glob("[!.~]*"):  # not the lock files of office programs
+            name = path.name.lower()
+            is_copy = name.endswith(_SAVED_AS) or ("metadata" in name and name.endswith(".txt"))
+            if is_copy and path.stat().st_mtime > table.stat().st_mtime:
                 raise UserError(
                     f"{path} is newer than {table.name}, which alone is read. Save your corrections as {table.name} "
                     "(CSV UTF-8), or move the other file away."

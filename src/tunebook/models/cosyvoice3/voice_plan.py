@@ -15,6 +15,7 @@ from tunebook.models.cosyvoice3 import folder as names
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.evaluation_config import USUAL_CLIPS
 from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.voice_resume import Done
 from tunebook.models.cosyvoice3.voice_sizing import CLIPS_FOR_A_VERDICT, describe
 from tunebook.models.cosyvoice3.voice_survey import Survey
 from tunebook.models.cosyvoice3.voice_timing import Timer
@@ -48,24 +49,23 @@ def training_clips(config: CosyVoice3Config, seconds: np.ndarray) -> np.ndarray:
 
 def data_stages(timer: Timer, found: Survey, config: CosyVoice3Config, checked: int) -> dict[str, Stage]:
     """`checked` clips have been through the check before."""
-    stages, count = {}, len(timer.seconds)
+    stages, count = {}, len(timer.all_seconds)
     if found.backlog:
         length = sum(length - reached for length, reached in found.backlog.values())
         what = f"cut {duration(length)} at its pauses, for {config.data.whisper_model}"
         stages["transcribe"] = Stage(what, timer.transcription())
     what = f"{'about ' * bool(found.backlog)}{count:,} clips, and extract their speech tokens"
-    return stages | {"check": Stage(what, timer.check(max(0, 1 - checked / count)))}
+    return stages | {"check": Stage(what, timer.check(max(timer.expected, count - checked) / count))}
 
 
 def run_stages(
-    timer: Timer, config: CosyVoice3Config, folder: ModelFolder, device: str, found: Estimate | None, done: int
+    timer: Timer, config: CosyVoice3Config, folder: ModelFolder, device: str, found: Estimate | None, done: Done
 ) -> dict[str, Stage]:
-    """`done` steps have been taken."""
     settings, (validation, test) = config.evaluation, held_out(config, len(timer.seconds))
     scored = bool(test) and (settings.scores == "on" or (settings.scores == "auto" and device != "cpu"))
     count = min(test, settings.max_clips or USUAL_CLIPS) if scored else settings.samples
     judge = {}
-    if count and can_speak(folder):
+    if count and can_speak(folder) and not done.judged:
         what = f"the base and the best checkpoint say {count:,} clips{', for a verdict' * scored}"
         judge["judge"] = Stage(what, timer.speech(count, scored, systems=2))
     if scored and count < FEWEST_CLIPS:
@@ -74,9 +74,9 @@ def run_stages(
             f"{CLIPS_FOR_A_VERDICT} clips in all, or with a larger --data.test-fraction."
         )
 
-    train = Stage(describe(config, found) + f"; from step {done:,}" * bool(done), None)
-    if found:
-        steps, clips = max(0, found.steps - done), len(training_clips(config, timer.seconds))
+    train = Stage(describe(config, found) + f"; from step {done.steps:,}" * bool(done.steps), None)
+    if found and not done.trained:
+        steps, clips = max(0, found.steps - done.steps), len(training_clips(config, timer.seconds))
         per_epoch = math.ceil(clips / found.samples_per_step)
         scores = 1 + steps // (config.validation.interval or min(per_epoch, MAX_VALIDATION_INTERVAL))
         # Scoring is the forward pass alone: half of an adapter's step, and a third of a full one.
@@ -88,7 +88,7 @@ def run_stages(
         train = replace(train, seconds=timer.loading + steps * found.step_seconds + scores * scoring)
     size = export_size(folder)
     what = f"a model of {_gigabytes(size)} with the voice {config.export.voice_name}, and the report"
-    return {"train": train, **judge, "export": Stage(what, timer.export(size))}
+    return ({} if done.trained else {"train": train}) | judge | {"export": Stage(what, timer.export(size))}
 
 
 def export_size(folder: ModelFolder) -> int:
@@ -111,7 +111,8 @@ def show(stages: Mapping[str, Stage], device: str, stop_after: str | None) -> No
         if (name, stop_after) in (("transcribe", "transcription"), ("check", "check")):
             say("     It stops here, for you to correct the text.")
     if None not in (times := [stage.seconds for stage in stages.values()]):
-        say(f"About {duration(sum(filter(None, times)))} in all, or less if validation ends the training early.")
+        less = ", or less if validation ends the training early" * ("train" in stages)
+        say(f"About {duration(sum(filter(None, times)))} in all{less}.")
 
 
 def duration(seconds: float) -> str:

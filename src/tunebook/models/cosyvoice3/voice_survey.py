@@ -50,8 +50,11 @@ def survey(config: SpeechDataConfig, model: str, home: Path | None) -> Survey:
         return _of_clips(read_corpus(path, config, transcribe=False).clips)
     except UntranscribedError as raw:
         lengths = _lengths(raw.recordings, config)
-        reached = recordings.backlog(home, raw.source, list(lengths), config) if home else dict.fromkeys(lengths, 0.0)
-        listed = _of_clips(recordings.read_rows(home, config) if home else ())
+        rows: list[Clip] = []
+        reached = dict.fromkeys(lengths, 0.0)
+        if home:
+            rows, reached = recordings.work_so_far(home, raw.source, list(lengths), config)
+        listed = _of_clips(rows)
         backlog = {name: (lengths[name], second) for name, second in reached.items()}
         return Survey(listed.seconds, listed.audio, listed.speakers, raw.source, backlog)
 

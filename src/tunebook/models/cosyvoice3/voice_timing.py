@@ -40,8 +40,7 @@ class Timer:
     def __init__(self, found: Survey, config: CosyVoice3Config, folder: ModelFolder, device: torch.device) -> None:
         self._found, self._config, self._folder, self._device = found, config, folder, device
         self._whispers: dict[tuple[str, str | None], float] = {}
-        self.seconds = found.seconds
-        """Of every clip, with those that the backlog is expected to give."""
+        expected: list[float] = []
         if found.backlog:
             cut_excerpt(found, config.data, seconds=1)  # loads the detector
             taken, (length, self._clips) = _timed(lambda: cut_excerpt(found, config.data))
@@ -50,7 +49,8 @@ class Timer:
             lengths = [_length(clip) for clip in self._clips] or [float(np.mean(config.data.slice_seconds))]
             self._density = len(lengths) / length if self._clips else 1 / lengths[0]
             self._cutting = taken * total / length
-            self.seconds = np.concatenate([found.seconds, np.resize(lengths, math.ceil(self._density * total))])
+            for whole, _ in found.backlog.values():  # however short, a recording gives a clip
+                expected += np.resize(lengths, max(1, round(self._density * whole))).clip(max=whole).tolist()
         else:
             self._clips = []
             for ref in found.audio[:: len(found.audio) // _SAMPLED_CLIPS or 1][:_SAMPLED_CLIPS]:
@@ -60,10 +60,17 @@ class Timer:
         self._clips = [clip for clip in self._clips if _length(clip) >= 1] or [
             decode.Audio(np.zeros((1, 5 * WHISPER_RATE), np.float32), WHISPER_RATE)
         ]
+        self.expected = len(expected)
+        """How many clips the backlog will give."""
+        self.all_seconds = seconds = np.concatenate([found.seconds, expected])
+        kept = seconds[(config.data.min_seconds <= seconds) & (seconds <= config.data.max_seconds)]
+        self.seconds = kept if len(kept) else seconds
+        """Of the clips whose length the check will accept. With none, it is for the check to say so."""
 
     def transcription(self) -> float:
-        data, unheard = self._config.data, sum(length - reached for length, reached in self._found.backlog.values())
-        return self._cutting + self._whisper(data.whisper_model, data.language) * self._density * unheard
+        data, backlog = self._config.data, self._found.backlog.values()
+        unheard = sum(max(1, self._density * (length - reached)) for length, reached in backlog)
+        return self._cutting + self._whisper(data.whisper_model, data.language) * unheard
 
     def check(self, share: float) -> float:
         """Of this share of the clips."""
@@ -76,9 +83,9 @@ class Timer:
             frontend.speaker_vector(wave)
 
         (first, _), (again, _) = _timed(extract), _timed(extract)
-        seconds = first + again / _length(clip) * share * self.seconds.sum()
+        seconds = first + again / _length(clip) * share * self.all_seconds.sum()
         if data.needs_whisper:
-            seconds += self._whisper(data.whisper_model, data.language) * share * len(self.seconds)
+            seconds += self._whisper(data.whisper_model, data.language) * share * len(self.all_seconds)
         return seconds
 
     def speech(self, count: int, scored: bool, systems: int) -> float:
