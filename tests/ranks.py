@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import runpy
-import socket
 import sys
 import time
 import uuid
@@ -26,9 +25,9 @@ def zero(name):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    from accelerate.utils.other import get_free_port  # here, as many users of this module need no torch
+
+    return get_free_port()
 
 
 @dataclass

@@ -10,6 +10,8 @@ import torch
 from tunebook.audio.torchaudio_compat import import_torchaudio
 
 WHISPER_RATE = 16_000
+WHISPER_SECONDS = 30
+"""The most that Whisper hears at once."""
 MEL_RATE = 24_000
 MEL_HOP = 480
 MEL_WINDOW = 1920

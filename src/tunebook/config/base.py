@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -39,6 +39,12 @@ def flag(*path: str) -> str:
     return "--" + ".".join(part for part in path if part).replace("_", "-")
 
 
+def refuse(problems: Sequence[str], heading: str) -> None:
+    """Raise one error for all of them, if there are any. A single one needs no heading."""
+    if problems:
+        raise UserError(problems[0] if len(problems) == 1 else "\n  - ".join([f"{heading}:", *problems]))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(Section):
     """The root of a command's settings."""
@@ -58,5 +64,4 @@ class Settings(Section):
             for group in section.ALTERNATIVES:
                 if sum(getattr(section, field) is not None for field in group) != 1:
                     found.append(f"give exactly one of {', '.join(flag(name, field) for field in group)}")
-        if found:
-            raise UserError(found[0] if len(found) == 1 else "\n  - ".join(["some settings cannot be used:", *found]))
+        refuse(found, "some settings cannot be used")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunebook.config import zero
+from tunebook.config.base import refuse
 from tunebook.config.launcher import is_set
 from tunebook.config.sections import RecipeConfig
-from tunebook.errors import UserError
 
 _LAUNCHER_VALUES = {
     "ACCELERATE_MIXED_PRECISION": ("mixed_precision", "no", "--training.precision"),
@@ -44,8 +44,8 @@ def choose_engine(config: RecipeConfig, world_size: int, precision: str | None =
         choice = EngineChoice("fsdp2", None, shard_degree)
     else:
         choice = EngineChoice("ddp" if world_size > 1 else "single")
-    if problems := _launcher_problems(config) + _layout_problems(config, choice, world_size, precision):
-        raise UserError(problems[0] if len(problems) == 1 else "\n  - ".join(["this run cannot start:", *problems]))
+    problems = _launcher_problems(config) + _layout_problems(config, choice, world_size, precision)
+    refuse(problems, "this run cannot start")
     return choice
 
 

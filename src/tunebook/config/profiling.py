@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tunebook.config.base import Section, flag
-from tunebook.errors import UserError
+from tunebook.config.base import Section, flag, refuse
 
 _NPU_FIELDS = "npu_level", "npu_metrics", "npu_simplify"
 _TRACE_FIELDS = "first_step", "last_step", "ranks", "output_dir", "with_cpu", "with_stack", "with_memory"
@@ -112,8 +111,7 @@ def check_profiling(
                 "--profiling.snapshot needs an NPU or GPU, whose allocator keeps a history. On CPU, "
                 "--profiling.enabled --profiling.with-memory traces each allocation."
             )
-    if found:
-        raise UserError(found[0] if len(found) == 1 else "\n  - ".join(["profiling cannot work as set:", *found]))
+    refuse(found, "profiling cannot work as set")
 
 
 def _window_problems(window: Window, prefix: str, steps: int | None, world_size: int | None) -> list[str]:

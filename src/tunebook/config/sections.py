@@ -8,6 +8,8 @@ from typing import ClassVar, Literal
 from tunebook.config.base import Section, Settings
 from tunebook.config.profiling import ProfilingConfig
 
+DeviceName = Literal["auto", "npu", "cuda", "cpu"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSource(Section):
@@ -116,7 +118,7 @@ class TrainingConfig(Section):
     """The type of the matrix products; weights are updated in fp32. auto is bf16 where the hardware has it."""
     reduce_dtype: Literal["auto", "fp32"] = "auto"
     """The type in which ranks sum gradients. auto is the engine's choice: 16 bits under 16-bit ZeRO, else fp32."""
-    device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
+    device: DeviceName = "auto"
     """auto takes the first of npu, cuda and cpu that is present."""
     recompute: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""

@@ -92,6 +92,13 @@ def resolve_precision(wanted: str, device: "torch.device") -> str:
     return wanted if wanted != "auto" else "bf16" if native else "fp32"
 
 
+def dtype_of(precision: str) -> "torch.dtype":
+    """Of a precision that is no longer `auto`."""
+    import torch
+
+    return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
 def set_up_device(config: TrainingConfig, flag: str = "--training.device") -> "torch.device":
     """Make this rank's device current, and apply the settings for its arithmetic."""
     torch = import_torch()

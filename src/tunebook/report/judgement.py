@@ -14,6 +14,7 @@ import numpy as np
 
 from tunebook.errors import UserError
 from tunebook.files import write_json
+from tunebook.formats import check_format
 
 FORMAT = 1
 JUDGEMENT = "judgement.json"
@@ -137,8 +138,7 @@ def read_judgement(folder: Path) -> Judgement | None:
         return None
     try:
         values = json.loads(path.read_text(encoding="utf-8"))
-        if values["format"] != FORMAT:
-            raise UserError(f"{path} has format {values['format']}, but this tunebook reads {FORMAT}: upgrade it")
+        check_format(path, values["format"], FORMAT)
         if (verdict := Verdict(**values["verdict"])).outcome not in _OPENINGS:
             raise ValueError(verdict.outcome)
         return Judgement(

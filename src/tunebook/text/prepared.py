@@ -7,6 +7,7 @@ from typing import Any
 
 from tunebook.encoding import read_text
 from tunebook.errors import UserError
+from tunebook.formats import check_format
 from tunebook.text.draft import PROBLEMS, State
 from tunebook.text.listing import MANIFEST, Listing
 from tunebook.text.reading import NO_TEXT, PARTLY_READ, UNREADABLE
@@ -22,8 +23,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         return None
     try:
         manifest = json.loads(read_text(path, 64 << 20))
-        if manifest["format"] != FORMAT:
-            raise UserError(f"{path} has format {manifest['format']}, but this tunebook reads {FORMAT}: upgrade it")
+        check_format(path, manifest["format"], FORMAT)
         return {key: manifest[key] for key in ("inputs", "settings", "tokenizer", "checksum", "report")}
     except (ValueError, TypeError, KeyError):
         raise UserError(f"{path} is damaged. Delete {folder}, and prepare it again.") from None

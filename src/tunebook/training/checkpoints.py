@@ -21,6 +21,7 @@ from tunebook.console import warn
 from tunebook.data.plan import Position
 from tunebook.errors import UserError, first_line
 from tunebook.files import atomic, digest, discard
+from tunebook.formats import check_format
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -71,8 +72,7 @@ class Checkpoint:
     def open(cls, path: Path) -> "Checkpoint":
         try:
             manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
-            if manifest["format"] != FORMAT:
-                raise UserError(f"{path} has format {manifest['format']}, but this tunebook reads {FORMAT}: upgrade it")
+            check_format(path, manifest["format"], FORMAT)
             values = manifest["progress"]
             for name, by_step in ("scores", values["scores"]), ("costs", values.get("costs", {})):
                 values[name] = {int(step): float(score) for step, score in by_step.items()}

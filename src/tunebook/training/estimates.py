@@ -12,6 +12,7 @@ import torch
 from tunebook.data.packing import pack
 from tunebook.data.plan import BatchPlan
 from tunebook.device.memory import held_memory
+from tunebook.device.runtime import dtype_of
 from tunebook.errors import first_line
 from tunebook.training.checkpoints import Progress
 from tunebook.training.expert_parallel import split_parameters
@@ -19,7 +20,6 @@ from tunebook.training.passes import pass_numbers, passes_of
 from tunebook.training.run import Run
 from tunebook.training.tracing import PassCost, Tracer
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOMENTS = {"adamw": 2, "muon": 1, "sgd": 0}
 _SURVEYED_STEPS = 2000
 _HOST_SLACK, _DEVICE_SLACK = 1.3, 1.1
@@ -50,7 +50,7 @@ class Estimator:
         self._absent, self._absent_trained = sum(n for n, _ in absent), sum(n for n, trained in absent if trained)
         # DeepSpeed and FSDP2 compute with 16-bit copies of the weights. The others cast them as they go.
         self._autocast = run.precision != "fp32" and run.engine.name in ("single", "ddp")
-        self._width = 4 if self._autocast else _DTYPES[run.precision].itemsize
+        self._width = 4 if self._autocast else dtype_of(run.precision).itemsize
 
     def peak(self, plan: BatchPlan, rows: Sequence[np.ndarray]) -> int:
         """A rank's peak in bytes over these rows of the plan."""
@@ -85,7 +85,7 @@ class Estimator:
     def step_seconds(self, cost: PassCost) -> float:
         """For rows of this cost, at the rates that the device shows now, without the traffic between ranks."""
         run, training = self.run, self.run.config.training
-        flop_rate, byte_rate = _rates(run.device, _DTYPES[run.precision])
+        flop_rate, byte_rate = _rates(run.device, dtype_of(run.precision))
         working = (cost.flops / flop_rate + (cost.traffic + 12 * self.trained) / byte_rate) / run.topology.tensor_degree
         starting = cost.operations * _LAUNCH_SECONDS
         one_pass = working + starting if run.device.type == "cpu" else max(working, starting)
@@ -114,7 +114,7 @@ class Estimator:
     @functools.cached_property
     def _tracer(self) -> Tracer:
         run = self.run
-        return Tracer(self.model, run.device, _DTYPES[run.precision], self._autocast, run.config.training.recompute)
+        return Tracer(self.model, run.device, dtype_of(run.precision), self._autocast, run.config.training.recompute)
 
     def _engine_bytes(self) -> tuple[float, float, float]:
         """What the engine always holds; the gradients; and what it needs beside them to update or to save."""

@@ -16,6 +16,7 @@ from tunebook.config.sections import LoaderConfig
 from tunebook.data.loader import Row, Rows, data_loader
 from tunebook.data.plan import BatchPlan, Position
 from tunebook.data.samples import Samples, TrainingData
+from tunebook.device.runtime import dtype_of
 from tunebook.errors import UserError
 from tunebook.training import expert_parallel
 from tunebook.training.arguments import clips_by_hook, splits_experts_under_ddp, training_arguments
@@ -67,8 +68,8 @@ class RecipeTrainer(Trainer):
             expert_parallel.tell_engine(model, run.engine.name, topology)
         super().__init__(model=model, args=training_arguments(run, steps), **trainer_options)
         if run.engine.name == "fsdp2" and run.precision != "fp32":
-            dtype = torch.bfloat16 if run.precision == "bf16" else torch.float16
-            self.accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy(dtype, torch.float32)
+            policy = MixedPrecisionPolicy(dtype_of(run.precision), torch.float32)
+            self.accelerator.state.fsdp_plugin.mixed_precision_policy = policy
         self.record = StepRecord()
         self.lifecycle = Lifecycle(self)
         self.remove_callback(PrinterCallback)

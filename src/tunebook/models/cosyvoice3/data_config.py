@@ -2,11 +2,10 @@
 
 import re
 from dataclasses import dataclass, fields
-from typing import Literal
 
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.config.base import flag
-from tunebook.config.sections import DataConfig
+from tunebook.config.sections import DataConfig, DeviceName
 
 READING_FIELDS = (
     *(field.name for field in fields(CorpusConfig) if not hasattr(DataConfig, field.name)),
@@ -77,7 +76,7 @@ class SpeechDataConfig(CorpusConfig):
     """Where extracted tokens are kept. By default TUNEBOOK_CACHE, or else ~/.cache/tunebook."""
     processes: int | None = None
     """Processes per rank that extract tokens. By default one per core, up to 8; one on an accelerator."""
-    extract_on: Literal["auto", "npu", "cuda", "cpu"] = "auto"
+    extract_on: DeviceName = "auto"
     """The device for extraction. auto takes this rank's accelerator if onnxruntime supports it."""
 
     @property

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tunebook.config.base import Section, Settings
 from tunebook.config.documents import read_document
 from tunebook.config.parse import parse_flags, with_document
+from tunebook.config.sections import DeviceName
 from tunebook.console import say
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, SamplingConfig
@@ -72,7 +73,7 @@ class EvaluateSettings(Settings):
     """The clips of --data.path to draw from, as training would split them."""
     output: str = "out/evaluation"
     """The folder for the report, the scores and the audio. What it already holds is not made again."""
-    device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
+    device: DeviceName = "auto"
     """auto takes the first of npu, cuda and cpu that is present."""
     evaluation: ScoringConfig = ScoringConfig()
     sampling: JudgedSampling = JudgedSampling()

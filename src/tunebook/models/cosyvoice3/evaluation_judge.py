@@ -1,7 +1,6 @@
 """Samples and scores inside a training run. Only the first rank speaks, and the others wait for it without a limit."""
 
 import dataclasses
-import gc
 import json
 import shlex
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from tunebook.config.base import flag
 from tunebook.config.documents import read_document
 from tunebook.config.parse import with_document
 from tunebook.console import say, warn
+from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_line
 from tunebook.files import discard
 from tunebook.models.cosyvoice3.evaluation import compare
@@ -208,5 +208,4 @@ class Judge:
             return str(error).rstrip(".") if isinstance(error, UserError) else first_line(error)
         finally:
             if (device := self._run.device).type != "cpu":
-                gc.collect()
-                torch.get_device_module(device).empty_cache()
+                release_memory(device)

@@ -11,6 +11,7 @@ import torch
 
 from tunebook import console, files
 from tunebook.audio.decode import Audio
+from tunebook.audio.features import WHISPER_SECONDS
 from tunebook.audio.scores import ClipScore, cosine_similarity, score_clip
 from tunebook.audio.scores_text import language_by_script
 from tunebook.audio.transcribe import Transcriber
@@ -22,7 +23,6 @@ from tunebook.models.cosyvoice3.evaluation_trials import Trial
 from tunebook.models.cosyvoice3.selection import SHORTEST_SECONDS
 from tunebook.models.cosyvoice3.transcripts import without_tags
 
-_WHISPER_SECONDS = 30
 _CLIPS_TO_DETECT = 4
 
 
@@ -98,7 +98,7 @@ class Listener:
 
     def transcribe(self, clips: Sequence[Audio], language: str) -> list[str]:
         """Speech that is too long for Whisper is heard in equal parts, so that all of a runaway counts."""
-        counts = [math.ceil(clip.samples.shape[1] / clip.rate / _WHISPER_SECONDS) for clip in clips]
+        counts = [math.ceil(clip.samples.shape[1] / clip.rate / WHISPER_SECONDS) for clip in clips]
         parts = [
             Audio(samples, clip.rate)
             for clip, count in zip(clips, counts, strict=True)

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tunebook import console
 from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags
-from tunebook.config.sections import ModelSource, TrainingConfig
+from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.encoding import is_encoding
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import SamplingConfig
@@ -81,7 +81,7 @@ class SynthesizeSettings(Settings):
     """Spell out English numbers and tidy the punctuation, as CosyVoice does."""
     batch_size: int = 16
     """Sentences that the LM decodes at once."""
-    device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
+    device: DeviceName = "auto"
     """auto takes an accelerator if there is one."""
     model: ModelSource = ModelSource()
     sampling: SamplingFlags = SamplingFlags()

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from tunebook import files
 from tunebook.audio import decode
+from tunebook.audio.features import WHISPER_SECONDS
 from tunebook.audio.transcribe import Transcriber
 from tunebook.data.shards import KEY, ShardCache, key_of
 from tunebook.models.cosyvoice3 import extraction
@@ -21,7 +22,6 @@ from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.prepared import audio_ref
 from tunebook.models.cosyvoice3.transcripts import without_tags
 
-_WHISPER_SECONDS = 30
 # Thai, Lao, Burmese, Khmer, kana and Han are written without spaces.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
@@ -36,7 +36,7 @@ def listener_key(config: SpeechDataConfig) -> str:
 def word_error_rates(clips: pa.Table, config: SpeechDataConfig, store: Path) -> pa.Array:
     """Null for unusable clips and those over 30 s. What was heard is kept in `store`, so an edit costs nothing."""
     cache = ShardCache(store, pa.schema({"heard": pa.string()}), shard_rows=32)
-    keys = {KEY: pc.if_else(pc.less_equal(clips["seconds"], _WHISPER_SECONDS), extraction.usable_digests(clips), None)}
+    keys = {KEY: pc.if_else(pc.less_equal(clips["seconds"], WHISPER_SECONDS), extraction.usable_digests(clips), None)}
     heard = extraction.map_audio(cache, _Listener(config), clips, keys, "checking transcripts")["heard"]
     pairs = zip(clips["text"].to_pylist(), heard.to_pylist(), strict=True)
     return pa.array([None if words is None else word_error_rate(text, words) for text, words in pairs], pa.float32())

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
-from tunebook.config.sections import ModelSource, TrainingConfig
+from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.console import warn
 from tunebook.errors import UserError
 from tunebook.training.continuing import continue_text
@@ -31,7 +31,7 @@ class GenerateSettings(Settings):
     """Draw among the likeliest tokens that together have this probability."""
     seed: int = 42
     """Decides the draws."""
-    device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
+    device: DeviceName = "auto"
     """auto takes the first of npu, cuda and cpu that is present."""
 
     def problems(self) -> list[str]:

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from tunebook.config.base import flag
 from tunebook.config.values import override
 from tunebook.errors import UserError, first_line, nearest
+from tunebook.formats import check_format
 from tunebook.models.neuroflow.config_registry import ARCHITECTURE, BUILTIN, TextModelConfig
 from tunebook.models.neuroflow.model import NeuroFlowConfig
 from tunebook.models.neuroflow.nfv1 import is_nfv1, read_nfv1
@@ -70,7 +71,7 @@ def _from_nfv1(path: Path, settings: TextModelConfig) -> Source:
         values = {"num_attention_heads": 8, "active_features": 128, "residuals": False} | settings.sizes()
         values |= sizes_in(tensors, values["num_attention_heads"], path)
         return Source(str(path), "nfv1", NeuroFlowConfig(**values, initializer=settings.init_weights))
-    _check_format(description.get("format"), path)
+    check_format(path, description.get("format"), FORMAT)
     try:
         tokenizer = TextTokenizer(Tokenizer.from_str(description["tokenizer"]), *description["marks"])
         return Source(str(path), "nfv1", NeuroFlowConfig(**description["model"]), tokenizer)
@@ -78,13 +79,8 @@ def _from_nfv1(path: Path, settings: TextModelConfig) -> Source:
         raise UserError(f"{path} is damaged: {first_line(error)}") from error
 
 
-def _check_format(version: Any, name: object) -> None:
-    if version != FORMAT:
-        raise UserError(f"{name} has format {version}, but this tunebook reads format {FORMAT}: upgrade it")
-
-
 def _check_architecture(config: Any, name: str) -> None:
-    _check_format(config.format, name)
+    check_format(name, config.format, FORMAT)
     values = {key: getattr(config, key) for key in ARCHITECTURE} | {"vocab_size": config.vocab_size or None}
     found = override(TextModelConfig(), values | {"init_weights": config.initializer}, name).problems()
     width, heads, shared = config.hidden_size, config.num_attention_heads, config.num_key_value_heads
