@@ -113,6 +113,16 @@ def refusal(folder, *flags, **options):
     return result.output[result.output.index("error: ") :]
 
 
+def run_script(argv, log, timeout=240):
+    """The status of any script, in one forked process that writes to `log`."""
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    process = _CONTEXT.Process(target=_rank, args=(list(map(str, argv)), env, log, None))
+    process.start()
+    process.join(timeout)
+    process.kill()
+    return process.exitcode
+
+
 def assert_same_tensors(ours, theirs, tolerance=1e-4):
     """Relative to each tensor's norm; a tolerance of 0 asks for equal bits."""
     assert ours.keys() == theirs.keys()

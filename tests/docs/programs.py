@@ -1,0 +1,113 @@
+"""The programs that the docs start, in a process that has its imports already. accelerate's own code reads its flags
+and files and sets the environment; only where it would start Python is this process forked instead."""
+
+import argparse
+import multiprocessing
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from accelerate.commands import launch
+from accelerate.utils import prepare_simple_launcher_cmd_env
+
+from tests.docs import stand_ins
+from tests.ranks import free_port
+from tunebook import cli
+from tunebook.config.base import Settings
+
+PARSED = 77
+"""The status of a command that was stopped once it had accepted its flags."""
+
+
+def python(*arguments):
+    if arguments[0] == "-m":
+        sys.argv = list(arguments[1:])
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = list(arguments)
+        sys.path.insert(0, str(Path(arguments[0]).parent.absolute()))
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+def tunebook(*arguments):
+    cli.main(list(arguments))
+
+
+def accelerate(verb, *arguments):
+    assert verb == "launch"
+    launch.launch_command(launch.launch_command_parser().parse_args(arguments))
+
+
+def sbatch(*arguments):
+    """Never run. The script passes what follows its name to the recipe."""
+    at = next(at for at, word in enumerate(arguments) if Path(word).is_file())
+    tunebook("cosyvoice3", "train", *arguments[at + 1 :])
+
+
+PROGRAMS = {program.__name__: program for program in (python, tunebook, accelerate, sbatch)}
+
+
+def _script_of(options):
+    return *["-m"] * bool(options.module), options.training_script, *options.training_script_args
+
+
+def _one_process(options):
+    assert options.num_processes == 1, "without accelerators, this starts one process only"
+    os.environ.update(prepare_simple_launcher_cmd_env(options)[1])
+    python(*_script_of(options))
+
+
+def _ranks(options):
+    assert options.num_machines == 1, "this needs a cluster"
+
+    def rank(number):
+        os.environ.update(RANK=number, LOCAL_RANK=number)
+        python(*_script_of(options))
+
+    size, port = str(options.num_processes), str(options.main_process_port)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=rank, args=(str(number),)) for number in range(options.num_processes)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    if any(process.exitcode for process in ranks):
+        sys.exit("a rank failed")
+
+
+def _on_a_free_port(options, launch_command=launch.launch_command):
+    options.main_process_port = free_port()  # other tests may be launching too
+    launch_command(options)
+
+
+def _replace_process(_path, argv):
+    python(*argv[1:])
+    sys.exit()
+
+
+def _stop_after(owner, name, unless=lambda _: False):
+    real = getattr(owner, name)
+
+    def stopping(self, *arguments):
+        result = real(self, *arguments)
+        return result if unless(self) else os._exit(PARSED)
+
+    setattr(owner, name, stopping)
+
+
+def main(folder, mode, program, *arguments):
+    os.chdir(folder)
+    stand_ins.install(Path(folder))
+    os.execv, launch.simple_launcher, launch._run_torchrun = _replace_process, _one_process, _ranks
+    launch.launch_command = _on_a_free_port
+    if mode == "parse":
+        _stop_after(Settings, "check")
+        _stop_after(argparse.ArgumentParser, "parse_args", unless=lambda parser: "Accelerate" in parser.prog)
+        launch.simple_launcher = launch._run_torchrun = lambda options: python(*_script_of(options))
+    PROGRAMS[program](*arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
