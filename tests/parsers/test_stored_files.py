@@ -1,0 +1,54 @@
+"""The descriptions that we store, after a bad copy or an edit: each gives a result or a message."""
+
+import shutil
+
+import pytest
+
+from tests.parsers.damage import JSON, WORDS, assert_read_or_refused
+from tests.ranks import ROOT
+from tunebook.config.sections import TrainingConfig
+from tunebook.models.cosyvoice3.adapters import Adapter
+from tunebook.models.cosyvoice3.corpus import load_corpus
+from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
+from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.voices import read_voices
+from tunebook.report import write_report
+from tunebook.text.config import TextDataConfig
+from tunebook.text.data import choose_tokenizer, load_text_data
+from tunebook.training.checkpoints import best_checkpoint, newest_whole
+from tunebook.training.metrics import MetricsFile
+
+
+def checkpoint(folder):
+    progress = newest_whole(folder).progress
+    assert all(type(count) is int and count >= 0 for count in (progress.step, *vars(progress.position).values()))
+    return best_checkpoint(folder, progress)
+
+
+def speech(folder):
+    return load_corpus(SpeechDataConfig(path=(str(folder),)), open_folder(DEMO))
+
+
+def text(folder):
+    config = TextDataConfig(path=(str(folder),))
+    samples = load_text_data(config, choose_tokenizer(config), TrainingConfig()).train["text"]
+    return [samples.tokens(index) for index in range(len(samples.lengths))]
+
+
+@pytest.mark.parametrize(
+    ("folder", "names", "read", "count"),
+    [
+        ("run", "checkpoint-2/checkpoint.json", checkpoint, 300),
+        ("run", "metrics.jsonl", lambda folder: MetricsFile(folder / "metrics.jsonl", 2), 100),
+        ("run", "adapter/tunebook.json adapter/adapter_config.json", Adapter.open, 60),
+        ("prepared", "prepared.json", speech, 100),
+        ("text", "prepared_text.json train.index", text, 300),
+        ("flow", "voices.pt", lambda folder: read_voices(folder / "voices.pt"), 60),
+        ("neuroflow", "run.json metrics.jsonl judgement.json data_report.json", write_report, 300),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_bytes(tmp_path, folder, names, read, count):
+    folder = shutil.copytree(ROOT / "tests/stored/1" / folder, tmp_path / folder)
+    files = {name: (folder / name).read_bytes() for name in names.split()}
+    assert_read_or_refused(lambda: read(folder), folder, files, JSON + WORDS, count)
