@@ -31,6 +31,7 @@ COMMANDS = {
     "doctor": ("tunebook.doctor", "check this machine's devices and libraries"),
     "report": ("tunebook.report.command", "write report.html for a run that is still going, or was killed"),
 }
+_HELP = "-h", "--help", "help"
 _SHARED = {"train": "launch the recipe's train.py", "copy": "write an editable copy of the recipe to a folder"}
 
 
@@ -42,14 +43,20 @@ def main(argv: list[str] | None = None) -> None:
         print(tunebook.__version__)
     elif first in COMMANDS:
         importlib.import_module(COMMANDS[first][0]).main(words[1:])
-    elif first in ("-h", "--help") or (first in RECIPES and second in ("-h", "--help")):
+    elif first in _HELP or (first in RECIPES and second in _HELP):
         print(_usage())
+    elif owners := [f"tunebook {recipe} {first}" for recipe, verbs in RECIPES.items() if first in verbs | _SHARED]:
+        raise UserError(f"the recipe comes first: {' or '.join(owners)}")
     elif first not in RECIPES:
         raise UserError(f"there is no recipe or command {first}. {nearest(first, [*RECIPES, *COMMANDS])}")
     elif second in _SHARED:
         getattr(importlib.import_module("tunebook.launch"), second)(first, words[2:])
     elif second in RECIPES[first]:
         importlib.import_module(RECIPES[first][second][0]).main(words[2:])
+    elif second in COMMANDS:
+        raise UserError(f"{second} needs no recipe: tunebook {second}")
+    elif second.startswith("-"):
+        raise UserError(f"a command comes before {second}, as in: tunebook {first} train {second}")
     else:
         raise UserError(f"{first} has no command {second}. {nearest(second, [*_SHARED, *RECIPES[first]])}")
 
@@ -60,5 +67,6 @@ def _usage() -> str:
         summaries = _SHARED | {verb: summary for verb, (_, summary) in verbs.items()}
         rows |= {f"{recipe} {verb}": summary for verb, summary in summaries.items()}
     rows |= {command: summary for command, (_, summary) in COMMANDS.items()}
-    lines = [f"  tunebook {command:<20} {summary}" for command, summary in rows.items()]
+    width = max(map(len, rows))
+    lines = [f"  tunebook {command:<{width}} {summary}" for command, summary in rows.items()]
     return "\n".join(["usage:", *lines, "", "Add --help to a command for its flags."])

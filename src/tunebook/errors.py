@@ -1,15 +1,23 @@
 """A user's mistake ends in one message and exit status 2, with no traceback."""
 
+import contextlib
 import difflib
+import errno
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# A file that is simply absent is not among them: each reader says so itself, with the flag that named it.
+_OF_THE_FILE_SYSTEM = {
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT),
+    *(errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR, errno.EISDIR),
+}
 
 
 class UserError(Exception):
@@ -29,13 +37,25 @@ def first_line(error: BaseException) -> str:
     return lines[0][:200] if lines else type(error).__name__
 
 
+@contextlib.contextmanager
+def explaining_paths() -> Iterator[None]:
+    """Any use of a path can meet a missing permission or an impossible name, and that is the user's to put right."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _OF_THE_FILE_SYSTEM or error.filename is None:
+            raise
+        raise UserError(f"cannot use {error.filename}: {error.strerror}") from error
+
+
 def exit_on_user_error(main: Callable[P, T]) -> Callable[P, T]:
     """Decorate a program's entry point."""
 
     @functools.wraps(main)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return main(*args, **kwargs)
+            with explaining_paths():
+                return main(*args, **kwargs)
         except UserError as error:
             if _first_rank_to_fail():
                 print(f"error: {error}", file=sys.stderr, flush=True)

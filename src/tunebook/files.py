@@ -46,6 +46,17 @@ def remove_leftovers(folder: Path) -> None:
         _remove(path)
 
 
+def check_writable(folder: Path, option: str) -> None:
+    """Refuse a folder that could not be made or written, before the work whose result would go there."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.exists():
+        raise UserError(f"{option} {folder}: {existing} is a link that leads nowhere")
+    if not existing.is_dir():
+        raise UserError(f"{option} {folder}: {existing} is a file")
+    if not os.access(existing, os.W_OK):
+        raise UserError(f"{option} {folder}: {existing} is read-only")
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -12,6 +12,7 @@ from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.config.base import flag
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
+from tunebook.hub import fetching
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -37,11 +38,12 @@ class Transcriber:
         device = device or best_device()
         self.batch_size = 4 if device.type == "cpu" else 16
         try:
-            if (kind := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type) != "whisper":
-                raise ValueError(f"it is a {kind} model")
-            self._processor = WhisperProcessor.from_pretrained(name)
-            dtype = torch.float32 if device.type == "cpu" else torch.float16
-            self._model = WhisperForConditionalGeneration.from_pretrained(name, dtype=dtype).to(device).eval()
+            with fetching(name):
+                if (kind := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type) != "whisper":
+                    raise ValueError(f"it is a {kind} model")
+                self._processor = WhisperProcessor.from_pretrained(name)
+                dtype = torch.float32 if device.type == "cpu" else torch.float16
+                self._model = WhisperForConditionalGeneration.from_pretrained(name, dtype=dtype).to(device).eval()
         except Exception as error:  # the hub client and the loaders raise many unrelated types
             raise UserError(
                 f"cannot load {model_flag} {name} ({first_line(error)}). Give a Whisper folder or hub name."

@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -13,7 +15,7 @@ from tunebook.config.base import Section, Settings, flag
 from tunebook.config.documents import dump_document, read_document
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
-from tunebook.config.values import override, to_mapping
+from tunebook.config.values import convert, override, to_mapping
 from tunebook.console import is_main_process, warn
 from tunebook.errors import UserError, nearest
 
@@ -21,6 +23,15 @@ C = TypeVar("C", bound=RecipeConfig)
 S = TypeVar("S", bound=Settings)
 
 CONFIG_FORMAT = 1
+_DASHES = "-\u2013\u2014"  # word processors turn -- into the long ones
+_OF_THE_LAUNCHER = (
+    *("--num-processes", "--config-file", "--num-machines"),
+    *("--machine-rank", "--main-process-ip", "--main-process-port"),
+)
+_IN_OTHER_TRAINERS = {
+    **{"learning-rate": "lr", "num-train-epochs": "epochs", "max-steps": "steps", "model-name-or-path": "model"},
+    **{"per-device-train-batch-size": "micro-batch-size", "dataset": "data", "gradient-checkpointing": "recompute"},
+}
 
 
 class Imported(Protocol):
@@ -76,7 +87,8 @@ def parse_config(
         f"Settings come from --preset NAME ({', '.join(presets)}), then --config FILE, then these flags. "
         "With no preset: full if data is named, else demo."
     )
-    config = _with_flags(config, flags, None, description)
+    others = "--preset", "--config", *_OF_THE_LAUNCHER
+    config = override(config, given_flags(config, flags, None, description, others), "the command line")
     for imported in imports:
         config = imported.settle(config)
     if demo and config.model.path != demo.model.path:
@@ -88,28 +100,31 @@ def parse_config(
 
 def parse_flags(default: S, argv: Sequence[str], prog: str | None = None, description: str | None = None) -> S:
     """`default` with the flags applied, checked."""
-    settings = _with_flags(default, argv, prog, description)
+    settings = override(default, given_flags(default, argv, prog, description), "the command line")
     settings.check()
     return settings
 
 
-def _with_flags(default: S, argv: Sequence[str], prog: str | None, description: str | None) -> S:
-    return override(default, given_flags(default, argv, prog, description), "the command line")
-
-
 def given_flags(
-    default: Settings, argv: Sequence[str], prog: str | None = None, description: str | None = None
+    default: Settings,
+    argv: Sequence[str],
+    prog: str | None = None,
+    description: str | None = None,
+    others: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The value of each flag that was typed, by its dotted name."""
+    """The value of each flag that was typed, by its dotted name. `others` are those that the caller reads itself."""
     import tyro  # here, so that settings made in Python need no command-line library
 
     fields = _fields_by_flag(default)
     if aliases := ", ".join(f"{alias} ({name})" for alias, name in default.ALIASES.items()):
         description = f"{description or ''} Short flags: {aliases}."
-    runs = _merged_runs(argv, default, fields)
+    known = [*fields, *default.ALIASES, *others]
+    runs = _merged_runs(argv, default, fields, known)
+    if not {"-h", "--help"} & {*argv}:
+        _check_values(runs, default, fields, known)
     arguments = [word for name, values in runs for word in (name, *values) if word is not None]
     try:
-        with contextlib.redirect_stderr(sys.stderr if is_main_process() else None):
+        with contextlib.redirect_stderr(sys.stderr if is_main_process() else None), _until_reader_leaves():
             parsed = tyro.cli(type(default), default=default, args=arguments, prog=prog, description=description)
     except (TypeError, ValueError) as error:
         raise UserError(str(error)) from error
@@ -124,13 +139,35 @@ def with_document(settings: S, values: Mapping[str, Any], source: str) -> S:
     return override(settings, values, source)
 
 
+def read_saved(default: C, file: Path) -> C:
+    """The settings that a run of `default`'s recipe has saved."""
+    values = read_document(file)
+    try:
+        return with_document(default, values, file.name)
+    except UserError as error:
+        raise UserError(f"{file.parent} was trained by another recipe, or by a newer tunebook ({error})") from error
+
+
 def dump_config(config: RecipeConfig) -> str:
     values = to_mapping(dataclasses.replace(config, dry_run=False))
     return dump_document({"format": CONFIG_FORMAT, **values})
 
 
+@contextlib.contextmanager
+def _until_reader_leaves() -> Iterator[None]:
+    """For `--help | head`."""
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it ends
+        raise SystemExit(0) from None
+
+
 def _merged_runs(
-    argv: Sequence[str], default: Settings, fields: Mapping[str, tuple[str, ...]]
+    argv: Sequence[str], default: Settings, fields: Mapping[str, tuple[str, ...]], known: Sequence[str]
 ) -> list[tuple[str | None, list[str]]]:
     """Each flag with its values. A list flag that is repeated keeps them all; tyro alone would keep the last."""
     runs: list[tuple[str | None, list[str]]] = [(None, [])]
@@ -140,8 +177,13 @@ def _merged_runs(
             current.append(word)
             continue
         name = _flag_name(word, default)
+        if name in _OF_THE_LAUNCHER and name not in fields:
+            raise UserError(
+                f"{word.partition('=')[0]} is a flag of the launcher: give it to `accelerate launch`, ahead of the "
+                "script, or to `tunebook RECIPE train`"
+            )
         if name not in fields and name != "--help":
-            raise UserError(f"there is no flag {word.partition('=')[0]}. {_suggest(name, [*fields, *default.ALIASES])}")
+            raise UserError(f"there is no flag {word.partition('=')[0]}. {_suggest(name, known)}")
         earlier = [values for other, values in runs if other == name]
         if earlier and name in fields and isinstance(_get(default, fields[name]), tuple):
             current = earlier[0]
@@ -157,10 +199,41 @@ def _merged_runs(
     return runs
 
 
+def _check_values(
+    runs: Sequence[tuple[str | None, list[str]]],
+    default: Settings,
+    fields: Mapping[str, tuple[str, ...]],
+    known: Sequence[str],
+) -> None:
+    """tyro would refuse these too, but without saying what to write instead."""
+    for name, values in runs:
+        if name is None:
+            if values:
+                meant = _suggest("--" + values[0].lstrip(_DASHES).replace("_", "-"), known)
+                advice = meant if values[0].startswith(tuple(_DASHES)) else "Each value follows its flag; see --help."
+                raise UserError(f"`{values[0]}` is not a flag. {advice}")
+            continue
+        *section, field = fields[name]
+        kind = typing.get_type_hints(type(_get(default, section)))[field]
+        if kind is bool or tuple in map(typing.get_origin, (kind, *typing.get_args(kind))):
+            continue
+        if not values:
+            raise UserError(f"{name} needs a value")
+        if len(values) > 1:
+            advice = "A flag starts with --" if values[1].startswith(tuple(_DASHES)) else "Put words in quotes"
+            raise UserError(f"{name} takes one value, but `{values[1]}` follows `{values[0]}`. {advice}.")
+        convert(values[0], kind, name)
+
+
 def _suggest(name: str, fields: Sequence[str]) -> str:
-    same_ending = [known for known in fields if known.endswith("." + name.removeprefix("--").rpartition(".")[2])]
-    if same_ending:
-        return f"Did you mean {' or '.join(same_ending)}?"
+    word = name.removeprefix("--").rpartition(".")[2]
+    word = _IN_OTHER_TRAINERS.get(word, word)
+    endings = {known: known.removeprefix("--").rpartition(".")[2] for known in fields}
+    section = [known for known in fields if known in (f"--{word}.path", f"--{word}.enabled")]
+    same = [known for known, ending in endings.items() if ending == word]
+    longer = [known for known, ending in endings.items() if f"-{word}-" in f"-{ending}-" and "." not in name]
+    if meant := section or same or (longer if len(longer) < 4 else []):
+        return f"Did you mean {' or '.join(meant)}?"
     suggestion = nearest(name, fields)
     return suggestion if suggestion.startswith("Did") else "--help lists them."
 

@@ -11,6 +11,7 @@ from tunebook import files
 from tunebook.console import say
 from tunebook.data.shards import key_of, locked
 from tunebook.errors import UserError, first_line
+from tunebook.hub import fetching, offline
 from tunebook.text.records import Documents, Fields
 
 SHARD = ".datasets-shard"
@@ -120,7 +121,8 @@ def _check_all_are_placed(name: str, folder: Path, splits: Mapping[str, Any]) ->
 @contextlib.contextmanager
 def _blaming(name: str, local: bool) -> Iterator[None]:
     try:
-        yield
+        with offline() if local else fetching(name):  # the library reports even the reading of a local file
+            yield
     except Exception as error:  # the library and the hub client raise many unrelated types
-        problem = "is not a `datasets` set" if local else "does not exist, here or on the Hugging Face hub"
-        raise UserError(f"{name} {problem}: {first_line(error.__cause__ or error)}") from error
+        problem = "is not a `datasets` set" if local else "is not here, and the Hugging Face hub gave no such set"
+        raise UserError(f"{name} {problem}: {first_line((local and error.__cause__) or error)}") from error

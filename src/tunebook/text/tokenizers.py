@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from tunebook import files
 from tunebook.encoding import read_text
 from tunebook.errors import UserError, first_line
+from tunebook.hub import fetching
 
 CHARACTERS = "characters:"
 _MAX_BYTES = 256 << 20
@@ -153,7 +154,8 @@ def _from_transformers(name: str) -> TextTokenizer:
     from transformers import AutoTokenizer
 
     try:
-        found = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        with fetching(name):
+            found = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         backend = Tokenizer.from_str(found.backend_tokenizer.to_str())
     except Exception as error:  # the hub client and the loaders raise many unrelated types
         where = "" if Path(name).is_dir() else ", which is no file or folder here, from the Hugging Face hub"

@@ -15,7 +15,7 @@ from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import to_mapping
 from tunebook.console import say
 from tunebook.errors import UserError
-from tunebook.files import remove_leftovers
+from tunebook.files import check_writable, remove_leftovers
 from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, list_checkpoints, newest_whole
 
 RUN_FORMAT = 1
@@ -38,11 +38,7 @@ _WRITTEN = (
 
 def check_output(folder: Path, option: str = "--training.output-dir") -> None:
     """Refuse a folder that cannot be written, or in which a run would replace files that no run made."""
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir():
-        raise UserError(f"{option} {folder}: {existing} is a file")
-    if not os.access(existing, os.W_OK):
-        raise UserError(f"{option} {folder}: {existing} is read-only")
+    check_writable(folder, option)
     ours = (folder / _MARK).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
     if not ours and (taken := [name for name in _WRITTEN if (folder / name).exists()]):
         raise UserError(f"{option} {folder} holds {', '.join(taken)}, which a run would replace: use another")

@@ -12,6 +12,7 @@ from transformers.utils import cached_file, logging
 
 from tunebook.config.documents import read_document
 from tunebook.errors import UserError, first_line
+from tunebook.hub import check_model_name, fetching
 from tunebook.training.checkpoints import is_finite
 
 MAX_LAYERS = 1024
@@ -27,9 +28,8 @@ def open_config(name: str) -> Any:
             raise UserError(f"{path} is not a model folder, as it has no config.json{_export_hint(path)}")
         path /= "config.json"
     elif not path.is_file():
-        if name.startswith((".", "/", "~")) or name.count("/") > 1 or ("/" in name and Path(path.parts[0]).is_dir()):
-            raise UserError(f"the model {name} does not exist")
-        with _blaming(f"{name} is not a folder here, and the Hugging Face hub gave no such model"):
+        check_model_name(name)
+        with _blaming(f"{name} is not a folder here, and the Hugging Face hub gave no such model"), fetching(name):
             path = Path(cached_file(name, "config.json"))
     elif path.suffix in (".safetensors", ".bin", ".pt"):
         raise UserError(f"{path} is one file of a model: give its folder")
@@ -64,7 +64,7 @@ def new_model(config: Any) -> Any:
 
 def load_pretrained(name: str, config: Any) -> Any:
     """In fp32 and whole: a weight that the files lack is an error, where transformers would draw a random one."""
-    with _blaming(f"the weights of {name} cannot be read"):
+    with _blaming(f"the weights of {name} cannot be read"), fetching(name):
         model, found = AutoModelForCausalLM.from_pretrained(
             str(Path(name).expanduser()),
             config=config,

@@ -21,6 +21,7 @@ from tunebook.device import cpus
 from tunebook.device.environment import prepare_environment
 from tunebook.device.runtime import BACKENDS, available_cores, resolve_precision, set_up_device
 from tunebook.errors import UserError, first_line
+from tunebook.files import check_writable
 from tunebook.training.notices import hide_notices, is_disk_full
 from tunebook.training.signals import StopRequest
 
@@ -73,6 +74,8 @@ def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run:
     ranks = dataclasses.replace(ranks, world_size=planned)
     choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
     config = _with_absolute_paths(config)
+    if ranks.local_size == ranks.world_size:  # of several machines, only the first needs the folder
+        check_writable(Path(config.training.output_dir), "--training.output-dir")
     prepare_environment(config)
     hide_notices()
     if check:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tunebook.config.launcher import Ranks
 from tunebook.config.sections import RecipeConfig
 from tunebook.device.runtime import BACKENDS
-from tunebook.errors import UserError
+from tunebook.errors import UserError, explaining_paths
 from tunebook.training.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -80,7 +80,8 @@ class Topology:
         outcome: Any = None
         if self.is_main:
             try:
-                outcome = action()
+                with explaining_paths():
+                    outcome = action()
             except UserError as error:
                 outcome = error
         outcome = self.collect(outcome)[0]

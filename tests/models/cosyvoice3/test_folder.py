@@ -44,6 +44,7 @@ def hub(model, tmp_path, monkeypatch):
         return str(tmp_path / "snapshot")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("tunebook.hub.why_unreachable", lambda: None)
     return fetched
 
 

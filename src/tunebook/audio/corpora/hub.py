@@ -9,6 +9,7 @@ from tunebook.audio.corpora.corpus import Corpus, labelled, split_of, usable_spl
 from tunebook.audio.corpora.locate import AudioFolder
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError, first_line, nearest
+from tunebook.hub import fetching
 
 
 def fetch(name: str, config: CorpusConfig) -> Corpus | Path:
@@ -17,7 +18,8 @@ def fetch(name: str, config: CorpusConfig) -> Corpus | Path:
     from huggingface_hub import snapshot_download
 
     try:
-        builder = datasets.load_dataset_builder(name, config.subset)
+        with fetching(name):
+            builder = datasets.load_dataset_builder(name, config.subset)
         if builder.name not in ("parquet", "arrow"):  # the library's folder loaders need torchcodec
             if config.subset:
                 raise UserError(f"--data.subset needs a Parquet set. Download the part of {name} that you want.")

@@ -1,6 +1,7 @@
 """The recipe's quick look at its inputs, before anything is downloaded, prepared or loaded."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,12 +15,16 @@ if TYPE_CHECKING:
     from tunebook.training.run import Run
 
 
-def check_inputs(config: CosyVoice3Config) -> None:
-    for name in config.data.path:
+def check_data_paths(names: Sequence[str]) -> None:
+    for name in names:
         path = Path(name).expanduser()
         could_be_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(path.parts[0]).is_dir()
         if name != DEMO and not path.exists() and not could_be_on_hub:
             raise UserError(f"--data.path {name} does not exist")
+
+
+def check_inputs(config: CosyVoice3Config) -> None:
+    check_data_paths(config.data.path)
     folder = open_folder(config.model.path, "inspect")
     output = Path(config.training.output_dir).expanduser().resolve()
     if folder.root.resolve() in (output, output / "export"):

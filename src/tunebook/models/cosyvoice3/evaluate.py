@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tunebook.config.base import Section, Settings
-from tunebook.config.documents import read_document
-from tunebook.config.parse import parse_flags, with_document
 from tunebook.config.sections import DeviceName
+from tunebook.config.parse import parse_flags, read_saved
 from tunebook.console import say
 from tunebook.errors import UserError
+from tunebook.files import check_writable
+from tunebook.models.cosyvoice3.checks import check_data_paths
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, SamplingConfig
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.evaluation_config import USUAL_CLIPS, ScoringConfig
-from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, open_folder
+from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, check_local_folder, open_folder
 
 if TYPE_CHECKING:
     from tunebook.models.cosyvoice3.evaluation_speech import System
@@ -116,7 +117,7 @@ def main(argv: list[str]) -> None:
 def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> None:
     if not (file := output / "config.yaml").is_file() or not any(output.glob("checkpoint-*")):
         raise UserError(f"--run {settings.run} is not the output folder of a run that has saved a checkpoint")
-    config = trained = with_document(CosyVoice3Config(), read_document(file), str(file))
+    config = trained = read_saved(CosyVoice3Config(), file)
     # The flags again, this time over the run's own settings.
     sections = {
         name: _like(getattr(settings, name), getattr(config, name)) for name in ("evaluation", "sampling", "data")
@@ -152,6 +153,12 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
 def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
     if (output / "run.json").exists():
         raise UserError(f"--output {output} is a run's folder, whose verdict this would replace: use another, or --run")
+    check_writable(output, "--output")
+    check_data_paths(settings.data.path)
+    for path in settings.model.path:
+        check_local_folder(path)
+    if settings.base:
+        check_local_folder(settings.base, "--base")
 
     from tunebook.models.cosyvoice3.corpus import open_sources
     from tunebook.models.cosyvoice3.evaluation import compare

@@ -14,8 +14,7 @@ from tunebook import report
 from tunebook.audio.scores import total
 from tunebook.audio.scores_verdict import FEWEST_CLIPS, Verdict
 from tunebook.config.base import flag
-from tunebook.config.documents import read_document
-from tunebook.config.parse import with_document
+from tunebook.config.parse import read_saved
 from tunebook.console import say, warn
 from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_line
@@ -92,8 +91,7 @@ class Judge:
         if self._mute and (settings.scores == "on" or settings.at_validation != "none"):
             raise UserError(f"--evaluation.scores on and --evaluation.at-validation need speech, but {self._mute}")
         if resume and settings.best_by != "loss":
-            path = resume.path / CONFIG
-            then = with_document(type(self._config)(), read_document(path), str(path))
+            then = read_saved(type(self._config)(), resume.path / CONFIG)
             changed = [
                 flag("evaluation", n) for n in SHAPE_THE_SCORE if getattr(then.evaluation, n) != getattr(settings, n)
             ]

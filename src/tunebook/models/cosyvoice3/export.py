@@ -7,6 +7,7 @@ from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource
 from tunebook.errors import UserError
+from tunebook.files import check_writable
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, voice_name_problems
 
 
@@ -43,6 +44,8 @@ def main(argv: list[str]) -> None:
     paths = {name: Path(name).expanduser() for name in settings.checkpoint}
     if absent := [name for name, path in paths.items() if not path.is_dir()]:
         raise UserError(f"--checkpoint {absent[0]} is not a folder")
+    if settings.output:
+        check_writable(Path(settings.output).expanduser(), "--output")
 
     from tunebook.models.cosyvoice3.export_folder import write_export
     from tunebook.models.cosyvoice3.export_sources import find_checkpoints, open_trained

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunebook.config.documents import read_document
-from tunebook.config.parse import with_document
+from tunebook.config.parse import read_saved
 from tunebook.errors import UserError
 from tunebook.files import digest
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
@@ -48,8 +47,7 @@ def open_trained(
     """One for each network, the LM first."""
     groups: dict[str, tuple[CosyVoice3Config, list[Checkpoint]]] = {}
     for checkpoint in sorted(checkpoints, key=lambda checkpoint: checkpoint.progress.step):
-        file = checkpoint.path / CONFIG
-        own = config or with_document(CosyVoice3Config(), read_document(file), str(file))
+        own = config or read_saved(CosyVoice3Config(), checkpoint.path / CONFIG)
         _, group = groups.get(module := own.model.train_module, (own, []))
         if any(other.path.resolve() == checkpoint.path.resolve() for other in group):
             raise UserError(f"--checkpoint names {checkpoint.path} twice")

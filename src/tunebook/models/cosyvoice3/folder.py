@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
+from tunebook.hub import fetching
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.training.export import MARK
 
@@ -92,6 +93,12 @@ def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path
     return _checked(f"{flag} {path}", root, weights, (*_PREPARE, *networks))
 
 
+def check_local_folder(path: str, flag: str = "--model.path") -> None:
+    """What shows of a model to speak with before any download or slow import."""
+    if path != DEMO and (not HUB_NAME.fullmatch(path) or Path(Path(path).parts[0]).is_dir()):
+        open_folder(path, "synthesize", flag)
+
+
 def _checked(given: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:
     if not (root / SETTINGS).is_file():
         hint = _hint(root) or f"there is no {SETTINGS} in {root}"
@@ -120,7 +127,8 @@ def _download(repository: str, weights: str, purpose: Purpose, flag: str) -> Pat
     train = {*synthesize, *SYNTHESIS_FILES, *HUB_CONFIGS, f"{BACKBONE}/generation_config.json", MARK}
     files = {"inspect": _INSPECT, "prepare": _PREPARE, "train": train, "synthesize": synthesize}[purpose]
     try:
-        return Path(snapshot_download(repository, allow_patterns=sorted(files)))
+        with fetching(repository):
+            return Path(snapshot_download(repository, allow_patterns=sorted(files)))
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(
             f"{flag} {repository} is not a folder here, and it could not be downloaded from the Hugging Face "

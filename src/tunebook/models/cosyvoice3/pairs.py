@@ -11,9 +11,11 @@ from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource, TrainingConfig
 from tunebook.errors import UserError
+from tunebook.files import check_writable, write_json
+from tunebook.models.cosyvoice3.checks import check_data_paths
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
-from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, open_folder
+from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, check_local_folder, open_folder
 from tunebook.models.cosyvoice3.synthesize import SamplingFlags
 
 _FOR_TEXT_FILES = "encoding", "instruct", "max_text_tokens", "cache_dir", "whisper_model", "language"
@@ -94,12 +96,14 @@ class PairsSettings(Settings):
 def main(argv: list[str]) -> None:
     settings = parse_flags(PairsSettings(), argv, prog="tunebook cosyvoice3 pairs")
     check_process_count(Ranks.from_environment())
+    check_data_paths(settings.data.path)
+    check_local_folder(settings.model.path)
+    check_writable(output := Path(settings.output).expanduser(), "--output")
 
     from tunebook.device.runtime import set_up_device
 
     device = set_up_device(TrainingConfig(device=settings.device), "--device")
 
-    from tunebook.files import write_json
     from tunebook.models.cosyvoice3.data_report import build_report
     from tunebook.models.cosyvoice3.evaluation_listener import Listener
     from tunebook.models.cosyvoice3.pairs_candidates import make_candidates
@@ -108,7 +112,7 @@ def main(argv: list[str]) -> None:
     from tunebook.models.cosyvoice3.prepare_output import claimed, publish
     from tunebook.models.cosyvoice3.prepared import read_manifest
 
-    folder, output = open_folder(settings.model.path, "synthesize"), Path(settings.output).expanduser()
+    folder = open_folder(settings.model.path, "synthesize")
     scoring = ScoringConfig(**vars(settings.evaluation)).following(settings.data)
     with claimed(output, settings.data.path):
         if not read_manifest(output).get("unfinished") and not (output / REPORT).exists():

@@ -8,6 +8,8 @@ from tunebook.config.base import Settings
 from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource
+from tunebook.files import check_writable
+from tunebook.models.cosyvoice3.checks import check_data_paths
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, open_folder
 
@@ -33,13 +35,15 @@ class PrepareConfig(Settings):
 def main(argv: list[str]) -> None:
     config = parse_flags(PrepareConfig(), argv, prog="tunebook cosyvoice3 prepare")
     check_process_count(Ranks.from_environment())
+    check_data_paths(config.data.path)
+    check_writable(output := Path(config.output).expanduser(), "--output")
+    folder = open_folder(config.model.path, "prepare")
 
     from tunebook.models.cosyvoice3.corpus import open_sources
     from tunebook.models.cosyvoice3.data_report import build_report, summarize
     from tunebook.models.cosyvoice3.prepare_output import PARQUET, claimed, publish
     from tunebook.models.cosyvoice3.prepared import RECORDINGS
 
-    folder, output = open_folder(config.model.path, "prepare"), Path(config.output).expanduser()
     with claimed(output, config.data.path):
         sources = open_sources(config.data, folder, output / RECORDINGS)
         if config.mels:

@@ -15,7 +15,7 @@ from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.encoding import is_encoding
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import SamplingConfig
-from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, check_local_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,6 +215,7 @@ def _has_words(text: str) -> bool:
 def _set_up(settings: SynthesizeSettings) -> tuple[Any, Any, dict[str, Any]]:
     from tunebook.device.runtime import import_torch, set_up_device
 
+    check_local_folder(settings.model.path or PUBLISHED_MODEL)
     import_torch()  # first, as it explains a torch_npu that does not load
     from tunebook.models.cosyvoice3.adapters import Adapter, base_of
     from tunebook.models.cosyvoice3.synthesis import Synthesizer

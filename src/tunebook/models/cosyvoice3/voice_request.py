@@ -15,6 +15,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, lora, voice_name_problems
 
 PROGRAM = "tunebook cosyvoice3 voice"
+_OPTIONS = "--name", "--output", "--stop-after", "--merge-speakers", "--retrain", "--config"
 _ABOUT = """\
 Make one voice: cut and transcribe the recordings, check the clips, train LoRA, judge the best checkpoint against
 the base, and export it. The same command again goes on where it stopped. You need the speaker's consent.
@@ -99,7 +100,7 @@ def parse_request(argv: list[str]) -> Request:
         merge_speakers=own.merge_speakers,
         retrain=own.retrain,
         documents=[(name, read_document(Path(name).expanduser())) for name in own.config],
-        flags=given_flags(lora(), rest, PROGRAM) if rest else {},
+        flags=given_flags(lora(), rest, PROGRAM, others=_OPTIONS) if rest else {},
         again=f"{PROGRAM} {shlex.join(_without_stops(argv))}",
     )
     if (config := request.config()).dpo.enabled:

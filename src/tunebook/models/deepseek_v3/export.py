@@ -8,6 +8,8 @@ from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource
 from tunebook.errors import UserError
+from tunebook.files import check_writable
+from tunebook.hub import check_model_name
 
 if TYPE_CHECKING:
     from tunebook.text.tokenizers import TextTokenizer
@@ -49,6 +51,9 @@ def main(argv: list[str]) -> None:
     path = Path(settings.checkpoint).expanduser()
     if not path.is_dir():
         raise UserError(f"--checkpoint {settings.checkpoint} is not a folder")
+    check_model_name(settings.model.path)
+    if settings.output:
+        check_writable(Path(settings.output).expanduser(), "--output")
 
     from tunebook.models.deepseek_v3 import export_folder
     from tunebook.training.checkpoints import find_checkpoints

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from tunebook.config.documents import read_document
-from tunebook.config.parse import with_document
+from tunebook.config.parse import read_saved
 from tunebook.config.sections import LoraConfig
 from tunebook.console import say
 from tunebook.errors import UserError
@@ -47,8 +46,8 @@ def write_architecture(run: Path, base_name: str, config: Any, tokenizer: TextTo
 def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: str = "") -> None:
     """The base model is the checkpoint's, unless the settings or `base_name` say where it is now."""
     run, file = checkpoint.path.parent, checkpoint.path / CONFIG
+    recipe = read_saved(DeepseekRecipeConfig(), file)
     config, base_depth, files = _read_architecture(run)
-    recipe = with_document(DeepseekRecipeConfig(), read_document(file), str(file))
     output, adapter = run / "export", run / "adapter"
     if settings.output:
         output = Path(settings.output).expanduser().resolve()

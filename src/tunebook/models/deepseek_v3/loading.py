@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from tunebook.console import progress_if_slow
 from tunebook.encoding import read_text
 from tunebook.errors import UserError, first_line
+from tunebook.hub import fetching
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.state_dict_adapter import SCALE, Part
 from tunebook.training.checkpoints import is_finite
@@ -212,7 +213,8 @@ class SavedModel:
         if path.exists():
             raise UserError(f"{path} is one file, and holds no weights: give a model's folder")
         try:
-            return Path(snapshot_download(self.name, allow_patterns=["config.json", *patterns]))
+            with fetching(self.name):
+                return Path(snapshot_download(self.name, allow_patterns=["config.json", *patterns]))
         except Exception as error:  # the hub client raises many unrelated types
             raise UserError(
                 f"{self.name} could not be downloaded from the Hugging Face hub ({first_line(error)}). Check the "

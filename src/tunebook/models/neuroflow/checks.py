@@ -6,6 +6,7 @@ from typing import Any
 from tunebook.console import say, warn
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError
+from tunebook.hub import check_model_name
 from tunebook.models.neuroflow.config_registry import TextRecipeConfig
 from tunebook.models.neuroflow.nfv1 import FINAL, read_nfv1
 from tunebook.training.text_data import check_named_tokenizer, check_sources
@@ -13,6 +14,7 @@ from tunebook.training.text_data import check_named_tokenizer, check_sources
 
 def check_inputs(config: TextRecipeConfig) -> None:
     check_sources(config.data)
+    check_model_name(config.model.path)
     output = Path(config.training.output_dir).expanduser().resolve()
     start = Path(config.model.path).expanduser().resolve()
     if start in (output, output / FINAL) or start.is_relative_to(output / "export"):

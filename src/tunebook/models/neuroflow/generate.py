@@ -9,6 +9,7 @@ from tunebook.config.parse import parse_flags
 from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.console import warn
 from tunebook.errors import UserError
+from tunebook.hub import check_model_name
 from tunebook.training.continuing import continue_text
 
 
@@ -51,6 +52,7 @@ def main(argv: list[str]) -> None:
     settings = parse_flags(GenerateSettings(), argv, prog="tunebook neuroflow generate", description=description)
     if any("\ud800" <= character <= "\udfff" for character in settings.prompt):
         raise UserError("--prompt is not UTF-8: set the terminal's encoding to that")
+    check_model_name(settings.model.path)
 
     from tunebook.device.runtime import set_up_device
 
