@@ -31,8 +31,8 @@ SIDES = {"baseline": train_step_baseline.train, "ours": train_step_ours.train}
 TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
 COMPARED_STEPS = 5
 """Of each turn. Over a hundred steps in bf16, rounding alone can take two equal runs apart."""
-SCALING_ROW_TOKENS = 1024
-"""Two ranks with such rows fit in 24 GB."""
+ROW_TOKENS = 1024
+"""About a pass on a CPU. Two ranks with such rows fit in 24 GB."""
 Figures = dict[str, Any]
 
 
@@ -97,14 +97,15 @@ class Bench:
         job = dataclasses.replace(self._job(workload), threads=1, cores=(cores[0], cores[-1]), time_parts=False)
         corpus = work.utterances(workload, self.sizes.vocab_size, self.options.seed)
         settings = TrainingConfig(
-            micro_batch_size=None, token_budget=SCALING_ROW_TOKENS, gradient_accumulation_steps=job.accumulation
+            micro_batch_size=None, token_budget=ROW_TOKENS, gradient_accumulation_steps=job.accumulation
         )
         plan = BatchPlan([train_step_ours.Samples(corpus)], settings, LoaderConfig(), replicas=2)
         steps = zip(range(self.options.steps or 2), plan.steps(Position()), strict=False)
         rows = [[corpus[n] for n in plan.order(step.epoch)[row]] for _, step in steps for row in step.rows]
         one = dataclasses.replace(job, batches=rows[::2])
         zero2 = job.settings | {"deepspeed": str(ROOT / "ds_configs/zero2.json")}
-        two = dataclasses.replace(job, batches=rows, ranks=2, warm_up=[*job.warm_up] * 2, settings=zero2)
+        warm_up = [batch for batch in job.warm_up for _ in range(2)]
+        two = dataclasses.replace(job, batches=rows, ranks=2, warm_up=warm_up, settings=zero2)
         figures = {name: _side_figures(job, [self._run("ours", job)]) for name, job in (("two", two), ("one", one))}
         return figures | {"speedup": figures["two"]["tokens_per_second"] / figures["one"]["tokens_per_second"]}
 
@@ -142,8 +143,8 @@ class Bench:
         population = work.sorted_batches(corpus, options.batch_size)
         steps = options.steps or (100 if not on_cpu else 4 if workload == "prompts-en" else 2)
         batches = work.sample(population, steps * options.accumulation, options.seed)
-        # On a CPU a small step makes the optimizer's state. An accelerator meets every shape before it is timed.
-        warm_up = [population[0][: 2 + n] for n in range(options.accumulation)] if on_cpu else batches
+        # An accelerator meets every shape before it is timed.
+        warm_up = _cpu_warm_up(population, options.accumulation) if on_cpu else batches
         return dataclasses.replace(self.job, warm_up=warm_up, batches=batches, lora=lora)
 
     def _compare(self, job: Job) -> Figures:
@@ -183,6 +184,14 @@ class Bench:
         speed, method = work.tokens(job.batches) / outcome.seconds, "LoRA" if job.lora else "full"
         print(f"== {side}, {method}: {speed:,.1f} tokens/s, {outcome.peak_bytes / 1e9:.2f} GB", flush=True)
         return outcome
+
+
+def _cpu_warm_up(population: Sequence[work.Batch], accumulation: int) -> list[work.Batch]:
+    """One step, which makes the optimizer's state and grows the process to the size that it has for the rest of a run.
+    Only its last batch needs to be long for that."""
+    fitting = [batch for batch in population if work.tokens([batch]) <= ROW_TOKENS] or population[:1]
+    longest = max(fitting, key=lambda batch: work.tokens([batch]))
+    return [*(population[0][: 2 + n] for n in range(accumulation - 1)), longest]
 
 
 def _typical_row(batches: Sequence[work.Batch]) -> int:
