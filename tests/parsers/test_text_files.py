@@ -137,7 +137,17 @@ def test_any_bytes_as_texts_to_speak(tmp_path, name):
 
 
 @quick
-@given(st.lists(st.sampled_from([*MARKS, *"0 1 007 1,000 .5 st th a 好 . ! <b> </b> [breath]".split(), "9" * 40])))
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                *MARKS,
+                *["0", "1", "007", "1,000", ".5", "st", "th", "a", "好", ".", "!", "<b>", "</b>", "[breath]"],
+                "9" * 40,
+            ]
+        )
+    )
+)
 def test_clean_up_leaves_something_to_say_if_there_was(parts):
     text = "".join(parts)
     assert bool(segments(text, len)) == is_speakable(text)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tunebook.config.base import Section, Settings
-from tunebook.config.sections import DeviceName
 from tunebook.config.parse import parse_flags, read_saved
+from tunebook.config.sections import DeviceName
 from tunebook.console import say
 from tunebook.errors import UserError
 from tunebook.files import check_writable
