@@ -111,7 +111,8 @@ def flags_of(parsed: Section | argparse.ArgumentParser, *prefix: str) -> list[Fl
             found += flags_of(value, *prefix, field.name)
         else:
             meanings = (_docstrings(owner).get(field.name) for owner in type(parsed).__mro__[:-1])
-            meaning = next(filter(None, meanings))
+            if not (meaning := next(filter(None, meanings), None)):
+                raise RuntimeError(f"{flag(*prefix, field.name)} has no docstring, so --help would not explain it")
             found.append(Flag(flag(*prefix, field.name), _takes(hints[field.name]), _shown(value), meaning))
     return found
 

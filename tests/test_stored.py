@@ -1,23 +1,27 @@
 """What each format version wrote still opens. The files in stored/ are never written again."""
 
+import json
 import shutil
 
 import pytest
 import torch
 
-from tests.ranks import ROOT, assert_same_run, assert_same_tensors, train
+from tests.ranks import ROOT, TRAIN, assert_same_run, assert_same_tensors, train
 from tunebook import cli
 from tunebook.data.packing import pack
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
 from tunebook.models.cosyvoice3.loading import load_model
 from tunebook.models.cosyvoice3.sequence import Layout
+from tunebook.models.cosyvoice3.voices import read_voices
+from tunebook.report import read_judgement, write_report
 
 pytestmark = pytest.mark.launch
 
 
 @pytest.fixture(params=["1"])
 def stored(request, tmp_path):
-    """A prepared set of eight demo clips, and a LoRA run of two steps on it."""
+    """Small prepared sets of the demos' data, and runs of two or three steps on them. continued.json has the metrics
+    that the release gave when it trained each run on."""
     return shutil.copytree(ROOT / "tests/stored" / request.param, tmp_path / "stored")
 
 
@@ -39,3 +43,40 @@ def test_the_checkpoint_exports_what_the_adapter_holds(stored, tmp_path):
     adapted = peft.PeftModel.from_pretrained(base, stored / "run/adapter")(**inputs).logits
     torch.testing.assert_close(load_model(open_folder(str(tmp_path / "model")))(**inputs).logits, adapted)
     assert (adapted - untrained).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("run", "data", "steps", "script"),
+    [
+        ("run", "prepared", 5, TRAIN),
+        ("flow", "with_mels", 5, TRAIN),
+        ("neuroflow", "text", 7, ROOT / "recipes/neuroflow/train.py"),
+    ],
+)
+def test_a_run_goes_on_as_it_did_in_its_release(stored, run, data, steps, script):
+    flags = ["--config", stored / run / "config.yaml", "--data.path", stored / data, "--training.steps", steps]
+    result = train(stored / run, *flags, *["--data.test-fraction", 0] * (run == "run"), script=script)
+    for name, expected in json.loads((stored / "continued.json").read_text())[run].items():
+        found = {step: result.metric(name)[int(step)] for step in expected}
+        assert found == pytest.approx(expected, rel=1e-3), name
+
+
+def test_both_forms_of_a_neuroflow_model_continue_a_text_alike(stored, capsys):
+    said = []
+    for name in "export", "model_final.nfv1":
+        cli.main(["neuroflow", "generate", "--model.path", str(stored / "neuroflow" / name), "--prompt", "The mill"])
+        said.append(capsys.readouterr().out)
+    assert said[0] == said[1]
+    assert len(said[0].strip()) > len("The mill")
+
+
+@pytest.mark.parametrize("run", ["flow", "neuroflow"])
+def test_a_judgement_reaches_the_report(stored, run):
+    saved, judgement = json.loads((stored / run / "judgement.json").read_text()), read_judgement(stored / run)
+    assert [len(table.rows) for table in judgement.tables] == [len(table["rows"]) for table in saved["tables"]]
+    assert len(judgement.examples) == len(saved["examples"]) > 0
+    assert saved["tables"][0]["title"] in write_report(stored / run).read_text()
+
+
+def test_the_voices_open(stored):
+    assert list(read_voices(stored / "flow/voices.pt")) == ["synthetic-low", "synthetic-high"]

@@ -17,6 +17,14 @@ def give_up_privileges():
     assert os.getuid() or ctypes.CDLL(None).capset(version_3, no_capabilities) == 0
 
 
+class Without:
+    def __init__(self, modules):
+        self.modules = modules
+
+    def find_spec(self, name, *_):
+        assert name not in self.modules, f"{name} is imported first"
+
+
 def run_in_place(_python, argv):
     sys.argv = argv[1:]
     runpy.run_path(argv[1], run_name="__main__")
@@ -31,10 +39,6 @@ def type_line(line, log):
     words = shlex.split(line)
     while words and "=" in words[0]:
         os.environ.update([words.pop(0).split("=", 1)])
-    if hub := sys.modules.get("huggingface_hub.constants"):  # it has read the variables already
-        usual, hub.ENDPOINT = hub.ENDPOINT, os.environ["HF_ENDPOINT"]
-        hub.HUGGINGFACE_CO_URL_TEMPLATE = hub.HUGGINGFACE_CO_URL_TEMPLATE.replace(usual, hub.ENDPOINT)
-        hub.HF_HUB_OFFLINE = os.environ["HF_HUB_OFFLINE"] == "1"
     os.execv = run_in_place
     give_up_privileges()
     cli.main(words)
@@ -42,7 +46,7 @@ def type_line(line, log):
 
 def main(folder, *absent):
     os.chdir(folder)
-    sys.modules.update(dict.fromkeys(absent))  # their import fails
+    sys.meta_path.insert(0, Without(absent))
     import tyro  # noqa: F401
 
     import tunebook.launch  # noqa: F401

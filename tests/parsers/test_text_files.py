@@ -136,18 +136,11 @@ def test_any_bytes_as_texts_to_speak(tmp_path, name):
     assert_read_or_refused(lambda: read_lines(tmp_path / name), tmp_path, {name: LISTS[name]}, MARKS * 2 + JSON, 200)
 
 
+SPOKEN = ["0", "1", "007", "1,000", ".5", "st", "th", "a", "好", ".", "!", "<b>", "</b>", "[breath]", "9" * 40]
+
+
 @quick
-@given(
-    st.lists(
-        st.sampled_from(
-            [
-                *MARKS,
-                *["0", "1", "007", "1,000", ".5", "st", "th", "a", "好", ".", "!", "<b>", "</b>", "[breath]"],
-                "9" * 40,
-            ]
-        )
-    )
-)
+@given(st.lists(st.sampled_from(MARKS + SPOKEN)))
 def test_clean_up_leaves_something_to_say_if_there_was(parts):
     text = "".join(parts)
     assert bool(segments(text, len)) == is_speakable(text)

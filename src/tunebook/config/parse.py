@@ -215,7 +215,7 @@ def _check_values(
             continue
         *section, field = fields[name]
         kind = typing.get_type_hints(type(_get(default, section)))[field]
-        if kind is bool or tuple in map(typing.get_origin, (kind, *typing.get_args(kind))):
+        if kind is bool or any(typing.get_origin(one) is tuple for one in (kind, *typing.get_args(kind))):
             continue
         if not values:
             raise UserError(f"{name} needs a value")

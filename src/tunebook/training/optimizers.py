@@ -32,7 +32,7 @@ def build_optimizer(
     if config.muon_lr is not None:
         muon["lr"] = config.muon_lr
     matrices = dict(_layer_matrices(model))
-    others = [p for p in parameters if p not in matrices]
+    others: list[torch.Tensor] = [p for p in parameters if p not in matrices]
     return MuonWithAdamW(list(matrices), others, muon, adam, list(matrices.values()))
 
 

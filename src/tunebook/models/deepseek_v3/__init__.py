@@ -7,7 +7,7 @@ __getattr__ = lazy_exports(
     {
         "PRESETS": "config_registry",
         "check_inputs": "checks",
-        "sketch_run": "sketch",
+        "sketch_run": "checks",
         "open_source": "source",
         "load_data": "data",
         "load_model": "building",

@@ -1,6 +1,7 @@
 """The recipe's quick look at its inputs, before anything is prepared or loaded."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunebook.config.documents import read_document
 from tunebook.config.launcher import Ranks
@@ -10,6 +11,10 @@ from tunebook.hub import check_model_name
 from tunebook.models.deepseek_v3.config_registry import DeepseekRecipeConfig
 from tunebook.training.text_data import check_named_tokenizer, check_sources
 from tunebook.training.text_source import Source
+
+if TYPE_CHECKING:
+    from tunebook.training.fitting import Sketch
+    from tunebook.training.run import Run
 
 
 def check_inputs(config: DeepseekRecipeConfig) -> None:
@@ -55,6 +60,13 @@ def check_inputs(config: DeepseekRecipeConfig) -> None:
         if ranks * built >= saved:
             need = f"{ranks} rank(s) here would each build {built / 1e9:,.1f} GB of weights on the host"
         raise UserError(f"{need}, and this machine has {memory / 1e9:,.1f}. --dry-run plans a run of any size.")
+
+
+def sketch_run(run: "Run") -> "Sketch":
+    """Here, so that naming it imports no torch ahead of the checks."""
+    from tunebook.models.deepseek_v3 import sketch
+
+    return sketch.sketch_run(run)
 
 
 def _tell_of_architecture(source: Source, depth: int) -> None:

@@ -60,7 +60,7 @@ class DeepseekV3ForTraining(stock.DeepseekV3PreTrainedModel):
 
     def moe_blocks(self) -> dict[int, Any]:
         """By the number of the layer, in the order in which they run. Multi-token layers follow the last."""
-        layers = [*self.model.layers, *(layer.mtp_block for layer in self.mtp)]
+        layers: list[Any] = [*self.model.layers, *(layer.mtp_block for layer in self.mtp)]
         return {number: layer.mlp for number, layer in enumerate(layers) if hasattr(layer.mlp, "experts")}
 
     def lora_targets(self, names: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """The recipe's quick look at its inputs, before anything is downloaded, prepared or loaded."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunebook.console import say, warn
 from tunebook.device.runtime import best_device
@@ -10,6 +10,10 @@ from tunebook.hub import check_model_name
 from tunebook.models.neuroflow.config_registry import TextRecipeConfig
 from tunebook.models.neuroflow.nfv1 import FINAL, read_nfv1
 from tunebook.training.text_data import check_named_tokenizer, check_sources
+
+if TYPE_CHECKING:
+    from tunebook.training.fitting import Sketch
+    from tunebook.training.run import Run
 
 
 def check_inputs(config: TextRecipeConfig) -> None:
@@ -47,6 +51,13 @@ def check_inputs(config: TextRecipeConfig) -> None:
         say(f"The model keeps the {source.config.memory_slots} memory slots of {source.name}")
     if missing:
         warn(f"NeuroFlow did not save {', '.join(missing)} in {source.name}, so those start from new values")
+
+
+def sketch_run(run: "Run") -> "Sketch":
+    """Here, so that naming it imports no torch ahead of the checks."""
+    from tunebook.models.neuroflow import sketch
+
+    return sketch.sketch_run(run)
 
 
 def _is_of_a_run(output: Path) -> bool:

@@ -253,7 +253,7 @@ def test_a_hub_model_is_checked_before_its_weights_are_fetched(folder, tmp_path,
         ("--model.path model --output out --partial-blocks", "no effect without --dtype fp8"),
         ("--model.path model --output out --dtype fp8", "add --partial-blocks"),
         ("--model.path model --output model", "must not replace"),
-        ("--model.path model --output taken", "is not an earlier export"),
+        ("--model.path model --output taken", "taken is a file"),
         ("--model.path model/config.json --output out", "give a model's folder"),
     ],
 )
