@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import time
 import uuid
@@ -146,6 +147,7 @@ def _rank(argv, env, log, before):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     multiprocessing.set_start_method(None, force=True)  # as in a fresh interpreter
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     sys.argv = argv
     atexit._clear()
     if before:

@@ -137,7 +137,7 @@ def test_mistakes_stop_a_machine_before_it_waits(launched, argv, message):
 
 def test_a_bad_value_is_shown_although_notices_are_held_back(launched, capsys):
     with pytest.raises(SystemExit):
-        launched("--optimizer.lr", "fast")
+        launched("--optimizer.betas", "0.9", "fast")
     assert "fast" in capsys.readouterr().err
 
 

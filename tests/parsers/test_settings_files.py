@@ -105,7 +105,7 @@ def test_any_bytes_as_a_deepspeed_json(tmp_path):
 
 
 def test_any_bytes_as_an_accelerate_file(tmp_path):
-    files = {"a": (ROOT / "accelerate_configs/multi_gpu.yaml").read_bytes() + b"num_processes: 2\n"}
+    files = {"a": (ROOT / "accelerate_configs/multi_gpu.yaml").read_bytes()}
     assert_read_or_refused(lambda: launch._check_topology({"config_file": tmp_path / "a"}), tmp_path, files, PIECES)
 
 

@@ -106,8 +106,8 @@ def test_nfv1_agrees_with_its_description(tmp_path_factory, shapes):
 
 
 def test_any_bytes_as_an_nfv1_without_a_checksum(tmp_path):
-    # One number stands for each tensor's many, so that the damage falls on names and sizes.
-    tensors = {name: x[(slice(2),) * x.ndim].copy() for name, x in original_tensors().items()}
+    # Few numbers stand for each tensor's many, so that the damage falls on names and sizes.
+    tensors = {name: x[(slice(4),) * x.ndim].copy() for name, x in original_tensors().items()}
     settings = TextModelConfig(path=str(tmp_path / "a.nfv1"), num_attention_heads=1)
     assert_read_or_refused(lambda: neuroflow.open_source(settings), tmp_path, {"a.nfv1": container(tensors)}, WORDS)
 

@@ -22,7 +22,7 @@ class Section:
 
     def out_of_range(self, prefix: str, *names: str, low: float, high: float = math.inf) -> list[str]:
         """A problem for each of these fields that is set and lies outside [low, high]."""
-        limits = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        limits = f"at least {low:g}" if high == math.inf else f"from {low:.10g} to {high:.10g}"
         return [
             f"{flag(prefix, name)} must be {limits}, not {value}"
             for name in names

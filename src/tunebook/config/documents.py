@@ -13,6 +13,7 @@ from tunebook.errors import UserError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029, 0xFEFF, 0xFFFE, 0xFFFF)}
 
 
 class DocumentLoader(yaml.SafeLoader):
@@ -26,6 +27,13 @@ class DocumentLoader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except LookupError:  # as for `!!int` with nothing after it
+            problem = f"the value is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_document(self, node: yaml.Node) -> Any:
         # Aliases can make a small file expand without end, so the nodes are counted before anything is built.
@@ -43,9 +51,13 @@ class DocumentLoader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the strings that DocumentLoader would take for numbers."""
+    """Quotes the strings that `read_document` would take for numbers, or whose spaces it would change."""
+
+    def represent_text(self, text: str) -> yaml.Node:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
 
 
+_Dumper.add_representer(str, _Dumper.represent_text)
 for _kind in DocumentLoader, _Dumper:
     _kind.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
@@ -64,7 +76,7 @@ def read_document(path: Path, loader: type[DocumentLoader] = DocumentLoader) -> 
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: {error.problem}") from error
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise UserError(f"{path}: {' '.join(str(error).split())}") from error
     except RecursionError:
         raise UserError(f"{path} is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values") from None
@@ -74,7 +86,7 @@ def read_document(path: Path, loader: type[DocumentLoader] = DocumentLoader) -> 
 
 
 def dump_document(values: dict[str, Any]) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES)
 
 
 def _plain_spaces(text: str) -> str:
@@ -83,13 +95,13 @@ def _plain_spaces(text: str) -> str:
 
 
 def _json_as_yaml(text: str) -> str:
-    """JSON is YAML but for its tabs, `//` comments and escaped surrogate pairs."""
+    """JSON is YAML but for its tabs, `//` comments, escaped surrogate pairs and unescaped control characters."""
 
     def convert(match: re.Match[str]) -> str:
         if not match[0].startswith('"'):
             return " " + "\n" * match[0].count("\n")
         try:
-            return json.dumps(json.loads(match[0]), ensure_ascii=False)
+            return json.dumps(json.loads(match[0]), ensure_ascii=False).translate(_ESCAPES)
         except ValueError:
             return match[0]
 

@@ -27,6 +27,7 @@ class ColumnarFile:
             else:
                 open_ = pa.ipc.open_file if magic == b"ARROW1" else pa.ipc.open_stream
                 self.table = open_(pa.memory_map(bytes(path))).read_all()  # mapped, not copied
+                self.table.validate(full=True)  # a wrong offset would be followed out of the file, and crash
                 self.schema = self.table.schema
 
     def batches(self, columns: Sequence[str], size: int, group: int | None = None) -> Iterator[Any]:

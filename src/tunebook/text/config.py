@@ -1,10 +1,13 @@
 """Settings for text data, and the defaults that recipes for text share."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import TypeVar
 
 from tunebook.config.base import Section, flag
-from tunebook.config.sections import DataConfig, LoraConfig, ValidationConfig
+from tunebook.config.sections import DataConfig, LoraConfig, RecipeConfig, ValidationConfig
 from tunebook.encoding import is_encoding
+
+C = TypeVar("C", bound=RecipeConfig)
 
 DEMO = "builtin:demo"
 """As a source, the few pages of text that come with the package."""
@@ -79,3 +82,13 @@ class TextValidationConfig(ValidationConfig):
 
     patience: int = 0
     """Stop after this many scores in a row without a new best. 0 never stops early."""
+
+
+def for_lora(base: C) -> C:
+    """A preset for a new model, changed to suit adapters on a saved one."""
+    return replace(
+        base,
+        training=replace(base.training, micro_batch_size=8),
+        optimizer=replace(base.optimizer, lr=2e-4),
+        lora=replace(base.lora, enabled=True),
+    )

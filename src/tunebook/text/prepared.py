@@ -24,8 +24,9 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     try:
         manifest = json.loads(read_text(path, 64 << 20))
         check_format(path, manifest["format"], FORMAT)
+        summarize(manifest["report"], None, "")  # which reads all that is ever needed of it
         return {key: manifest[key] for key in ("inputs", "settings", "tokenizer", "checksum", "report")}
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise UserError(f"{path} is damaged. Delete {folder}, and prepare it again.") from None
 
 

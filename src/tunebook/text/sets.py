@@ -90,7 +90,8 @@ def _training_files(name: str) -> list[str]:
 
     if path.is_dir() and not _is_saved(path):
         with _blaming(name, local=True):
-            splits = datasets.load_dataset_builder(str(path.absolute())).config.data_files
+            named = datasets.load_dataset_builder(str(path.absolute())).config.data_files
+        splits = {str(split): paths for split, paths in named.items()}
         _check_all_are_placed(name, path, splits)
     else:
         with _blaming(name, local=path.exists()):

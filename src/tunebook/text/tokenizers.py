@@ -145,6 +145,8 @@ def _from_file(path: Path) -> TextTokenizer:
     def find(role: str) -> int | None:
         token = settings.get(f"{role}_token")
         names = [token.get("content") if isinstance(token, dict) else token] if stated else _USUAL_MARKS[role]
+        if not all(isinstance(name, str | None) for name in names):
+            raise UserError(f"{path.parent / 'tokenizer_config.json'}: {role}_token must be a token's text")
         return next((id_ for name in names if name and (id_ := backend.token_to_id(name)) is not None), None)
 
     return TextTokenizer(backend, find("pad"), find("unk"), find("bos"), find("eos"))

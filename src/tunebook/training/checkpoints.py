@@ -77,16 +77,19 @@ class Checkpoint:
             for name, by_step in ("scores", values["scores"]), ("costs", values.get("costs", {})):
                 values[name] = {int(step): float(score) for step, score in by_step.items()}
             progress = Progress(**values | {"position": Position(**values["position"])})
+            counts = progress.step, progress.updates, progress.position.epoch, progress.position.offset
+            if not all(type(count) is int and 0 <= count < 1 << 63 for count in counts):
+                raise ValueError(counts)
             return cls(path, progress, dict(manifest["identity"]), dict(manifest["files"]))
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise DamagedCheckpointError(
                 f"{path} is not a whole checkpoint: {MANIFEST} is missing or damaged"
             ) from error
 
     def verify(self, *names: str) -> None:
         """Check these files, or all."""
-        for name in names or self.files:
-            if not (self.path / name).is_file() or digest(self.path / name) != self.files.get(name):
+        for name in names or self.files:  # a damaged name may be too long, for which Path.is_file raises
+            if not os.path.isfile(self.path / name) or digest(self.path / name) != self.files.get(name):  # noqa: PTH113
                 raise DamagedCheckpointError(f"{self.path} is not a whole checkpoint: {name} is missing or damaged")
 
     def weights(self) -> dict[str, torch.Tensor]:

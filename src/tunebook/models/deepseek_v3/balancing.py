@@ -47,7 +47,7 @@ class Balancer:
         self._tokens += tokens
         self._step_losses += [loss] * predicts
         if self.rate:
-            changes = torch.from_numpy(bias_change(tokens, self.rate)).float().to(self.run.device)
+            changes = torch.from_numpy(bias_change(tokens, self.rate).astype(np.float32)).to(self.run.device)
             for block, change in zip(self.blocks.values(), changes, strict=True):
                 getattr(block.gate, BIAS).add_(change)
 

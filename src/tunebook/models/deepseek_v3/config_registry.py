@@ -11,7 +11,7 @@ from tunebook.config.sections import (
     RecipeConfig,
     TrainingConfig,
 )
-from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig
+from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig, for_lora
 
 SMALL = "builtin:small"
 BALANCE_RATE = 1e-3
@@ -146,13 +146,7 @@ def full() -> DeepseekRecipeConfig:
 
 def lora() -> DeepseekRecipeConfig:
     """Adapters on the saved model that --model.path names."""
-    base = full()
-    return replace(
-        base,
-        training=replace(base.training, micro_batch_size=8),
-        optimizer=replace(base.optimizer, lr=2e-4),
-        lora=replace(base.lora, enabled=True),
-    )
+    return for_lora(full())
 
 
 def demo() -> DeepseekRecipeConfig:

@@ -1,7 +1,7 @@
 """The recipe's settings and its presets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
 from tunebook.config.sections import (
@@ -12,7 +12,7 @@ from tunebook.config.sections import (
     RecipeConfig,
     TrainingConfig,
 )
-from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig
+from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig, for_lora
 
 SMALL, SCRIPT = "builtin:small", "builtin:script"
 BUILTIN: dict[str, dict[str, int]] = {
@@ -143,13 +143,7 @@ def script() -> TextRecipeConfig:
 
 def lora() -> TextRecipeConfig:
     """Adapters on the saved model that --model.path names."""
-    base = full()
-    return replace(
-        base,
-        training=replace(base.training, micro_batch_size=8),
-        optimizer=replace(base.optimizer, lr=2e-4),
-        lora=replace(base.lora, enabled=True),
-    )
+    return for_lora(full())
 
 
 def demo() -> TextRecipeConfig:
