@@ -152,6 +152,10 @@ def test_a_corpus_with_transcripts_on_little_memory_and_then_with_other_settings
     assert stages(tight) == ["check", "train", "export"]
     assert list(read_voices(out / "export/spk2info.pt")) == [NAME]
 
+    assert "nothing is left to do" in voice(out, corpus, *flags, "--dry-run").output
+    other = shutil.copytree(out / "export", tmp_path / "other")
+    assert "is not the model that it started from" in voice(out, corpus, *flags, "--model.path", other, status=2).output
+
     flags += "--optimizer.lr", 0.001
     refused = voice(out, corpus, *flags, status=2).output
     assert "(--optimizer.lr was 0.0001, is 0.001). Restore them, or add --retrain" in refused

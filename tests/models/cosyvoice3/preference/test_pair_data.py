@@ -40,6 +40,15 @@ def test_prepare_keeps_the_pairs_and_damage_to_them_is_named(tmp_path):
         data_of(prepared)
 
 
+def test_a_source_that_gave_no_pair_may_stand_beside_one_that_did(tmp_path):
+    rows = pair_rows(8)
+    hard = write_shard(tmp_path / "hard.parquet", rows[:4])
+    easy = write_shard(tmp_path / "easy.parquet", [r | {"reject_speech_token": r["speech_token"]} for r in rows[4:]])
+    assert targets(data_of(hard, "--data.path", easy)) == targets(data_of(hard))
+    with pytest.raises(UserError, match=r"easy.parquet has a pair, so --data.weights"):
+        data_of(hard, "--data.path", easy, "--data.weights", 1, 1)
+
+
 def test_a_kaldi_folder_takes_them_from_its_reject_sibling(tmp_path):
     for name, tokens in ("train", {"a": [1, 2, 3], "b": [4, 5]}), ("train_reject", {"b": [6]}):
         (tmp_path / name).mkdir()

@@ -12,7 +12,17 @@ from tests.models.cosyvoice3.preference.corpus import data_of, targets
 from tests.ranks import Job, train
 from tunebook import cli
 from tunebook.audio.scores import ClipScore
-from tunebook.models.cosyvoice3 import Synthesizer, Voice, decoding, evaluation_listener, write_voices
+from tunebook.config.parse import parse_config
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3 import (
+    PRESETS,
+    Synthesizer,
+    Voice,
+    check_inputs,
+    decoding,
+    evaluation_listener,
+    write_voices,
+)
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
 from tunebook.models.cosyvoice3.pairs import PairsSettings
@@ -192,6 +202,18 @@ def test_a_mistake_ends_in_one_message_and_leaves_no_set(tmp_path, pairs, corpus
         pairs(*({"CORPUS": corpus, "TEXT": tmp_path / "hard.txt"}.get(word, word) for word in flags.split()))
     assert (stop.value.code, message in capsys.readouterr().err) == (2, True)
     assert not list(tmp_path.glob("pairs/*"))
+
+
+def test_a_set_from_prepare_is_not_replaced_nor_taken_for_pairs(tmp_path, pairs, corpus, model, capsys):
+    folder = tmp_path / "pairs"
+    cli.main(["cosyvoice3", "prepare", "--model.path", str(model), "--data.path", str(corpus), "--output", str(folder)])
+    before = (folder / "prepared.json").read_bytes()
+    with pytest.raises(SystemExit):
+        pairs("--data.path", corpus)
+    assert "holds a set from `prepare`" in capsys.readouterr().err
+    assert (folder / "prepared.json").read_bytes() == before
+    with pytest.raises(UserError, match="holds no pairs"):
+        check_inputs(parse_config(PRESETS, ["--preset", "dpo", "--model.path", DEMO, "--data.path", str(folder)]))
 
 
 @pytest.mark.launch
