@@ -19,7 +19,7 @@ from benchmarks.raw_recordings import join
 
 # Each stage begins with the first line that has these words.
 STARTS = {
-    "transcribe": "in all, or less if",
+    "transcribe": " in all",
     "check": "The transcripts of",
     "train": " of speech: ",
     "judge": "Validation loss: base",
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("corpus", help="English clips of one sample rate; those of up to 30 s are taken in order")
     parser.add_argument("--model", required=True)
     parser.add_argument("--output", type=Path, required=True, help="a new folder")
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--whisper", default="openai/whisper-base")
     args = parser.parse_args()
 
