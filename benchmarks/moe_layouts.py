@@ -16,11 +16,12 @@ from tests.models.deepseek_v3.test_recipe import EXPERTS, MUON, ULYSSES, rows, s
 from tests.ranks import Result, zero
 
 TOLERANCE = 1e-4
+SGD = ["--optimizer.name", "sgd", "--optimizer.eps", 1e-8]  # the default again, as SGD has no use for another
 FLAGS = {
     **{f"zero{stage}": zero(stage) for stage in (0, 1, 2, "2_offload", 3, "3_offload")},
     **{"ddp": [], "fsdp2": ["--parallelism.data-parallel-shard-degree", 2], "experts": EXPERTS, "ulysses": ULYSSES},
     **{"recompute": ["--training.recompute"], "swap": ["--training.swap-optimizer"]},
-    **{"muon": MUON, "sgd": ["--optimizer.name", "sgd"], "lora": ["--lora.enabled", "--training.balance-rate", 0]},
+    **{"muon": MUON, "sgd": SGD, "lora": ["--lora.enabled", "--training.balance-rate", 0]},
     "validation": ["--data.validation-fraction", 0.15, "--validation.interval", 1],
 }
 RESUMED = ["zero1", "zero2", "zero3", "ddp+experts", "ddp+ulysses", "zero3+experts"]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tunebook.config.sections import LoaderConfig, TrainingConfig
 from tunebook.config.values import override
+from tunebook.data.loader import Rows
 from tunebook.data.packing import IGNORE, pack
 from tunebook.data.plan import BatchPlan, Position
 from tunebook.errors import UserError
@@ -30,6 +31,9 @@ class Source:
 
     def name(self, index):
         return f"clip-{index}"
+
+    def build(self, index, rng):
+        return dict.fromkeys(["input_ids", "labels"], rng.integers(1000, size=self.lengths[index]))
 
 
 def plan_of(*sizes, loader=None, options=None, **training):
@@ -117,6 +121,21 @@ def test_weights_are_honoured_throughout_and_replay_goes_round():
     assert {counts[sample] for sample in range(100)} == {81}
     assert {counts[sample] for sample in range(100, 1000)} == {1}
     assert plan.locate(100) == (plan.sources[1], 0)
+
+
+def test_a_row_takes_its_token_budget_exactly_and_not_one_more():
+    plan = plan_of([5, 5, 5, 6, 4], token_budget=10, loader=LoaderConfig(shuffle=False))
+    assert steps_of(plan, 1) == [[[0, 1]], [[2]], [[3, 4]]]
+
+
+def test_a_sample_is_built_from_new_draws_in_each_epoch_and_the_same_after_a_resume():
+    def draws(start, steps):
+        return [row["input_ids"].tolist() for row in Rows(plan, start, steps)]
+
+    plan = plan_of([4, 4], micro_batch_size=1, loader=LoaderConfig(shuffle=False))
+    whole = draws(Position(), 4)
+    assert len(set(map(str, whole))) == 4
+    assert draws(Position(1, 1), 1) == whole[3:]
 
 
 def test_a_sample_over_the_budget_is_named():

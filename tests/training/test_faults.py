@@ -150,6 +150,11 @@ def test_every_engine_skips_a_nan_and_goes_on_alike(tmp_path, skipping_ddp, flag
     assert_same_run(result, skipping_ddp)
 
 
+def test_a_resume_does_not_count_a_skipped_step_as_an_update(tmp_path, skipping_ddp):
+    resumed = train(tmp_path / "out", *SPOILED, "--checkpoint.load", skipping_ddp.folder / "checkpoint-2", ranks=2)
+    assert_same_tensors(resumed.tensors(), skipping_ddp.tensors(), tolerance=0)
+
+
 def test_a_run_that_only_skips_stops(tmp_path):
     spoil = partial(faults.spoil_loss, math.nan, range(1000), on_rank=0)
     assert "30 steps in a row" in refusal(tmp_path / "out", *ENDLESS, "--training.micro-batch-size", 1, before=spoil)

@@ -1,6 +1,7 @@
 """The same command again goes on where the run stopped, on any layout."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -31,6 +32,18 @@ def stopped_at_3(result, folder):
     """A copy of the run, as a crash just before its second checkpoint would have left it."""
     shutil.copytree(result.folder, folder, ignore=shutil.ignore_patterns("checkpoint-6", "export", "adapter"))
     return folder
+
+
+def print_a_draw_in_each_step():
+    from tunebook.training.trainer import RecipeTrainer
+
+    real = RecipeTrainer.compute_loss
+    RecipeTrainer.compute_loss = lambda *given: print(f"drew {torch.rand(1).item()};", flush=True) or real(*given)
+
+
+def test_dropout_has_other_draws_in_each_step_and_on_each_rank(tmp_path):
+    result = train(tmp_path / "out", *steps(3, 1), ranks=2, before=print_a_draw_in_each_step)
+    assert len(set(re.findall("drew (.*?);", result.output))) == 6
 
 
 def test_three_steps_and_three_more_equal_six(tmp_path, unbroken):

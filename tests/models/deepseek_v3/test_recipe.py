@@ -48,7 +48,7 @@ def prepare_rank():
         return model
 
     def conclude(self):
-        stack = self.trainer.model.get_parameter(STACK)
+        [stack] = (weight for name, weight in self.trainer.model.named_parameters() if name.endswith(STACK))
         state = sum(x["exp_avg"].numel() for x in self._state.optimizer.state.values() if "exp_avg" in x)
         print(f"holds {getattr(stack, 'ds_shape', stack.shape)[0]} experts and {state} moments", flush=True)
         print(f"routed {len(calls)} times", flush=True)
@@ -101,6 +101,16 @@ def test_the_demo_learns_routes_and_reports(demo):
     )
     page = (demo.folder / "report.html").read_text()
     assert all(title in page for title in ("The busiest expert of each layer", "Layer 3", "Multi-token loss"))
+
+
+def test_the_multi_token_weight_scales_those_layers_gradient(tmp_path):
+    def moment(weight):
+        flags = "--training.steps", 1, "--training.max-grad-norm", 0, "--training.mtp-loss-weight", weight
+        return short(tmp_path / str(weight), *flags).tensors("optimizer.exp_avg")["mtp.0.eh_proj.weight"]
+
+    light = moment(0.1)
+    assert light.any()
+    assert_same_tensors({"moment": moment(0.5)}, {"moment": 5 * light})
 
 
 def test_a_step_moves_the_bias_by_its_own_tokens(one_process):

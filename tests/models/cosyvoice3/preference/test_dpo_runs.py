@@ -71,6 +71,8 @@ def test_the_loss_starts_at_ln_2_and_falls_on_pairs_that_were_seen(one_process, 
     result = one_process(flags)
     first = {name: result.metric(name)[1] for name in ("loss", *MEASURES)}
     assert [first["dpo_loss"], result.metric("eval_dpo_loss")[0]] == pytest.approx([math.log(2)] * 2, abs=1e-5)
+    held_out = math.log(2) + weight * result.metric("eval_supervised_loss")[0]  # a mean over pairs, not tokens
+    assert result.metric("eval_loss")[0] == pytest.approx(held_out, abs=1e-5)
     assert [first["chosen_reward"], first["rejected_reward"]] == pytest.approx([0, 0], abs=2e-5)
     assert first["loss"] == pytest.approx(math.log(2) + weight * first["supervised_loss"], abs=1e-5)
     assert first["supervised_loss"] == pytest.approx(math.log(6761), rel=0.02)
