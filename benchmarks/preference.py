@@ -3,6 +3,7 @@
 python -m benchmarks.speech_proof SPEECH --lm-steps 200 --judged 0 --output out/under-trained
 python -m benchmarks.preference out/under-trained
 
+DPO runs twice: alone, and anchored, with the recordings as the chosen readings and a supervised term.
 The judged sentences are those of the pairs, in new draws and heard by another Whisper. It shows no generalisation.
 """
 
@@ -35,23 +36,26 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("out/preference"), help="the same folder again resumes")
     parser.add_argument("--candidates", type=int, default=4)
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--lr", type=float, default=1e-4, help="of both runs")
-    parser.add_argument("--supervised-weight", type=float, default=0)
+    parser.add_argument("--lr", type=float, default=1e-4, help="of all runs")
+    parser.add_argument("--supervised-weight", type=float, default=20, help="of the anchored run")
     parser.add_argument("--ranker", default="openai/whisper-tiny")
     parser.add_argument("--judge", default="openai/whisper-base")
-    parser.add_argument("--judged", type=int, default=60, help="0 only trains")
+    parser.add_argument("--judged", type=int, default=100, help="0 only trains")
     args = parser.parse_args()
     out, start, data = args.output.absolute(), args.proof / "trained", args.proof / "metadata.csv"
 
     began = time.perf_counter()
-    tunebook(
-        *("pairs", "--model.path", start, "--data.path", data, "--output", out / "pairs"),
-        *("--candidates", args.candidates, "--data.validation-fraction", 0),
-        *("--evaluation.whisper-model", args.ranker, "--evaluation.language", "en"),
-    )
+    for name, chosen in ("pairs", []), ("pairs-recorded", ["--chosen", "recording"]):  # the second samples nothing
+        tunebook(
+            *("pairs", "--model.path", start, "--data.path", data, "--output", out / name, *chosen),
+            *("--candidates", args.candidates, "--data.validation-fraction", 0),
+            *("--evaluation.whisper-model", args.ranker, "--evaluation.language", "en"),
+        )
     print(f"The pairs took {(time.perf_counter() - began) / 60:.1f} minutes", flush=True)
+    anchor = "--data.path", out / "pairs-recorded", "--dpo.supervised-weight", args.supervised_weight
     runs = {
-        "dpo": ("--preset", "dpo", "--data.path", out / "pairs", "--dpo.supervised-weight", args.supervised_weight),
+        "dpo": ("--preset", "dpo", "--data.path", out / "pairs"),
+        "anchored": ("--preset", "dpo", *anchor),
         "plain": ("--preset", "full", "--data.path", data),
     }
     for name, flags in runs.items():
@@ -73,7 +77,7 @@ def judge(models: dict[str, Path], data: Path, scoring: ScoringConfig, count: in
     trials = corpus_trials(sources, lambda source: source.selection.kept, count)
     stage = Stage(scoring, folders[BASE], out / "scores" / FOLDER)
     result = compare(stage, systems, trials, Listener(scoring, best_device()), real=False)
-    publish(out / "scores", result, "dpo", result.verdict("dpo"))
+    publish(out / "scores", result, "anchored", result.verdict("anchored"))
     print(f"The report is {write_report(out / 'scores')}")
 
 
