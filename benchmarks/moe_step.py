@@ -57,7 +57,7 @@ def stock(config: Any, experts: str) -> tuple[Any, Loss]:
     return model, lambda batch: cross_entropy(model(batch[:, :-1], use_cache=False).logits, batch)
 
 
-def torchtitan() -> tuple[Any, Loss]:
+def torchtitan(length: int) -> tuple[Any, Loss]:
     """As shipped it cannot run on a CPU. It gets its own fp32 loop over the experts, which leaves its Triton kernel
     unused; torch's plain attention, as the fused one takes one head size; and a histogram that accepts integers."""
     sys.modules["torchtitan.models.moe.kernels"] = mock.Mock()
@@ -70,7 +70,7 @@ def torchtitan() -> tuple[Any, Loss]:
 
     ScaledDotProductAttentionWrapper.sdpa_backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
     arguments = deepseekv3_args["debugmodel"]
-    arguments.moe_args.use_grouped_mm = False
+    arguments.max_seq_len, arguments.moe_args.use_grouped_mm = length, False
     model = DeepSeekV3Model(arguments)
     with torch.no_grad():
         model.init_weights()
@@ -127,7 +127,7 @@ def main() -> None:
         systems = {BASELINE: stock(config, "eager"), "stock, grouped_mm experts": stock(config, "grouped_mm")}
         systems["this recipe"] = ours(config, device)
         if options.torchtitan and flavour == "debugmodel":
-            systems[TITAN] = torchtitan()
+            systems[TITAN] = torchtitan(options.length)
         print(f"\n| {flavour} on {device.type} | Parameters | Tokens/s | Over eager |\n|---|---|---|---|")
         measure(systems, batches)
 
