@@ -108,10 +108,10 @@ def measure(systems: dict[str, tuple[Any, Loss]], batches: torch.Tensor) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="a folder of .txt files")
-    parser.add_argument("--flavours", nargs="+", default=["small", "debugmodel"])
+    parser.add_argument("--flavours", nargs="+", default=["small", "small:64", "debugmodel"], help="NAME[:EXPERTS]")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--torchtitan", action="store_true", help="needs torchtitan 0.2.0 and torchdata")
     options = parser.parse_args()
     device = set_up_device(TrainingConfig())
@@ -122,7 +122,9 @@ def main() -> None:
     ids = itertools.chain.from_iterable(map(tokenizer.encode, texts))
     batches = torch.tensor(list(itertools.islice(ids, np.prod(shape))), device=device).view(shape)
     for flavour in options.flavours:
-        sizes = copy.deepcopy(FLAVOURS[f"builtin:{flavour}"]) | {"vocab_size": WORDS, "num_mtp_layers": 0}
+        name, _, experts = flavour.partition(":")
+        sizes = copy.deepcopy(FLAVOURS[f"builtin:{name}"]) | {"vocab_size": WORDS, "num_mtp_layers": 0}
+        sizes |= {"n_routed_experts": int(experts)} if experts else {}
         config = DeepseekV3Config(**sizes)
         systems = {BASELINE: stock(config, "eager"), "stock, grouped_mm experts": stock(config, "grouped_mm")}
         systems["this recipe"] = ours(config, device)

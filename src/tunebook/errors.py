@@ -34,7 +34,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception, to quote inside a message."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200] if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    is_heading = lines[0].endswith(":")  # the cause is then on the next line
+    return " ".join(line.strip() for line in lines[: 1 + is_heading])[:200]
 
 
 @contextlib.contextmanager

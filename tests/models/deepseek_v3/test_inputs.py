@@ -113,6 +113,7 @@ def test_the_readmes_table_says_what_is_refused():
         ({"num_experts_per_tok": 1}, "the routers cannot learn"),
         ({"n_shared_experts": 0}, "n_shared_experts must be at least 1"),
         ({"attention_dropout": 0.1}, "attention_dropout must be 0"),
+        ({"hidden_size": "64"}, "expected int, got str"),
         ({"hidden_act": "gelu"}, "use SiLU"),
         ({"scoring_func": "softmax"}, "only the scoring_func sigmoid"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "depend on the others in its row"),
