@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from transformers.models.qwen2 import modeling_qwen2 as qwen2
 
 from tunebook.console import warn
-from tunebook.device import fused, npu_kernels
+from tunebook.device import fused, npu_kernels, products
 from tunebook.errors import UserError, nearest
 
 DEVICE_TYPE = "npu"
@@ -113,13 +113,24 @@ def _feed_forward(self: Any, swiglu: Callable[..., torch.Tensor], x: torch.Tenso
 
 def _gated_linear(self: Any, swiglu: Callable[..., torch.Tensor], x: torch.Tensor, up: Any = None) -> torch.Tensor:
     """The last projection's own forward, since ZeRO-3 makes a weight whole only inside its module's call."""
-    return type(self).forward(self, x) if up is None else swiglu(x, up, self.weight)
+    return products.linear_forward(self, x) if up is None else swiglu(x, up, self.weight)
 
 
 def _fuse_feed_forward(module: Any, kernels: fused.Kernels) -> None:
     portable_forward(_feed_forward, fused.swiglu)(module, kernels)
     portable_forward(_gated_linear, fused.swiglu)(module.down_proj, kernels)
     module.down_proj.takes_gate = True
+    _choose_products(module.gate_proj, module.up_proj)
+
+
+def _fuse_attention(module: Any, kernels: fused.Kernels) -> None:
+    portable_forward(_attention, fused.rotate)(module, kernels)
+    _choose_products(module.q_proj, module.k_proj, module.v_proj, module.o_proj)
+
+
+def _choose_products(*layers: Any) -> None:
+    for layer in layers if products.mkl_is_slow() else ():
+        layer.forward = functools.partial(products.linear_forward, layer)
 
 
 def _attention(
@@ -199,7 +210,7 @@ CONVERTERS = {
 }
 PORTABLE = {
     "rms_norm": Converter(qwen2.Qwen2RMSNorm, portable_forward(_norm, fused.rms_norm)),
-    "rope": Converter(qwen2.Qwen2Attention, portable_forward(_attention, fused.rotate)),
+    "rope": Converter(qwen2.Qwen2Attention, _fuse_attention),
     "swiglu": Converter(qwen2.Qwen2MLP, _fuse_feed_forward, "the SiLU activation", _has_silu),
 }
 QWEN2 = Offer(CONVERTERS, PORTABLE)

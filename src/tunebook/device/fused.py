@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import silu
 
+from tunebook.device import products
 from tunebook.errors import first_line
 
 
@@ -152,12 +153,13 @@ class _SwiGLU(torch.autograd.Function):
         ctx.save_for_backward(gate, up, weight)
         ctx.kernels = kernels
         output = kernels.gate(gate, up)
-        return output if weight is None else output @ weight.to(output.dtype).T
+        ctx.mm = products.onednn_mm if weight is not None and products.suits(output, weight) else torch.mm
+        return output if weight is None else ctx.mm(output, weight.to(output.dtype).T)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        inner = slope.clone() if weight is None else slope @ weight.to(slope.dtype)
+        inner = slope.clone() if weight is None else ctx.mm(slope, weight.to(slope.dtype))
         for_gate, for_up, output = ctx.kernels.gate_slopes(inner, gate, up, ctx.needs_input_grad[2])
-        return for_gate, for_up, None if output is None else slope.T @ output, None
+        return for_gate, for_up, None if output is None else ctx.mm(slope.T, output), None
