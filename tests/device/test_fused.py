@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import Qwen2Config, Qwen2Model
 
+from tests.ranks import assert_same_tensors
 from tunebook.device import comparison, fused
 from tunebook.device.converters import PORTABLE, choose_kernels, convert
 from tunebook.errors import UserError
@@ -62,7 +63,8 @@ def test_compiled_kernels_are_right_and_serve_every_length(monkeypatch):
     for lengths in (9, 40), (64,), (3, 2), (256, 256), (1,):
         monkeypatch.setattr(comparison, "LENGTHS", lengths)
         found = comparison.trial(CPU, "bf16", ALL, kernels=fused.compiled(backend))
-        torch.testing.assert_close(found, comparison.trial(CPU, "bf16", ALL), atol=1e-4, rtol=2e-2)
+        # By the norm, as a single value may round the other way. bf16 itself is 1e-2 or more from fp32.
+        assert_same_tensors(found, comparison.trial(CPU, "bf16", ALL), 2e-3)
         counts.append(len(graphs))
     assert counts == [8] * 5  # the rotation has four: of queries and of keys, there and back
     torch.compiler.reset()
