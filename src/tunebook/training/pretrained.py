@@ -11,6 +11,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils import cached_file, logging
 
 from tunebook.config.documents import read_document
+from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
 from tunebook.hub import check_model_name, fetching
 from tunebook.training.checkpoints import is_finite
@@ -37,13 +38,23 @@ def open_config(name: str) -> Any:
     if not isinstance(kind := values.pop("model_type", None), str) or kind not in CONFIG_MAPPING:
         raise UserError(f"{path} has the model_type {kind}, which transformers lacks; a model's own code is never run")
     with _blaming(f"{path} cannot be used"):
-        config = CONFIG_MAPPING[kind].from_dict(values)
+        config = CONFIG_MAPPING[kind].from_dict(_as_typed(values, CONFIG_MAPPING[kind]))
         layers = getattr(config.get_text_config(), "num_hidden_layers", 0)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"{path} describes a {kind}, which is not a causal language model")
     if layers > MAX_LAYERS:
         raise UserError(f"{path} asks for more than {MAX_LAYERS} layers")
     return config
+
+
+def _as_typed(values: dict[str, Any], config_class: type) -> dict[str, Any]:
+    """transformers refuses "64" and 64.0 for 64. What is still wrong after this, it names."""
+    typed = dict(values)
+    for key, value in values.items():
+        if (kind := type(getattr(config_class, key, None))) in (bool, int, float) and isinstance(value, str | float):
+            with contextlib.suppress(UserError):
+                typed[key] = convert(value, kind, key)
+    return typed
 
 
 def _export_hint(folder: Path) -> str:

@@ -81,6 +81,16 @@ def test_the_flag_overrules_a_files_multi_token_layers_aloud(tmp_path, capsys):
         assert ("has 2 multi-token layer(s)" in capsys.readouterr().err) == (depth != 2)
 
 
+@pytest.mark.parametrize("retype", [str, lambda x: float(x) if type(x) is int else x], ids=["quoted", "decimal"])
+def test_numbers_as_people_type_them(tmp_path, retype):
+    clean = {"model_type": "deepseek_v3", **FLAVOURS[DEMO], "rms_norm_eps": 1e-5, "norm_topk_prob": False}
+    configs = []
+    for values in clean, {key: retype(x) if isinstance(x, int | float) else x for key, x in clean.items()}:
+        (path := tmp_path / "sizes.json").write_text(json.dumps(values))
+        configs.append(deepseek_v3.open_source(check("--preset", "demo", "--model.path", path)).config.to_json_string())
+    assert configs[0] == configs[1]
+
+
 def test_the_readmes_table_says_what_is_refused():
     """benchmarks/moe_layouts.py trains the cells that say yes."""
     sharded = ["--parallelism.data-parallel-shard-degree", 2]
@@ -113,7 +123,8 @@ def test_the_readmes_table_says_what_is_refused():
         ({"num_experts_per_tok": 1}, "the routers cannot learn"),
         ({"n_shared_experts": 0}, "n_shared_experts must be at least 1"),
         ({"attention_dropout": 0.1}, "attention_dropout must be 0"),
-        ({"hidden_size": "64"}, "expected int, got str"),
+        ({"hidden_size": "wide"}, "expected int, got str"),
+        ({"hidden_size": 64.5}, "expected int, got float"),
         ({"hidden_act": "gelu"}, "use SiLU"),
         ({"scoring_func": "softmax"}, "only the scoring_func sigmoid"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "depend on the others in its row"),
