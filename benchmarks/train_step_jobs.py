@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -91,10 +90,9 @@ Side = Callable[[Job, Clock], None]
 
 def run_job(side: Side, job: Job, context: Any, between_steps: Callable[[], object] = lambda: None) -> Outcome:
     """The first rank's outcome, with the largest peak of any rank."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    pipes, processes = [], []
+    from accelerate.utils.other import get_free_port
+
+    port, pipes, processes = get_free_port(), [], []
     try:
         for rank in range(job.ranks):
             ours, theirs = context.Pipe()

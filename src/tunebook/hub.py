@@ -1,6 +1,7 @@
 """Names that are a path or else on the Hugging Face hub, on a machine that may have no network."""
 
 import contextlib
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -8,12 +9,18 @@ from pathlib import Path
 
 from tunebook.errors import UserError, first_line
 
+REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether `name` is OWNER/NAME. With a folder called OWNER here, it is a path even if it is missing."""
+    return re.fullmatch(REPOSITORY, name) is not None and not Path(name).parent.is_dir()
+
 
 def check_model_name(name: str) -> None:
-    """Refuse a path that leads nowhere, unless it could be a name on the hub."""
-    path = Path(name).expanduser()
-    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or ("/" in name and Path(path.parts[0]).is_dir())
-    if is_path and not path.exists():
+    """Refuse a path that leads nowhere, unless it could be a name on the hub. Its oldest models have no owner."""
+    is_path = name.startswith((".", "~")) or ("/" in name and not is_hub_name(name))
+    if is_path and not Path(name).expanduser().exists():
         raise UserError(f"the model {name} does not exist")
 
 

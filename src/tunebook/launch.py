@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from tunebook.bundled import bundled_root, find_file
 from tunebook.config.base import flag
 from tunebook.config.documents import read_document
+from tunebook.config.launcher import LAUNCH_FLAGS
 from tunebook.config.parse import parse_config
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert
@@ -79,17 +80,8 @@ def _launch_parser(recipe: str) -> argparse.ArgumentParser:
         exit_on_error=False,
     )
     group = parser.add_argument_group("launch options")
-    for name, kind, text in (
-        ("num-processes", int, "ranks on all machines together; by default one per accelerator, or per CPU socket"),
-        ("config-file", str, "an accelerate file; for several ranks the default is the recipe's, with DeepSpeed"),
-        ("num-machines", int, "machines in the run"),
-        ("machine-rank", int, "this machine's number, from 0"),
-        ("main-process-ip", str, "the address of machine 0"),
-        ("main-process-port", int, "the port on which the ranks meet"),
-    ):
-        group.add_argument(
-            f"--{name}", f"--{name.replace('-', '_')}", type=kind, help=text, metavar=kind.__name__.upper()
-        )
+    for name, (kind, text) in LAUNCH_FLAGS.items():
+        group.add_argument(name, f"--{name[2:].replace('-', '_')}", type=kind, help=text, metavar=kind.__name__.upper())
     return parser
 
 

@@ -1,4 +1,4 @@
-"""What the launcher asked for, read from the environment that it leaves."""
+"""The launcher's flags, and what it asked for, read from the environment that it leaves."""
 
 import argparse
 import contextlib
@@ -8,6 +8,16 @@ from pathlib import Path
 
 from tunebook.config.documents import read_document
 from tunebook.errors import UserError
+
+LAUNCH_FLAGS: dict[str, tuple[type, str]] = {
+    "--num-processes": (int, "ranks on all machines together; by default one per accelerator, or per CPU socket"),
+    "--config-file": (str, "an accelerate file; for several ranks the default is the recipe's, with DeepSpeed"),
+    "--num-machines": (int, "machines in the run"),
+    "--machine-rank": (int, "this machine's number, from 0"),
+    "--main-process-ip": (str, "the address of machine 0"),
+    "--main-process-port": (int, "the port on which the ranks meet"),
+}
+"""Those of `accelerate launch` that `tunebook RECIPE train` takes too, with their types and help."""
 
 
 @dataclass(frozen=True)

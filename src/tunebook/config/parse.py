@@ -13,21 +13,19 @@ from typing import Any, Protocol, TypeVar
 
 from tunebook.config.base import Section, Settings, flag
 from tunebook.config.documents import dump_document, read_document
+from tunebook.config.launcher import LAUNCH_FLAGS
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert, override, to_mapping
 from tunebook.console import is_main_process, warn
 from tunebook.errors import UserError, nearest
+from tunebook.formats import check_format
 
 C = TypeVar("C", bound=RecipeConfig)
 S = TypeVar("S", bound=Settings)
 
 CONFIG_FORMAT = 1
 _DASHES = "-\u2013\u2014"  # word processors turn -- into the long ones
-_OF_THE_LAUNCHER = (
-    *("--num-processes", "--config-file", "--num-machines"),
-    *("--machine-rank", "--main-process-ip", "--main-process-port"),
-)
 _IN_OTHER_TRAINERS = {
     **{"learning-rate": "lr", "num-train-epochs": "epochs", "max-steps": "steps", "model-name-or-path": "model"},
     **{"per-device-train-batch-size": "micro-batch-size", "dataset": "data", "gradient-checkpointing": "recompute"},
@@ -87,7 +85,7 @@ def parse_config(
         f"Settings come from --preset NAME ({', '.join(presets)}), then --config FILE, then these flags. "
         "With no preset: full if data is named, else demo."
     )
-    others = "--preset", "--config", *_OF_THE_LAUNCHER
+    others = "--preset", "--config", *LAUNCH_FLAGS
     config = override(config, given_flags(config, flags, None, description, others), "the command line")
     for imported in imports:
         config = imported.settle(config)
@@ -134,8 +132,7 @@ def given_flags(
 def with_document(settings: S, values: Mapping[str, Any], source: str) -> S:
     """Apply the content of a settings file, such as the one that `dump_config` writes."""
     values = dict(values)
-    if str(version := values.pop("format", CONFIG_FORMAT)) != str(CONFIG_FORMAT):
-        raise UserError(f"{source} has format {version}, but this tunebook reads format {CONFIG_FORMAT}: upgrade it")
+    check_format(source, values.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
     return override(settings, values, source)
 
 
@@ -177,7 +174,7 @@ def _merged_runs(
             current.append(word)
             continue
         name = _flag_name(word, default)
-        if name in _OF_THE_LAUNCHER and name not in fields:
+        if name in LAUNCH_FLAGS and name not in fields:
             raise UserError(
                 f"{word.partition('=')[0]} is a flag of the launcher: give it to `accelerate launch`, ahead of the "
                 "script, or to `tunebook RECIPE train`"

@@ -11,13 +11,13 @@ from tunebook.device import npu_kernels
 from tunebook.device.attention import PACKED, Kernel, per_sequence
 from tunebook.device.converters import convert
 from tunebook.device.fused import EAGER, Kernels
+from tunebook.device.runtime import dtype_of
 
 LENGTHS = (37, 1, 2100, 130)
 """One is longer than the mask of the NPU's attention operator."""
 TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 1e-2}
 """Well above rounding, and well below what a wrong mask, scale or order gives."""
 EXPERT_CONVERTERS = "npu_permute", "npu_gmm"
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def trial(
@@ -39,7 +39,7 @@ def trial(
 
     inputs, direction = torch.randn(2, 1, sum(LENGTHS), sizes["hidden_size"], generator=generator).to(device)
     positions = torch.cat([torch.arange(length) for length in LENGTHS])[None].to(device)
-    with torch.autocast(device.type, _DTYPES.get(precision), enabled=precision != "fp32"):
+    with torch.autocast(device.type, dtype_of(precision), enabled=precision != "fp32"):
         output = model(inputs_embeds=inputs, position_ids=positions, use_cache=False, segments=Segments(LENGTHS))[0]
     output.backward(direction)
     return _on_host(output, model.named_parameters())
@@ -47,7 +47,7 @@ def trial(
 
 def expert_trial(device: torch.device, precision: str, converters: Sequence[str] = ()) -> dict[str, torch.Tensor]:
     """The same for a layer of linear experts, of which the first, the last and one between get no token."""
-    generator, dtype = torch.Generator().manual_seed(0), _DTYPES.get(precision, torch.float32)
+    generator, dtype = torch.Generator().manual_seed(0), dtype_of(precision)
     shapes = {"tokens": (300, 256), "routing weights": (300, 2), "experts": (8, 128, 256)}
     inputs = {name: torch.randn(shape, generator=generator).to(device) for name, shape in shapes.items()}
     direction = torch.randn(300, 128, generator=generator).to(device)

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from tunebook.errors import UserError
 from tunebook.files import write_text
+from tunebook.formats import check_format
 from tunebook.report.charts import bar_chart
 from tunebook.report.elements import grid, note
 
@@ -25,8 +25,7 @@ def write_load(folder: Path, steps: range, tokens: Mapping[int, Sequence[int]]) 
 
 def draw_load(path: Path) -> list[Element | None]:
     content = json.loads(path.read_text(encoding="utf-8"))
-    if content["format"] != FORMAT:
-        raise UserError(f"it has format {content['format']}, but this tunebook reads {FORMAT}")
+    check_format("it", content["format"], FORMAT)
     counts = {layer: np.array(tokens, float) for layer, tokens in content["tokens"].items()}
     loads = {layer: tokens / tokens.mean() for layer, tokens in counts.items() if tokens.any()}
     busiest = {layer: float(load.max()) for layer, load in loads.items()}

@@ -11,7 +11,7 @@ from tunebook import files
 from tunebook.console import say
 from tunebook.data.shards import key_of, locked
 from tunebook.errors import UserError, first_line
-from tunebook.hub import fetching, offline
+from tunebook.hub import fetching, is_hub_name, offline
 from tunebook.text.records import Documents, Fields
 
 SHARD = ".datasets-shard"
@@ -19,7 +19,6 @@ SHARD = ".datasets-shard"
 _SAVED = "dataset_dict.json", "dataset_info.json"
 _FORMATS = ".parquet", ".arrow"
 _FILE_NAME = re.compile(r"\.(txt|md|n?d?jsonl?|[ct]sv|tok1|parquet|arrow)$", re.IGNORECASE)
-_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]+)?")
 
 
 def is_set(name: str) -> bool:
@@ -32,8 +31,7 @@ def is_set(name: str) -> bool:
             return path.suffix.lower() in _FORMATS
     except OSError:
         return False  # reading it as a corpus tells why
-    match = _HUB_NAME.fullmatch(name)
-    return match is not None and not Path(match[1]).exists() and not _FILE_NAME.search(name)
+    return is_hub_name(re.sub(r":[\w.-]+$", "", name)) and not _FILE_NAME.search(name)
 
 
 def corpus_of(name: str) -> Path:

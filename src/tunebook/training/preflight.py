@@ -1,11 +1,19 @@
-"""Checks that need the libraries, made before the model loads."""
+"""Checks of a run that its settings alone cannot decide, made before the model loads."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tunebook.errors import UserError, first_line, nearest
 
 _FILLED_BY_TRAINER = "reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"
+
+
+def check_base_is_safe(base: str | Path, output: str | Path, *written: str) -> None:
+    """`written` names the recipe's own model files in the output folder, beside export/."""
+    base, output = (Path(path).expanduser().resolve() for path in (base, output))
+    if base == output or any(base.is_relative_to((output / name).resolve()) for name in ("export", *written)):
+        raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
 
 
 def check_trackers(names: Sequence[str]) -> None:

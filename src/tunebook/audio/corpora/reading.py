@@ -14,9 +14,9 @@ from tunebook.audio.corpora.locate import AudioFolder, is_audio_name
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.console import warn
 from tunebook.errors import UserError
+from tunebook.hub import is_hub_name
 
 _COLUMNS = ("audio_column", "text_column", "speaker_column", "instruct_column")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_NAME = re.compile(r"(?i).*\.(csv|tsv|jsonl?|list|txt|scp|parquet|arrow|tar)")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list")
@@ -37,8 +37,7 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, tr
     """
     source = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (links keep their names)
     if not path or not os.path.exists(source):  # noqa: PTH110 (never raises)
-        is_local = source.parent.is_dir() or _FILE_NAME.fullmatch(path) or is_audio_name(path)
-        if is_local or not _HUB_NAME.fullmatch(path):
+        if not is_hub_name(path) or _FILE_NAME.fullmatch(path) or is_audio_name(path):
             raise UserError(f"--data.path {path} does not exist")
         from tunebook.audio.corpora import hub
 

@@ -10,6 +10,7 @@ from tunebook.config.sections import LoraConfig
 from tunebook.config.values import override
 from tunebook.console import warn
 from tunebook.errors import UserError, first_line
+from tunebook.formats import check_format
 from tunebook.training.export import FORMAT, MARK
 
 _SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -37,8 +38,7 @@ class Adapter:
         if missing := [name for name in (_SETTINGS, _WEIGHTS, MARK) if not (root / name).is_file()]:
             raise UserError(f"--adapter {path} lacks {', '.join(missing)}: give the adapter/ folder of a LoRA run")
         mark, settings = read_document(root / MARK), read_document(root / _SETTINGS)
-        if not isinstance(version := mark.get("format"), int) or version > FORMAT:
-            raise UserError(f"--adapter {path} has format {version}, but this tunebook reads {FORMAT}: upgrade it")
+        check_format(f"--adapter {path}", mark.get("format"), FORMAT)
         mapping = settings.get("auto_mapping")
         module = _MODULES.get(str(mapping.get("base_model_class"))) if isinstance(mapping, dict) else None
         if module is None or settings.get("peft_type") != "LORA":

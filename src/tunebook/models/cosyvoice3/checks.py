@@ -1,14 +1,15 @@
 """The recipe's quick look at its inputs, before anything is downloaded, prepared or loaded."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
+from tunebook.hub import is_hub_name
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, FLOW_WEIGHTS, SYNTHESIS_FILES, ModelFolder, open_folder
+from tunebook.training.preflight import check_base_is_safe
 
 if TYPE_CHECKING:
     from tunebook.training.fitting import Sketch
@@ -17,18 +18,14 @@ if TYPE_CHECKING:
 
 def check_data_paths(names: Sequence[str]) -> None:
     for name in names:
-        path = Path(name).expanduser()
-        could_be_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(path.parts[0]).is_dir()
-        if name != DEMO and not path.exists() and not could_be_on_hub:
+        if name != DEMO and not Path(name).expanduser().exists() and not is_hub_name(name):
             raise UserError(f"--data.path {name} does not exist")
 
 
 def check_inputs(config: CosyVoice3Config) -> None:
     check_data_paths(config.data.path)
     folder = open_folder(config.model.path, "inspect")
-    output = Path(config.training.output_dir).expanduser().resolve()
-    if folder.root.resolve() in (output, output / "export"):
-        raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
+    check_base_is_safe(folder.root, config.training.output_dir)
 
     from tunebook.device.converters import choose_converters, choose_kernels
     from tunebook.models.cosyvoice3.export_settings import settings_text

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
-from tunebook.hub import fetching
+from tunebook.hub import REPOSITORY, fetching, is_hub_name
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.training.export import MARK
 
@@ -32,7 +32,7 @@ _INSPECT = (SETTINGS, f"{BACKBONE}/config.json", *TEXT_TOKENIZER)
 _PREPARE = (*_INSPECT, SPEECH_TOKENIZER, SPEAKER_ENCODER)
 SYNTHESIS_FILES = (FLOW_WEIGHTS, VOCODER_WEIGHTS, f"{BACKBONE}/model.safetensors")
 """The LM trains without these, but CosyVoice cannot open an export that lacks them."""
-HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+\.pt))?")
+HUB_NAME = re.compile(rf"({REPOSITORY})(?:/([\w.-]+\.pt))?")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,6 @@ class ModelFolder:
 def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path") -> ModelFolder:
     """Find the model that `flag` names. From the hub, only the files that `purpose` needs are downloaded."""
     local = Path(path).expanduser()
-    hub = HUB_NAME.fullmatch(path)
     if path == DEMO:
         from tunebook.models.cosyvoice3.demo import demo_model
 
@@ -81,7 +80,7 @@ def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path
         if local.suffix != ".pt":
             raise UserError(f"{flag} {path} must be a model folder, or a .pt file inside one")
         root, weights = local.parent, local.name
-    elif hub and not Path(local.parts[0]).is_dir():
+    elif hub := _on_hub(path):
         weights = hub[2] or LM_WEIGHTS
         root = _download(hub[1], weights, purpose, flag)
         if purpose == "inspect":
@@ -95,8 +94,13 @@ def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path
 
 def check_local_folder(path: str, flag: str = "--model.path") -> None:
     """What shows of a model to speak with before any download or slow import."""
-    if path != DEMO and (not HUB_NAME.fullmatch(path) or Path(Path(path).parts[0]).is_dir()):
+    if path != DEMO and not _on_hub(path):
         open_folder(path, "synthesize", flag)
+
+
+def _on_hub(path: str) -> re.Match[str] | None:
+    match = HUB_NAME.fullmatch(path)
+    return match if match and is_hub_name(match[1]) else None
 
 
 def _checked(given: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:

@@ -12,6 +12,7 @@ from tunebook.audio.corpora.recordings import home_of
 from tunebook.console import say
 from tunebook.data.shards import locked
 from tunebook.errors import UserError
+from tunebook.formats import check_format
 from tunebook.models.cosyvoice3.prepare_output import check_apart
 from tunebook.models.cosyvoice3.prepared import RECORDINGS
 from tunebook.training.output import check_output, claim_output, run_files
@@ -102,8 +103,7 @@ class VoiceFolder:
             return {"format": FORMAT}
         try:
             state = json.loads(path.read_text(encoding="utf-8"))
-            if state["format"] != FORMAT:
-                raise UserError(f"{path} has format {state['format']}, but this tunebook reads {FORMAT}: upgrade it")
+            check_format(path, state["format"], FORMAT)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f'{path} is damaged. Replace its content with {{"format": {FORMAT}}}.') from error
         if self.data.exists() and all(state.get(key, value) != value for key, value in self._whose.items()):

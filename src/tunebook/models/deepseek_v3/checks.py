@@ -9,6 +9,7 @@ from tunebook.console import warn
 from tunebook.errors import UserError
 from tunebook.hub import check_model_name
 from tunebook.models.deepseek_v3.config_registry import DeepseekRecipeConfig
+from tunebook.training.preflight import check_base_is_safe
 from tunebook.training.text_data import check_named_tokenizer, check_sources
 from tunebook.training.text_source import Source
 
@@ -20,9 +21,7 @@ if TYPE_CHECKING:
 def check_inputs(config: DeepseekRecipeConfig) -> None:
     check_sources(config.data)
     check_model_name(config.model.path)
-    output, start = (Path(name).expanduser().resolve() for name in (config.training.output_dir, config.model.path))
-    if start == output or start.is_relative_to(output / "export"):
-        raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
+    check_base_is_safe(config.model.path, config.training.output_dir)
 
     import psutil
 

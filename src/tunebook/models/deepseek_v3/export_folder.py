@@ -14,6 +14,7 @@ from tunebook.config.parse import read_saved
 from tunebook.config.sections import LoraConfig
 from tunebook.console import say
 from tunebook.errors import UserError
+from tunebook.formats import check_format
 from tunebook.models.deepseek_v3.config_registry import FLAVOURS, DeepseekRecipeConfig
 from tunebook.models.deepseek_v3.export import ExportSettings
 from tunebook.models.deepseek_v3.export_weights import write_model
@@ -149,10 +150,7 @@ def _read_architecture(run: Path) -> tuple[Any, int, list[Path]]:
     folder = run / ARCHITECTURE
     try:
         mark = json.loads((folder / MARK).read_text(encoding="utf-8"))
-        if mark["format"] != export.FORMAT:
-            raise UserError(
-                f"{folder} has format {mark['format']}, but this tunebook reads {export.FORMAT}: upgrade it"
-            )
+        check_format(folder, mark["format"], export.FORMAT)
         files = [folder / name for name in mark["files"] if Path(name).name == name != "config.json"]
         if absent := [file for file in files if not file.is_file()]:
             raise FileNotFoundError(absent[0])

@@ -9,6 +9,7 @@ from tunebook.errors import UserError
 from tunebook.hub import check_model_name
 from tunebook.models.neuroflow.config_registry import TextRecipeConfig
 from tunebook.models.neuroflow.nfv1 import FINAL, read_nfv1
+from tunebook.training.preflight import check_base_is_safe
 from tunebook.training.text_data import check_named_tokenizer, check_sources
 
 if TYPE_CHECKING:
@@ -20,9 +21,7 @@ def check_inputs(config: TextRecipeConfig) -> None:
     check_sources(config.data)
     check_model_name(config.model.path)
     output = Path(config.training.output_dir).expanduser().resolve()
-    start = Path(config.model.path).expanduser().resolve()
-    if start in (output, output / FINAL) or start.is_relative_to(output / "export"):
-        raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
+    check_base_is_safe(config.model.path, output, FINAL)
     if (output / FINAL).exists() and not _is_of_a_run(output):
         raise UserError(f"{output} holds a {FINAL} that this run would replace: move it, or use another output folder")
 
