@@ -5,7 +5,10 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
+from tests.models.cosyvoice3.one_voice.test_voice import SILENT, voice
 from tests.ranks import ROOT, TRAIN, assert_same_run, assert_same_tensors, train
 from tunebook import cli
 from tunebook.data.packing import pack
@@ -50,12 +53,17 @@ def test_the_checkpoint_exports_what_the_adapter_holds(stored, tmp_path):
     [
         ("run", "prepared", 5, TRAIN),
         ("flow", "with_mels", 5, TRAIN),
+        ("dpo", "pairs", 5, TRAIN),
         ("neuroflow", "text", 7, ROOT / "recipes/neuroflow/train.py"),
+        ("deepseek_v3", "text", 5, ROOT / "recipes/deepseek_v3/train.py"),
     ],
 )
 def test_a_run_goes_on_as_it_did_in_its_release(stored, run, data, steps, script):
     flags = ["--config", stored / run / "config.yaml", "--data.path", stored / data, "--training.steps", steps]
-    result = train(stored / run, *flags, *["--data.test-fraction", 0] * (run == "run"), script=script)
+    flags += {"run": ["--data.test-fraction", 0], "deepseek_v3": ["--model.path", stored / f"{run}.json"]}.get(run, [])
+    references = {path: path.stat().st_mtime_ns for path in stored.glob("*/reference.safetensors")}
+    result = train(stored / run, *flags, script=script)
+    assert {path: path.stat().st_mtime_ns for path in references} == references  # read, and not computed again
     for name, expected in json.loads((stored / "continued.json").read_text())[run].items():
         found = {step: result.metric(name)[int(step)] for step in expected}
         assert found == pytest.approx(expected, rel=1e-3), name
@@ -76,6 +84,24 @@ def test_a_judgement_reaches_the_report(stored, run):
     assert [len(table.rows) for table in judgement.tables] == [len(table["rows"]) for table in saved["tables"]]
     assert len(judgement.examples) == len(saved["examples"]) > 0
     assert saved["tables"][0]["title"] in write_report(stored / run).read_text()
+
+
+def test_a_deepseek_checkpoint_exports_from_its_run_alone(stored, tmp_path):
+    (stored / "deepseek_v3.json").unlink()
+    cli.main(["deepseek_v3", "export", "--checkpoint", str(stored / "deepseek_v3"), "--output", str(tmp_path / "out")])
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    trained = load_file(stored / "deepseek_v3/checkpoint-3/weights.safetensors")
+    assert_same_tensors(exported, {name: trained[name] for name in exported}, 0)
+
+
+def test_the_expert_load_reaches_the_report(stored):
+    assert "mean, in steps 3 to 3." in write_report(stored / "deepseek_v3").read_text()
+
+
+def test_a_stopped_voice_is_finished_from_its_checkpoint(stored):
+    flags = "--merge-speakers", "--lora.rank", 1, "--lora.target-modules", "v_proj", "--checkpoint.keep", 1
+    assert voice(stored / "voice", stored / "prepared", *flags, *SILENT, name="ada").run["resumed_from_step"] == 3
+    assert list(read_voices(stored / "voice/export/spk2info.pt")) == ["ada"]
 
 
 def test_the_voices_open(stored):
