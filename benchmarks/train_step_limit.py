@@ -8,6 +8,8 @@ from collections.abc import Callable
 import torch
 from train_step_work import SPEECH_VOCABULARY, Sizes
 
+from tunebook.device.runtime import dtype_of
+
 Product = Callable[[], object]
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = range(3)
 ACCELERATOR_TOKENS = 16384
@@ -19,7 +21,7 @@ class Limit:
 
     def __init__(self, sizes: Sizes, tokens: int, device: torch.device, precision: str) -> None:
         self.device, self.tokens = device, tokens if device.type == "cpu" else max(tokens, ACCELERATOR_TOKENS)
-        self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self.dtype = dtype_of(precision)
         hidden, inner, layers = sizes.hidden_size, sizes.intermediate_size, sizes.num_hidden_layers
         self.weights = [
             ((hidden + 2 * sizes.key_size, hidden), layers),

@@ -17,6 +17,7 @@ from tunebook.data.loader import Rows
 from tunebook.data.plan import BatchPlan, Position
 from tunebook.data.samples import TrainingData
 from tunebook.data.shards import key_of
+from tunebook.device.runtime import dtype_of
 from tunebook.errors import UserError
 from tunebook.files import atomic
 from tunebook.models.cosyvoice3.decoding import evaluating
@@ -54,12 +55,11 @@ def _compute(model: Any, run: Run, parts: list[Any]) -> np.ndarray:
     sizes = TrainingConfig(micro_batch_size=None, token_budget=budget)
     plan = BatchPlan(parts, sizes, LoaderConfig(shuffle=False), replicas=topology.world_size)
     rows = Rows(plan, Position(), steps := plan.count_steps(Position(), 1), topology.rank)
-    dtype = torch.float16 if run.precision == "fp16" else torch.bfloat16
     found = []
     model.to(device)
     with (
         evaluating(model),
-        torch.autocast(device.type, dtype, enabled=run.precision != "fp32"),
+        torch.autocast(device.type, dtype_of(run.precision), enabled=run.precision != "fp32"),
         console.progress("scoring the pairs with the starting model", steps, "row") as bar,
     ):
         for inputs in rows:
