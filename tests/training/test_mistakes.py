@@ -24,7 +24,7 @@ def things(tmp_path_factory):
     (folder / "batch.json").write_text('{"gradient_accumulation_steps": 4}')
     (folder / "typo.json").write_text('{"zero_optimization": {"stage": 2, "overlap_com": true}}')
     (folder / "auto.json").write_text('{"zero_optimization": {"stage": 2, "allgather_bucket_size": "auto"}}')
-    (folder / "top.json").write_text('{"zero_optimisation": {"stage": 2}}')
+    (folder / "top.json").write_text('{"zero_optimisation": {"stage": 2}, "a": 1, "b": 2, "c": 3}')
     (folder / "config.yaml").write_text("mine")
     return folder
 

@@ -46,6 +46,11 @@ def load_json(config: RecipeConfig, world_size: int, precision: str | None = Non
     if (name := choose_json(config)) is None:
         return None
     document = read_document(find_file(name))
+    if document.keys() & {"compute_environment", "distributed_type", "deepspeed_config"}:
+        raise UserError(
+            f"{name} is an accelerate file, not a DeepSpeed JSON such as ds_configs/zero2.json: "
+            "give it to `accelerate launch --config_file`"
+        )
     problems = []
     for key, (value, owner) in _owned_values(config, document, name, world_size, precision).items():
         *parents, leaf = key.split(".")

@@ -38,8 +38,8 @@ def check_deepspeed_json(document: dict[str, Any], name: str | None) -> None:
         raise UserError(f"{name}: DeepSpeed rejects {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from error
     except Exception as error:  # it also raises AssertionError, ValueError and its own types
         raise UserError(f"{name}: DeepSpeed rejects it: {first_line(error)}") from error
-    for key in document.keys() - watched.asked:
-        raise UserError(f"{name}: DeepSpeed has no setting {key}. {nearest(key, watched.asked)}")
+    if unknown := [str(key) for key in document if key not in watched.asked]:
+        raise UserError(f"{name}: DeepSpeed has no setting {unknown[0]}. {nearest(unknown[0], watched.asked)}")
 
 
 def _without_auto(document: dict[str, Any], name: str | None) -> dict[str, Any]:
