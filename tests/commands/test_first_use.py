@@ -36,6 +36,15 @@ QUICK = {
     "cosyvoice3 train --training.precision bfloat16": "bf16",
     "cosyvoice3 train --config nowhere.yaml": "nowhere.yaml",
     "cosyvoice3 train --data.path nowhere": "nowhere does not exist",
+    "cosyvoice3 train --data.path empty": "empty holds no audio files",
+    "cosyvoice3 train --data.path blank.csv": "blank.csv is empty",
+    "cosyvoice3 prepare --data.path empty --output new": "empty holds no audio files",
+    "cosyvoice3 pairs --data.path empty --output new": "empty holds no audio files",
+    "cosyvoice3 evaluate --model.path some/model --data.path empty --output new": "empty holds no audio files",
+    "cosyvoice3 voice empty --name a --output new": "empty holds no audio files",
+    "neuroflow train --data empty --dry-run": "empty has no .txt",
+    "deepseek_v3 train --data empty --dry-run": "only 1 .pdf",
+    "cosyvoice3 train --deepspeed accelerate_configs/multi_cpu.yaml": "is an accelerate file",
     "cosyvoice3 train --training.output-dir notes.txt": "notes.txt is a file",
     "cosyvoice3 train --training.output-dir locked/out": "locked is read-only",
     "cosyvoice3 train --model.path llama --data.path clips": "is not a CosyVoice3 model",
@@ -87,6 +96,9 @@ def answers(tmp_path_factory):
     shutil.copytree(demo_clips(), folder / "clips")
     shutil.copytree(demo_model() / "CosyVoice-BlankEN", folder / "llama")
     (folder / "notes.txt").write_text("mine")
+    (folder / "blank.csv").touch()
+    (folder / "empty/inner").mkdir(parents=True)
+    (folder / "empty/inner/manual.pdf").write_text("neither speech nor text")
     (folder / "locked").mkdir(0o555)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()

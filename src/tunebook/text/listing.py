@@ -86,6 +86,13 @@ class Survey:
             yield folder, "", None
 
 
+def check_files(corpus: Path) -> None:
+    """Looks only as far as the first file that can be read."""
+    if not any((survey := Survey(corpus)).walk()):
+        others = ", ".join(f"{n:,} {suffix}" for suffix, n in survey.other_files.most_common(5))
+        raise UserError(f"{corpus} has no {', '.join(SUFFIXES)} files" + (others and f", only {others}"))
+
+
 def _is_prepared(folder: str) -> bool:
     return os.access(f"{folder}/{MANIFEST}", os.F_OK) or os.access(f"{folder}/{SCRATCH}", os.F_OK)
 
@@ -132,9 +139,8 @@ class Listing:
 def list_files(corpus: Path, scratch: Path, by_folder: bool) -> Iterator[Listing]:
     try:
         with contextlib.closing(Listing(corpus, scratch / "files.sqlite", by_folder)) as listing:
-            if not listing.survey.files:
-                others = ", ".join(f"{n:,} {suffix}" for suffix, n in listing.survey.other_files.most_common(5))
-                raise UserError(f"{corpus} has no {', '.join(SUFFIXES)} files" + (others and f", only {others}"))
+            if not listing.survey.files:  # they have gone since the first check
+                check_files(corpus)
             yield listing
     except sqlite3.Error as error:
         raise UserError(f"cannot write the list of files in {scratch} or the temporary folder: {error}") from error

@@ -16,7 +16,7 @@ from tunebook.errors import UserError
 from tunebook.text import jobs, tok1
 from tunebook.text.config import Preparation
 from tunebook.text.draft import INDEX, PROBLEMS, SAMPLES, Cursor, Draft, State
-from tunebook.text.listing import MANIFEST, SCRATCH, Listing, Survey, fair_shares, list_files
+from tunebook.text.listing import MANIFEST, SCRATCH, Listing, Survey, check_files, fair_shares, list_files
 from tunebook.text.prepared import FORMAT, REPORT, TOKENIZER, build_report, read_manifest, summarize
 from tunebook.text.reading import SUFFIXES, TextReader, suffix_of
 from tunebook.text.tokenizers import TextTokenizer, open_tokenizer
@@ -31,6 +31,7 @@ def check_corpus(corpus: Path) -> None:
         raise UserError(f"{corpus} does not exist")
     if not corpus.is_dir() and not (corpus.is_file() and suffix_of(corpus.name) in SUFFIXES):
         raise UserError(f"{corpus} is not a folder of text, nor a {', '.join(SUFFIXES)} file")
+    check_files(corpus)
 
 
 def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Preparation, prefix: str = "--") -> bool:

@@ -44,10 +44,18 @@ def listing(folder: str) -> list[os.DirEntry[str]]:
 
 def walk(root: str) -> list[str]:
     """The files under a folder, sorted. Links are followed, each folder once."""
-    found: list[str] = []
+    return list(_walking(root))
+
+
+def has_audio(root: str) -> bool:
+    """Looks only as far as the first audio file."""
+    return any(map(is_audio_name, _walking(root)))
+
+
+def _walking(root: str) -> Iterator[str]:
     seen: set[str] = set()
 
-    def visit(folder: str, depth: int) -> None:
+    def visit(folder: str, depth: int) -> Iterator[str]:
         if (real := os.path.realpath(folder)) in seen or (depth and not os.access(folder, os.R_OK)):
             return
         if depth > _MAX_DEPTH:
@@ -55,12 +63,11 @@ def walk(root: str) -> list[str]:
         seen.add(real)
         for entry in listing(folder):
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                visit(entry.path, depth + 1)
+                yield from visit(entry.path, depth + 1)
             else:
-                found.append(entry.path)
+                yield entry.path
 
-    visit(root, 0)
-    return found
+    return visit(root, 0)
 
 
 def bases(folder: Path) -> list[str]:

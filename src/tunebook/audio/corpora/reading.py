@@ -10,7 +10,7 @@ from pathlib import Path
 from tunebook.audio.clip import Clip
 from tunebook.audio.corpora import detect, sidecars
 from tunebook.audio.corpora.corpus import Corpus, is_split, labelled, split_of, usable_splits
-from tunebook.audio.corpora.locate import AudioFolder, is_audio_name
+from tunebook.audio.corpora.locate import AudioFolder, has_audio, is_audio_name
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.console import warn
 from tunebook.errors import UserError
@@ -58,6 +58,13 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, tr
     if corpus.layout != "Common Voice" and not detect.other_tables(source):
         corpus = dataclasses.replace(corpus, clips=itertools.chain(corpus.clips, folder.unnamed(everywhere=False)))
     return corpus
+
+
+def check_folder(source: Path, config: CorpusConfig) -> None:
+    """Refuse a folder with nothing to read, as `read_corpus` would, but without listing a large one."""
+    folder = AudioFolder(_audio_dir(config) or source)
+    if not (has_audio(folder.root) or detect.declared(source, config) or detect.search(source, config, folder)):
+        _check_untranscribed(source, folder)
 
 
 def _read_folder(

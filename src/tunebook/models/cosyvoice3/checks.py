@@ -8,6 +8,7 @@ from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
 from tunebook.hub import is_hub_name
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
+from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, FLOW_WEIGHTS, SYNTHESIS_FILES, ModelFolder, open_folder
 from tunebook.training.preflight import check_base_is_safe
 
@@ -22,8 +23,22 @@ def check_data_paths(names: Sequence[str]) -> None:
             raise UserError(f"--data.path {name} does not exist")
 
 
+def check_data(config: SpeechDataConfig) -> None:
+    """Each source is there, and is no folder or file with nothing to read."""
+    check_data_paths(config.path)
+
+    from tunebook.audio.corpora.reading import check_folder
+    from tunebook.models.cosyvoice3.prepared import MANIFEST
+
+    for path in (Path(name).expanduser().absolute() for name in config.path if name != DEMO):
+        if path.is_dir() and not (path / MANIFEST).exists():
+            check_folder(path, config)
+        elif path.is_file() and not path.stat().st_size:
+            raise UserError(f"{path} is empty")
+
+
 def check_inputs(config: CosyVoice3Config) -> None:
-    check_data_paths(config.data.path)
+    check_data(config.data)
     folder = open_folder(config.model.path, "inspect")
     check_base_is_safe(folder.root, config.training.output_dir)
 

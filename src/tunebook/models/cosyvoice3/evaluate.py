@@ -13,7 +13,7 @@ from tunebook.config.sections import DeviceName
 from tunebook.console import say
 from tunebook.errors import UserError
 from tunebook.files import check_writable
-from tunebook.models.cosyvoice3.checks import check_data_paths
+from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, SamplingConfig
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.evaluation_config import USUAL_CLIPS, ScoringConfig
@@ -154,7 +154,7 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
     if (output / "run.json").exists():
         raise UserError(f"--output {output} is a run's folder, whose verdict this would replace: use another, or --run")
     check_writable(output, "--output")
-    check_data_paths(settings.data.path)
+    check_data(settings.data)
     for path in settings.model.path:
         check_local_folder(path)
     if settings.base:

@@ -12,7 +12,7 @@ from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource, TrainingConfig
 from tunebook.errors import UserError
 from tunebook.files import check_writable, write_json
-from tunebook.models.cosyvoice3.checks import check_data_paths
+from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
 from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, check_local_folder, open_folder
@@ -96,7 +96,7 @@ class PairsSettings(Settings):
 def main(argv: list[str]) -> None:
     settings = parse_flags(PairsSettings(), argv, prog="tunebook cosyvoice3 pairs")
     check_process_count(Ranks.from_environment())
-    check_data_paths(settings.data.path)
+    check_data(settings.data)
     check_local_folder(settings.model.path)
     check_writable(output := Path(settings.output).expanduser(), "--output")
 

@@ -9,7 +9,7 @@ from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource
 from tunebook.files import check_writable
-from tunebook.models.cosyvoice3.checks import check_data_paths
+from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, open_folder
 
@@ -35,7 +35,7 @@ class PrepareConfig(Settings):
 def main(argv: list[str]) -> None:
     config = parse_flags(PrepareConfig(), argv, prog="tunebook cosyvoice3 prepare")
     check_process_count(Ranks.from_environment())
-    check_data_paths(config.data.path)
+    check_data(config.data)
     check_writable(output := Path(config.output).expanduser(), "--output")
     folder = open_folder(config.model.path, "prepare")
 
