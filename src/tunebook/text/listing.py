@@ -88,9 +88,15 @@ class Survey:
 
 def check_files(corpus: Path) -> None:
     """Looks only as far as the first file that can be read."""
-    if not any((survey := Survey(corpus)).walk()):
+    survey = Survey(corpus)
+    next(survey.walk(), None)
+    _require_files(survey)
+
+
+def _require_files(survey: Survey) -> None:
+    if not survey.files:
         others = ", ".join(f"{n:,} {suffix}" for suffix, n in survey.other_files.most_common(5))
-        raise UserError(f"{corpus} has no {', '.join(SUFFIXES)} files" + (others and f", only {others}"))
+        raise UserError(f"{survey.corpus} has no {', '.join(SUFFIXES)} files" + (others and f", only {others}"))
 
 
 def _is_prepared(folder: str) -> bool:
@@ -139,8 +145,7 @@ class Listing:
 def list_files(corpus: Path, scratch: Path, by_folder: bool) -> Iterator[Listing]:
     try:
         with contextlib.closing(Listing(corpus, scratch / "files.sqlite", by_folder)) as listing:
-            if not listing.survey.files:  # they have gone since the first check
-                check_files(corpus)
+            _require_files(listing.survey)
             yield listing
     except sqlite3.Error as error:
         raise UserError(f"cannot write the list of files in {scratch} or the temporary folder: {error}") from error

@@ -61,7 +61,7 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, tr
 
 
 def check_folder(source: Path, config: CorpusConfig) -> None:
-    """Refuse a folder with nothing to read, as `read_corpus` would, but without listing a large one."""
+    """Refuse a folder with nothing to read, as `read_corpus` would, but stop at the first folder with audio."""
     folder = AudioFolder(_audio_dir(config) or source)
     if not (has_audio(folder.root) or detect.declared(source, config) or detect.search(source, config, folder)):
         _check_untranscribed(source, folder)

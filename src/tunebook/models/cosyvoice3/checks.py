@@ -28,10 +28,10 @@ def check_data(config: SpeechDataConfig) -> None:
     check_data_paths(config.path)
 
     from tunebook.audio.corpora.reading import check_folder
-    from tunebook.models.cosyvoice3.prepared import MANIFEST
+    from tunebook.models.cosyvoice3.corpus import prepared_root
 
     for path in (Path(name).expanduser().absolute() for name in config.path if name != DEMO):
-        if path.is_dir() and not (path / MANIFEST).exists():
+        if path.is_dir() and not prepared_root(str(path)):
             check_folder(path, config)
         elif path.is_file() and not path.stat().st_size:
             raise UserError(f"{path} is empty")
