@@ -82,3 +82,28 @@ def signal_every_process(number):
 
     targets = " ".join(str(process.pid) for process in [*psutil.Process().children(), psutil.Process()])
     subprocess.run(f"kill -{int(number)} {targets}; sleep 0.5", shell=True, check=True)
+
+
+def count_workers_at_the_end():
+    """Prints how many threads worked on the ranks' exchanges on the host, and how many outlive the run."""
+    import torch.distributed as dist
+
+    from tunebook.training.topology import Topology
+
+    new_group, close, threads = dist.new_group, Topology.close, {}
+
+    def noting_threads(*args, **options):
+        before = set(os.listdir("/proc/self/task"))
+        group = new_group(*args, **options)
+        threads[id(group)] = set(os.listdir("/proc/self/task")) - before
+        return group
+
+    def counting(topology, error):
+        tasks = [f"/proc/self/task/{task}" for task in threads[id(topology._host)] | threads[id(topology._patient)]]
+        close(topology, error)
+        deadline = time.monotonic() + 5  # a joined thread stays listed for a moment
+        while any(map(os.path.exists, tasks)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        os.write(1, f"{sum(map(os.path.exists, tasks))} of {len(tasks)} workers are left\n".encode())
+
+    dist.new_group, Topology.close = noting_threads, counting

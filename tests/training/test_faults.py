@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 import signal
 import time
 from functools import partial
@@ -105,6 +106,19 @@ def test_when_one_rank_dies_the_others_exit_with_a_message(tmp_path, busy):
     result = job.finish(timeout=60)
     assert result.statuses == [1, -signal.SIGKILL, 1]
     assert "rank 1 has stopped, so rank 2 stops too" in result.output
+    assert "Traceback" not in result.output
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted in Linux's /proc")
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [([*zero(3), "--lora.enabled"], 0), (["--optimizer.lr", 1e30, "--optimizer.weight-decay", 1e30], 2)],
+    ids=["finished", "refused"],
+)
+def test_the_last_exchange_leaves_no_worker_to_abort_the_exit(tmp_path, flags, status):
+    result = Job(tmp_path / "out", *RUN, *flags, ranks=3, before=faults.count_workers_at_the_end).finish()
+    assert result.statuses == [status] * 3, result.output
+    assert re.findall(r"(\d+) of [1-9]\d* workers are left", result.output) == ["0"] * 3
     assert "Traceback" not in result.output
 
 

@@ -98,11 +98,17 @@ class Topology:
 
     def close(self, error: BaseException | None) -> None:
         if self._watchdog:
-            if error is None:
-                self.collect(None)
             self._watchdog.close(error)
+            self._end_host_groups()
         if error is None and dist.is_initialized():
             dist.destroy_process_group()
+
+    def _end_host_groups(self) -> None:
+        """A gloo worker frees an exchange's tensors after the caller has gone on, and aborts the process if Python is
+        shutting down by then. Only dropping the last reference to a group waits for its workers."""
+        dist.destroy_process_group(self._host)
+        dist.destroy_process_group(self._patient)
+        del self._host, self._patient
 
 
 def _pose_as_launcher() -> None:

@@ -28,7 +28,9 @@ class Watchdog:
         self._thread.start()
 
     def close(self, error: BaseException | None) -> None:
-        if isinstance(error, RuntimeError):
+        if error is None:
+            dist.barrier(self._group)  # no rank needs the other groups after it, and it leaves no tensor to free
+        elif isinstance(error, RuntimeError):
             self._thread.join(2)  # if this is only the echo of another rank's death, the listener ends the process
         self._closing.set()
         status = 0 if error is None else 2 if isinstance(error, UserError) else 1
