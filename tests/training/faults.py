@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 
 def rank():
@@ -93,17 +94,17 @@ def count_workers_at_the_end():
     new_group, close, threads = dist.new_group, Topology.close, {}
 
     def noting_threads(*args, **options):
-        before = set(os.listdir("/proc/self/task"))
+        before = set(Path("/proc/self/task").iterdir())
         group = new_group(*args, **options)
-        threads[id(group)] = set(os.listdir("/proc/self/task")) - before
+        threads[id(group)] = set(Path("/proc/self/task").iterdir()) - before
         return group
 
     def counting(topology, error):
-        tasks = [f"/proc/self/task/{task}" for task in threads[id(topology._host)] | threads[id(topology._patient)]]
+        tasks = threads[id(topology._host)] | threads[id(topology._patient)]
         close(topology, error)
         deadline = time.monotonic() + 5  # a joined thread stays listed for a moment
-        while any(map(os.path.exists, tasks)) and time.monotonic() < deadline:
+        while any(map(Path.exists, tasks)) and time.monotonic() < deadline:
             time.sleep(0.01)
-        os.write(1, f"{sum(map(os.path.exists, tasks))} of {len(tasks)} workers are left\n".encode())
+        os.write(1, f"{sum(map(Path.exists, tasks))} of {len(tasks)} workers are left\n".encode())
 
     dist.new_group, Topology.close = noting_threads, counting

@@ -7,6 +7,7 @@ import re
 import signal
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -109,7 +110,7 @@ def test_when_one_rank_dies_the_others_exit_with_a_message(tmp_path, busy):
     assert "Traceback" not in result.output
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted in Linux's /proc")
+@pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="threads are counted in Linux's /proc")
 @pytest.mark.parametrize(
     ("flags", "status"),
     [([*zero(3), "--lora.enabled"], 0), (["--optimizer.lr", 1e30, "--optimizer.weight-decay", 1e30], 2)],
