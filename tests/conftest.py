@@ -29,6 +29,12 @@ def prompts_en():
     return shared_folder("TUNEBOOK_SPEECH", "../shared/speech/prompts-en")
 
 
+@pytest.fixture(scope="session")
+def cases():
+    """Launch files shaped like other trainers', and listings shaped like published corpora."""
+    return shared_folder("TUNEBOOK_CASES", "../shared/cases")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
