@@ -3,10 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import InitVar, dataclass
+from typing import Any, ClassVar, Self
 
 from tunebook.errors import UserError
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the values of a section came from."""
+
+    named: frozenset[str] = frozenset()
+    """The fields that a flag or a settings file named."""
+    preset: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The values that the preset had."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +25,38 @@ class Section:
 
     ALTERNATIVES: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """Groups of fields of which one is set. Setting one clears what an earlier source gave the others."""
+    INHERITED: ClassVar[tuple[str, ...]] = ()
+    """Fields that take a stored value unless they are given. A saved config lists those given at their default."""
+
+    # An InitVar survives dataclasses.replace, but is no field: equality, fields() and asdict() leave it out.
+    origin: InitVar[Origin] = Origin()
+
+    def __post_init__(self, origin: Origin) -> None:
+        object.__setattr__(self, "origin", origin)
+
+    def given(self, name: str) -> bool:
+        """Tell whether a flag, a settings file or Python code chose this setting, and not the default or the preset.
+        A dotted name reaches into a section."""
+        name, _, rest = name.partition(".")
+        if rest:
+            return bool(getattr(self, name).given(rest))
+        origin = _origin(self)
+        return name in origin.named or getattr(self, name) != origin.preset.get(name, getattr(type(self), name))
+
+    def is_default(self, name: str) -> bool:
+        """Tell whether nobody chose this field, not even the preset."""
+        return name not in _origin(self).named and getattr(self, name) == getattr(type(self), name)
+
+    def with_given(self, *names: str) -> Self:
+        """Copy the section, with these fields counted as given whatever their values."""
+        origin = _origin(self)
+        return dataclasses.replace(self, origin=dataclasses.replace(origin, named=origin.named | {*names}))
+
+    def as_preset(self) -> Self:
+        """Copy the section, with none of its present values counted as given."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        sections: dict[str, Any] = {name: v.as_preset() for name, v in values.items() if isinstance(v, Section)}
+        return dataclasses.replace(self, **sections, origin=Origin(preset=values))
 
     def problems(self) -> list[str]:
         """What is wrong with the values, as sentences that name flags."""
@@ -33,6 +75,10 @@ class Section:
         """A problem for each of these fields that was changed from its default."""
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         return [f"{flag(prefix, n)} has no effect {reason}" for n in names if getattr(self, n) != defaults[n]]
+
+
+def _origin(section: Section) -> Origin:
+    return vars(section).get("origin", Origin())
 
 
 def flag(*path: str) -> str:

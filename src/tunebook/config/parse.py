@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from tunebook.config.base import Section, Settings, flag
+from tunebook.config.base import Origin, Section, Settings, flag
 from tunebook.config.documents import dump_document, read_document
 from tunebook.config.launcher import LAUNCH_FLAGS
 from tunebook.config.profiling import check_profiling
@@ -71,7 +71,7 @@ def parse_config(
         if preset not in presets:
             raise UserError(f"there is no preset {preset}. {nearest(preset, presets)}")
         return functools.reduce(
-            lambda config, item: with_document(config, item[1], item[0]), documents, presets[preset]()
+            lambda config, item: with_document(config, item[1], item[0]), documents, presets[preset]().as_preset()
         )
 
     demo = None
@@ -121,9 +121,13 @@ def given_flags(
     if not {"-h", "--help"} & {*argv}:
         _check_values(runs, default, fields, known)
     arguments = [word for name, values in runs for word in (name, *values) if word is not None]
+    registry, no_flags = tyro.constructors.ConstructorRegistry(), tyro.constructors.StructConstructorSpec(Origin, ())
+    registry.struct_rule(lambda info: no_flags if info.type is Origin else None)
     try:
         with contextlib.redirect_stderr(sys.stderr if is_main_process() else None), _until_reader_leaves():
-            parsed = tyro.cli(type(default), default=default, args=arguments, prog=prog, description=description)
+            parsed = tyro.cli(
+                type(default), default=default, args=arguments, prog=prog, description=description, registry=registry
+            )
     except (TypeError, ValueError) as error:
         raise UserError(str(error)) from error
     return {".".join(fields[name]): _get(parsed, fields[name]) for name, _ in runs if name in fields}
@@ -132,8 +136,14 @@ def given_flags(
 def with_document(settings: S, values: Mapping[str, Any], source: str) -> S:
     """Apply the content of a settings file, such as the one that `dump_config` writes."""
     values = dict(values)
+    is_saved = values.keys() >= {"format", "dry_run"}  # it names every setting, whoever chose it
     check_format(source, values.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
-    return override(settings, values, source)
+    typed = convert(values.pop("given", None), tuple[str, ...], f"{source}: given")
+    settings = override(settings, values, source, given=not is_saved)
+    paths = {".".join(path): path for path in _fields_by_flag(settings).values()}
+    if unknown := [name for name in typed if name not in paths]:
+        raise UserError(f"{source}: `given` lists {unknown[0]}, which is no setting. {nearest(unknown[0], paths)}")
+    return override(settings, {name: _get(settings, paths[name]) for name in typed}, source)
 
 
 def read_saved(default: C, file: Path) -> C:
@@ -147,7 +157,13 @@ def read_saved(default: C, file: Path) -> C:
 
 def dump_config(config: RecipeConfig) -> str:
     values = to_mapping(dataclasses.replace(config, dry_run=False))
-    return dump_document({"format": CONFIG_FORMAT, **values})
+    typed = [
+        f"{prefix}.{name}"
+        for prefix, section in config.sections().items()
+        for name in section.INHERITED
+        if section.given(name) and getattr(section, name) == getattr(type(section), name)
+    ]
+    return dump_document({"format": CONFIG_FORMAT, **values} | ({"given": typed} if typed else {}))
 
 
 @contextlib.contextmanager

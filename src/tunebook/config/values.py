@@ -29,8 +29,9 @@ def to_mapping(settings: Section) -> dict[str, Any]:
     return {field.name: plain(field.name) for field in dataclasses.fields(settings)}
 
 
-def override(settings: S, values: Mapping[str, Any], source: str, prefix: str = "") -> S:
-    """A copy of `settings` with nested or dotted `values` applied. `source` names their file in messages."""
+def override(settings: S, values: Mapping[str, Any], source: str, prefix: str = "", given: bool = True) -> S:
+    """Copy `settings` with nested or dotted `values` applied. `source` names their file in messages. Unless `given`,
+    only the values that differ from the preset's count as given."""
     hints = typing.get_type_hints(type(settings))
     names = [field.name for field in dataclasses.fields(settings)]
     changes: dict[str, Any] = {}
@@ -43,9 +44,11 @@ def override(settings: S, values: Mapping[str, Any], source: str, prefix: str = 
         if not isinstance(current, Section):
             changes[name] = convert(value, hints[name], f"{source}: {prefix}{name}")
         elif isinstance(value, Mapping):
-            changes[name] = override(current, value, source, f"{prefix}{name}.")
+            changes[name] = override(current, value, source, f"{prefix}{name}.", given)
         elif value is not None:
             raise UserError(f"{source}: {prefix}{name} is a section of settings, so it cannot be {value!r}")
+    if given:
+        settings = settings.with_given(*changes)
     for group in settings.ALTERNATIVES:
         if any(changes.get(name) is not None for name in group):
             changes = dict.fromkeys(group) | changes

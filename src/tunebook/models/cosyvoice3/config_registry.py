@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from tunebook.config.base import Section, flag
+from tunebook.config.base import Origin, Section, flag
 from tunebook.config.sections import (
     CheckpointConfig,
     LoraConfig,
@@ -192,8 +192,9 @@ class CosyVoice3Config(RecipeConfig):
     evaluation: EvaluationConfig = EvaluationConfig()
     dpo: DpoConfig = DpoConfig()
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, origin: Origin) -> None:
         """By default LoRA adapts attention's four projections, which each network names in its own way."""
+        super().__post_init__(origin)
         if self.lora.target_modules in _ATTENTION.values():
             targets = _ATTENTION[self.model.train_module if self.lora.enabled else "llm"]
             object.__setattr__(self, "lora", replace(self.lora, target_modules=targets))

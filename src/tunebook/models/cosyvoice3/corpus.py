@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from tunebook.console import warn
 from tunebook.data.shards import key_of
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import prepared
-from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, READING_FIELDS, SELECTION_FIELDS, SpeechDataConfig
+from tunebook.models.cosyvoice3.data_config import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.data_report import OpenSource, build_report, summarize
 from tunebook.models.cosyvoice3.folder import DEMO, ModelFolder
 from tunebook.models.cosyvoice3.relocation import relocated
@@ -27,8 +27,6 @@ from tunebook.models.cosyvoice3.transcripts import check_prompt_settings, instru
 from tunebook.models.cosyvoice3.utterances import Utterance, Utterances
 
 __all__ = ["Source", "SpeechCorpus", "Utterance", "Utterances", "corpus_of", "load_corpus", "open_sources"]
-
-_DEFAULTS = SpeechDataConfig()
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ def _sets(
             if config.needs_whisper and not found.manifest.get("whisper"):
                 raise UserError(f"{member} was not checked with Whisper: prepare it with --data.check-transcripts")
             if all(roots) and relocate and config.audio_dir:
-                _refuse_reading_flags(replace(config, audio_dir=None), found)
+                _refuse_reading_flags(config, found, "audio_dir")
                 found = relocated(found, config.audio_dir)
             elif all(roots):
                 _refuse_reading_flags(config, found)
@@ -158,16 +156,16 @@ def _unique_name(path: str, taken: set[str]) -> str:
 
 
 def settings_for(config: SpeechDataConfig, found: prepared.PreparedSet) -> SpeechDataConfig:
-    """A flag that is left at its default takes the value that the set was prepared with."""
+    """Give each filter and instruction that nobody chose the value that the set was prepared with."""
     stored = found.manifest["settings"] if config.as_prepared else {}
-    names = [name for name in (*SELECTION_FIELDS, *PROMPT_FIELDS) if getattr(config, name) == getattr(_DEFAULTS, name)]
+    names = [name for name in config.INHERITED if config.is_default(name)]
     values = {name: stored[name] for name in names if name in stored}
     return override(config, values, str(found.root / prepared.MANIFEST))
 
 
-def _refuse_reading_flags(config: SpeechDataConfig, found: prepared.PreparedSet) -> None:
+def _refuse_reading_flags(config: SpeechDataConfig, found: prepared.PreparedSet, *spared: str) -> None:
     stored = found.manifest["reading"]
-    changed = [name for name in READING_FIELDS if getattr(config, name) != getattr(_DEFAULTS, name)]
+    changed = [name for name in READING_FIELDS if name not in spared and not config.is_default(name)]
     if late := [
         flag("data", name) for name in changed if json.dumps(getattr(config, name)) != json.dumps(stored.get(name))
     ]:

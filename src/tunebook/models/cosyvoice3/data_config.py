@@ -34,6 +34,8 @@ SELECTION_FIELDS = (
 class SpeechDataConfig(CorpusConfig):
     """The recordings to train on, and which of them to leave out."""
 
+    INHERITED = (*SELECTION_FIELDS, *PROMPT_FIELDS)
+
     test_fraction: float | None = None
     """The share of each source that only judges the finished run. By default, the validation fraction."""
     max_validation_clips: int = 250
@@ -69,7 +71,7 @@ class SpeechDataConfig(CorpusConfig):
     speaker_template: str | None = None
     """Words that name the speaker after the instruction, such as "Speak as {speaker}."."""
     as_prepared: bool = True
-    """On a prepared set, a filter or instruction that is at its default takes the value given to `prepare`."""
+    """On a prepared set, a filter or instruction that you do not give takes the value given to `prepare`."""
     reuse_tokens: bool = True
     """Use the speech tokens and speaker vectors that a corpus holds. Turn it off if another model made them."""
     cache_dir: str | None = None
