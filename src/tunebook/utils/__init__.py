@@ -1,0 +1,1 @@
+"""Helpers that know neither a modality nor a model."""
