@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tunebook.audio.clip import AudioRef, Clip
 from tunebook.errors import UserError
+from tunebook.outputs import is_output
 
 _SOUND = "wav wave flac mp3 ogg oga opus m4a m4b aac wma aif aiff aifc au caf amr ape wv w64 sph ac3 mka"
 _VIDEO = "mp4 m4v mov mkv webm avi flv wmv mpg mpeg mts m2ts 3gp"
@@ -35,9 +36,11 @@ def fold(name: str) -> str:
 
 
 def listing(folder: str) -> list[os.DirEntry[str]]:
+    """List a folder by name, without hidden files and what tunebook wrote there."""
     try:
         with os.scandir(folder) as entries:
-            return sorted((entry for entry in entries if not is_hidden(entry.name)), key=lambda entry: entry.name)
+            wanted = (entry for entry in entries if not is_hidden(entry.name) and not is_output(entry))
+            return sorted(wanted, key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"cannot read the folder {folder}: {error.strerror}") from None
 

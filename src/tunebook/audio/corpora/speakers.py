@@ -1,0 +1,72 @@
+"""Tell who speaks from the folders that hold the audio."""
+
+import collections
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+_STYLES = (
+    "neutral|angry|anger|happy|happiness|sad|sadness|surprised?|fear(ful)?|disgust(ed)?|calm|excited|bored|sleepy|"
+    "sleepiness|amused|contempt|frustrated|normal|whisper(ing|ed)?|shout(ing|ed)?|"
+    "中立|中性|平静|生气|愤怒|快乐|开心|高兴|伤心|难过|悲伤|惊喜|惊讶|恐惧|害怕|厌恶|喜び|怒り|悲しみ|通常"
+)
+_CONTAINERS = r"(wav|flac|mp3)(s|e|es|_?\d+(k|_|khz)\w*|_?\d+)?|audios?([_-]?files)?|clips|data|recordings|segments|raw"
+_SPLITS = r"(train|dev|test)([_-](clean|other|set))?([_-]\d+)?|training|testing|val|valid|validation|eval|evaluation"
+_OCCASIONS = (
+    r"(day|week|session|sess|take|part|chapter|ch|book|episode|ep|batch|disc|cd|mic|rec|recording|lesson|scene)"
+    r"([ _-]*\d+|[ _-]+[a-z])|(19|20)\d\d[-_.]\d\d?([-_.]\d\d?)?|20\d\d[01]\d[0-3]\d|"
+    r"(mon|tues|wednes|thurs|fri|satur|sun)day|morning|afternoon|evening|"
+    # The subsets of JSUT and JVS.
+    "basic5000|utparaphrase512|onomatopee300|countersuffix26|loanword128|voiceactress100|travel1000|precedent130|"
+    "repeat500|parallel100|nonpara30|whisper10|falset10"
+)
+_NOT_A_SPEAKER = re.compile(f"(?i)|{_CONTAINERS}|{_SPLITS}|{_OCCASIONS}|{_STYLES}")
+_LIBRITTS = re.compile(r"(\d+)_\d+_\d{6}_\d{6}\.")
+
+
+def folder_speakers(names: Iterable[str]) -> dict[str, str]:
+    """Give the speaker of each audio path, which is relative to the corpus; "" where its folders name nobody.
+
+    Folders such as `wavs`, `train`, `day1` and `Angry` are passed over. Of the rest, the speaker is the one that the
+    file is named after, or else the deepest. If that would join different folders, their paths keep them apart.
+    """
+    homes: dict[str, tuple[str, ...]] = {}
+    places = {}
+    for name in names:
+        home, _, file = name.rpartition("/")
+        if home not in homes:
+            homes[home] = tuple(part for part in home.split("/") if not _NOT_A_SPEAKER.fullmatch(part))
+        libritts = _LIBRITTS.match(file)
+        places[name] = (libritts[1],) if libritts else _up_to_namesake(homes[home], file)
+    distinct = set(places.values()) - {()}
+    clash = any(count > 1 for count in collections.Counter(place[-1] for place in distinct).values())
+    shared = len(os.path.commonprefix([place[:-1] for place in distinct]))  # noqa: RUF071 (by folder, as tuples)
+    speakers = {place: "/".join(place[shared:]) if clash else place[-1] for place in distinct}
+    return {name: speakers.get(place, "") for name, place in places.items()}
+
+
+def is_named_after(file: str, folder: str) -> bool:
+    """Tell whether a file's name starts with a folder's, as `11-500-0.flac` does with `11` but not with `1`."""
+    rest = file[len(folder) : len(folder) + 1]
+    return file.startswith(folder) and (not rest.isalnum() or (rest.isdigit() and not folder.isdigit()))
+
+
+def _up_to_namesake(folders: Sequence[str], file: str) -> tuple[str, ...]:
+    """Leave out the folders below the one that a file is named after, such as LibriSpeech's chapters."""
+    for depth in range(len(folders), 0, -1):
+        # In `crew/ann/crew_1.wav` the name says nothing of `ann`; in `11/500/11-500-0.flac` it places `500` below `11`.
+        if is_named_after(file, folders[depth - 1]) and all(folder in file for folder in folders[depth:]):
+            below = folders[depth:]
+            return tuple(folders[:depth] if all(map(str.isdigit, below)) else folders)
+    return tuple(folders)
+
+
+def are_labels(cells: Sequence[str]) -> bool:
+    """Tell whether an unnamed column holds emotions, genders, languages or splits, and so not speakers."""
+    genders, languages = (
+        "f|m|female|male|男|女",
+        r"(en|zh|ja|jp|ko|de|fr|es|it|ru|pt|yue)([-_][a-z]{2})?|english|chinese",
+    )
+    label = re.compile(f"(?i){_STYLES}|neu|ang|hap|exc|positive|negative|{genders}|{languages}|{_SPLITS}|true|false")
+    values = set(filter(None, cells))
+    return 2 * sum(label.fullmatch(value) is not None for value in values) > len(values)
