@@ -42,14 +42,18 @@ _ADVICE = {
     "no_speech_tokens": "the stored token list is empty; --data.no-reuse-tokens extracts it",
     "invalid_speech_tokens": "the stored tokens are not this model's; --data.no-reuse-tokens extracts new ones",
     "recording_changed": "the recording that they were cut from is gone or has changed",
-    "no_speech": "no speech was found in these recordings",
+    "no_speech": "no speech was heard in them; if a clip has some, type its text in metadata.csv",
     "other_split": "--data.split reads it",
     "no_transcript": "no row or file gives their text",
     "missing_audio": "check the paths, or give --data.audio-dir",
     "ambiguous_audio": "several files fit the name: write its folder and suffix too",
     "corrupt_audio": "the file is damaged, cut short or not audio: copy or export it again",
     "empty_audio": "the file or the segment holds no sound",
-    "malformed_row": "its cells do not fit the columns: put quotes around a text with commas, and check any times",
+    "malformed_row": "its cells do not fit the columns: keep each row on one line, put quotes around a text with "
+    "commas, and check any times",
+    "lost_letters": "a program saved ? for letters that its code page lacks: save the original as CSV UTF-8",
+    "phonetic_labels": "the side-car lists sounds, not words: give transcripts",
+    "other_microphone": "the same reading is used from another microphone",
     "conflicting_rows": "one id has several texts or recordings: keep one line for each id",
     "unreadable_transcript": "save it as UTF-8 text under 1 MB, or give --data.encoding",
     "no_pair": "no rejected reading is stored for them",
@@ -57,7 +61,7 @@ _ADVICE = {
     "no_good_candidate": "every reading had too many errors; see --candidates and --max-error-rate of `pairs`",
     "no_clear_difference": "no reading was clearly worse; see --candidates and --min-similarity-gap of `pairs`",
 }
-_NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed"}
+_NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed", "no_speech", "other_microphone"}
 _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
 
 
