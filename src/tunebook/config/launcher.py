@@ -45,6 +45,19 @@ def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")
 
 
+def fsdp_strategy() -> str:
+    """Name the FSDP1 strategy that the launcher asks for. It has two keys, and either may hold a name or a number."""
+    names = "FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"
+    known = {word: name for number, name in enumerate(names, 1) for word in (name, str(number))}
+    words = (os.environ.get(f"FSDP_{key}", "").upper() for key in ("SHARDING_STRATEGY", "RESHARD_AFTER_FORWARD"))
+    return next((known[word] for word in words if known.get(word, names[0]) != names[0]), names[0])
+
+
+def reshards_after_forward() -> bool:
+    kept = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() in ("false", "0")
+    return not kept and fsdp_strategy() not in ("SHARD_GRAD_OP", "HYBRID_SHARD_ZERO2")
+
+
 def check_process_count(ranks: Ranks) -> None:
     """Without an accelerator, some `accelerate launch` modes start one process however many were asked for."""
     if ranks.world_size == 1 and (asked := _processes_asked_of_parent()) > 1:

@@ -173,6 +173,8 @@ class LossConfig(Section):
 class OptimizerConfig(Section):
     """The update rule and the schedule of its rate."""
 
+    ALTERNATIVES = (("warmup_ratio", "warmup_steps"),)
+
     name: Literal["adamw", "muon", "sgd"] = "adamw"
     """muon updates the layers' matrices, and leaves embeddings, heads, norms and biases to AdamW."""
     lr: float = 1e-5
@@ -187,8 +189,18 @@ class OptimizerConfig(Section):
     """Update each weight in one pass, where the device has a kernel for that."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The rate after the warm-up: constant, or falling to 0 at the last step."""
-    warmup_ratio: float = 0.0
+    decay_steps: int | None = None
+    """The step at which the rate ends its fall, if that is not the last."""
+    min_lr_ratio: float = 0.0
+    """The share of the peak rate at which the fall ends."""
+    warmup_ratio: float | None = 0.0
     """The share of all steps, rounded down, over which the rate rises from 0."""
+    warmup_steps: int | None = None
+    """The length of the warm-up in steps, in place of a share."""
+    warmup_type: Literal["linear", "log"] = "linear"
+    """The shape of the warm-up. log rises fast at first, as DeepSpeed's schedulers do."""
+    warmup_min_ratio: float = 0.0
+    """The share of the peak rate at which the warm-up starts."""
     muon_momentum: float = 0.95
     """Muon's momentum."""
     muon_adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
@@ -199,6 +211,13 @@ class OptimizerConfig(Section):
     def problems(self) -> list[str]:
         found = self.out_of_range("optimizer", "lr", "muon_lr", "weight_decay", "eps", low=0)
         found += self.out_of_range("optimizer", "warmup_ratio", "muon_momentum", low=0, high=1)
+        found += self.out_of_range("optimizer", "warmup_min_ratio", "min_lr_ratio", low=0, high=1)
+        found += self.out_of_range("optimizer", "warmup_steps", "decay_steps", low=0, high=1e12)
+        if not (self.warmup_ratio or self.warmup_steps):
+            found += self.without_effect("optimizer", "warmup_type", "warmup_min_ratio", reason="without a warm-up")
+        if self.schedule == "constant":
+            reason = "with --optimizer.schedule constant"
+            found += self.without_effect("optimizer", "decay_steps", "min_lr_ratio", reason=reason)
         if not all(0 <= beta < 1 for beta in self.betas):
             found.append("--optimizer.betas must be at least 0 and under 1")
         reason = f"with --optimizer.name {self.name}"

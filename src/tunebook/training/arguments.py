@@ -6,6 +6,7 @@ from typing import Any
 from accelerate import ParallelismConfig
 from transformers import TrainingArguments
 
+from tunebook.config.launcher import reshards_after_forward
 from tunebook.training import workarounds
 from tunebook.training.run import Run
 
@@ -22,7 +23,7 @@ def training_arguments(run: Run, total_steps: int) -> TrainingArguments:
         max_grad_norm=_engine_clipping(run),
         learning_rate=optimizer.lr,
         lr_scheduler_type="constant_with_warmup" if optimizer.schedule == "constant" else optimizer.schedule,
-        warmup_steps=int(total_steps * optimizer.warmup_ratio),
+        warmup_steps=optimizer.warmup_steps or int(total_steps * (optimizer.warmup_ratio or 0)),
         bf16=run.precision == "bf16",
         fp16=run.precision == "fp16",
         activation_checkpointing=training.recompute,
@@ -66,10 +67,9 @@ def _engine_arguments(run: Run) -> dict[str, Any]:
     if run.engine.name == "fsdp2":
         shards = run.engine.shard_degree
         layout = ParallelismConfig(dp_shard_size=shards, dp_replicate_size=run.topology.world_size // shards)
-        reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() not in ("false", "0")
         return {
             "fsdp": True,
-            "fsdp_config": {"version": 2, "reshard_after_forward": reshard},
+            "fsdp_config": {"version": 2, "reshard_after_forward": reshards_after_forward()},
             "parallelism_config": layout,
         }
     return {}

@@ -1,7 +1,8 @@
-"""The update rules: AdamW, AdamW with its state on the host, Muon paired with AdamW, and SGD."""
+"""The update rules: AdamW, AdamW with its state on the host, Muon paired with AdamW, and SGD; and their rate."""
 
 import collections
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,23 @@ def build_optimizer(
     matrices = dict(_layer_matrices(model))
     others: list[torch.Tensor] = [p for p in parameters if p not in matrices]
     return MuonWithAdamW(list(matrices), others, muon, adam, list(matrices.values()))
+
+
+def rate_factor(config: OptimizerConfig, total_steps: int, step: int) -> float:
+    """Compute the share of the peak rate for the update that follows `step` finished ones."""
+    warmup = config.warmup_steps or int(total_steps * (config.warmup_ratio or 0))
+    if step < warmup:
+        risen = math.log(step + 1, max(2, warmup)) if config.warmup_type == "log" else step / warmup
+        return config.warmup_min_ratio + (1 - config.warmup_min_ratio) * risen
+    if config.schedule == "constant":
+        return 1.0
+    end = total_steps if config.decay_steps is None else config.decay_steps
+    length = max(1, end - warmup)
+    if config.schedule == "linear":
+        left = max(0, end - step) / length
+    else:
+        left = 0.5 * (1 + math.cos(math.pi * min(1, (step - warmup) / length)))
+    return config.min_lr_ratio + (1 - config.min_lr_ratio) * left
 
 
 def state_keys(optimizer: torch.optim.Optimizer, parameter: torch.Tensor | None) -> tuple[str, ...]:
