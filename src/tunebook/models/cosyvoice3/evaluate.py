@@ -17,10 +17,11 @@ from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, SamplingConfig
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.evaluation_config import USUAL_CLIPS, ScoringConfig
-from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, check_local_folder, open_folder
+from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, ModelFolder, check_local_folder, open_folder
 
 if TYPE_CHECKING:
     from tunebook.models.cosyvoice3.evaluation_speech import System
+    from tunebook.models.cosyvoice3.evaluation_trials import Trial
 
 _PROGRAM = "tunebook cosyvoice3 evaluate"
 
@@ -71,7 +72,8 @@ class EvaluateSettings(Settings):
     seed_tts: str | None = None
     """In place of --data.path: a Seed-TTS-eval list, whose rows are id|prompt text|prompt wav|text[|real wav]."""
     clips: Literal["all", "train", "validation", "test"] = "all"
-    """The clips of --data.path to draw from, as training would split them."""
+    """The clips of --data.path to draw from, as training would split them. Of all and test, those that a model has
+    trained or validated on are left out."""
     output: str = "out/evaluation"
     """The folder for the report, the scores and the audio. What it already holds is not made again."""
     device: DeviceName = "auto"
@@ -129,7 +131,7 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
     )
 
     from tunebook.models.cosyvoice3.evaluation_listener import Listener
-    from tunebook.models.cosyvoice3.evaluation_run import NO_TEST_CLIPS, RunSystems
+    from tunebook.models.cosyvoice3.evaluation_run import RunSystems
     from tunebook.models.cosyvoice3.export_sources import Trained
     from tunebook.models.cosyvoice3.model_card import update_card
     from tunebook.training.checkpoints import Checkpoint, best_checkpoint, list_checkpoints, newest_whole
@@ -143,7 +145,7 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
         run = RunSystems(config, folder, output, _device(settings))
         if not (trials := run.test_trials()):
             raise UserError(
-                f"{NO_TEST_CLIPS}. Score its export on other clips, with --model.path, --base and --data.path"
+                f"{run.why_no_trials}. Score its export on other clips, with --model.path, --base and --data.path"
             )
         others = [Checkpoint.open(path) for path in paths if path != best.path]
         run.judge(trials, Listener(run.scoring, run.device), best, others)
@@ -160,13 +162,11 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
     if settings.base:
         check_local_folder(settings.base, "--base")
 
-    from tunebook.models.cosyvoice3.corpus import open_sources
     from tunebook.models.cosyvoice3.evaluation import compare
     from tunebook.models.cosyvoice3.evaluation_list import list_trials
     from tunebook.models.cosyvoice3.evaluation_listener import Listener
     from tunebook.models.cosyvoice3.evaluation_results import FOLDER, publish
     from tunebook.models.cosyvoice3.evaluation_speech import BASE, Stage
-    from tunebook.models.cosyvoice3.evaluation_trials import corpus_trials
 
     scoring, device, paths = settings.evaluation.following(settings.data), _device(settings), settings.model.path
     paths = paths or (PUBLISHED_MODEL,)
@@ -181,17 +181,45 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
         systems.insert(0, _system(BASE, base, (), device.type, "--base"))
         notes.append(f"The base is {base}, and the verdict is about {names[0]}.")
     listener = Listener(scoring, device)
+    seen = 0
     if not settings.seed_tts:
-        split = "kept" if settings.clips == "all" else settings.clips
-        sources, most = open_sources(settings.data, folder), scoring.max_clips or USUAL_CLIPS
-        if not (trials := corpus_trials(sources, lambda s: getattr(s.selection, split), most, voice is None)):
-            raise UserError(f"--data.path has no clip to judge among --clips {settings.clips}")
-        if dropped := sum(len(rows) for source in sources for rows in source.selection.dropped.values()):
-            say(f"{dropped:,} clips are left out, as in training; `tunebook cosyvoice3 prepare` says why")
+        trials, seen = _corpus_trials(settings, folder, [*paths, *filter(None, [base])], notes)
     with _claimed(output, "--output"):
         sampling = {key: value for key, value in dataclasses.asdict(settings.sampling).items() if value is not None}
         result = compare(Stage(scoring, folder, output / FOLDER, sampling, voice), systems, trials, listener)
+        result.seen = seen
         publish(output, result, names[0], result.verdict(names[0]), notes, seed_tts=bool(settings.seed_tts))
+
+
+def _corpus_trials(
+    settings: EvaluateSettings, folder: ModelFolder, models: list[str], notes: list[str]
+) -> tuple[list["Trial"], int]:
+    """Draw the clips to judge, and count those that a model has seen. Adds what was left out to `notes`."""
+    from tunebook.models.cosyvoice3.adapters import Adapter
+    from tunebook.models.cosyvoice3.corpus import open_sources
+    from tunebook.models.cosyvoice3.evaluation_trials import corpus_trials
+    from tunebook.models.cosyvoice3.held_out import seen_by_model, unseen
+
+    sources, seen = open_sources(settings.data, folder), []
+    if dropped := sum(len(rows) for source in sources for rows in source.selection.dropped.values()):
+        say(f"{dropped:,} clips are left out, as in training; `tunebook cosyvoice3 prepare` says why")
+    roots = {path: open_folder(path, "synthesize").root for path in models}
+    for path, root in (roots | {path: Adapter.open(path).root for path in settings.adapter}).items():
+        hashes, complete = seen_by_model(root, sources)
+        seen += hashes
+        notes += [f"{path} has no record of its training clips, and may have seen these."] * (not complete)
+
+    rows = {s.name: getattr(s.selection, "kept" if settings.clips == "all" else settings.clips) for s in sources}
+    new = {source.name: unseen(source, rows[source.name], seen) for source in sources}
+    left_out = sum(map(len, rows.values())) - sum(map(len, new.values()))
+    if settings.clips in ("all", "test") and left_out and any(map(len, new.values())):
+        rows = new
+        notes.append(f"Left out: {left_out:,} of the clips, as a model has trained or validated on them.")
+        say(notes[-1])
+    most = settings.evaluation.max_clips or USUAL_CLIPS
+    if not (trials := corpus_trials(sources, lambda source: rows[source.name], most, not settings.voice)):
+        raise UserError(f"--data.path has no clip to judge among --clips {settings.clips}")
+    return trials, sum(trial.row not in new[trial.source] for trial in trials)
 
 
 def _system(name: str, path: str, adapters: tuple[str, ...], device: str, flag: str = "--model.path") -> "System":

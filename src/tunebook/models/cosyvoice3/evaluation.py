@@ -23,6 +23,8 @@ class Comparison:
     languages: Sequence[str] = ()
     scores: dict[str, Sequence[ClipScore | None]] = field(default_factory=dict)
     """Empty if nobody has listened."""
+    seen: int = 0
+    """How many of the trials a system has trained or validated on."""
 
     @property
     def sources(self) -> list[str]:
@@ -36,6 +38,8 @@ class Comparison:
         """Over all sources. It also names one that got worse, as an old language does when a new one is learned."""
         if BASE not in self.scores:
             return Verdict("not measured", "there is no base to compare with; give one with --base")
+        if self.seen:
+            return Verdict("not measured", f"a model has trained or validated on {self.seen:,} of these clips")
         outcome, reason = judge(self.clips(system), self.clips(BASE))
         if outcome != "worse" and len(sources := self.sources) > 1:
             verdicts = {name: judge(self.clips(system, name), self.clips(BASE, name), len(sources)) for name in sources}

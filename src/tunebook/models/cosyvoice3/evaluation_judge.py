@@ -22,9 +22,10 @@ from tunebook.files import discard
 from tunebook.models.cosyvoice3.evaluation import compare
 from tunebook.models.cosyvoice3.evaluation_listener import Listener
 from tunebook.models.cosyvoice3.evaluation_results import FOLDER, SCORES, publish
-from tunebook.models.cosyvoice3.evaluation_run import NO_TEST_CLIPS, RunSystems
+from tunebook.models.cosyvoice3.evaluation_run import ALL_SEEN, NO_TEST_CLIPS, RunSystems
 from tunebook.models.cosyvoice3.evaluation_trials import Trial
 from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.held_out import record_run
 from tunebook.training.checkpoints import CONFIG, Checkpoint, Progress
 from tunebook.training.lifecycle import Assessment
 from tunebook.training.run import Run
@@ -59,7 +60,8 @@ class Judge:
         run.topology.on_main(self._check)
 
     def follow(self, trainer: Any) -> None:
-        """Speak at each of the trainer's validations, if the settings ask for that."""
+        """Record the clips that the trainer sees, and speak at each validation if the settings ask for that."""
+        self._run.topology.on_main(lambda: record_run(self._run.output_dir, trainer.data))
         if self._settings.at_validation == "none":
             return
 
@@ -153,7 +155,8 @@ class Judge:
             if 0 < (count := self._test_clips()) < FEWEST_CLIPS:
                 reason += f", though a verdict needs {FEWEST_CLIPS} test clips and this run has {count}"
         elif failure := self._guarded(lambda: self._score(best)):
-            reason = failure if failure == NO_TEST_CLIPS else f"scoring failed ({failure}); {command} tries again"
+            is_final = failure in (NO_TEST_CLIPS, ALL_SEEN)
+            reason = failure if is_final else f"scoring failed ({failure}); {command} tries again"
         else:
             return
         verdict = Verdict("not measured", reason)
@@ -183,7 +186,7 @@ class Judge:
 
     def _score(self, best: Checkpoint) -> None:
         if not (trials := self._systems.test_trials()):
-            raise UserError(NO_TEST_CLIPS)
+            raise UserError(self._systems.why_no_trials)
         self._systems.judge(trials, self._listener(), best, ())
 
     def _sample(self, best: Checkpoint, verdict: Verdict) -> None:

@@ -1,7 +1,6 @@
 """A training run's systems and clips: its checkpoints against its base, on what it held out."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 
 from tunebook.audio.griffin_lim import griffin_lim
 from tunebook.audio.scores_verdict import FEWEST_CLIPS, Verdict
-from tunebook.console import warn
+from tunebook.console import say, warn
 from tunebook.data.shards import key_of
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
@@ -22,13 +21,23 @@ from tunebook.models.cosyvoice3.evaluation_config import USUAL_CLIPS
 from tunebook.models.cosyvoice3.evaluation_listener import Listener
 from tunebook.models.cosyvoice3.evaluation_results import FOLDER, publish
 from tunebook.models.cosyvoice3.evaluation_speech import BASE, Stage, System, folder_identity
-from tunebook.models.cosyvoice3.evaluation_trials import Trial, corpus_trials, rows_named
+from tunebook.models.cosyvoice3.evaluation_trials import Trial, corpus_trials
 from tunebook.models.cosyvoice3.folder import VOCODER_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.held_out import (
+    REPORT,
+    listed_rows,
+    reported_sources,
+    seen_by_model,
+    seen_by_run,
+    unseen,
+)
 from tunebook.models.cosyvoice3.synthesis import Synthesizer
 from tunebook.models.cosyvoice3.trained import load_trained
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, file_name
 
 NO_TEST_CLIPS = "this run held out no clips to judge on (--data.test-fraction)"
+_SEEN = "this run, or the one that made its base, trained or validated on the same words or sound"
+ALL_SEEN = f"no test clip is left to judge on, as {_SEEN}"
 
 
 class RunSystems:
@@ -37,6 +46,12 @@ class RunSystems:
         self.scoring = config.evaluation.following(config.data)
         self.sampling = {key: value for key, value in dataclasses.asdict(config.sampling).items() if value is not None}
         self.base = System(BASE, folder_identity(folder), self._synthesizer)
+        self._left_out, self._base_is_known = 0, True
+
+    @property
+    def why_no_trials(self) -> str:
+        """Say why `test_trials` gave none."""
+        return ALL_SEEN if self._left_out else NO_TEST_CLIPS
 
     def stage(self, root: Path) -> Stage:
         """The base samples as the export will, so that only the training differs."""
@@ -53,36 +68,24 @@ class RunSystems:
         return corpus_trials(open_sources(self.config.data, self.folder), rows_of, most)
 
     def test_trials(self, most: int | None = None) -> list[Trial]:
-        """By the names in the run's data report, so that clips added since then cannot bring in trained ones."""
-        path, sources = self.output / "data_report.json", open_sources(self.config.data, self.folder)
-        try:
-            listed = [source["test_ids"] for source in json.loads(path.read_text(encoding="utf-8"))["sources"]]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} is missing or damaged, so the run's test clips are not known") from error
-        if len(listed) != len(sources):
-            raise UserError(f"the run had {len(listed)} sources, but --data.path gives {len(sources)}")
-        rows = {source.name: rows_named(source, ids) for source, ids in zip(sources, listed, strict=True)}
-        if gone := sum(map(len, listed)) - sum(map(len, rows.values())):
-            if not any(map(len, rows.values())):
-                raise UserError(f"none of the test clips in {path} is in --data.path")
-            warn(f"{gone:,} of the run's test clips are no longer in --data.path")
+        """Take the test clips in the run's data report, but none that the run or its base has seen in any source."""
+        reported, sources = reported_sources(self.output), open_sources(self.config.data, self.folder)
+        if len(reported) != len(sources):
+            raise UserError(f"the run had {len(reported)} sources, but --data.path gives {len(sources)}")
+        pairs = list(zip(sources, reported, strict=True))
+        listed = {source.name: listed_rows(source, then) for source, then in pairs}
+        wanted = sum(len(then["test_ids"]) for then in reported)
+        found = min(sum(map(len, listed.values())), wanted)
+        if wanted and not found:
+            raise UserError(f"none of the test clips in {self.output / REPORT} is in --data.path")
+        if found < wanted:
+            warn(f"{wanted - found:,} of the run's test clips are no longer in --data.path")
 
-        def hashes(source: OpenSource, column: str, among: np.ndarray) -> np.ndarray:
-            return source.clips[column].take(among).to_numpy()
-
-        # Each source was split alone, so another may validate on a test clip's text, or train on the very clip.
-        picking = np.concatenate([hashes(source, "text_hash", source.selection.validation) for source in sources])
-
-        def apart(source: OpenSource) -> np.ndarray:
-            own = rows[source.name]
-            own = own[~np.isin(hashes(source, "text_hash", own), picking)]
-            for other in (other for other in sources if other is not source):
-                own = own[
-                    ~np.isin(hashes(source, "token_hash", own), hashes(other, "token_hash", other.selection.train))
-                ]
-            return own
-
-        return corpus_trials(sources, apart, most or self.scoring.max_clips or USUAL_CLIPS)
+        seen, self._base_is_known = seen_by_model(self.folder.root, sources)
+        seen += seen_by_run(self.output, pairs)
+        rows = {source.name: unseen(source, listed[source.name], seen) for source in sources}
+        self._left_out = max(found - sum(map(len, rows.values())), 0)
+        return corpus_trials(sources, lambda source: rows[source.name], most or self.scoring.max_clips or USUAL_CLIPS)
 
     def judge(
         self, trials: Sequence[Trial], listener: Listener, best: Checkpoint, others: Sequence[Checkpoint]
@@ -92,12 +95,20 @@ class RunSystems:
             self.stage(self.output / FOLDER), [self.base, *map(self.system, checkpoints)], trials, listener
         )
         name = best.path.name
-        note = f"The verdict is about {name}. These clips were not trained on, and had no part in picking it."
+        notes = [f"The verdict is about {name}. These clips were not trained on, and had no part in picking it."]
+        if not self._base_is_known:
+            notes = [
+                f"The verdict is about {name}. This run did not train on these clips or pick it by them, but its base "
+                "is an export with no record of its training clips, and may have seen them."
+            ]
+        if self._left_out:
+            notes.append(f"Left out: {self._left_out:,} of the test clips, as {_SEEN}.")
+            say(notes[-1])
         outcome, reason = result.verdict(name)
         reason += "; a run with a larger --data.test-fraction has more" * (
             len(trials) < FEWEST_CLIPS and not self.scoring.max_clips
         )
-        publish(self.output, result, name, Verdict(outcome, reason), [note], best.progress.step)
+        publish(self.output, result, name, Verdict(outcome, reason), notes, best.progress.step)
 
     def _synthesizer(self, **trained: Any) -> Synthesizer:
         synthesizer = Synthesizer(self.folder, device=self.device, **trained)

@@ -56,16 +56,13 @@ def corpus_trials(
     sources: Sequence[OpenSource], rows_of: Callable[[OpenSource], np.ndarray], most: int, prompted: bool = True
 ) -> list[Trial]:
     """Up to `most` of each source's `rows_of`. The sources take turns, so the first few trials cover them all."""
-    found = [list(itertools.islice(_trials(source, rows_of(source), prompted), most)) for source in sources]
+    sounds = set[int]()
+    found = [list(itertools.islice(_trials(source, rows_of(source), prompted, sounds), most)) for source in sources]
     return [trial for turn in itertools.zip_longest(*found) for trial in turn if trial]
 
 
-def rows_named(source: OpenSource, ids: Sequence[str]) -> np.ndarray:
-    kept = source.selection.kept
-    return kept[pc.is_in(source.clips["id"].take(kept), pa.array(ids, pa.large_string())).to_numpy()]
-
-
-def _trials(source: OpenSource, rows: np.ndarray, prompted: bool) -> Iterator[Trial]:
+def _trials(source: OpenSource, rows: np.ndarray, prompted: bool, sounds: set[int]) -> Iterator[Trial]:
+    """Yield a trial for each row, but for the `sounds` that another source has given."""
     clips, prompts, seen = source.clips, _Prompts(source, rows), set[tuple[int, str]]()
     # In the order of a hash, so that a limit takes a fair and lasting sample.
     for index in rows[np.argsort(clips["token_hash"].take(rows).to_numpy(), kind="stable")]:
@@ -73,9 +70,13 @@ def _trials(source: OpenSource, rows: np.ndarray, prompted: bool) -> Iterator[Tr
         # A second reading would be spoken just like the first, and count the same evidence twice.
         if not has_words(row["text"]) or (reading := (row["text_hash"], row["speaker"])) in seen:
             continue
+        if row["sound_hash"] in sounds:
+            continue
         seen.add(reading)
         prompt = prompts.other_than(row) if prompted else None
         if prompt or not prompted:
+            if row["sound_hash"]:
+                sounds.add(row["sound_hash"])
             instruction = prompt_for(source.config, row["instruct"], row["speaker"])
             real = _if_readable(row, decode.probe)
             known = {"id": row["id"], "source": source.name, "text": row["text"], "row": int(index)}
