@@ -18,6 +18,7 @@ _OF_THE_FILE_SYSTEM = {
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT),
     *(errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR, errno.EISDIR),
 }
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class UserError(Exception):
@@ -40,15 +41,30 @@ def first_line(error: BaseException) -> str:
     return " ".join(line.strip() for line in lines[: 1 + is_heading])[:200]
 
 
+def lack_of_room(error: BaseException | None) -> str | None:
+    """Find the system's words for a full disk behind an error. Libraries wrap that one in errors of their own, or
+    fail again as they clean up."""
+    while error is not None:
+        for reason in map(os.strerror, _NO_ROOM):
+            if reason in str(error):
+                return reason
+        error = error.__context__
+    return None
+
+
 @contextlib.contextmanager
 def explaining_paths() -> Iterator[None]:
     """Any use of a path can meet a missing permission or an impossible name, and that is the user's to put right."""
     try:
         yield
-    except OSError as error:
-        if error.errno not in _OF_THE_FILE_SYSTEM or error.filename is None:
-            raise
-        raise UserError(f"cannot use {error.filename}: {error.strerror}") from error
+    except UserError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _OF_THE_FILE_SYSTEM and error.filename is not None:
+            raise UserError(f"cannot use {error.filename}: {error.strerror}") from error
+        if reason := lack_of_room(error):
+            raise UserError(f"cannot write: {reason}. Make room on the disks of the output and the cache.") from error
+        raise
 
 
 def exit_on_user_error(main: Callable[P, T]) -> Callable[P, T]:

@@ -4,26 +4,30 @@ import contextlib
 import json
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunebook.errors import UserError
+from tunebook.errors import UserError, lack_of_room
 
 _TEMPORARY = ".partial"
 
 
 @contextlib.contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a temporary name for a file or folder; it becomes `target`, flushed to disk, if the block succeeds."""
+    """Yield a temporary name for a file or folder; it becomes `target`, flushed to disk, if the block succeeds.
+    All of it gets the modes of new files there: safetensors makes private files, and copies keep their source's."""
     if target.is_symlink():  # the user has sent it elsewhere, perhaps to a larger disk
         target = target.resolve()
     temporary = _temporary_name(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        mode = _mode_of_new(temporary)
         yield temporary
         for path in [*temporary.rglob("*"), temporary] if temporary.is_dir() else [temporary]:
+            _set_mode(path, mode)
             _sync(path)
         if target.is_dir() and temporary.is_dir():
             discard(target)  # a rename cannot replace a folder
@@ -31,6 +35,10 @@ def atomic(target: Path) -> Iterator[Path]:
         _sync(target.parent)
     except OSError as error:
         raise UserError(f"cannot write {target}: {error.strerror or error}") from error
+    except Exception as error:
+        if isinstance(error, UserError) or not (reason := lack_of_room(error)):
+            raise
+        raise UserError(f"cannot write {target}: {reason}") from error
     finally:
         _remove(temporary)
 
@@ -87,6 +95,23 @@ def cache_root() -> Path:
 
 def _temporary_name(target: Path) -> Path:
     return target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex[:8]}{_TEMPORARY}")
+
+
+def _mode_of_new(path: Path) -> int:
+    """Make a folder there and read its mode, which follows the umask or a default ACL."""
+    path.mkdir()
+    mode = stat.S_IMODE(path.stat().st_mode)
+    path.rmdir()
+    return mode
+
+
+def _set_mode(path: Path, folder_mode: int) -> None:
+    status = path.lstat()
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        if stat.S_ISDIR(status.st_mode):
+            path.chmod(folder_mode)
+        elif stat.S_ISREG(status.st_mode) and status.st_nlink == 1:  # a link would change its source too
+            path.chmod(folder_mode & 0o666)
 
 
 def _sync(path: Path) -> None:
