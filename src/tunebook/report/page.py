@@ -19,12 +19,15 @@ from tunebook.report.data_section import describe_data
 from tunebook.report.elements import Child, facts, grid, note, section, table, tag
 from tunebook.report.experts import EXPERT_LOAD, draw_load
 from tunebook.report.judgement import JUDGEMENT, Example, Judgement, ScoreTable, Take, Verdict, read_judgement
+from tunebook.sharing import without_paths
 
 REPORT = "report.html"
 MAX_AUDIO_BYTES = 12_000_000
 """25 minutes. As text it takes a third more, so the page still fits in an e-mail."""
 MAX_EXAMPLES = 100
 _MAX_TEXT = 2000
+_QUOTED = "text", "heard", "written"
+"""The classes of the examples' own words, which are shown as they are."""
 _ENDINGS = {
     "stopped": "This run was stopped and saved. The same command goes on from there.",
     "failed": "This run ended with an error.",
@@ -87,14 +90,19 @@ def write_report(folder: Path) -> Path:
         tag(
             f"p.verdict.{verdict.outcome.replace(' ', '-')}",
             tag("strong", verdict.opening),
-            *_with_commands(verdict.sentence.removeprefix(verdict.opening)),
+            *_with_commands(without_paths(verdict.sentence).removeprefix(verdict.opening)),
             id="verdict",
         ),
         *(tag("p.problem", problem) for problem in problems),
         facts(_headline(metrics, run)),
         tag("nav", *(tag("a", part[0].text, href=f"#{part.get('id')}") for part in present)),
     )
-    write_text(folder / REPORT, _document(f"{name}: {verdict.opening.lower()}", tag("main", header, *present)))
+    content = tag("main", header, *present)
+    for element in content.iter():  # the page is sent to others
+        if element.text and element.get("class") not in _QUOTED:
+            element.text = without_paths(element.text)
+        element.tail = element.tail and without_paths(element.tail)
+    write_text(folder / REPORT, _document(f"{name}: {verdict.opening.lower()}", content))
     return folder / REPORT
 
 
