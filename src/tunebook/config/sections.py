@@ -348,6 +348,18 @@ class RecipeConfig(Settings):
         "loss.normalize",
     )
     """The starts of the names that give a checkpoint's tensors, data position and scores their meaning."""
+    KEEP_THE_WEIGHTS: ClassVar[tuple[str, ...]] = (
+        *("model.path", "data."),  # what they load is compared instead
+        *("model.converters", "optimizer.fused", "parallelism.", "checkpoint.", "profiling."),
+        *(f"loader.{name}" for name in ("num_workers", "prefetch_factor", "pin_memory")),
+        *(f"training.{name}" for name in ("output_dir", "log_interval", "report_to", "timeout", "flight_recorder")),
+        *(f"training.{name}" for name in ("device", "recompute", "swap_optimizer")),
+    )
+    """The starts of the names that may differ when a finished run is exported again. FIXED_ON_RESUME comes first."""
+    EXPORTS: ClassVar[tuple[str, ...]] = ("export", "adapter")
+    """The names under which a run leaves its model in the output folder."""
+    RUN_FILES: ClassVar[tuple[str, ...]] = ()
+    """What else this recipe alone writes there."""
     REPORTS_PERPLEXITY: ClassVar[bool] = False
     """Whether the loss is a plain cross-entropy of text, whose exponential is worth a metric of its own."""
 

@@ -8,17 +8,19 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from tunebook.config.base import flag
 from tunebook.console import warn
 from tunebook.data.plan import Position
+from tunebook.data.shards import key_of
 from tunebook.errors import UserError, first_line
 from tunebook.files import atomic, digest, discard
 from tunebook.formats import check_format
@@ -59,6 +61,18 @@ class Progress:
         return 0 < patience <= sum(step > best for step in self.costs or self.scores)
 
 
+class Change(NamedTuple):
+    """A setting that shapes the weights, and got another value when the run was resumed."""
+
+    after_step: int
+    setting: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        return f"{flag(self.setting)} was {self.before} up to step {self.after_step}, and then {self.after}"
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -67,6 +81,10 @@ class Checkpoint:
     """What must be the same in a run that continues this one."""
     files: dict[str, str]
     """The digest of each file."""
+    job: str = field(default="", kw_only=True)
+    """Names the run, by a digest of its inputs and first settings. Its exports carry it too."""
+    changes: Sequence[Change] = field(default=(), kw_only=True)
+    """How the settings of the earlier steps differed from those in its config.yaml."""
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -80,7 +98,10 @@ class Checkpoint:
             counts = progress.step, progress.updates, progress.position.epoch, progress.position.offset
             if not all(type(count) is int and 0 <= count < 1 << 63 for count in counts):
                 raise ValueError(counts)
-            return cls(path, progress, dict(manifest["identity"]), dict(manifest["files"]))
+            identity, files = dict(manifest["identity"]), dict(manifest["files"])
+            job = str(manifest.get("job") or key_of(identity, files.get(CONFIG)))  # the first release stored none
+            changes = [Change(**change) for change in manifest.get("changes", ())]
+            return cls(path, progress, identity, files, job=job, changes=changes)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise DamagedCheckpointError(
                 f"{path} is not a whole checkpoint: {MANIFEST} is missing or damaged"
@@ -108,6 +129,8 @@ def write_checkpoint(
     identity: Mapping[str, Any],
     config: str,
     tensors: Iterable[tuple[str, dict[str, torch.Tensor]]],
+    job: str = "",
+    changes: Sequence[Change] = (),
 ) -> Path:
     """`tensors` yields each key with its tensors by parameter. The folder appears whole or not at all."""
     path = folder / f"checkpoint-{progress.step}"
@@ -127,6 +150,7 @@ def write_checkpoint(
             by_name.clear()  # before the next key is gathered
         files = {file.name: digest(file) for file in sorted(temporary.iterdir())}
         manifest = {"format": FORMAT, "progress": dataclasses.asdict(progress), "identity": identity, "files": files}
+        manifest |= {"job": job, "changes": [change._asdict() for change in changes]}
         (temporary / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     return path
 

@@ -4,12 +4,12 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tunebook.console import say, warn
 from tunebook.errors import UserError, first_line
 from tunebook.files import write_json
 from tunebook.report import write_report
-from tunebook.report.judgement import JUDGEMENT
 from tunebook.training.checkpoints import Checkpoint, list_checkpoints
 from tunebook.training.run import StopRun
 
@@ -18,8 +18,6 @@ from tunebook.training.run import StopRun
 def reporting(folder: Path) -> Iterator[None]:
     """For the first rank alone. It waits for no other, as they may have failed."""
     before = _stamp(folder)
-    if not list_checkpoints(folder):
-        (folder / JUDGEMENT).unlink(missing_ok=True)  # of a run whose checkpoints were deleted, to start over
     try:
         yield
     except (StopRun, KeyboardInterrupt):
@@ -45,18 +43,19 @@ def _conclude(folder: Path, ended: str, error: str | None = None) -> None:
     try:
         with contextlib.suppress(FileNotFoundError, ValueError):  # the page says what it could not read
             description = json.loads((folder / "run.json").read_text(encoding="utf-8"))
-            description |= {"ended": ended, "error": error, "best_step": _best_step(folder)}
+            description |= {"ended": ended, "error": error} | _from_checkpoints(folder)
             write_json(folder / "run.json", description)
         say(f"The report is {write_report(folder)}")
     except UserError as problem:  # it must not hide the run's own error, or fail a run that has been exported
         warn(f"{problem}; `tunebook report {folder}` tries again")
 
 
-def _best_step(folder: Path) -> int | None:
-    """Of the checkpoint that an export takes."""
+def _from_checkpoints(folder: Path) -> dict[str, Any]:
+    """Give the step of the checkpoint that an export takes, and how the settings were changed on the way."""
     paths = list_checkpoints(folder)
     for path in reversed(paths.values()):
         with contextlib.suppress(UserError):
-            progress = Checkpoint.open(path).progress
-            return next((step for step in progress.ranking() if step in paths), progress.step)
-    return None
+            newest = Checkpoint.open(path)
+            best = next((step for step in newest.progress.ranking() if step in paths), newest.progress.step)
+            return {"best_step": best, "changed_settings": "; ".join(map(str, newest.changes)) or None}
+    return {"best_step": None}

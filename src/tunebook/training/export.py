@@ -1,10 +1,10 @@
 """What every export does: putting a checkpoint's weights into its model, and writing a folder that replaces an
-earlier one without losing what the user put there."""
+earlier one of the same run, without losing another run's or what the user put there."""
 
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from tunebook.config.sections import LoraConfig
 from tunebook.console import warn
 from tunebook.errors import UserError
 from tunebook.files import atomic, write_json, write_text
+from tunebook.sharing import shareable
 
 if TYPE_CHECKING:
     from tunebook.training.checkpoints import Checkpoint
@@ -34,8 +35,10 @@ def with_trained_weights(base: Any, checkpoint: "Checkpoint", lora: LoraConfig, 
 
 
 def describe(checkpoint: "Checkpoint", base_name: str) -> dict[str, Any]:
+    """Give what an export's tunebook.json says of its origin. A local base goes by its last name."""
     step = checkpoint.progress.step
-    return {"base_model": base_name, "step": step, "eval_loss": checkpoint.progress.scores.get(step)}
+    loss = checkpoint.progress.scores.get(step)
+    return {"base_model": shareable(base_name), "step": step, "eval_loss": loss, "jobs": [checkpoint.job]}
 
 
 def export_adapter(model: Any, target: Path, description: Mapping[str, Any]) -> None:
@@ -44,12 +47,14 @@ def export_adapter(model: Any, target: Path, description: Mapping[str, Any]) -> 
 
 
 def save_adapter(model: Any, folder: Path, base_name: str) -> None:
-    model.peft_config["default"].base_model_name_or_path = base_name
+    model.peft_config["default"].base_model_name_or_path = shareable(base_name)
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # peft's template, with nothing filled in
 
 
-def check_target(target: Path, inputs: Mapping[str, Path]) -> None:
+def check_target(target: Path, inputs: Mapping[str, Path], jobs: Iterable[str] = ()) -> None:
+    """Refuse a place where an export would harm its own `inputs`, the user's files, or an export that is not of these
+    `jobs`. In a run's own folder, `new_export` moves such an export aside."""
     for name, path in inputs.items():
         if path.resolve().is_relative_to(target.resolve()):
             raise UserError(f"{target} holds the {name}, which an export must not replace")
@@ -57,19 +62,46 @@ def check_target(target: Path, inputs: Mapping[str, Path]) -> None:
             raise UserError(f"{target} is inside a checkpoint, which its run may delete: choose another --output")
     if target.exists() and not (target / MARK).is_file() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an earlier export: move it, or choose another --output")
+    checkpoint = inputs.get("checkpoint")
+    is_at_home = checkpoint and checkpoint.absolute().parent.resolve() == target.absolute().parent.resolve()
+    if (jobs := set(jobs)) and not is_at_home and not jobs_of(target) <= jobs:
+        raise UserError(f"{target} is the export of another run: move it, or choose another --output")
+
+
+def jobs_of(folder: Path) -> set[str]:
+    """Name the runs whose weights an export holds. Those of the first release name none."""
+    jobs = read_mark(folder).get("jobs")
+    return set(map(str, jobs)) if isinstance(jobs, list) else set()
+
+
+def read_mark(folder: Path) -> dict[str, Any]:
+    """Read an export's tunebook.json. One that is absent or damaged says nothing."""
+    try:
+        return dict(json.loads((folder / MARK).read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError, RecursionError):
+        return {}
 
 
 @contextlib.contextmanager
 def new_export(target: Path, description: Mapping[str, Any]) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes `target`."""
+    """Yield a folder to fill, which becomes `target`. What was there is kept under another name, unless it is an
+    unchanged export of the same run."""
     target = target.resolve()
     with atomic(target) as temporary:
         yield temporary
-        write_json(temporary / MARK, {"format": FORMAT, **description, "files": _listing(temporary)})
+        write_json(temporary / MARK, {"format": FORMAT, **shareable(dict(description)), "files": _listing(temporary)})
+        earlier, own = jobs_of(target), jobs_of(temporary)
         if changed := _changed_by_user(target):
-            names = (target.with_name(f"{target.name}.old-{number}") for number in itertools.count(1))
-            aside = target.rename(next(name for name in names if not name.exists()))
-            warn(f"the earlier export had been changed ({', '.join(changed[:3])}), so it is kept as {aside}")
+            keep_aside(target, f"the earlier export had been changed ({', '.join(changed[:3])})")
+        elif (target / MARK).exists() and not (earlier <= own if earlier else not own):
+            keep_aside(target, f"the earlier export {'is' if earlier else 'may be'} of another run")
+
+
+def keep_aside(path: Path, reason: str) -> None:
+    """Rename a result to the first free NAME.old-N, and say why."""
+    stem, suffix = (path.name, "") if path.is_dir() else (path.stem, path.suffix)
+    names = (path.with_name(f"{stem}.old-{number}{suffix}") for number in itertools.count(1))
+    warn(f"{reason}, so it is kept as {path.rename(next(name for name in names if not name.exists()))}")
 
 
 def revise_export(folder: Path, name: str, text: str, description: Mapping[str, Any]) -> bool:
@@ -77,19 +109,19 @@ def revise_export(folder: Path, name: str, text: str, description: Mapping[str, 
     if name in _changed_by_user(folder):
         return False
     write_text(folder / name, text)
-    write_json(folder / MARK, {**description, "files": description["files"] | {name: _listing(folder)[name]}})
+    write_json(
+        folder / MARK, shareable({**description, "files": description["files"] | {name: _listing(folder)[name]}})
+    )
     return True
 
 
 def _listing(folder: Path) -> dict[str, list[int]]:
     """Each file's size and time of writing."""
-    files = {str(path.relative_to(folder)): path.lstat() for path in sorted(folder.rglob("*")) if not path.is_dir()}
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    files = {str(path.relative_to(folder)): path.lstat() for path in paths}
     return {name: [status.st_size, status.st_mtime_ns] for name, status in files.items() if name != MARK}
 
 
 def _changed_by_user(folder: Path) -> list[str]:
-    try:
-        written = dict(json.loads((folder / MARK).read_text(encoding="utf-8"))["files"])
-    except (OSError, ValueError, KeyError, TypeError):
-        written = {}
+    written = listed if isinstance(listed := read_mark(folder).get("files"), dict) else {}
     return [name for name, stamp in _listing(folder).items() if written.get(name) != stamp]

@@ -117,7 +117,7 @@ def start_run(
     if engine.deepspeed is not None:
         summary += f", with {config.deepspeed}"
     if config.dry_run:
-        output.check_output(folder)
+        output.check_output(folder, recipe=type(config))
         say(f"{dump_config(config)}# Would run as {summary}")
         if engine.deepspeed is not None:
             say(f"# which resolves to {json.dumps(engine.deepspeed)}")
@@ -134,7 +134,7 @@ def start_run(
     with contextlib.ExitStack() as stack:
         stack.push(lambda _type, error, _trace: topology.close(error))
         stack.enter_context(_explaining_failures(config.training.timeout))
-        topology.on_main(lambda: output.claim_output(folder, stack))
+        topology.on_main(lambda: output.claim_output(folder, stack, recipe=type(config)))
         resume = topology.on_main(lambda: output.find_resume(config, folder))
         if engine.deepspeed is not None or topology.context_degree > 1:
             workarounds.start_deepspeed(BACKENDS[device.type])

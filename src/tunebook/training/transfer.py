@@ -13,16 +13,18 @@ from tunebook.config.parse import dump_config
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, Progress, file_name, prune, write_checkpoint
 from tunebook.training.engines import EngineState
 from tunebook.training.expert_parallel import held_experts, joined
+from tunebook.training.jobs import job_of
 from tunebook.training.run import Run
 from tunebook.training.topology import Topology
 
 
 def save_state(run: Run, state: EngineState, progress: Progress, identity: Mapping[str, Any]) -> Path:
     tensors = _gathered(state, run.topology, with_optimizer=progress.updates > 0)
+    job, changes = job_of(run, identity), run.resume.changes if run.resume else ()
 
     def write() -> Path:
         try:
-            path = write_checkpoint(run.output_dir, progress, identity, dump_config(run.config), tensors)
+            path = write_checkpoint(run.output_dir, progress, identity, dump_config(run.config), tensors, job, changes)
         finally:
             collections.deque(tensors, 0)  # after a failed write the other ranks still expect every gather
         prune(run.output_dir, progress, run.config.checkpoint.keep)

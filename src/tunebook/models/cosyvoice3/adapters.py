@@ -1,5 +1,7 @@
 """A LoRA adapter, as the export writes it, applied to its base network for synthesis."""
 
+import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +11,11 @@ from tunebook.config.documents import read_document
 from tunebook.config.sections import LoraConfig
 from tunebook.config.values import override
 from tunebook.console import warn
+from tunebook.data.shards import key_of
 from tunebook.errors import UserError, first_line
+from tunebook.files import atomic, cache_root
 from tunebook.formats import check_format
+from tunebook.models.cosyvoice3.folder import DEMO
 from tunebook.training.export import FORMAT, MARK
 
 _SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -23,6 +28,7 @@ class Adapter:
     module: str
     """llm or flow."""
     base_model: str
+    """A hub name or a path; or only the last name of a local model that is not found."""
     base_fingerprint: str | None
     """None in the earliest adapters."""
     settings: dict[str, Any]
@@ -43,7 +49,8 @@ class Adapter:
         module = _MODULES.get(str(mapping.get("base_model_class"))) if isinstance(mapping, dict) else None
         if module is None or settings.get("peft_type") != "LORA":
             raise UserError(f"--adapter {path} is not a LoRA adapter of CosyVoice3's LM or flow")
-        return cls(root, module, str(mark.get("base_model", "")), mark.get("base_fingerprint"), settings)
+        base = _noted_base(str(mark.get("base_key")), root) or str(mark.get("base_model", ""))
+        return cls(root, module, base, mark.get("base_fingerprint"), settings)
 
     def merge_into(self, network: Any, base_name: str) -> Any:
         import peft
@@ -77,6 +84,33 @@ class Adapter:
 def base_of(adapters: Sequence[Adapter]) -> str:
     """Where one run started from the other's export, the earlier base: the export has an adapter in it already."""
     first = min(adapters, key=lambda adapter: (Path(adapter.base_model) / MARK).is_file())
+    if first.base_model != DEMO and "/" not in first.base_model:
+        raise UserError(
+            f"--adapter {first.root} was made for the local model {first.base_model}: give its folder as --model.path"
+        )
     if (base := Path(first.base_model)).is_absolute() and not base.exists():
         raise UserError(f"--adapter {first.root} was made for {base}, which has gone: give that model as --model.path")
     return first.base_model
+
+
+def note_base(name: str) -> str | None:
+    """Note a local base's path in the cache, and return the key to it. An adapter is shared, so it holds no path."""
+    if not Path(name).is_absolute():
+        return None
+    with contextlib.suppress(UserError), atomic(_note(key_of(name))) as temporary:  # no export fails for want of it
+        temporary.write_bytes(os.fsencode(name))
+    return key_of(name)
+
+
+def _noted_base(key: str, adapter: Path) -> str | None:
+    """Find the path that has this key: in the cache, or in the settings of the run that holds the adapter."""
+    names = []
+    with contextlib.suppress(OSError, ValueError):
+        names.append(os.fsdecode(_note(key).read_bytes()))
+    with contextlib.suppress(UserError, OSError, LookupError, TypeError):
+        names.append(read_document(adapter.absolute().parent / "config.yaml")["model"]["path"])
+    return next((name for name in names if key_of(name) == key), None)
+
+
+def _note(key: str) -> Path:
+    return cache_root() / "cosyvoice3" / "bases" / Path(key).name

@@ -181,6 +181,12 @@ class CosyVoice3Config(RecipeConfig):
         "evaluation.best_by",
         "dpo.",
     )
+    KEEP_THE_WEIGHTS = (
+        *RecipeConfig.KEEP_THE_WEIGHTS,
+        *("model.compile", "model.skip_work", "model.pass_tokens", "flow.mel_cache_gb"),
+        *("sampling.", "export.", "evaluation."),
+    )
+    RUN_FILES = ("voices.pt", "reference.safetensors")
 
     model: SpeechModelConfig = SpeechModelConfig()
     data: SpeechDataConfig = SpeechDataConfig()

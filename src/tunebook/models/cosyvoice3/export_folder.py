@@ -13,6 +13,7 @@ from tunebook.errors import UserError
 from tunebook.files import digest, write_text
 from tunebook.models.cosyvoice3 import folder as files
 from tunebook.models.cosyvoice3 import model_card
+from tunebook.models.cosyvoice3.adapters import note_base
 from tunebook.models.cosyvoice3.export_settings import settings_text
 from tunebook.models.cosyvoice3.export_sources import Trained, common_base
 from tunebook.models.cosyvoice3.export_voices import RUN_VOICES, named
@@ -51,14 +52,15 @@ def write_export(
     adapters = {
         part.module: adapter if part is lm else Path(f"{output}-flow-adapter") for part in parts if part.has_adapter
     }
+    jobs = sorted({checkpoint.job for part in parts for checkpoint in part.checkpoints})
     for target in output, *adapters.values():
         for part in parts:
-            check_target(target, {"base model": part.base.root, "checkpoint": part.checkpoints[0].path})
+            check_target(target, {"base model": part.base.root, "checkpoint": part.checkpoints[0].path}, jobs)
     voices = _new_voices(parts, base, voice_name)
     names = list(dict.fromkeys([*voices, *read_voices(base.root / VOICES)]))
     judged = [(part, model_card.judgement_of(part)) for part in parts]
     history = [*model_card.earlier_history(base.root), *(model_card.history_entry(*pair) for pair in judged)]
-    description = describe(lm.checkpoints[-1], source.base_name) | {"history": history}
+    description = describe(lm.checkpoints[-1], source.base_name) | {"jobs": jobs, "history": history}
     if len(lm.checkpoints) > 1:
         description["eval_loss"] = None
 
@@ -70,7 +72,7 @@ def write_export(
         model = load_trained(part.checkpoints[0], part.config, part.base)
         if part.has_adapter:
             own = describe(part.checkpoints[0], part.base_name)
-            own |= {"module": part.module, "base_fingerprint": model.fingerprint}
+            own |= {"module": part.module, "base_fingerprint": model.fingerprint, "base_key": note_base(part.base_name)}
             beside = pending.enter_context(new_export(adapters[part.module], own))
             save_adapter(model, beside, part.base_name)
             add_voices(beside)

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunebook.config.parse import dump_config
+from tunebook.config.documents import dump_document, read_document
 from tunebook.console import say, warn
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.export_sources import Trained
 from tunebook.models.cosyvoice3.folder import HUB_NAME, SYNTHESIS_FILES
 from tunebook.report import Judgement, ScoreTable, Verdict, read_judgement
-from tunebook.training.checkpoints import WEIGHT, file_name
+from tunebook.sharing import shareable, without_paths
+from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
 from tunebook.training.export import MARK, revise_export
 
 CARD = "README.md"
@@ -98,6 +99,7 @@ def card_text(
     remarks: Sequence[str],
     missing: Sequence[str],
 ) -> str:
+    history = shareable(history)
     origin = history[0]["base_model"]
     front = ["pipeline_tag: text-to-speech", "tags: [cosyvoice3, tunebook]"]
     if hub := HUB_NAME.fullmatch(origin):
@@ -147,7 +149,20 @@ def _run_blocks(part: Trained, judgement: Judgement) -> Iterator[str]:
     for table in judgement.tables:
         yield from (f"### {_text(table.title)}", _scores(table), _text(table.note))
     yield from map(_text, judgement.notes)
-    yield from ("### Settings", _code("yaml", dump_config(part.config)))
+    yield from _settings_blocks(part.checkpoints[-1])
+
+
+def _settings_blocks(checkpoint: Checkpoint) -> Iterator[str]:
+    """Give the checkpoint's own settings, as the run may have gone on with others. Those that apply after training
+    are left out: the export and its scores may have been made again with other values."""
+    settings = read_document(checkpoint.path / CONFIG)
+    best_by = settings.get("evaluation", {}).get("best_by", "loss")
+    settings = {name: value for name, value in settings.items() if name not in ("sampling", "export")}
+    yield "### Settings"
+    if checkpoint.changes:
+        yield "These are the settings of the last steps. The run was resumed with changes:"
+        yield "\n".join(f"- {_text(str(change))}." for change in checkpoint.changes)
+    yield _code("yaml", dump_document(shareable(settings | {"evaluation": {"best_by": best_by}})))
 
 
 def _scores(table: ScoreTable) -> str:
@@ -165,7 +180,7 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def _text(text: str) -> str:
     """One line that Markdown shows as it is. Angle brackets are entities, which every dialect honours."""
-    escaped = re.sub(r"[\\`*_\[\]|~#$]|^[-+=]", r"\\\g<0>", " ".join(str(text).split()))
+    escaped = re.sub(r"[\\`*_\[\]|~#$]|^[-+=]", r"\\\g<0>", " ".join(without_paths(str(text)).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 

@@ -40,6 +40,7 @@ from tunebook.report import read_judgement
 from tunebook.training.checkpoints import newest_whole
 from tunebook.training.export import MARK
 from tunebook.training.fitting import Estimate
+from tunebook.training.jobs import finished_exports
 from tunebook.training.run import Run
 
 _TIMING = "Timing this machine on a sample of the work"
@@ -235,6 +236,8 @@ class Chain:
     def _done(self, config: CosyVoice3Config, clips: int) -> Done:
         """By the run in the folder. One that cannot go on is set aside."""
         if (checkpoint := newest_whole(self.output.root)) is None:
+            if finished_exports(config, self.output.root) and not self.run.config.dry_run:
+                self.output.set_aside("its checkpoints were deleted")
             return Done()
         with _quietly():
             fingerprint = corpus_of(open_sources(config.data, self.folder), config.data).fingerprint

@@ -13,6 +13,7 @@ from tunebook.console import say
 from tunebook.data.shards import locked
 from tunebook.errors import UserError
 from tunebook.formats import check_format
+from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.prepare_output import check_apart
 from tunebook.models.cosyvoice3.prepared import RECORDINGS
 from tunebook.training.output import check_output, claim_output, run_files
@@ -31,7 +32,7 @@ class VoiceFolder:
         self.root, self.data = root, root / "data"
         local = Path(recordings).expanduser()
         self._whose = {"name": name, "recordings": str(local.resolve()) if local.exists() else recordings}
-        check_output(root, "--output")
+        check_output(root, "--output", CosyVoice3Config)
         for own in self.data, *map(root.joinpath, (*_STAYING, "evaluation")):
             check_apart(own, [recordings])
         self.state = self._read()
@@ -83,10 +84,10 @@ class VoiceFolder:
         """Move the run to earlier-N/. The hidden folder marks the move, so that a kill cannot leave half a run."""
         leaving = self.root / _LEAVING
         with contextlib.ExitStack() as stack:
-            claim_output(self.root, stack, "--output")
+            claim_output(self.root, stack, "--output", CosyVoice3Config)
             self.note(finished=None)
             leaving.mkdir(exist_ok=True)
-            for path in run_files(self.root):
+            for path in run_files(self.root, CosyVoice3Config):
                 if path.name not in _STAYING:
                     path.rename(leaving / path.name)
             names = (self.root / f"earlier-{number}" for number in itertools.count(1))
@@ -96,7 +97,9 @@ class VoiceFolder:
     def _read(self) -> dict[str, Any]:
         path = self.root / STATE
         if not path.exists():
-            if taken := [found.name for found in (*run_files(self.root), self.data) if found.exists()]:
+            if taken := [
+                found.name for found in (*run_files(self.root, CosyVoice3Config), self.data) if found.exists()
+            ]:
                 raise UserError(
                     f"--output {self.root} holds {', '.join(taken[:4])} of something else: use a new folder"
                 )

@@ -13,7 +13,7 @@ from tunebook.models.cosyvoice3.loading import load_model
 from tunebook.models.cosyvoice3.voice_request import Request
 from tunebook.report import read_judgement
 from tunebook.training.checkpoints import Checkpoint
-from tunebook.training.output import changed_settings
+from tunebook.training.jobs import changed_settings
 
 _SHAPE_THE_UPDATE = "optimizer.", "loss.", "loader.", "flow.", "training.max_grad_norm", "training.precision"
 _SHAPE_THE_VERDICT = "evaluation.", "sampling.", "data.whisper_model", "data.language"

@@ -107,6 +107,7 @@ class DeepseekParallelismConfig(ExpertParallelismConfig):
 @dataclass(frozen=True, kw_only=True)
 class DeepseekRecipeConfig(RecipeConfig):
     FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, "training.num_mtp_modules")
+    RUN_FILES = ("architecture", "expert_load.json")
     REPORTS_PERPLEXITY = True
     ALIASES: ClassVar = {
         "--data": "--data.path",

@@ -62,7 +62,7 @@ def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: 
     elif settings.model.path:
         raise UserError(f"--model.path has no effect, as {checkpoint.path} holds all the weights")
     for target in targets:
-        check_target(target, inputs | ({"base model": Path(name)} if Path(name).is_dir() else {}))
+        check_target(target, inputs | ({"base model": Path(name)} if Path(name).is_dir() else {}), [checkpoint.job])
 
     checkpoint.verify(file_name(WEIGHT))
     held = open_tensors(checkpoint.path / file_name(WEIGHT))
@@ -87,6 +87,8 @@ def export_saved(settings: ExportSettings) -> None:
     saved, output = SavedModel(_absolute(settings.model.path)), Path(settings.output).expanduser().resolve()
     check_target(output, {"model": saved.folder})
     saved.check()
+    jobs = sorted(export.jobs_of(saved.folder)) or [saved.fingerprint()]
+    check_target(output, {}, jobs)
     config = copy.deepcopy(saved.config)
     config.num_mtp_layers = saved.mtp_layers
     originals = {part.name: part for part in saved.parts if not part.is_copy}
@@ -94,7 +96,8 @@ def export_saved(settings: ExportSettings) -> None:
     def read(part: Part) -> torch.Tensor:
         return saved.read(originals[part.name] if part.is_copy else part)
 
-    _write(output, config, read, _extras(saved), {"base_model": saved.name}, settings, own_tokenizer(saved.name))
+    description = {"base_model": saved.name, "jobs": jobs}
+    _write(output, config, read, _extras(saved), description, settings, own_tokenizer(saved.name))
     say(f"Exported {saved.name} to {output}")
 
 
@@ -174,5 +177,5 @@ def _copy(files: Iterable[Path], folder: Path) -> None:
 
 
 def _absolute(name: str) -> str:
-    """An adapter finds its base by this name, from any folder."""
+    """Make a local model's name a path, so that it is never taken for one on the hub."""
     return str(path.absolute()) if (path := Path(name).expanduser()).exists() else name

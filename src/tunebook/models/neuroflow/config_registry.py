@@ -88,6 +88,7 @@ ARCHITECTURE = tuple(field.name for field in fields(TextModelConfig) if field.de
 @dataclass(frozen=True, kw_only=True)
 class TextRecipeConfig(RecipeConfig):
     FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, *(f"model.{name}" for name in ("init_weights", *ARCHITECTURE)))
+    EXPORTS = (*RecipeConfig.EXPORTS, "model_final.nfv1")
     REPORTS_PERPLEXITY = True
     ALIASES: ClassVar = {
         "--tokenizer": "--data.tokenizer",

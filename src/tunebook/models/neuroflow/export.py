@@ -12,7 +12,15 @@ from tunebook.models.neuroflow.source import Source, describe_for_nfv1
 from tunebook.models.neuroflow.state_dict_adapter import to_lmh2
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.checkpoints import Checkpoint
-from tunebook.training.export import check_target, describe, export_adapter, new_export, with_trained_weights
+from tunebook.training.export import (
+    check_target,
+    describe,
+    export_adapter,
+    jobs_of,
+    keep_aside,
+    new_export,
+    with_trained_weights,
+)
 from tunebook.training.pretrained import quietly
 from tunebook.training.run import Run
 
@@ -28,6 +36,8 @@ def export_checkpoint(path: Path, run: Run, source: Source, tokenizer: TextToken
         raise UserError(f"{source.name} has changed since the run started: restore it, and give the same command again")
     model = with_trained_weights(model, checkpoint, lora)
     description = describe(checkpoint, source.name)
+    if (run.output_dir / FINAL).exists() and jobs_of(written[0]) != {checkpoint.job}:
+        keep_aside(run.output_dir / FINAL, f"the earlier {FINAL} may be of another run")
     if lora.enabled:
         export_adapter(model, written[1], description)
         model = model.merge_and_unload()
