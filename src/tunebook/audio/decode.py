@@ -17,10 +17,11 @@ from tunebook.audio.clip import AudioRef
 from tunebook.audio.formats import AudioError, Decoder, Samples, open_decoder
 from tunebook.errors import first_line
 
-__all__ = ["Audio", "AudioError", "load", "probe", "read_bytes", "stream"]
+__all__ = ["Audio", "AudioError", "load", "probe", "read_bytes", "stream", "within_full_scale"]
 
 T = TypeVar("T")
 _END_TOLERANCE = 0.5  # seconds by which a segment may overshoot its recording, as in Kaldi
+_SCALED_PEAK = 0.99  # below what counts as clipping
 _recent = threading.local()
 
 
@@ -29,6 +30,39 @@ class Audio:
     samples: Samples
     """float32, [channels, frames]."""
     rate: int
+    is_float: bool = False
+    """Whether the file stores floats, which can pass full scale with no harm to the sound."""
+
+    def channels_cancel(self) -> bool:
+        """Tell whether the mean has under half the power that unrelated channels would give, as if one is inverted."""
+        count = len(self.samples)
+        return count > 1 and bool(2 * count**2 * self.samples.mean(0).var() < self._powers().sum())
+
+    def mono(self) -> Samples:
+        """Average the channels, or take the loudest one if they would cancel."""
+        if len(self.samples) == 1:
+            mono = self.samples[0]
+        else:
+            mono = self.samples[self._powers().argmax()] if self.channels_cancel() else self.samples.mean(0)
+        peak = np.abs(mono).max(initial=0)
+        return mono / peak if peak > 2 else mono  # a loud float file; lossy codecs overshoot by less
+
+    def clipped_share(self) -> float:
+        """Measure the share of samples at full scale. Of floats that pass it, only flat tops count."""
+        levels = np.abs(self.samples)
+        if self.is_float and (peak := levels.max()) > 1:
+            top = levels == peak
+            return np.count_nonzero(top[:, :-2] & top[:, 1:-1] & top[:, 2:]) / levels.size
+        return np.count_nonzero(levels >= 0.999) / levels.size
+
+    def _powers(self) -> Samples:
+        return np.array([channel.var() for channel in self.samples])
+
+
+def within_full_scale(samples: Samples) -> Samples:
+    """Scale down samples that an integer format would clip."""
+    peak = np.abs(samples).max(initial=0)
+    return samples * (_SCALED_PEAK / peak) if peak > 1 else samples
 
 
 def load(ref: AudioRef) -> Audio:
@@ -42,14 +76,14 @@ def load(ref: AudioRef) -> Audio:
             )
         if not samples.size:
             raise AudioError("empty_audio", "it holds no samples")
-        return Audio(_checked(samples), decoder.rate)
+        return Audio(_checked(samples), decoder.rate, decoder.is_float)
 
 
 def stream(ref: AudioRef) -> Iterator[Audio]:
     """A whole recording in consecutive pieces, for those too long to hold in memory."""
     with _opened(ref) as decoder:
         for block in decoder.blocks():
-            yield Audio(_checked(block), decoder.rate)
+            yield Audio(_checked(block), decoder.rate, decoder.is_float)
 
 
 def probe(ref: AudioRef) -> tuple[float, int]:

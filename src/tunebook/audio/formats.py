@@ -46,6 +46,7 @@ class Sndfile:
         self._file = soundfile.SoundFile(io.BytesIO(source) if isinstance(source, bytes) else os.fsencode(source))
         self.rate: int = self._file.samplerate
         self.frames: int = self._file.frames
+        self.is_float: bool = self._file.subtype in ("FLOAT", "DOUBLE")
         # libsndfile reads what there is of a truncated file, and says so only in its log.
         log = self._file.extra_info
         sizes = _DATA_SIZE.search(log)
@@ -82,6 +83,7 @@ class FFmpeg:
         if self._stream.codec_context is None:
             raise AudioError("corrupt_audio", "its codec is not known")
         self.rate: int = self._stream.rate
+        self.is_float: bool = self._stream.codec_context.name.startswith("pcm_f")
         self._origin = float((self._stream.start_time or 0) * self._stream.time_base)
         self._moved = False
 

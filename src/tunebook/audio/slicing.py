@@ -16,34 +16,36 @@ from tunebook.audio.formats import Samples
 Span = tuple[float, float]
 _PAD = 0.15  # seconds kept on each side of the speech
 _LONG_PAUSE = 2.0  # never left inside a clip
-_WINDOW = 600  # seconds held in memory
+_MIXED_SECONDS = 2
+_WINDOW = 600  # seconds of mono or stereo held in memory
 
 
 def slice_recording(ref: AudioRef, shortest: float, longest: float) -> Iterator[tuple[float, decode.Audio]]:
-    """Mono clips at the recording's own rate, each with its start in seconds."""
+    """Yield mono clips at the recording's own rate and within full scale, each with its start in seconds."""
     held: list[Samples] = []
     count = offset = rate = 0
     pieces = decode.stream(ref)
     while True:
         if piece := next(pieces, None):
-            held.append(piece.samples.mean(axis=0))
-            count, rate = count + len(held[-1]), piece.rate
-            if count < _WINDOW * rate:
+            held.append(piece.samples)
+            count, rate = count + piece.samples.shape[1], piece.rate
+            if count < max(_WINDOW * min(2 / len(piece.samples), 1), 4 * longest) * rate:
                 continue
         if not count:
             return
-        wave = np.concatenate(held)
+        held = [wave := np.concatenate(held, axis=1)]
         done = max(count - round(2 * longest * rate), 0)
-        for start, end in plan(_speech(wave, rate, longest), count / rate, shortest, longest):
+        for start, end in plan(_speech(_mixed(wave, rate), rate, longest), count / rate, shortest, longest):
             first, last = round(start * rate), round(end * rate)
             if piece and last > count - longest * rate:  # it may go on in the next window
                 done = first
                 break
-            yield (offset + first) / rate, decode.Audio(wave[None, first:last], rate)
+            clip = decode.Audio(decode.within_full_scale(wave[:, first:last]), rate)
+            yield (offset + first) / rate, decode.Audio(clip.mono()[None], rate)
             done = max(done, last)
         if piece is None:
             return
-        held, count, offset = [wave[done:]], count - done, offset + done
+        held, count, offset = [wave[:, done:]], count - done, offset + done
 
 
 def plan(speech: list[Span], length: float, shortest: float, longest: float) -> list[Span]:
@@ -73,6 +75,12 @@ def plan(speech: list[Span], length: float, shortest: float, longest: float) -> 
         clips.append((starts[first], ends[stop - 1]))
         stop = first
     return clips[::-1]
+
+
+def _mixed(wave: Samples, rate: int) -> Samples:
+    """Mix down a few seconds at a time: takes that were joined into one file may differ in polarity and level."""
+    size = _MIXED_SECONDS * rate
+    return np.concatenate([decode.Audio(wave[:, at : at + size], rate).mono() for at in range(0, wave.shape[1], size)])
 
 
 def _speech(wave: Samples, rate: int, longest: float) -> list[Span]:

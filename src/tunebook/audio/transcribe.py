@@ -77,6 +77,6 @@ class Transcriber:
         return self._processor.tokenizer.convert_ids_to_tokens(commonest).strip("<|>")
 
     def _inputs(self, clips: Sequence[Audio]) -> Any:
-        waves = [resample(torch.from_numpy(c.samples.mean(axis=0)), c.rate, WHISPER_RATE).numpy() for c in clips]
+        waves = [resample(torch.from_numpy(c.mono()), c.rate, WHISPER_RATE).numpy() for c in clips]
         inputs = self._processor(waves, sampling_rate=WHISPER_RATE, return_tensors="pt", return_attention_mask=True)
         return inputs.to(self._model.device, self._model.dtype)

@@ -185,7 +185,8 @@ def _encoded(samples: np.ndarray, sample_rate: int) -> bytes:
     """MP3 is the one compressed format that every browser plays."""
     import av
 
-    mono = np.clip(np.nan_to_num(samples.astype(np.float32)), -1, 1).reshape(1, -1)
+    mono = np.nan_to_num(samples.astype(np.float32), posinf=0, neginf=0).reshape(1, -1)
+    mono /= np.abs(mono).max(initial=1)
     frame = av.AudioFrame.from_ndarray(mono, format="flt", layout="mono")
     frame.sample_rate = sample_rate
     rate = next((rate for rate in _MP3_RATES if rate >= sample_rate), _MP3_RATES[-1])

@@ -196,7 +196,7 @@ def _transcribe(
             while batch := dict(itertools.islice(clips, whisper.batch_size)):
                 for name, audio in batch.items():
                     with files.atomic(folder / name) as temporary, temporary.open("wb") as file:
-                        soundfile.write(file, audio.samples.T.clip(-1, 1), audio.rate, "PCM_24", format="FLAC")
+                        soundfile.write(file, audio.samples.T, audio.rate, "PCM_24", format="FLAC")
                 heard = dict(zip(batch, whisper(list(batch.values())), strict=True))
                 with (folder / "journal").open("a") as journal:
                     journal.write("\n" + json.dumps(heard))

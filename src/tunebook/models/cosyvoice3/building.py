@@ -55,12 +55,13 @@ def cached_set(
     manifest: dict[str, Any] = {
         "layout": corpus.layout,
         "model": digests,
+        "extraction": extraction.VERSION,
         "reading": {name: getattr(config, name) for name in READING_FIELDS},
         "prompts": {name: getattr(config, name) for name in PROMPT_FIELDS},
         "settings": {},
         "whisper": transcript_check.listener_key(config) if config.needs_whisper else None,
     }
-    root = versions / key_of(prepared.FORMAT, extraction.VERSION, content, manifest)
+    root = versions / key_of(prepared.FORMAT, content, manifest)
     with contextlib.suppress(UserError, OSError):  # one that is absent or damaged is made anew
         os.utime(root)
         return prepared.open_set(root, folder, digests)

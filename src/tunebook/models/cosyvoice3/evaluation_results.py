@@ -139,7 +139,7 @@ def _examples(result: Comparison, judged: str) -> list[report.Example]:
                 score.heard,
                 f"Errors {score.errors} of {score.units}, similarity {score.similarity:.2f}{faults}",
             )
-        return report.Take.of_audio(name, audio.samples.mean(0), audio.rate, heard, note)
+        return report.Take.of_audio(name, audio.mono(), audio.rate, heard, note)
 
     names = [name for name in (BASE, judged, REAL) if name in result.renderings]
     return [

@@ -21,6 +21,7 @@ from tunebook.audio.clip import AudioRef
 from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.data.shards import key_of
 from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3 import extraction
 from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
 from tunebook.models.cosyvoice3.evaluation_trials import Prompt, Trial
 from tunebook.models.cosyvoice3.folder import (
@@ -98,7 +99,7 @@ class Stage:
 
     def __post_init__(self) -> None:
         self._frontend = Frontend(self.folder, threads=torch.get_num_threads())
-        self.encoder_key = files.digest(self.folder.root / SPEAKER_ENCODER)
+        self.encoder_key = key_of(files.digest(self.folder.root / SPEAKER_ENCODER), extraction.VERSION)
         self._sound_key = functools.cache(_sound_key)
         self.wanted_vector = functools.cache(self._wanted_vector)
 
@@ -168,7 +169,7 @@ class Stage:
 
 
 def speaker_vector(frontend: Frontend, audio: decode.Audio) -> np.ndarray:
-    wave = torch.from_numpy(audio.samples[:, : _SPEAKER_SECONDS * audio.rate].mean(0))
+    wave = torch.from_numpy(audio.mono()[: _SPEAKER_SECONDS * audio.rate])
     return np.nan_to_num(frontend.speaker_vector(resample(wave, audio.rate, WHISPER_RATE)))
 
 
@@ -191,6 +192,6 @@ def _sound_key(ref: AudioRef) -> str:
 def _write_wave(path: Path, wave: np.ndarray, rate: int) -> None:
     with files.atomic(path) as temporary:
         try:
-            soundfile.write(temporary, np.nan_to_num(wave).clip(-1, 1), rate, "PCM_16", format="WAV")
+            soundfile.write(temporary, decode.within_full_scale(np.nan_to_num(wave)), rate, "PCM_16", format="WAV")
         except soundfile.SoundFileError as error:
             raise UserError(f"cannot write {path}; is the disk full? ({first_line(error)})") from error

@@ -31,7 +31,7 @@ from tunebook.models.cosyvoice3.prepared import REFERENCE, SCHEMA, VECTOR, audio
 from tunebook.models.cosyvoice3.scan import file_key
 from tunebook.models.cosyvoice3.selection import LONGEST_SECONDS, SHORTEST_SECONDS, numbers
 
-VERSION = 1
+VERSION = 2
 """Raise it when the same audio would give other results."""
 
 _MOST_PROCESSES = 8  # each holds the published tokenizer, 1 GB
@@ -157,7 +157,7 @@ class _Extractor:
             audio = decode.load(audio_ref(row))
         except decode.AudioError as error:
             return {"problem": error.reason}
-        mono = mono_of(audio)
+        mono = audio.mono()
         seconds = len(mono) / audio.rate
         if seconds < SHORTEST_SECONDS:
             return {"problem": "too_short_to_tokenize", "seconds": seconds}
@@ -165,7 +165,7 @@ class _Extractor:
             return {"problem": "too_long_to_tokenize", "seconds": seconds}
         found: dict[str, Any] = {
             "seconds": seconds,
-            "clipping": np.count_nonzero(np.abs(audio.samples) >= 0.999) / audio.samples.size,
+            "clipping": audio.clipped_share(),
             "silence": _silence(mono, audio.rate),
             "sound_hash": sound_hash(mono, audio.rate),
         }
@@ -176,12 +176,6 @@ class _Extractor:
             if row["need_vector"]:
                 found["speaker_vector"] = self.frontend.speaker_vector(wave)
         return found
-
-
-def mono_of(audio: decode.Audio) -> np.ndarray:
-    mono = audio.samples[0] if len(audio.samples) == 1 else audio.samples.mean(0)
-    peak = np.abs(mono).max()
-    return mono / peak if peak > 2 else mono  # a float file on an integer scale; lossy codecs overshoot by less
 
 
 def sound_hash(mono: np.ndarray, rate: int) -> int:

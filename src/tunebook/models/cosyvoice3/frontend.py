@@ -1,6 +1,8 @@
 """The folder's two ONNX models, which turn 16 kHz audio into speech tokens and a speaker vector."""
 
 import functools
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +47,9 @@ class Frontend:
 
     def __init__(self, folder: ModelFolder, provider: Provider = CPU, threads: int = 1) -> None:
         self._token_size = folder.speech_token_size
-        self._tokenizer = _Graph(folder.root / SPEECH_TOKENIZER, provider, threads)
-        self._encoder = _Graph(folder.root / SPEAKER_ENCODER, provider, threads)
+        self._tokenizer = _Graph(folder.root / SPEECH_TOKENIZER, provider, threads, os.fspath)
+        # CosyVoice runs this one on the CPU too. Other providers may pool in their own way.
+        self._encoder = _Graph(folder.root / SPEAKER_ENCODER, CPU, threads, _with_whole_segments)
 
     def speech_tokens(self, wave: torch.Tensor) -> np.ndarray:
         """25 per second, for at most 30 s."""
@@ -62,9 +65,26 @@ class Frontend:
         return self._encoder((fbank - fbank.mean(0))[None].numpy()).astype(np.float32)
 
 
+def _with_whole_segments(path: Path) -> bytes:
+    """Make CAM++'s segment pooling give what it gives in CosyVoice, whose onnxruntime 1.18 divides the last, short
+    segment by the length of a whole one. Later versions divide by its own length, but all agree on explicit padding."""
+    import onnx
+
+    model = onnx.load(path)
+    for node in (node for node in model.graph.node if node.op_type == "AveragePool"):
+        values = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+        sizes = values["kernel_shape"]
+        in_segments = values.get("strides") == sizes and not any(values.get("pads", ()))
+        if in_segments and values.get("ceil_mode") and values.get("count_include_pad"):
+            values |= {"ceil_mode": 0, "pads": [0] * len(sizes) + [size - 1 for size in sizes]}
+            del node.attribute[:]
+            node.attribute.extend(onnx.helper.make_attribute(*pair) for pair in values.items())
+    return model.SerializeToString()
+
+
 class _Graph:
-    def __init__(self, path: Path, provider: Provider, threads: int) -> None:
-        self.path, self._provider, self._threads = path, provider, threads
+    def __init__(self, path: Path, provider: Provider, threads: int, read: Callable[[Path], str | bytes]) -> None:
+        self.path, self._provider, self._threads, self._read = path, provider, threads, read
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
         """Inputs and outputs go by position: their names differ between releases."""
@@ -84,7 +104,9 @@ class _Graph:
         # Idle threads would spin on the cores that decode the next clip.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
-            session = onnxruntime.InferenceSession(self.path, options, [self._provider], enable_fallback=False)
+            session = onnxruntime.InferenceSession(
+                self._read(self.path), options, [self._provider], enable_fallback=False
+            )
         except Exception as error:
             cause = "is damaged" if self._provider == CPU else f"is damaged, or {self._provider[0]} cannot run it"
             raise UserError(f"{self.path} {cause}: {first_line(error)}") from error

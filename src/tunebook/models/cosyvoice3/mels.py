@@ -43,7 +43,7 @@ class Mels:
     """The mels of some rows of a source. A pickled copy maps the same files again."""
 
     def __init__(self, clips: pa.Table, stores: Sequence[ShardCache]) -> None:
-        self._clips, self._stores = clips.select([*REFERENCE, KEY, "tokens"]), stores
+        self._clips, self._stores = clips.select([*REFERENCE, KEY, "tokens", "averaged"]), stores
 
     def __getitem__(self, index: int) -> np.ndarray:
         stored, places = self._stored
@@ -55,7 +55,7 @@ class Mels:
             return np.frombuffer(data, np.float32).reshape(-1, 80)
         row = self._clips.slice(index, 1).to_pylist()[0]
         audio = _load(row)
-        return mel_of(extraction.mono_of(audio), audio.rate, row["tokens"])
+        return mel_of(audio.mono(), audio.rate, row["tokens"])
 
     @property
     def are_cached(self) -> bool:
@@ -114,7 +114,8 @@ def _rows(source: OpenSource, rows: np.ndarray) -> pa.Table:
             first = clips["origin"][int(found.argmax())]
             raise UserError(f"the flow learns from audio, but {source.path} has {fault} for {_first_of(first, found)}")
     keys = [key_of(*pair) for pair in zip(clips["sound_hash"].to_pylist(), tokens.tolist(), strict=True)]
-    return with_columns(clips, {"tokens": tokens, KEY: pa.array(keys, pa.string())})
+    averaged = np.full(len(clips), source.prepared.extraction == 1)
+    return with_columns(clips, {"tokens": tokens, "averaged": averaged, KEY: pa.array(keys, pa.string())})
 
 
 def _with_file_keys(clips: pa.Table, source: OpenSource) -> pa.Table:
@@ -142,10 +143,12 @@ def _fill(store: ShardCache, clips: pa.Table, source: OpenSource, folder: ModelF
 
 
 def _load(row: dict[str, Any]) -> decode.Audio:
+    """Read the sound that the clip's tokens were made from."""
     try:
-        return decode.load(audio_ref(row))
+        audio = decode.load(audio_ref(row))
     except decode.AudioError as error:
         raise UserError(f"the flow learns from audio, and a clip can no longer be read: {error}") from error
+    return decode.Audio(audio.samples.mean(0, keepdims=True), audio.rate) if row["averaged"] else audio
 
 
 @dataclass(frozen=True)
@@ -159,7 +162,7 @@ class _Maker:
 
     def _make(self, row: dict[str, Any]) -> dict[str, Any]:
         audio = _load(row)
-        mono = extraction.mono_of(audio)
+        mono = audio.mono()
         if not self._is_same(row, mono, audio.rate):
             raise UserError(
                 f"{audio_ref(row).path} ({row['origin']}) has changed since {self.source} was prepared, and no longer "

@@ -15,7 +15,7 @@ import tunebook
 from tunebook.audio.decode import Audio
 from tunebook.audio.scores import ClipScore, cosine_similarity, score_clip
 from tunebook.data.shards import KEY, ShardCache, key_of
-from tunebook.models.cosyvoice3 import decoding
+from tunebook.models.cosyvoice3 import decoding, extraction
 from tunebook.models.cosyvoice3.building import cache_of
 from tunebook.models.cosyvoice3.evaluation_listener import Listener
 from tunebook.models.cosyvoice3.evaluation_speech import folder_identity, speaker_vector
@@ -84,7 +84,7 @@ def make_candidates(
         None if stopped else key_of(speech.tobytes(), voices[owner], languages[owner])
         for owner, speech, stopped in zip(owners, tokens, unfinished, strict=True)
     ]
-    store = ShardCache(cache / f"hearings-{key_of(model, listener.key)}", _HEARD)
+    store = ShardCache(cache / f"hearings-{key_of(model, listener.key, extraction.VERSION)}", _HEARD)
     rows = pa.table({KEY: pa.array(sounds, pa.string()), "text": owners, "tokens": decoded["speech_tokens"]})
     hearer = _hearer(texts, languages, Synthesizer(folder, device=device), listener)
     results = store.map(hearer, rows, "listening").to_pylist()
@@ -130,7 +130,7 @@ def _hearer(texts: Sequence[Text], languages: Sequence[str], synthesizer: Synthe
         clips: dict[str, list[tuple[dict[str, Any], Audio]]] = {}
         for row, result in zip(rows, results, strict=True):
             voice = texts[row["text"]].voice
-            wave = np.nan_to_num(synthesizer.render(row["tokens"], voice)).clip(-1, 1)
+            wave = np.nan_to_num(synthesizer.render(row["tokens"], voice))
             if (seconds := len(wave) / synthesizer.rate) >= SHORTEST_SECONDS:
                 audio = Audio(wave[None], synthesizer.rate)
                 similarity = cosine_similarity(speaker_vector(frontend, audio), np.asarray(voice.speaker))

@@ -1,6 +1,7 @@
 """Writing the kept clips as CosyVoice's own parquet shards and lists."""
 
 import collections
+import contextlib
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -101,19 +102,21 @@ class _Records:
 
 
 def _portable_audio(clip: dict[str, Any]) -> bytes:
-    """The file as it is, unless it takes FFmpeg to read it."""
+    """Return the file as it is, unless it takes FFmpeg to read it or CosyVoice's mean would cancel its channels."""
     try:
-        data = decode.read_bytes(audio_ref(clip))
-        try:
-            soundfile.info(io.BytesIO(data))
+        data, channels = decode.read_bytes(audio_ref(clip)), None
+        with contextlib.suppress(soundfile.SoundFileError):
+            channels = soundfile.info(io.BytesIO(data)).channels
+        if channels == 1:
             return data
-        except soundfile.SoundFileError:
-            audio = decode.load(audio_ref(clip))
+        audio = decode.load(audio_ref(clip))
     except decode.AudioError as error:
         raise UserError(
             f"the audio of {clip['id']} is needed for the parquet shards: {error}. "
             "If it has moved, give its folder as --data.audio-dir."
         ) from error
+    if channels and not audio.channels_cancel():
+        return data
     buffer = io.BytesIO()
-    soundfile.write(buffer, audio.samples.T.clip(-1, 1), audio.rate, "PCM_16", format="WAV")
+    soundfile.write(buffer, decode.within_full_scale(audio.mono()), audio.rate, "PCM_16", format="WAV")
     return buffer.getvalue()

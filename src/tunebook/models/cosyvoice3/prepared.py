@@ -120,6 +120,11 @@ class PreparedSet:
     new_pairs: pa.Table | None = None
     """Pairs that are not stored yet."""
 
+    @property
+    def extraction(self) -> int:
+        """The version of its tokens and vectors. 1 averaged any channels, and pooled as its onnxruntime did."""
+        return self.manifest.get("extraction", 1)
+
     def pairs(self) -> pa.Table | None:
         """A row of `PAIR_SCHEMA` for each row of `clips`, if the set has any pairs."""
         if self.new_pairs is not None or not holds_pairs(self.root, self.manifest):

@@ -78,7 +78,7 @@ class Timer:
         frontend = Frontend(self._folder, choose_provider(data.extract_on), available_cores())
 
         def extract() -> None:
-            wave = resample(torch.from_numpy(clip.samples.mean(0)), clip.rate, WHISPER_RATE)
+            wave = resample(torch.from_numpy(clip.mono()), clip.rate, WHISPER_RATE)
             frontend.speech_tokens(wave)
             frontend.speaker_vector(wave)
 

@@ -81,12 +81,11 @@ def read_prompt(audio: AudioSource) -> tuple[torch.Tensor, int]:
             audio = decode.load(audio)
         except decode.AudioError as error:
             raise UserError(f"cannot read the voice prompt {error}") from error
-    mono = np.atleast_2d(audio.samples).mean(0, dtype=np.float32)
+    mono = decode.Audio(np.array(audio.samples, np.float32, ndmin=2), audio.rate).mono()
     check(len(mono) / audio.rate, audio.rate)
     if not mono.std() > _QUIETEST:
-        raise UserError(f"{name} is silent, or its channels cancel out: give a clip in which the voice is heard")
-    peak = np.abs(mono).max()
-    return torch.from_numpy(mono / peak if peak > 2 else mono), audio.rate  # a float file on an integer scale
+        raise UserError(f"{name} is silent: give a clip in which the voice is heard")
+    return torch.from_numpy(mono), audio.rate
 
 
 def read_voices(path: Path) -> dict[str, Voice]:

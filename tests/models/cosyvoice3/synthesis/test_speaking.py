@@ -114,7 +114,6 @@ def test_the_flow_generates_with_nothing_that_an_npu_lacks(demo, clip):
     ("samples", "rate", "message"),
     [
         (np.full((1, 32000), 0.1), 16000, "is silent"),
-        (np.sin(np.arange(32000)) * [[1], [-1]], 16000, "channels cancel"),
         (np.sin(np.arange(16000 * 31))[None], 16000, "lasts 31.00 s"),
         (np.sin(np.arange(100))[None], 16000, "lasts 0.01 s"),
         (np.sin(np.arange(16000))[None], 8000, "8000 Hz"),
