@@ -84,10 +84,9 @@ def workbook():
         (bytes(range(256)), "not a text file"),
         (workbook(), "workbook"),
         ("\n".join(CHINESE).encode()[:-1], "line 2"),
-        (table(FRENCH).encode() + table(FRENCH).encode("cp1252"), "some lines are UTF-8"),
-        (table(CHINESE).encode() + b"\xff" + table(CHINESE).encode(), "some lines are UTF-8"),
+        (table(FRENCH * 200).encode() + table(FRENCH).encode("cp1252"), "line 603"),
     ],
-    ids=["large", "binary", "workbook", "cut", "mixed", "damaged"],
+    ids=["large", "binary", "workbook", "cut", "mixed"],
 )
 def test_bad_files_are_explained(tmp_path, data, message):
     with pytest.raises(UserError, match=message):

@@ -19,8 +19,8 @@ from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.encoding import read_text
 from tunebook.errors import UserError
+from tunebook.utils.text_io import read_text
 
 letters = st.characters(exclude_categories=["Cc", "Cs"], exclude_characters="\ufeff")
 sentences = st.text(letters, max_size=12).map(lambda text: " ".join(f"So {text}".split()))

@@ -10,7 +10,7 @@ import pytest
 from tests.text.helpers import byte_tokenizer, run, sentences, texts_in, tok1_bytes, tok1_samples, write
 from tunebook import cli
 from tunebook.errors import UserError
-from tunebook.text import decoding, draft, jobs, listing, reading, records, tok1
+from tunebook.text import draft, jobs, listing, reading, records, tok1
 
 TEXTS = [*sentences(0, 40), "two lines,\nin one text"]
 
@@ -42,8 +42,7 @@ def report(output):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_every_kind_and_encoding_gives_the_same_texts(tmp_path, monkeypatch, encoding, streamed):
     if streamed:
-        for module in decoding, records:
-            monkeypatch.setattr(module, "BLOCK", 1024)
+        monkeypatch.setattr(records, "BLOCK", 1024)
         monkeypatch.setattr(jobs, "JOB_BYTES", 100)
     files = {name: text.replace("\n", "\r\n").encode(encoding) for name, text in KINDS.items()}
     run(write(tmp_path / "in", files), tmp_path / "out", max_seq_len=17)
@@ -54,7 +53,7 @@ def test_every_kind_and_encoding_gives_the_same_texts(tmp_path, monkeypatch, enc
 
 
 def test_a_text_without_end_is_cut_and_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK", 512)
+    monkeypatch.setattr(records, "BLOCK", 512)
     monkeypatch.setattr(reading, "MAX_TEXT", 400)
     run(write(tmp_path / "in", {"a.txt": "\n".join(TEXTS)}), tmp_path / "out")
     assert len(texts := texts_in(tmp_path / "out")) > 5
@@ -74,7 +73,8 @@ def test_faults_are_counted_and_named(tmp_path, capsys):
     corpus = write(tmp_path / "in", files)
     (corpus / "gone.txt").symlink_to("nowhere")
     (corpus / "loop").symlink_to(corpus)
-    cli.main(["neuroflow", "prepare", "--corpus", str(corpus), "--output", str(corpus / "out"), "--tokenizer=bpe:260"])
+    flags = "--tokenizer=bpe:260", "--encoding=utf-8"
+    cli.main(["neuroflow", "prepare", "--corpus", str(corpus), "--output", str(corpus / "out"), *flags])
     found = report(corpus / "out")
     assert found["dropped"] == {
         "partly_read": ["bad-byte.txt", "cut.json", "line.jsonl"],

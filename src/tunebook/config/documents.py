@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from tunebook.encoding import read_text
 from tunebook.errors import UserError
+from tunebook.utils.text_io import read_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

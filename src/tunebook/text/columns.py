@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 from tunebook.data.delimited import SEPARATORS, split
 from tunebook.errors import UserError
-from tunebook.text.decoding import lines
-from tunebook.text.records import MAX_RECORD, Complain, Documents, Fields
+from tunebook.text.records import MAX_RECORD, Complain, Documents, Fields, lines
 
 _PREAMBLE = 50  # lines that may stand above the header
 _NO_SEPARATOR = "\x1f"

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from tunebook.config.base import Section, flag
 from tunebook.config.sections import DataConfig, LoraConfig, RecipeConfig, ValidationConfig
-from tunebook.encoding import is_encoding
+from tunebook.utils.text_io import is_encoding
 
 C = TypeVar("C", bound=RecipeConfig)
 

@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tunebook.encoding import read_text
 from tunebook.errors import UserError
 from tunebook.formats import check_format
 from tunebook.text.draft import PROBLEMS, State
 from tunebook.text.listing import MANIFEST, Listing
 from tunebook.text.reading import NO_TEXT, PARTLY_READ, UNREADABLE
+from tunebook.utils.text_io import read_text
 
 FORMAT = 1
 TOKENIZER, REPORT = "tokenizer", "data_report.json"
@@ -70,8 +70,8 @@ def summarize(report: dict[str, Any], folder: Path | None, prefix: str) -> str:
     ]
     if report["capped"]:
         lines.append(f"  {prefix}max-samples was reached; the folders have equal shares, as far as they fill them")
-    if set(report["encodings"]) - {"utf-8"}:
-        lines.append(f"  encodings: {_tally(report['encodings'])}")
+    if set(report["encodings"]) - {"utf-8", "utf-8-sig"}:
+        lines.append(f"  encodings: {_tally(report['encodings'])}; if one is wrong, set {prefix}encoding")
     if report["short_texts"]:
         lines.append(f"  {report['short_texts']:,} text(s) left out as shorter than {prefix}min-text-len")
     if report["damaged_texts"]:
@@ -84,8 +84,8 @@ def summarize(report: dict[str, Any], folder: Path | None, prefix: str) -> str:
         lines.append(f"  {report['dropped_counts'][kind]:,} file(s) {_PROBLEMS[kind]}:")
         lines += [f"    {name}: {report['causes'][name]}" for name in names[:5]]
     causes = " ".join(report["causes"].values())
-    if "encoding is in doubt" in causes:
-        lines.append(f"  {prefix}encoding names the encoding of files that are not Unicode")
+    if "bytes that are not" in causes:
+        lines.append(f"  {prefix}encoding names the encoding; with utf-8, a bad byte costs only its own text")
     if "key or column" in causes or "no column" in causes:
         lines.append(f"  {prefix}text-fields names the keys or columns that hold the text")
     if folder and report["dropped"]:

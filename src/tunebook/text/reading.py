@@ -11,10 +11,10 @@ from pathlib import Path
 from tunebook.errors import UserError, first_line
 from tunebook.text.columns import table_rows
 from tunebook.text.config import Preparation
-from tunebook.text.decoding import decode, is_damaged
-from tunebook.text.records import Complain, Documents, Fields, json_lines, json_values
+from tunebook.text.records import Complain, Documents, Fields, json_lines, json_values, read_blocks
 from tunebook.text.sets import SHARD, shard_rows
 from tunebook.text.tok1 import DOCUMENT, TEXT
+from tunebook.utils.text_io import is_damaged, open_text
 
 MAX_TEXT = 1 << 18
 """Characters. Tokenising takes some hundred bytes for each, so a longer text is cut into several."""
@@ -73,7 +73,8 @@ class TextReader:
                     if on_block:
                         on_block(file.seek(0, os.SEEK_END))
                 else:
-                    encoding, blocks = decode(file, self.encoding)
+                    stream = open_text(file, self.encoding)
+                    encoding, blocks = stream.encoding, read_blocks(stream)
                     if on_block:
                         blocks = (on_block(file.tell()) or block for block in blocks)
                     documents = records(blocks, self.fields, complain) if records else [_paragraphs(blocks)]

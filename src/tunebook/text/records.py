@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 
 from tunebook.data.tables import column_key
 from tunebook.errors import UserError
-from tunebook.text.decoding import BLOCK, lines
 
+BLOCK = 1 << 20
 MAX_RECORD = 64 << 20
 Documents = Iterator[list[str]]
 Complain = Callable[[str], None]
@@ -72,8 +72,27 @@ class Fields:
         return []
 
 
+def read_blocks(stream: TextIO) -> Iterator[str]:
+    """Read a text of any size in parts, without the byte order marks of files that were joined."""
+    while block := stream.read(BLOCK):
+        yield block.replace("\ufeff", "").removesuffix("\x1a")
+
+
+def lines(blocks: Iterator[str], limit: int) -> Iterator[str]:
+    pending: list[str] = []
+    for block in blocks:
+        *whole, rest = block.split("\n")
+        if whole:
+            whole[0], pending = "".join([*pending, whole[0]]), []
+            yield from whole
+        pending.append(rest)
+        if sum(map(len, pending)) > limit:
+            raise UserError(f"it has a line of more than {limit:,} characters")
+    yield "".join(pending)
+
+
 def json_lines(blocks: Iterator[str], fields: Fields, complain: Complain) -> Documents:
-    head = next(blocks)
+    head = next(blocks, "")
     blocks = itertools.chain([head], blocks)
     if re.match(r"\s*(\{ *\n|\[ *\n|\[[^\n]*(, *\n|\Z))", head):  # indented, or one list after all
         yield from map(fields.of_row, (value for value, bare in _Stream(blocks, fields) if bare or _is_row(value)))

@@ -12,9 +12,9 @@ import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tunebook import files
-from tunebook.encoding import read_text
 from tunebook.errors import UserError, first_line
 from tunebook.hub import fetching
+from tunebook.utils.text_io import read_text
 
 CHARACTERS = "characters:"
 _MAX_BYTES = 256 << 20

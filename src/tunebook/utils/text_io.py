@@ -105,22 +105,11 @@ def _detect(file: BinaryIO, encoding: str | None) -> str:
     sample = next((block for block in blocks if not block.isascii()), head) + file.read(_BLOCK)
     file.seek(0)
     candidates = _UNICODE if encoding else _UNICODE + _CODE_PAGES
-    name = chardet.detect(sample, include_encodings=candidates, no_match_encoding="ascii", compat_names=False)[
-        "encoding"
-    ]
+    found = chardet.detect(sample, include_encodings=candidates, no_match_encoding="ascii", compat_names=False)
+    name = found["encoding"]
     if name is None and b"\0" in sample:  # None alone is no proof: "BMW" starts like a bitmap
         raise UserError("it is not a text file. Save a workbook as 'CSV UTF-8'.")
-    if name in (None, "ascii"):
-        return encoding or "utf-8"
-    if name not in _UNICODE and any(_is_garbled(line, name) for line in sample.splitlines()):
-        raise UserError("some lines are UTF-8 and some are not. Save all as UTF-8, or name the encoding.")
-    return name
-
-
-def _is_garbled(line: bytes, code_page: str) -> bool:
-    """Tell whether a code page would break UTF-8 characters into one letter for each byte."""
-    text = line.decode("utf-8", _MARK)
-    return not is_damaged(text) and len(text) < len(line) == len(line.decode(code_page, _MARK))
+    return name if name and name != "ascii" else encoding or "utf-8"
 
 
 def _without_marks(text: str) -> str:

@@ -7,10 +7,10 @@ from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.corpora.locate import AUDIO_SUFFIXES
 from tunebook.data import delimited
-from tunebook.encoding import read_text
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.evaluation_trials import Prompt, Trial, has_words
 from tunebook.models.cosyvoice3.voices import read_prompt
+from tunebook.utils.text_io import read_text
 
 MAX_BYTES = 32 * 2**20
 _LAYOUT = "id|prompt text|prompt wav|text, and perhaps |real wav"

@@ -6,11 +6,11 @@ from typing import Any
 import yaml
 
 from tunebook.config.documents import MAX_BYTES
-from tunebook.encoding import read_text
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import folder as files
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.utils.text_io import read_text
 
 
 def settings_text(base: ModelFolder, *configs: CosyVoice3Config) -> str:

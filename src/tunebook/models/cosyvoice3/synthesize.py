@@ -12,10 +12,10 @@ from tunebook import console
 from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
-from tunebook.encoding import is_encoding
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import SamplingConfig
 from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, check_local_folder
+from tunebook.utils.text_io import is_encoding
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,8 @@ from tunebook.audio.corpora.columns import NAMES, as_text
 from tunebook.console import warn
 from tunebook.data import delimited
 from tunebook.data.tables import Table, column_key, parse_table, unprotect
-from tunebook.encoding import read_text
 from tunebook.errors import UserError
+from tunebook.utils.text_io import read_text
 
 MAX_BYTES = 64 << 20
 _TABLE_SUFFIXES = ".csv", ".tsv", ".json", ".jsonl"

@@ -14,13 +14,13 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from tunebook.console import progress_if_slow
-from tunebook.encoding import read_text
 from tunebook.errors import UserError, first_line
 from tunebook.hub import fetching
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.state_dict_adapter import SCALE, Part
 from tunebook.training.checkpoints import is_finite
 from tunebook.training.pretrained import open_config, quietly
+from tunebook.utils.text_io import read_text
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 EXTRAS = "generation_config.json", "LICENSE*"
