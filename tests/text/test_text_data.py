@@ -1,16 +1,20 @@
 import json
 import multiprocessing
+import random
 
 import pytest
 from tokenizers import Tokenizer, models
 
 from tests.text.helpers import byte_tokenizer, run, sentences, tok1_bytes, tok1_samples, write
 from tunebook.config.sections import TrainingConfig
+from tunebook.data.shards import key_of
 from tunebook.errors import UserError
 from tunebook.text.config import Preparation, TextDataConfig
 from tunebook.text.data import choose_tokenizer, load_text_data
 from tunebook.text.prepare import prepare
+from tunebook.text.split import hold_out
 from tunebook.text.tokenizers import open_tokenizer
+from tunebook.training.text_judging import unseen_samples
 
 PLAIN = {
     "vocab_size": 50,
@@ -44,6 +48,43 @@ def test_no_document_is_on_both_sides(tmp_path, count, unit):
     assert sorted(train + held) == sorted(tok1_samples(tmp_path / "d/train.tok1"))
     assert {max(ids) for ids in train}.isdisjoint(max(ids) for ids in held)
     assert data.report["sources"][0]["split_by"] == unit
+
+
+def records(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
+
+
+def all_contents(sources):
+    return {tuple(ids) for samples in sources.values() for ids in contents(samples)}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_held_out_text_is_trained_on_however_it_repeats(tmp_path, seed):
+    rng, texts = random.Random(seed), sentences(seed, 150, longest=8)
+    corpora = {"a/x": texts * 2, "b/x": rng.choices(texts, k=200), "x-2": ["The same footer."] * 300 + texts[:50]}
+    for name, rows in corpora.items():
+        write(tmp_path, {f"{name}/rows.jsonl": records(rng.sample(rows, len(rows)))})
+    config = TextDataConfig(path=tuple(str(tmp_path / name) for name in corpora), validation_fraction=0.05)
+    data = load_text_data(config, byte_tokenizer(), TrainingConfig())
+    train, held = all_contents(data.train), all_contents(data.validation)
+    assert len(data.train) == 3 and len(held) >= 15 and train.isdisjoint(held)
+    assert {byte_tokenizer().decode(ids) for ids in train | held} == {*texts, "The same footer."}
+    assert data.report["kept"] + len(data.report["dropped"]["held_out_copy"]) == sum(map(len, corpora.values()))
+
+
+def test_a_run_that_trained_on_copies_resumes_and_is_not_judged_on_them(tmp_path):
+    texts = sentences(0, 200, longest=8)
+    run(write(tmp_path / "in", {"rows.jsonl": records(texts + texts[:100])}), tmp_path / "d")
+    config = TextDataConfig(path=(str(tmp_path / "d"),), validation_fraction=0.1)
+    file = load(tmp_path / "d").train["d"].file
+    held, _ = hold_out(file.opens, 0.1, config.validation_limit)
+    stored = key_of([key_of(file.checksum, len(file), held.tobytes())])  # as a checkpoint of format 1 has it
+    data = load_text_data(config, byte_tokenizer(), TrainingConfig(), resumed=stored)
+    assert (data.fingerprint, data.report["train"]) == (stored, 300 - len(held))
+    [judged] = unseen_samples(data.validation, [data.train["d"].hashes]).values()
+    clean = all_contents(data.validation) - all_contents(data.train)
+    assert sorted(tuple(data.validation["d"].tokens(index).tolist()) for index in judged) == sorted(clean)
+    assert 0 < len(clean) < len(held)
 
 
 def test_a_plain_vocabulary_is_converted_and_checked_against_its_data(tmp_path):

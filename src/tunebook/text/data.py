@@ -22,7 +22,7 @@ from tunebook.text.draft import SAMPLES
 from tunebook.text.listing import MANIFEST, SCRATCH
 from tunebook.text.prepare import check_corpus, prepare, trained_tokenizer
 from tunebook.text.prepared import TOKENIZER, read_manifest, summarize
-from tunebook.text.split import hold_out
+from tunebook.text.split import Split, hold_out, without_leaks
 from tunebook.text.tokenizers import CHARACTERS, TextTokenizer, open_tokenizer, size_to_train
 
 
@@ -43,6 +43,10 @@ class TextSamples:
     @property
     def seconds(self) -> np.ndarray:
         return np.broadcast_to(np.float32(0), self.lengths.shape)
+
+    @property
+    def hashes(self) -> np.ndarray:
+        return np.delete(self.file.hashes, self.numbers) if self.others else self.file.hashes[self.numbers]
 
     def name(self, index: int) -> str:
         return f"sample {self._number(index) + 1:,} of {self.file.path}"
@@ -96,35 +100,56 @@ def choose_tokenizer(config: TextDataConfig, default: str = "bpe") -> TextTokeni
 
 
 def load_text_data(
-    config: TextDataConfig, tokenizer: TextTokenizer, training: TrainingConfig, max_positions: int | None = None
+    config: TextDataConfig,
+    tokenizer: TextTokenizer,
+    training: TrainingConfig,
+    max_positions: int | None = None,
+    resumed: str | None = None,
 ) -> TrainingData:
-    """Prepares the corpora that need it. Every rank calls this. `max_positions` is the model's limit, if it has one."""
+    """Prepare the corpora that need it, and split them. Every rank calls this. `max_positions` is the model's limit,
+    if it has one, and `resumed` the data's fingerprint in the checkpoint that the run goes on from."""
     check_paths(config)
     paths = _paths(config)
     if max_positions and config.max_seq_len - 1 > max_positions and not all(map(_tok1_file, paths)):
         raise UserError(f"--data.max-seq-len is {config.max_seq_len}, but the model has {max_positions} positions")
-    train, validation, sources = {}, {}, []
-    for name, path in zip(_names(paths), paths, strict=True):
+    readers, reports, drawn, units = [], [], [], []
+    for path in paths:
         file, report = _open(path, config, tokenizer)
         if max_positions and (longest := int(file.lengths.max(initial=0))) - 1 > max_positions:
             raise UserError(f"{file.path} has samples of {longest} tokens, but the model has {max_positions} positions")
-        short = np.flatnonzero(file.lengths < 2)
         held, unit = hold_out(file.opens, config.validation_fraction, config.validation_limit)
-        held = np.setdiff1d(held, short)
-        train[name] = TextSamples(file, np.union1d(held, short), others=True)
+        readers.append(file)
+        reports.append(report)
+        drawn.append(held[file.lengths[held] >= 2])
+        units.append(unit)
+    splits = [Split(held) for held in drawn]
+    # A run that began with the copies in training goes on so, and its verdict leaves out what they leak.
+    if any(map(len, drawn)) and _fingerprint(readers, splits) != resumed:
+        splits = without_leaks([file.hashes for file in readers], drawn)
+
+    train, validation, sources = {}, {}, []
+    for name, path, file, report, (held, copies), unit in zip(
+        _names(paths), paths, readers, reports, splits, units, strict=True
+    ):
+        short, label = np.flatnonzero(file.lengths < 2), f"  {name}: " if len(paths) > 1 else "  "
+        train[name] = TextSamples(file, np.unique(np.concatenate([held, copies, short])), others=True)
         if not len(train[name].lengths):
             raise UserError(f"{file.path} has no samples of two tokens or more to train on")
         check_budget(train[name], training)
         if len(held):
             validation[name] = TextSamples(file, held, others=False)
             check_budget(validation[name], training)
-            say(f"  {len(held):,} samples are held out" + ("" if unit == "sample" else f", as whole {unit}s"))
-        if len(short):
-            say(f"  {len(short):,} sample(s) left out as shorter than two tokens")
-            report["dropped"] = {"too_short": [f"sample {number + 1}" for number in short[:1000].tolist()]}
-        counts = {"kept": len(file) - len(short), "train": len(train[name].lengths), "validation": len(held)}
-        identity = key_of(file.checksum, len(file), held.tobytes())
-        sources.append({"name": name, "path": str(path), **report, **counts, "split_by": unit, "identity": identity})
+            say(f"{label}{len(held):,} samples are held out" + ("" if unit == "sample" else f", as whole {unit}s"))
+        for reason, numbers, why in (
+            ("too_short", short, "shorter than two tokens"),
+            ("held_out_copy", copies, "copies of held-out ones"),
+        ):
+            if len(numbers):
+                say(f"{label}{len(numbers):,} sample(s) left out as {why}")
+                report["dropped"][reason] = [f"sample {number + 1}" for number in numbers[:1000].tolist()]
+        counts = {"train": len(train[name].lengths), "validation": len(held)}
+        counts = {"kept": sum(counts.values()), **counts}
+        sources.append({"name": name, "path": str(path), **report, **counts, "split_by": unit})
     if config.validation_fraction and not validation:
         warn("there are too few samples to hold any out, so this run has no validation")
     dropped: dict[str, list[str]] = {}
@@ -135,8 +160,17 @@ def load_text_data(
     return TrainingData(
         train=train,
         validation=validation,
-        fingerprint=key_of([source.pop("identity") for source in sources]),
+        fingerprint=_fingerprint(readers, splits),
         report={**totals, "dropped": dropped, "vocab_size": tokenizer.vocab_size, "sources": sources},
+    )
+
+
+def _fingerprint(readers: list[tok1.Reader], splits: list[Split]) -> str:
+    return key_of(
+        [
+            key_of(file.checksum, len(file), held.tobytes(), *[copies.tobytes()] * bool(len(copies)))
+            for file, (held, copies) in zip(readers, splits, strict=True)
+        ]
     )
 
 
@@ -146,7 +180,9 @@ def _paths(config: TextDataConfig) -> list[Path]:
 
 def _names(paths: list[Path]) -> list[str]:
     names = [path.resolve().stem or "text" for path in paths]
-    return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
+    while len(set(names)) < len(names):  # a numbered name may be a third source's own
+        names = [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
+    return names
 
 
 def _tok1_file(path: Path) -> Path | None:

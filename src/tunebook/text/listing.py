@@ -12,6 +12,7 @@ import xxhash
 
 from tunebook import console
 from tunebook.errors import UserError
+from tunebook.outputs import is_output
 from tunebook.text.reading import SUFFIXES, suffix_of
 from tunebook.text.sets import SHARD
 
@@ -24,7 +25,7 @@ _QUIET_FILES = 10_000  # fewer are listed too quickly to need a progress bar
 
 @dataclass
 class Survey:
-    """One walk through a corpus. It follows links, and passes over hidden files and prepared folders."""
+    """One walk through a corpus. It follows links, and passes over hidden files and tunebook's own output."""
 
     corpus: Path
     files: int = 0
@@ -68,12 +69,12 @@ class Survey:
             with os.scandir(f"{self.corpus}/{folder}") as entries:
                 for entry in entries:
                     name = entry.name
-                    if name.startswith((".", "~$")) or name == "__MACOSX":
+                    if name.startswith((".", "~$")) or name == "__MACOSX" or is_output(entry):
                         continue
                     try:
                         if entry.is_dir():
                             status = entry.stat()
-                            if not _is_prepared(entry.path) and not any(os.path.samestat(status, s) for s in above):
+                            if not any(os.path.samestat(status, s) for s in above):
                                 yield from self._entries(f"{folder}{name}/", (*above, status))
                         elif (suffix := suffix_of(name)) in _READ and (status := entry.stat()) and entry.is_file():
                             yield folder, name, status
@@ -97,10 +98,6 @@ def _require_files(survey: Survey) -> None:
     if not survey.files:
         others = ", ".join(f"{n:,} {suffix}" for suffix, n in survey.other_files.most_common(5))
         raise UserError(f"{survey.corpus} has no {', '.join(SUFFIXES)} files" + (others and f", only {others}"))
-
-
-def _is_prepared(folder: str) -> bool:
-    return os.access(f"{folder}/{MANIFEST}", os.F_OK) or os.access(f"{folder}/{SCRATCH}", os.F_OK)
 
 
 class Listing:

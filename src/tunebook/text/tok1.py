@@ -10,7 +10,7 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,6 +30,8 @@ WINDOW, TEXT, DOCUMENT = range(3)
 _INDEX_MAGIC = b"TOKI"
 _STRIDE = 256  # samples between the offsets that are held in memory
 _BLOCK = 1 << 23
+_FEW_TOKENS = 16
+_CACHED_HASHES = 1_000_000  # fewer samples are hashed in about a second
 
 
 def pack(ids: Sequence[int]) -> bytes:
@@ -97,6 +99,34 @@ class Reader:
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Reader, (self.path,)
+
+    @functools.cached_property
+    def hashes(self) -> np.ndarray:
+        """Hash each sample's tokens. Those of a large file are kept in the cache, and all ranks map that one copy."""
+        from tunebook.data.shards import key_of, locked
+
+        if len(self) < _CACHED_HASHES:
+            return np.fromiter(self._each_hash(), np.uint64, len(self))
+        key = key_of(self.checksum, len(self), len(self._map), bool(self.opens[0]))
+        path = files.cache_root() / "text" / "indexes" / f"{key}.hashes"
+        with locked(path.with_suffix(".lock")):
+            if not path.is_file() or path.stat().st_size != 8 * len(self):
+                console.say(f"Looking for repeated texts in {self.path}")
+                with files.atomic(path) as temporary:
+                    np.fromiter(self._each_hash(), np.uint64, len(self)).tofile(temporary)
+        return np.memmap(path, np.uint64, "r")
+
+    def _each_hash(self) -> Iterator[int]:
+        """Unrelated texts often end alike, so a text's last few tokens are hashed with the window before them."""
+        view, before, end = memoryview(self._map), HEADER.size, HEADER.size
+        for first in range(0, len(self), 1 << 16):
+            lengths, opens = (column[first : first + (1 << 16)] for column in (self.lengths, self.opens))
+            # In another program's file no sample opens a text, and each stands alone.
+            tails = (opens == WINDOW) & (lengths < _FEW_TOKENS) & (self.opens[0] != WINDOW)
+            for length, is_tail in zip(lengths.tolist(), tails.tolist(), strict=True):
+                start, end = end, end + 2 + 4 * length
+                yield xxhash.xxh3_64_intdigest(view[before if is_tail else start : end])
+                before = start
 
     def _read_header(self, data: bytes) -> None:
         if not MAGIC.startswith(data[:4]):

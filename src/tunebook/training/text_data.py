@@ -34,7 +34,8 @@ def load_data(run: "Run", source: "Source") -> tuple[TrainingData, TextTokenizer
     else:
         tokenizer = choose_tokenizer(settings, default_tokenizer(config.data, source))
     source.check_tokenizer(tokenizer, "--data.tokenizer")
-    data = load_text_data(settings, tokenizer, config.training, source.positions)
+    resumed = run.resume.identity.get("data") if run.resume else None
+    data = load_text_data(settings, tokenizer, config.training, source.positions, resumed)
     if not config.dry_run:
         run.topology.collect(None)  # a wait with no time limit, as another machine may still be preparing
     return data, tokenizer

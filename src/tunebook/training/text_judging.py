@@ -13,16 +13,19 @@ from tunebook import report
 from tunebook.console import say
 from tunebook.data.packing import pack
 from tunebook.data.samples import TrainingData
+from tunebook.data.seen import is_seen, read_seen, write_seen
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.causal_lm import pack_causal_lm
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.continuing import continue_text
+from tunebook.training.export import MARK
 from tunebook.training.run import Run
 
 BLOCKS, FEWEST_BLOCKS = 32, 8
 """Held-out samples are compared in blocks of neighbours, as those of one document are not independent."""
 COUNTED_SAMPLES = 100_000
 UNIGRAM, BASE, TRAINED = "Unigram model", "Base", "Trained"
+_SEEN = "this run, or the one that made its base, trained on the same text"
 _EXAMPLES, _PROMPT, _CONTINUATION = 3, 8, 32
 
 Block = list[np.ndarray]
@@ -33,9 +36,19 @@ def judge_text(
 ) -> None:
     """Writes judgement.json, which report.html shows. `checkpoint` is the path that was exported. `systems` load a
     causal LM of transformers: the `TRAINED` one, and the `BASE` unless that was new."""
+    seen, caveats = _seen_in_training(run, data)
+    write_seen(run.output_dir, seen)
     if not data.validation:
         return
-    blocks = {name: _blocks(samples) for name, samples in data.validation.items()}
+    step, judged = Checkpoint.open(checkpoint).progress.step, unseen_samples(data.validation, seen)
+    if not judged:
+        verdict = report.Verdict("not measured", f"no held-out sample is left to judge on, as {_SEEN}")
+        report.write_judgement(run.output_dir, report.Judgement(verdict, step=step))
+        say(verdict.sentence)
+        return
+    if left_out := sum(len(s.lengths) for s in data.validation.values()) - sum(map(len, judged.values())):
+        caveats.append(f"Left out: {left_out:,} of the held-out samples, as they repeat another, or {_SEEN}.")
+    blocks = {name: _blocks(data.validation[name], indices) for name, indices in judged.items()}
     surprise = unigram_surprise(list(data.train.values()), tokenizer.vocab_size)
     losses = {UNIGRAM: _by_block(blocks, lambda block: sum(surprise[ids[1:]].sum() for ids in block))}
     texts = [ids for groups in blocks.values() for group in groups for ids in group if len(ids) > _PROMPT]
@@ -68,11 +81,34 @@ def judge_text(
         "Lower is better. The intervals are 95% ones, over blocks of neighbouring samples.",
         f"The unigram model counts the tokens of up to {COUNTED_SAMPLES:,} training samples, and knows no context.",
         "These samples also chose the checkpoint, which flatters it a little.",
+        *caveats,
     ]
     table = report.ScoreTable("Held-out perplexity", [report.Column(name) for name in parts], rows)
-    step = Checkpoint.open(checkpoint).progress.step
     report.write_judgement(run.output_dir, report.Judgement(verdict, [table], examples, notes=notes, step=step))
     say(verdict.sentence)
+
+
+def unseen_samples(validation: Mapping[str, Any], seen: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """List by source the samples whose hashes were not `seen`, each text once. A source with none is left out."""
+    found, earlier = {}, list(seen)
+    for name, samples in validation.items():
+        hashes, first = np.unique(samples.hashes, return_index=True)
+        if len(indices := np.sort(first[~is_seen(hashes, earlier)])):
+            found[name] = indices
+        earlier.append(hashes)
+    return found
+
+
+def _seen_in_training(run: Run, data: Any) -> tuple[list[np.ndarray], list[str]]:
+    """Gather the hashes of what this run and the runs before it trained on, with a note if some are unknown."""
+    seen, base = [samples.hashes for samples in data.train.values()], Path(run.config.model.path).resolve()
+    if not (base / MARK).is_file() and base.suffix != ".nfv1":
+        return seen, []
+    if (record := read_seen(base.parent)) is None:
+        return seen, [
+            "The base lies beside no record of its training text, and may have been trained on these samples."
+        ]
+    return [*seen, record], []
 
 
 def unigram_surprise(sources: Sequence[Any], vocab_size: int) -> np.ndarray:
@@ -117,8 +153,8 @@ def _perplexity(sums: np.ndarray, targets: np.ndarray) -> report.Score:
     return report.Score(*np.exp(np.minimum([mean, mean - margin, mean + margin], 700)).tolist())
 
 
-def _blocks(samples: Any) -> list[Block]:
-    groups = np.array_split(np.arange(len(samples.lengths)), min(BLOCKS, len(samples.lengths)))
+def _blocks(samples: Any, indices: np.ndarray) -> list[Block]:
+    groups = np.array_split(indices, min(BLOCKS, len(indices)))
     return [[samples.tokens(index) for index in group.tolist()] for group in groups]
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import shutil
 
 import numpy as np
 import peft
@@ -63,6 +64,25 @@ def test_the_demo_beats_a_unigram_model_and_says_so(demo):
     assert perplexities == pytest.approx({step: math.exp(loss) for step, loss in demo.metric("eval_loss").items()})
     assert judgement.verdict.outcome == "better"
     assert f"is {trained:.1f}, against {unigram:.1f}" in (demo.folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("output", ["out", "."])
+def test_a_run_inside_its_corpus_resumes(tmp_path, output):
+    corpus = shutil.copytree(DEMO_TEXT, tmp_path / "corpus")
+    flags = ["--preset", "demo", "--data", corpus, "--tokenizer", "bpe:300", "--training.steps"]
+    train(corpus / output, *flags, 1)
+    assert train(corpus / output, *flags, 2).run["resumed_from_step"] == 1
+
+
+def test_a_verdict_leaves_out_what_the_base_was_trained_on(demo, tmp_path):
+    texts = [text for file in sorted(DEMO_TEXT.iterdir()) for text in file.read_text().strip().split("\n\n")]
+    (tmp_path / "again.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts[::-1]))
+    flags = ["--preset", "demo", "--model.path", demo.folder / "export", "--data", tmp_path / "again.jsonl", *QUICK]
+    result = train(tmp_path / "out", *flags, "--training.steps", 1, "--data.validation-fraction", 0.5)
+    judgement, held = report.read_judgement(result.folder), json.loads((result.folder / "data_report.json").read_text())
+    [left_out] = [int(note.split()[2]) for note in judgement.notes if note.startswith("Left out")]
+    unseen = json.loads((demo.folder / "data_report.json").read_text())["validation"]
+    assert 0 < held["validation"] - left_out <= unseen < held["validation"]
 
 
 def test_both_outputs_hold_the_best_checkpoint_and_generate_alike(demo, tmp_path, capsys):

@@ -41,6 +41,10 @@ class LookingAhead:
     def seconds(self) -> np.ndarray:
         return self.samples.seconds
 
+    @property
+    def hashes(self) -> np.ndarray:
+        return self.samples.hashes
+
     def name(self, index: int) -> str:
         return self.samples.name(index)
 
