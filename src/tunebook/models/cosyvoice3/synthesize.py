@@ -78,7 +78,7 @@ class SynthesizeSettings(Settings):
     stream: bool = False
     """Write the audio piece by piece, while the LM is still decoding."""
     clean: bool = True
-    """Spell out English numbers and tidy the punctuation, as CosyVoice does."""
+    """In a text of several lines, put a stop after a heading, so that the voice pauses."""
     batch_size: int = 16
     """Sentences that the LM decodes at once."""
     device: DeviceName = "auto"
@@ -116,7 +116,7 @@ class SynthesizeSettings(Settings):
 def main(argv: list[str]) -> None:
     settings = parse_flags(SynthesizeSettings(), argv, prog="tunebook cosyvoice3 synthesize")
 
-    from tunebook.models.cosyvoice3.synthesize_output import STANDARD_OUTPUT, check_file
+    from tunebook.models.cosyvoice3.synthesize_output import STANDARD_OUTPUT, check_file, check_replaceable
 
     output = STANDARD_OUTPUT if settings.output == "/dev/stdout" else Path(settings.output).expanduser()
     inputs = [Path(name).expanduser() for name in (settings.text_file, settings.prompt_audio) if name]
@@ -124,6 +124,7 @@ def main(argv: list[str]) -> None:
         _speak_file(settings, Path(settings.text_file).expanduser(), output, inputs)
         return
     check_file(output, inputs)
+    check_replaceable(output)
     with contextlib.redirect_stdout(sys.stderr if output == STANDARD_OUTPUT else sys.stdout):
         _speak_text(settings, settings.text, output)
 
@@ -157,7 +158,7 @@ def _speak_text(settings: SynthesizeSettings, text: str, output: Path) -> None:
 
 
 def _speak_file(settings: SynthesizeSettings, path: Path, output: Path, inputs: Sequence[Path]) -> None:
-    from tunebook.models.cosyvoice3.synthesize_output import OutputFolder, write_audio
+    from tunebook.models.cosyvoice3.synthesize_output import OutputFolder
     from tunebook.models.cosyvoice3.synthesize_texts import read_lines
 
     lines = read_lines(path, settings.data.encoding)
@@ -175,13 +176,8 @@ def _speak_file(settings: SynthesizeSettings, path: Path, output: Path, inputs: 
                 for line, name, speech in zip(lines[start : start + size], names[start:], speeches, strict=False):
                     if fault := _fault(speech.segments):
                         console.warn(f"{line.origin}: {fault}")
-                    if speech.seconds:
-                        write_audio(output / name, speech.wave, speech.rate)
-                        folder.files[name] = {"text": line.text, "seconds": speech.seconds, "cut_off": speech.hit_limit}
-                    else:
-                        (output / name).unlink(missing_ok=True)  # an earlier run's, of another text
-                        del folder.files[name]
-                        silent += 1
+                    folder.write(name, line.text, speech)
+                    silent += not speech.seconds
                 bar.update(len(batch))
     finally:
         folder.save()
@@ -206,8 +202,8 @@ def _check_text(text: str, instruct: str | None, origin: str, own_instruct: str 
 
 
 def _has_words(text: str) -> bool:
+    from tunebook.models.cosyvoice3.segmentation import is_speakable
     from tunebook.models.cosyvoice3.sequence import prompt_and_text
-    from tunebook.models.cosyvoice3.text_cleanup import is_speakable
 
     return is_speakable(prompt_and_text(text)[1])
 

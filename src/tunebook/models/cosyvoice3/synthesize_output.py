@@ -1,4 +1,7 @@
-"""Where speech goes: a file, a stream, or a folder in which only our own files are replaced."""
+"""Write speech to a file, a stream or a folder, and replace only speech that was synthesized.
+
+A file's comment tag holds a digest of its sound. A recording has no such tag, and an edit no longer matches it.
+"""
 
 import contextlib
 import io
@@ -12,6 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
+import xxhash
 
 from tunebook.errors import UserError
 from tunebook.files import atomic, write_json
@@ -19,6 +23,7 @@ from tunebook.files import atomic, write_json
 STANDARD_OUTPUT = Path("-")
 SUFFIXES = ".wav", ".flac", ".ogg", ".mp3"
 LISTING, FORMAT = "synthesized.json", 1
+_TAG = "tunebook "
 _UNKNOWN_SIZE = 0x7FFFF000
 """What players take for a stream with no known end."""
 
@@ -48,17 +53,24 @@ def check_file(path: Path, inputs: Iterable[Path]) -> None:
         raise UserError(f"cannot write {path}: {parent} is not a folder that can be written to")
 
 
+def check_replaceable(path: Path) -> None:
+    """Refuse a file that holds anything but speech as it was synthesized."""
+    if path == STANDARD_OUTPUT or not path.is_file() or not path.stat().st_size:
+        return
+    with contextlib.suppress(soundfile.SoundFileError), soundfile.SoundFile(os.fsencode(path)) as sound:
+        if sound.comment.startswith(_TAG) and sound.comment == _tag(sound):
+            return
+    raise UserError(
+        f"{path} exists and was not written by this command, or has changed since: move it, or choose another --output"
+    )
+
+
 def write_audio(path: Path, wave: np.ndarray, rate: int) -> None:
     if is_pipe(path):
         with _opened(path) as file:
             file.write(_header(rate, 2 * len(wave)) + _pcm(wave).tobytes())
-        return
-    buffer, kind = io.BytesIO(), path.suffix[1:].upper()
-    with soundfile.SoundFile(buffer, "w", rate, 1, format=kind) as encoder:
-        for start in range(0, len(wave), rate):  # the Vorbis encoder keeps a whole block on its stack
-            encoder.write(_pcm(wave[start : start + rate]))
-    with atomic(path) as temporary:
-        temporary.write_bytes(buffer.getbuffer())
+    else:
+        _write_tagged(path, _pcm(wave), rate)
 
 
 def stream_audio(path: Path, waves: Iterable[np.ndarray], rate: int) -> int:
@@ -69,6 +81,9 @@ def stream_audio(path: Path, waves: Iterable[np.ndarray], rate: int) -> int:
             if not size:
                 file = stack.enter_context(_opened(path))
                 file.write(_header(rate, _UNKNOWN_SIZE))
+                file.flush()
+                if not is_pipe(path):  # the tag comes last, also after Ctrl-C
+                    stack.callback(lambda: _write_tagged(path, *soundfile.read(os.fsencode(path), dtype="int16")))
             size += file.write(_pcm(wave).tobytes())
             file.flush()
             if not is_pipe(path):
@@ -77,25 +92,43 @@ def stream_audio(path: Path, waves: Iterable[np.ndarray], rate: int) -> int:
 
 
 class OutputFolder:
-    """Its listing names the files that were synthesized, so that a recording is never taken for one."""
+    """Holds a file for each text, and a listing of them."""
 
     def __init__(self, root: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
         if root == STANDARD_OUTPUT or (not root.is_dir() and (root.exists() or root.suffix.lower() in SUFFIXES)):
             raise UserError(f"--output {root} must be a folder, as --text-file gives a file for each text")
-        self.root, self.files = root, self._listed(root / LISTING)
+        self.root, self._files = root, self._listed(root / LISTING)
         for name in names:
-            path = root / name
-            check_file(path, inputs)
-            if path.is_symlink() or (path.exists() and (name not in self.files or is_pipe(path))):
-                raise UserError(f"{path} exists and was not written by this command: choose another --output")
+            check_file(root / name, inputs)
+            self._check(name)
 
     def expect(self, names: Sequence[str]) -> None:
-        """Before writing them, so that the same command can run again after a crash."""
-        self.files |= {name: {} for name in names}
+        """List files before writing them, so that the same command can run again after a crash."""
+        self._files |= {name: {} for name in names if name not in self._files}
         self.save()
 
+    def write(self, name: str, text: str, speech: Any) -> None:
+        """Store a text's speech. If there is none, remove what an earlier run left under its name."""
+        self._check(name)  # again, as a long run leaves time to save a recording here
+        if speech.seconds:
+            write_audio(self.root / name, speech.wave, speech.rate)
+            self._files[name] = {"text": text, "seconds": speech.seconds, "cut_off": speech.hit_limit, "tagged": True}
+        else:
+            (self.root / name).unlink(missing_ok=True)
+            self._files.pop(name, None)
+
     def save(self) -> None:
-        write_json(self.root / LISTING, {"format": FORMAT, "files": self.files})
+        write_json(self.root / LISTING, {"format": FORMAT, "files": self._files})
+
+    def _check(self, name: str) -> None:
+        path, entry = self.root / name, self._files.get(name, {})
+        if path.is_symlink() or is_pipe(path) or (path.exists() and name not in self._files):
+            raise UserError(f"{path} exists and was not written by this command: choose another --output")
+        if "seconds" in entry and not entry.get("tagged"):  # listed with no tag: its length, to the sample, must do
+            with contextlib.suppress(soundfile.SoundFileError):
+                if soundfile.info(os.fsencode(path)).duration == entry["seconds"]:
+                    return
+        check_replaceable(path)
 
     @staticmethod
     def _listed(path: Path) -> dict[str, Any]:
@@ -103,9 +136,32 @@ class OutputFolder:
             listing: Any = json.loads(path.read_bytes()) if path.exists() else {"format": FORMAT, "files": {}}
             if listing["format"] != FORMAT:
                 raise ValueError
-            return dict(listing["files"])
+            return {name: dict(entry) for name, entry in dict(listing["files"]).items()}
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise UserError(f"{path} is damaged, or from a newer tunebook: choose another --output") from error
+
+
+def _write_tagged(path: Path, pcm: np.ndarray, rate: int) -> None:
+    """Encode twice, as the digest is of the decoded sound, which a lossy format changes."""
+    kind = path.suffix[1:].upper()
+    with soundfile.SoundFile(io.BytesIO(_encoded(pcm, rate, kind, _TAG))) as sound:
+        tag = _tag(sound)
+    with atomic(path) as temporary:
+        temporary.write_bytes(_encoded(pcm, rate, kind, tag))
+
+
+def _encoded(pcm: np.ndarray, rate: int, kind: str, comment: str) -> bytes:
+    buffer = io.BytesIO()
+    with soundfile.SoundFile(buffer, "w", rate, 1, format=kind) as encoder:
+        encoder.comment = comment
+        for start in range(0, len(pcm), rate):  # the Vorbis encoder keeps a whole block on its stack
+            encoder.write(pcm[start : start + rate])
+    return buffer.getvalue()
+
+
+def _tag(sound: soundfile.SoundFile) -> str:
+    """Make a tag that fits the 28 characters of an MP3's comment."""
+    return _TAG + xxhash.xxh3_64_hexdigest(sound.read(sound.frames, dtype="int16").tobytes(), seed=sound.samplerate)
 
 
 @contextlib.contextmanager
