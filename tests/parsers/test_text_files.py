@@ -18,8 +18,8 @@ from tunebook.data.tables import protect
 from tunebook.models import neuroflow
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation_list import list_trials
+from tunebook.models.cosyvoice3.segmentation import is_speakable, segments
 from tunebook.models.cosyvoice3.synthesize_texts import read_lines
-from tunebook.models.cosyvoice3.text_cleanup import is_speakable, segments
 from tunebook.models.neuroflow.config_registry import TextModelConfig
 from tunebook.models.neuroflow.nfv1 import read_nfv1, write_nfv1
 from tunebook.text import tok1
@@ -141,7 +141,7 @@ SPOKEN = ["0", "1", "007", "1,000", ".5", "st", "th", "a", "好", ".", "!", "<b>
 
 @quick
 @given(st.lists(st.sampled_from(MARKS + SPOKEN)))
-def test_clean_up_leaves_something_to_say_if_there_was(parts):
+def test_segmenting_leaves_something_to_say_if_there_was(parts):
     text = "".join(parts)
     assert bool(segments(text, len)) == is_speakable(text)
 

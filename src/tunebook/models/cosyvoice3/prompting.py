@@ -7,8 +7,8 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.decoding import Request
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.sampling import Sampling
+from tunebook.models.cosyvoice3.segmentation import segments
 from tunebook.models.cosyvoice3.sequence import DEFAULT_INSTRUCT, Layout, prompt_and_text
-from tunebook.models.cosyvoice3.text_cleanup import segments
 from tunebook.models.cosyvoice3.tokenizer import END_OF_PROMPT, load_tokenizer
 from tunebook.models.cosyvoice3.voices import Voice
 

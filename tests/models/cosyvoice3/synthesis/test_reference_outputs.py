@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from tunebook.models.cosyvoice3 import decoding
 from tunebook.models.cosyvoice3.folder import SETTINGS, ModelFolder
 from tunebook.models.cosyvoice3.sampling import GREEDY
+from tunebook.models.cosyvoice3.segmentation import segments
 from tunebook.models.cosyvoice3.sequence import Layout
 from tunebook.models.cosyvoice3.synthesis import Synthesizer
-from tunebook.models.cosyvoice3.text_cleanup import segments
 from tunebook.models.cosyvoice3.tokenizer import END_OF_PROMPT, load_tokenizer
 from tunebook.models.cosyvoice3.vocoder_loading import empty_vocoder, load_vocoder
 from tunebook.models.cosyvoice3.voices import read_voices, write_voices
@@ -117,9 +117,11 @@ def test_sampling_and_silent_tokens(synth, lm, golden):
     assert list(decoding.thin_silence(known["silent"]["decoded"])) == known["silent"]["kept"]
 
 
-def test_text_clean_up(synth, golden):
+def test_long_texts_are_cut_where_cosyvoice_cuts_them(synth, golden):
     tokenizer = load_tokenizer(synth.folder)
-    for case in facts(golden, "tokenizer")["normalize_cases"]:
+    cases = [case for case in facts(golden, "tokenizer")["normalize_cases"] if len(case["segments"]) > 1]
+    assert cases
+    for case in cases:
         assert segments(case["text"], lambda text: len(tokenizer.encode(text))) == case["segments"]
 
 

@@ -4,25 +4,67 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tunebook.audio.corpora.columns import as_text
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.prompting import Prompter
+from tunebook.models.cosyvoice3.segmentation import segments
 from tunebook.models.cosyvoice3.synthesize_texts import file_name, read_lines
-from tunebook.models.cosyvoice3.text_cleanup import segments
+from tunebook.models.cosyvoice3.transcripts import encode
 
 TEXTS = ["Well, yes; it is.", 'She said "no".', "Déjà vu"]
+
+
+AS_TYPED = [
+    ".5 percent",
+    "$42.50 at 09:05, -5 or 3% in the 1990s",
+    "Der Zug hat 12 Wagen",
+    "15.000 rupiah",
+    "A café has 3 cats",
+    "A cafe has 3 cats",
+    "오늘 新 도서관에 같이 갑시다.",
+    "The sign 茶 means tea. Mr. Lee",
+    "Press 1 for room 10",
+    "Wait...  what?!",
+    "高 3.5 m²（大约）.[breath]好，",
+]
+
+
+def test_the_lm_gets_the_tokens_that_training_gave_it(demo):
+    prompter = Prompter(demo.folder)
+    for text in AS_TYPED:
+        assert segments(text, len) == [" ".join(text.split())]
+        [trained] = encode([as_text(text)], prompter.tokenizer).to_pylist()
+        [request] = prompter.requests(text, demo.voice(), None, 0, demo.sampling, clean=True)
+        ids = list(request.input_ids)
+        assert ids[ids.index(prompter.marker) + 1 : -1] == trained
 
 
 @pytest.mark.parametrize(
     ("typed", "spoken"),
     [
-        ("The 21st of 1,200 is 3.05", "The twenty-first of one thousand, two hundred is three point zero five."),
-        ("Dial 007 for mp3 [M][IH1][T]", "Dial zero zero seven for mp three [M][IH1][T]."),
-        ("Wait...\n what?!", "Wait. what?"),
-        ("У меня 3 кошки", "У меня 3 кошки."),
-        ("高 3.5 米.[breath]好", "高3.5米。[breath]好。"),
+        ("Chapter 1\n\nit was late\n", "Chapter 1. it was late"),
+        ("The ferry (old)\r\nIt left at noon.", "The ferry (old). It left at noon."),
+        ("Bring:\n- 2 eggs\n- salt", "Bring: - 2 eggs. - salt"),
+        ("<strong>Why?</strong>\n\n* * *\n\nSo.", "<strong>Why?</strong> * * * So."),
+        ("第一章\n\n他来了，\n又走了。", "第一章。他来了，又走了。"),
+        ("好" * 30 + "\n了。", "好" * 30 + "了。"),
+        ("오늘은\n\n갑시다.", "오늘은. 갑시다."),
+        ("It left\nat noon.", "It left at noon."),
+        ("On " + "and on " * 8 + "to\nParis.", "On " + "and on " * 8 + "to Paris."),
     ],
 )
-def test_clean_up(typed, spoken):
+def test_a_heading_gets_a_pause_and_a_wrapped_line_gets_none(typed, spoken):
     assert segments(typed, len) == [spoken]
+    assert segments(typed, len, clean=False) == [" ".join(typed.split())]
+
+
+@pytest.mark.parametrize(
+    "phrase",
+    ["Jan. 3rd", "Mrs. Lee", "J. K. Smith", "the U.S. Army", "approx. five", "am 3. Mai", "г. 1990", "a.org/?b=c"],
+)
+def test_an_abbreviation_does_not_end_a_sentence(phrase):
+    sentence = f"We had all been waiting in the hall for a long time, because of {phrase} and the others."
+    assert [part.strip() for part in segments(" ".join([sentence] * 3), len)] == [sentence] * 3
 
 
 def test_tags_numbers_and_addresses_are_not_cut():
@@ -34,7 +76,7 @@ def test_tags_numbers_and_addresses_are_not_cut():
 @given(st.lists(st.tuples(st.sampled_from(["a", "好", "word ", "b, ", "c. ", "क।", "[breath]"]), st.integers(1, 150))))
 def test_any_text_comes_apart_into_short_segments_with_nothing_lost(runs):
     text = "".join(word * count for word, count in runs).strip()
-    parts = segments(text, len, clean=False)
+    parts = segments(text, len)
     assert "".join(parts) == text
     assert all(len(part) <= 200 and part.count("[") == part.count("]") for part in parts)
 
