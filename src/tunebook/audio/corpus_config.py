@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tunebook.config.sections import DataConfig
-from tunebook.encoding import is_encoding
+from tunebook.utils.text_io import is_encoding
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 SEPARATORS = "\t|;,"
+AFTER_ID = ": "
+"""Separators that are common in text, so that only a line's first one counts."""
 _MAX_CELL_LINES = 100
 _RUN_ON = re.compile(r'["”]? +[^ "]| +"\S')
 
@@ -18,12 +20,13 @@ def likely_separators(lines: list[str], index: int) -> list[str]:
     def unsteadiness(separator: str) -> int:
         return sum(separator not in line for line in sample)
 
-    return [*sorted((mark for mark in SEPARATORS if mark in lines[index]), key=unsteadiness), " "]
+    marks = sorted((mark for mark in SEPARATORS if mark in lines[index]), key=unsteadiness)
+    return [*marks, *(AFTER_ID if re.match(r"\s*[^\s:：]{2,200} ?[:：]", lines[index]) else " ")]
 
 
 def split(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        return line.split(None, 1)
+    if separator in AFTER_ID:
+        return line.split(None, 1) if separator == " " else re.split("[:：]", line, maxsplit=1)
     return ('"' in line and _as_csv(line, separator)) or line.split(separator)
 
 
@@ -54,8 +57,8 @@ def rows(
     while index < len(lines):
         line = lines[index]
         number = index = index + 1
-        if separator == " ":
-            cells = line.split(None, 1)
+        if separator in AFTER_ID:
+            cells = split(line, separator)
         elif '"' not in line or (literal and '""' not in line):
             cells = line.split(separator)
         elif quoted := _as_csv(line, separator):

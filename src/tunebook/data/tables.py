@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.data import delimited, records
-from tunebook.encoding import read_text
 from tunebook.errors import UserError
+from tunebook.utils.text_io import read_text
 
 MAX_TABLE_BYTES = 2 << 30
 _PREAMBLE = 50  # lines with text that may stand above the header
@@ -83,7 +83,7 @@ def _first_like(lines: list[str], index: int, separator: str) -> int:
         return sum(bool(cell.strip()) for cell in delimited.split(line, separator))
 
     wanted = max(filled(lines[index]), 2)
-    if separator == " ":
+    if separator in delimited.AFTER_ID:
         return index
     return next((n for n in range(index) if filled(lines[n]) >= wanted and not lines[n].startswith("#")), index)
 

@@ -58,7 +58,7 @@ def test_a_known_speaker_may_have_a_stray_space(read):
 
 @pytest.mark.parametrize("text", ["Yes", "Yes."])
 def test_a_zero_byte_is_named_and_not_taken_for_utf16(read, text):
-    with pytest.raises(UserError, match="line 2 holds the control character"):
+    with pytest.raises(UserError, match="line 2: this is not utf-8 text"):
         read({"metadata.csv": f"file_name,text\na1.wav,{text}\0\n"})
 
 
@@ -104,5 +104,5 @@ def test_an_empty_json_does_not_start_whisper(read, content):
 
 
 def test_text_files_that_are_not_read_are_named(read, capsys):
-    read({"a1.srt": "1", "a1.json": "{}", "b2.info.json": "{}"})
-    assert "not read as transcripts: a1.json, a1.srt, b2.info.json" in capsys.readouterr().err
+    read({"notes.txt": "Recorded in May", "a1.json": "{}", "b2.info.json": "{}"})
+    assert "not read as transcripts: a1.json, b2.info.json, notes.txt" in capsys.readouterr().err

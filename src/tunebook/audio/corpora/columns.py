@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.audio.clip import AudioRef, Clip
+from tunebook.audio.corpora.annotation import MAX_CHARACTERS, clock_seconds, spoken
 from tunebook.audio.corpora.corpus import is_split, split_of
+from tunebook.audio.corpora.locate import visible
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.config.base import flag
 from tunebook.console import warn
@@ -20,8 +22,8 @@ _NAMES = {
     "filepath path wav file clip recording 音频 音频路径 音频文件 文件名 文件 路径 音檔 檔名 ファイル名 音声 파일명 "
     "datei dateiname fichier archivo arquivo файл",
     "text": "normalizedtext textnormalized normalizedtranscription text transcript transcription sentence "
-    "rawtranscription textoriginal rawtext txt caption content words 文本 文字 内容 內容 标注 转写 台词 テキスト "
-    "텍스트 texte texto testo tekst transkript текст",
+    "rawtranscription textoriginal rawtext txt utterance content words 文本 文字 内容 內容 标注 转写 台词 テキスト "
+    "텍스트 texte texto testo tekst transkript текст caption",  # beside any other, a caption describes the sound
     "speaker": "speaker speakername speakerid spk spkid clientid voice 说话人 說話人 发音人 角色 話者 화자 sprecher "
     "locuteur hablante диктор",
     "instruct": "instruct instruction instructtext 指令",
@@ -39,7 +41,10 @@ LISTS = ("tokens", "embedding", "rejected")
 """The columns whose cells are lists of numbers."""
 SELECTABLE = ("audio", "text", "speaker", "instruct")
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;]*m|\x00")
-_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d*)?)")
+_CLOCK = re.compile(r"(?:\d+:)?\d+:\d+(?:[.,]\d*)?")
+# How programs write an empty cell. The second kind can also be said.
+_NOT_WORDS = {"nan", "NaN", "<NA>", "\\N"}
+_NO_VALUE = {*_NOT_WORDS, "None", "none", "NONE", "null", "NULL", "N/A", "n/a", "NA", "#N/A", "undefined", "-"}
 
 
 def chosen(config: CorpusConfig) -> dict[str, str]:
@@ -79,12 +84,26 @@ def assign(columns: Sequence[str], config: CorpusConfig, path: Path) -> dict[str
     return roles
 
 
-def require(role: str, roles: Mapping[str, int], columns: Sequence[str], path: Path) -> None:
+def has_text(columns: Sequence[str], config: CorpusConfig) -> bool:
+    names = [column_key(config.text_column)] if config.text_column else NAMES["text"]
+    return any(column_key(name) in names for name in columns)
+
+
+def require(role: str, roles: Mapping[str, int], columns: Sequence[str], path: Path, text: str = "") -> None:
+    """Stop unless a column has this role, and show how `text`, the file's, begins."""
     if role not in roles:
         raise UserError(
             f"cannot tell which column of {path} holds the {role}: it has {', '.join(columns[:20])}. "
-            f"Name it with {flag('data', role + '_column')}."
+            f"Name it with {flag('data', role + '_column')}.{first_rows(text)}"
         )
+
+
+def first_rows(text: str, count: int = 4) -> str:
+    """Quote the start of a listing, for the end of a message. What is not text gives nothing."""
+    lines = [line for line in text[: 1 << 16].split("\n") if line.strip()][:count]
+    if not lines or re.search("[\x01-\x08]", text[:200]):
+        return ""
+    return " It begins:" + "".join(f"\n  {_TERMINAL_CODES.sub('', line[:160])}" for line in lines)
 
 
 def as_text(cell: Any) -> str:
@@ -97,13 +116,25 @@ def as_text(cell: Any) -> str:
     return str(cell) if isinstance(cell, int) else ""
 
 
+def transcript(cell: Any) -> str:
+    """Give the words that a cell holds. One that is far too long is cut to a length that still shows it."""
+    if isinstance(cell, str) and len(cell) > MAX_CHARACTERS:
+        return cell[: MAX_CHARACTERS + 1]
+    return "" if (text := as_text(cell)) in _NOT_WORDS else spoken(text)
+
+
+def label(cell: Any) -> str:
+    """Give a name or an instruction, or "" for what programs write where there is none."""
+    text = as_text(cell[: 2 * MAX_CHARACTERS] if isinstance(cell, str) else cell)
+    return "" if text in _NO_VALUE else text
+
+
 def seconds(cell: Any) -> float | None:
     """A time such as 75.5, 75,5 or 1:15.5. Raises ValueError for anything else."""
-    text = as_text(cell).replace(",", ".")
+    text = as_text(cell)
     if not text:
         return None
-    clock = _CLOCK.fullmatch(text)
-    value = int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3]) if clock else float(text)
+    value = clock_seconds(text) if _CLOCK.fullmatch(text) else float(text.replace(",", "."))
     if not 0 <= value < 1e7:
         raise ValueError(text)
     return value
@@ -115,24 +146,26 @@ def make_clip(
     """The clip for a row's cells, keyed by role. `name` serves if it has no id."""
     if "start" in row:
         try:
-            start, end, length = seconds(row["start"]), seconds(row.get("end")), seconds(row.get("duration"))
+            start, end, length = (seconds(label(row.get(role))) for role in ("start", "end", "duration"))
+            if start is None and (end is not None or length is not None):
+                start = 0.0
         except ValueError:
             start, problem = None, problem or "malformed_row"
         if audio and start is not None:
             end = start + length if end is None and length is not None else end
             audio, name = AudioRef(audio.path, audio.row, audio.column, start, end), f"{name}@{start:g}"
     split = None
-    if label := as_text(row.get("split")):
-        split = config.split if config.split and is_split(label, config.split) else split_of(label)
+    if part := label(row.get("split")):
+        split = config.split if config.split and is_split(part, config.split) else split_of(part)
         if split == "test" != config.split:
             split, problem = None, "other_split"
     return Clip(
-        id=as_text(row.get("id")) or name or origin,
+        id=label(row.get("id")) or name or origin,
         origin=origin,
         audio=audio,
-        text=as_text(row.get("text")),
-        speaker=as_text(row.get("speaker")),
-        instruct=as_text(row.get("instruct")) or None,
+        text=transcript(row.get("text")),
+        speaker=visible(label(row.get("speaker"))),
+        instruct=label(row.get("instruct")) or None,
         split=split,
         speech_tokens=row.get("tokens"),
         embedding=row.get("embedding"),

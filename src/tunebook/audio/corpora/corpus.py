@@ -23,6 +23,8 @@ class Corpus:
     """Every row, usable or not, in the same order each time. No audio is opened."""
     files: list[Path]
     """The metadata files read. Side-car transcripts are not listed."""
+    has_speakers: bool = True
+    """False if the listing has no place for speakers, so that its folders may name them."""
 
 
 def name_words(name: str) -> list[str]:
@@ -43,10 +45,10 @@ def is_split(name: str, wanted: str) -> bool:
 
 
 def usable_splits(splits: list[str | None]) -> list[str | None]:
-    """Names count as splits only beside a training split. Without a validation split, one is still to be drawn."""
-    if "train" not in splits:
-        return [None] * len(splits)
-    return [None if split == "train" and "validation" not in splits else split for split in splits]
+    """Keep the splits that leave something to train on. Without a validation split, one is still to be drawn."""
+    if "train" in splits or None in splits:
+        return [None if split == "train" and "validation" not in splits else split for split in splits]
+    return [split if split == "test" and "validation" in splits else None for split in splits]
 
 
 def labelled(corpus: Corpus, split: str | None, prefix: str) -> Iterator[Clip]:

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunebook.audio.corpora import embedded, kaldi, metadata
+from tunebook.audio.corpora.columns import first_rows
 from tunebook.audio.corpora.corpus import Corpus, is_split, split_of
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, listing
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
 
-_TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list", ".txt")
+_TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list", ".txt", ".data", ".transcription")
 _INDEXES = ("utt2", "spk2")  # look-up files beside parquet shards
-_MAX_CANDIDATES = 200
+# What MLS, JSUT, AISHELL-3 and LibriTTS list by clip, beside their transcripts.
+_OTHER_LISTS = re.compile(r"(?i)segments\.txt|recording_info\.txt|label_\w+-set\.txt|.*\.book\.tsv")
+_MAX_TEXT_FILES = 200
 _MAX_DEPTH = 3
 
 
@@ -37,7 +40,7 @@ def _shard(path: Path) -> Part:
 def of_file(path: Path) -> Part:
     if path.name.removesuffix(".txt") in kaldi.FILES and _is_kaldi(path.parent):
         return _part(kaldi.read, path.parent)
-    if path.suffix.lower() in embedded.SUFFIXES or _head(path).startswith(("PAR1", "ARROW1")):
+    if path.suffix.lower() in embedded.SUFFIXES or head(path).startswith(("PAR1", "ARROW1")):
         return _shard(path)
     return _part(embedded.read_list if _is_shard_list(path) else metadata.read, path)
 
@@ -52,13 +55,13 @@ def declared(path: Path, config: CorpusConfig) -> list[Part]:
     if {"data.list", "train.data.list"} <= {file.name for file in lists}:  # the whole, beside its splits
         lists = [file for file in lists if file.name != "data.list"]
     if lists:
-        return [_part(embedded.read_list, file) for file in _one_or_splits(lists)]
+        return [_part(embedded.read_list, file) for file in _one_corpus(lists)]
     if _is_kaldi(path):
         return [_part(kaldi.read, path)]
     if is_common_voice(path):
         return [_part(metadata.read, file) for file in _common_voice(path, names, config)]
     tables = [file for file in files if file.stem.lower() == "metadata" and file.suffix.lower() in _TABLES]
-    return [_part(metadata.read, file) for file in _one_or_splits(tables)]
+    return [_part(metadata.read, file) for file in _one_corpus(tables)]
 
 
 def search(path: Path, config: CorpusConfig, folder: AudioFolder, depth: int = 0) -> list[Part]:
@@ -69,11 +72,13 @@ def search(path: Path, config: CorpusConfig, folder: AudioFolder, depth: int = 0
     stems = {file.stem for file in files if is_audio_name(file.name)}
     candidates = [f for f in files if f.suffix.lower() in _TABLES and not f.name.startswith(_INDEXES)]
     candidates = [f for f in candidates if f.stem not in stems and not f.stem.lower().startswith(("readme", "licen"))]
-    candidates = sorted(candidates, key=lambda file: file.suffix.lower() == ".txt")[:_MAX_CANDIDATES]
-    if tables := [file for file in candidates if metadata.names_audio(_head(file), file, config, folder)]:
-        return [_part(metadata.read, file) for file in _one_or_splits(tables)]
+    candidates = [f for f in candidates if not _OTHER_LISTS.fullmatch(f.name)] or candidates
+    plain = [file for file in candidates if file.suffix.lower() == ".txt"]  # may be thousands of stray side-cars
+    candidates = [file for file in candidates if file.suffix.lower() != ".txt"] + plain[:_MAX_TEXT_FILES]
+    if tables := [file for file in candidates if metadata.names_audio(head(file), file, config, folder)]:
+        return [_part(metadata.read, file) for file in _one_corpus(tables)]
     shards = [f for f in files if f.suffix.lower() in embedded.SUFFIXES]
-    if shards := [f for f in shards if f.suffix.lower() != ".tar" or _head(f).startswith("PAR1")]:
+    if shards := [f for f in shards if f.suffix.lower() != ".tar" or head(f).startswith("PAR1")]:
         return [_shard(file) for file in shards]
     inner = [Path(entry.path) for entry in listing(str(path)) if entry.is_dir()] if depth < _MAX_DEPTH else []
     return [part for child in inner for part in search(child, config, folder, depth + 1)]
@@ -101,7 +106,7 @@ def _is_kaldi(path: Path) -> bool:
     return (path / "wav.scp").is_file() or (path / "wav.scp.txt").is_file()
 
 
-def _head(path: Path) -> str:
+def head(path: Path) -> str:
     """The start of a file, decoded well enough to see its shape. The reader reports what is wrong with it."""
     try:
         with path.open("rb") as file:
@@ -114,16 +119,26 @@ def _head(path: Path) -> str:
 
 
 def _is_shard_list(path: Path) -> bool:
-    return bool(re.search(r'(?im)^[^|\n]*\.(tar|parquet|arrow)[ \t,;"]*$', _head(path)))
+    return bool(re.search(r'(?im)^[^|\n]*\.(tar|parquet|arrow)[ \t,;"]*$', head(path)))
 
 
-def _one_or_splits(files: list[Path]) -> list[Path]:
-    splits = [split_of(file.name) for file in files]
-    if len(files) > 1 and (None in splits or len({file.suffix for file in files}) > 1):
-        raise UserError(
-            f"{files[0].parent} has several lists of clips: {', '.join(file.name for file in files[:10])}. "
-            "Give the one to use as --data.path."
-        )
+def several_lists(files: list[Path]) -> UserError:
+    starts = "".join(f"\n{file.name}.{first_rows(head(file), 2)}" for file in files[:3])
+    return UserError(
+        f"{files[0].parent} has several lists of clips: {', '.join(file.name for file in files[:10])}. "
+        f"Give the one to use as --data.path.{starts}"
+    )
+
+
+def _one_corpus(files: list[Path]) -> list[Path]:
+    """Accept lists that are splits, numbered parts, or each named after its folder of audio."""
+    if len(files) > 1:
+        unsplit = [file for file in files if split_of(file.name) is None]
+        numbered = len({re.sub(r"\d+", "", file.name) for file in files}) == 1
+        if len({file.suffix for file in files}) > 1 or not (
+            numbered or all(f.with_suffix("").is_dir() for f in unsplit)
+        ):
+            raise several_lists(files)
     return files
 
 

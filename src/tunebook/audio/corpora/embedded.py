@@ -15,8 +15,8 @@ from tunebook.audio.corpora.corpus import Corpus
 from tunebook.audio.corpora.locate import AudioFolder, bases
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.data.columnar import ColumnarFile
-from tunebook.encoding import read_text
 from tunebook.errors import UserError, first_line
+from tunebook.utils.text_io import read_text
 
 SUFFIXES = (".parquet", ".arrow", ".tar")
 _MAX_LIST_BYTES = 64 << 20

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tunebook.audio.clip import AudioRef, Clip
-from tunebook.audio.corpora.columns import as_text, seconds
+from tunebook.audio.corpora.columns import label, seconds, transcript
 from tunebook.audio.corpora.corpus import Corpus
-from tunebook.audio.corpora.locate import AudioFolder, is_audio_name
+from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, name_shape
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.data.tables import MAX_TABLE_BYTES
-from tunebook.encoding import read_text
 from tunebook.errors import UserError
+from tunebook.utils.text_io import read_text
 
 _LISTS = ("wav.scp", "text", "segments", "utt2spk", "instruct")
 _FEATURES = ("utt2speech_token.pt", "utt2embedding.pt")
@@ -43,7 +43,7 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
                 )
             if re.search(r"\.ark:\d+$", value):
                 raise UserError(f"{files['wav.scp']}, line {number}: Kaldi archives are not read. List audio files.")
-    return Corpus("Kaldi", _clips(path, files, lists, folder), list(files.values()))
+    return Corpus("Kaldi", _clips(path, files, lists, folder), list(files.values()), "utt2spk" in files)
 
 
 def _entries(path: Path, encoding: str | None) -> Entries:
@@ -90,8 +90,11 @@ def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder
 
     def value(file: str, name: str) -> str:
         lines = lists[file].get(name) if file in lists else None
-        return as_text(lines[0][1]) if lines else ""
+        return lines[0][1] if lines else ""
 
+    # A line that starts with a word, and not with an id, is the rest of the text above it.
+    shapes = set(map(name_shape, utterances))
+    strays = {number for name, lines in texts.items() if name_shape(name) not in shapes for number, _ in lines}
     used = set()
     for name, lines in utterances.items():
         for index, (number, rest) in enumerate(lines):
@@ -104,13 +107,15 @@ def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder
                 problem = problem or "no_transcript"
             elif len({text for _, text in texts[name]}) > 1 or len({other for _, other in lines}) > 1:
                 problem = "conflicting_rows"  # there is no telling which text goes with which audio
+            elif texts[name][0][0] + 1 in strays:
+                problem = problem or "malformed_row"
             yield Clip(
                 id=name,
                 origin=f"{files[source]}, line {number}",
                 audio=audio,
-                text=value("text", name),
-                speaker=value("utt2spk", name),
-                instruct=value("instruct", name) or None,
+                text=transcript(value("text", name)),
+                speaker=label(value("utt2spk", name)),
+                instruct=label(value("instruct", name)) or None,
                 speech_tokens=tokens.get(name),
                 embedding=embeddings.get(name),
                 rejected_tokens=rejected.get(name),

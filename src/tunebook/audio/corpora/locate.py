@@ -19,6 +19,7 @@ _SOUND = "wav wave flac mp3 ogg oga opus m4a m4b aac wma aif aiff aifc au caf am
 _VIDEO = "mp4 m4v mov mkv webm avi flv wmv mpg mpeg mts m2ts 3gp"
 AUDIO_SUFFIXES = tuple(f".{suffix}" for suffix in f"{_SOUND} {_VIDEO}".split())
 _MAX_DEPTH = 32
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 
 
 def is_audio_name(name: str) -> bool:
@@ -28,6 +29,16 @@ def is_audio_name(name: str) -> bool:
 def is_hidden(name: str) -> bool:
     """What operating systems and editors leave behind. A clip's own name may start with a dot."""
     return name.startswith(("._", "~$", ".~")) or name == "__MACOSX" or (name[0] == "." and not is_audio_name(name))
+
+
+def visible(name: str) -> str:
+    """Remove the marks that come along when a name is copied from Windows' dialogs or a web page."""
+    return name if name.isascii() else _INVISIBLE.sub("", name).strip()
+
+
+def name_shape(name: str) -> str:
+    """Reduce a name to its kinds of characters, which the ids of one corpus share: `p225_001` gives `a0_0`."""
+    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", name[:200]))
 
 
 def fold(name: str) -> str:
@@ -113,6 +124,12 @@ class AudioFolder:
         return None, "ambiguous_audio" if found else "missing_audio"
 
     def matches(self, written: str, folder: Path) -> list[str]:
+        found = self._matches(written, folder)
+        if not found and (plain := visible(written).strip("\"'“”")) != written:
+            return self._matches(plain, folder)
+        return found
+
+    def _matches(self, written: str, folder: Path) -> list[str]:
         path = written.replace("\\", "/")
         if not path or "\0" in path or len(path) > 4096:
             return []

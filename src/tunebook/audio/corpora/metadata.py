@@ -1,32 +1,45 @@
 """A table that names audio files: metadata.csv and its kin, LJSpeech, GPT-SoVITS lists and Common Voice."""
 
+import dataclasses
 import difflib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunebook.audio.clip import Clip
-from tunebook.audio.corpora import columns
+from tunebook.audio.corpora import annotation, columns, speakers
 from tunebook.audio.corpora.corpus import Corpus
-from tunebook.audio.corpora.locate import AudioFolder, is_audio_name
+from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, name_shape
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.data.delimited import run_on
 from tunebook.data.tables import MAX_TABLE_BYTES, Table, column_key, parse_table, unprotect
-from tunebook.encoding import read_text
 from tunebook.errors import UserError
+from tunebook.utils.text_io import read_text
 
-_LANGUAGE = re.compile(r"(?i)(all_)?[a-z]{2,3}([-_][a-z]{2,4})?|auto")
+_LANGUAGE = re.compile(r"(?i)(all_|auto_)?([a-z]{2}|yue|cmn|zho|chn|eng|jpn|jap|kor)([-_][a-z]{2,4})?|auto|mix")
 _DECIMAL = re.compile(r"-?\d*[.,]\d+|\d*")
+_STOPS = tuple(".!?。")
+_FESTIVAL = re.compile(r'(?m)^ *\([ \t]*([^\s"]+)[ \t]+"(.*)"[ \t]*\)[ \t]*$')
+_SPHINX = re.compile(r"(?m)^<s> (.*)</s> *\((\S+)\) *$")
+
+
+class _Row(NamedTuple):
+    number: int
+    cells: int
+    name: str
+    """The audio's, as it is written."""
+    clip: Clip
 
 
 def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
-    table = _parse(read_text(path, MAX_TABLE_BYTES, config.encoding), path, config, folder)
+    text = read_text(path, MAX_TABLE_BYTES, config.encoding)
+    table = _parse(text, path, config, folder)
     if table is None:
         raise UserError(
             f"{path} names no audio. It needs a header such as file_name,text and a row for each clip; "
-            "--data.audio-column and --data.text-column take other names."
+            f"--data.audio-column and --data.text-column take other names.{columns.first_rows(text)}"
         )
     sample = [cells for _, cells in itertools.islice(table.rows(), 200) if cells]
     sample = [[_cell(cell) for cell in cells] + [""] * (table.width - len(cells)) for cells in sample]
@@ -34,16 +47,22 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     roles = columns.assign(names, config, path)
     if "audio" not in roles and (index := _audio_column(sample, table, folder, roles)) is not None:
         roles = {role: other for role, other in roles.items() if other != index} | {"audio": index}
-    columns.require("audio", roles, names, path)
+    columns.require("audio", roles, names, path, text)
     layout = "Common Voice" if {"clientid", "sentence"} <= set(map(column_key, names)) else "metadata table"
     if table.columns is None:
         layout, roles = _by_position(sample, table.width, roles)
-    columns.require("text", roles, names, path)
+        if "unknown" in roles:
+            raise UserError(
+                f"cannot tell whether column {roles['unknown'] + 1} of {path} holds speakers. If so, give "
+                f"--data.speaker-column {roles['unknown'] + 1}; if not, --data.text-column {roles['text'] + 1}."
+                + columns.first_rows(text)
+            )
+    columns.require("text", roles, names, path, text)
     if config.text_column is None and "normalized" in column_key(names[roles["text"]]):
         keys = [column_key(name) for name in names]  # people fill that column only where it differs
         plain = [keys.index(key) for key in columns.NAMES["text"] if key in keys and "normalized" not in key]
         roles |= {"fallback": plain[0]} if plain else {}
-    return Corpus(layout, _clips(table, roles, config, folder), [path])
+    return Corpus(layout, _clips(table, roles, config, folder), [path], "speaker" in roles)
 
 
 def as_saved(path: Path, config: CorpusConfig) -> tuple[str, list[str], str]:
@@ -73,6 +92,10 @@ def _parse(text: str, path: Path, config: CorpusConfig, folder: AudioFolder) -> 
             return True
         return bool(folder.matches(first, path.parent))
 
+    if _FESTIVAL.search(text, 0, 1 << 14):
+        text = _FESTIVAL.sub(lambda row: row[1] + " " + re.sub(r"\\(.)", r"\1", row[2]), text)
+    elif text.startswith("<s> "):
+        text = _SPHINX.sub(r"\2 \1", text)
     return parse_table(text, path, lambda cells: _is_header(cells, config), is_data)
 
 
@@ -112,9 +135,27 @@ def _by_position(sample: list[list[str]], width: int, roles: dict[str, int]) -> 
         if 2 * sum(_resemble(*pair) for pair in pairs) >= len(pairs):
             return "LJSpeech", {**roles, "text": rest[1], "fallback": rest[0]}
         if first != second:
-            text, speaker = rest if first else rest[::-1]
-            return "metadata table", {"speaker": speaker, **roles, "text": text}
+            text, other = rest if first else rest[::-1]
+            role = None if "speaker" in roles else _role_beside_text(sample, other, text, roles["audio"])
+            return "metadata table", {**roles, "text": text, **({role: other} if role else {})}
     return "metadata table", roles
+
+
+def _role_beside_text(sample: list[list[str]], column: int, text: int, audio: int) -> str | None:
+    """Tell whether an unnamed column is the `speaker`, plainly something else (None), or `unknown`."""
+    rows = [row for row in sample if row[column]]
+    cells = [row[column] for row in rows]
+    if speakers.are_labels(cells):
+        return None
+    paths = [row[audio].replace("\\", "/").split("/") for row in rows]
+    if all(
+        cell in path[:-1] or speakers.is_named_after(path[-1], cell) for cell, path in zip(cells, paths, strict=True)
+    ):
+        return "speaker"
+    # VITS lists have the speaker before the text, and StyleTTS lists its number after. Lengths seldom repeat.
+    if all(map(str.isdecimal, cells)):
+        return "speaker" if 2 * len(set(cells)) <= len(cells) or max(map(len, cells)) < 3 else "unknown"
+    return "speaker" if column < text or len(set(cells)) == 1 else "unknown"
 
 
 def _is_measure(cells: list[str]) -> bool:
@@ -158,11 +199,36 @@ def _fitted(cells: list[str], table: Table, separator: str, roles: dict[str, int
     joined = [*cells[:text], separator.join(cells[text : text + pieces + 1]), *cells[text + pieces + 1 :]]
     if len(joined) < width and (table.columns is None or any(table.columns[text + 1 :])):
         # `a.wav,Well, yes` under three names: no speaker, or one named yes? After a full stop, the latter.
-        return cells if pieces == 1 and not is_long and cells[text].endswith(tuple(".!?。")) else None
+        return cells if pieces == 1 and not is_long and cells[text].endswith(_STOPS) else None
     return None if any(map(str.strip, joined[width:])) else joined
 
 
 def _clips(table: Table, roles: dict[str, int], config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
+    """Give a clip for each row. One whose text runs on into the next line is malformed, and takes that line along."""
+    last: _Row | None = None
+    for row in _rows(table, roles, config, folder):
+        if last and _continues(row, last, table):
+            last = last._replace(number=row.number, clip=dataclasses.replace(last.clip, problem="malformed_row"))
+            continue
+        if last:
+            yield last.clip
+        last = row
+    if last:
+        yield last.clip
+
+
+def _continues(row: _Row, last: _Row, table: Table) -> bool:
+    """Tell whether a line has words where the row above it has the name of its audio."""
+    if not table.separator or row.clip.audio or not last.clip.audio or is_audio_name(row.name):
+        return False
+    if row.number > last.number + 1 and last.clip.text.endswith(_STOPS):  # a note below the table
+        return False
+    # Prose can hold these separators, and so fill every column.
+    is_prose = table.separator in ",;: " and (" " in row.name or re.fullmatch(r"[^\d_/\\]+", row.name) is not None)
+    return (row.cells < table.width or is_prose) and name_shape(row.name) != name_shape(last.name)
+
+
+def _rows(table: Table, roles: dict[str, int], config: CorpusConfig, folder: AudioFolder) -> Iterator[_Row]:
     roles = {role: index for role, index in roles.items() if role not in columns.LISTS}
     width, base, prefix = table.width, table.path.parent, f"{table.path}, {table.unit} "
     header = table.columns and [name.strip() for name in table.columns]
@@ -172,13 +238,15 @@ def _clips(table: Table, roles: dict[str, int], config: CorpusConfig, folder: Au
     for number, cells in table.rows():
         origin, fault = f"{prefix}{number}", None
         if cells is None:
-            yield Clip(id=f"{table.path.name}:{number}", origin=origin, audio=None, text="", problem="malformed_row")
+            clip = Clip(id=f"{table.path.name}:{number}", origin=origin, audio=None, text="", problem="malformed_row")
+            yield _Row(number, 0, "", clip)
             continue
+        count = len(cells)
         if table.separator and (fitted := _fitted(cells, table, table.separator, roles, usual)) is not cells:
             cells, fault = fitted or cells, None if fitted else "malformed_row"
         cells = cells + [""] * (width - len(cells))
         row = {role: cells[index] for role, index in roles.items()}
-        if "fallback" in row and not columns.as_text(row["text"]):
+        if "fallback" in row and not columns.transcript(row["text"]):
             row["text"] = row["fallback"]
         written = _cell(row["audio"])
         if table.separator:
@@ -190,4 +258,12 @@ def _clips(table: Table, roles: dict[str, int], config: CorpusConfig, folder: Au
         audio, problem = folder.locate(written, base)
         if problem and table.separator and written.startswith(("#", "//")):  # a comment
             continue
-        yield columns.make_clip(row, written or f"{table.path.name}:{number}", origin, audio, fault or problem, config)
+        if problem and table.separator and not is_audio_name(written) and _is_reading(written, row["text"]):
+            continue
+        name = written or f"{table.path.name}:{number}"
+        yield _Row(number, count, written, columns.make_clip(row, name, origin, audio, fault or problem, config))
+
+
+def _is_reading(name: str, text: str) -> bool:
+    """Tell whether a line is the pinyin that Baker gives below each row."""
+    return annotation.is_reading(text or name)

@@ -7,20 +7,17 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunebook.audio.clip import Clip
-from tunebook.audio.corpora import detect, sidecars
+from tunebook.audio.clip import AudioRef, Clip
+from tunebook.audio.corpora import detect, sidecars, speakers, untranscribed
 from tunebook.audio.corpora.corpus import Corpus, is_split, labelled, split_of, usable_splits
-from tunebook.audio.corpora.locate import AudioFolder, has_audio, is_audio_name
+from tunebook.audio.corpora.locate import AudioFolder, has_audio, is_audio_name, listing
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.console import warn
 from tunebook.errors import UserError
 from tunebook.hub import is_hub_name
 
 _COLUMNS = ("audio_column", "text_column", "speaker_column", "instruct_column")
 _FILE_NAME = re.compile(r"(?i).*\.(csv|tsv|jsonl?|list|txt|scp|parquet|arrow|tar)")
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
-_TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list")
-_MAYBE_TRANSCRIPTS = (".txt", ".lab", ".json", ".srt", ".vtt", ".ass", ".lrc", ".textgrid", ".docx", ".rtf")
+_SHARDED = {"parquet", "parquet list", "datasets"}
 
 
 class UntranscribedError(UserError):
@@ -52,7 +49,7 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, tr
     if source.is_dir():
         return _read_folder(source, config, folder, workdir, transcribe)
     if is_audio_name(source.name):
-        return _read_recordings(source, [str(source)], config, workdir, transcribe)
+        return _read_recording(source, config, workdir, transcribe)
     part = detect.of_file(source)
     corpus = _join([part], root, config, folder)
     if corpus.layout != "Common Voice" and not detect.other_tables(source):
@@ -64,7 +61,7 @@ def check_folder(source: Path, config: CorpusConfig) -> None:
     """Refuse a folder with nothing to read, as `read_corpus` would, but stop at the first folder with audio."""
     folder = AudioFolder(_audio_dir(config) or source)
     if not (has_audio(folder.root) or detect.declared(source, config) or detect.search(source, config, folder)):
-        _check_untranscribed(source, folder)
+        untranscribed.check(source, folder)
 
 
 def _read_folder(
@@ -72,14 +69,13 @@ def _read_folder(
 ) -> Corpus:
     parts = detect.declared(source, config)
     if not parts:
-        pairs = sidecars.pair(folder)
-        if 2 * len(pairs) <= len(folder.audio):
+        pairs = sidecars.pair(folder, config)
+        if 2 * len(pairs) <= len(folder.audio) or sidecars.list_sounds(folder, pairs, config):
             parts = detect.search(source, config, folder)
         if pairs and not parts:
-            _refuse(config, source, "audio with side-car transcripts", *_COLUMNS, "slice_seconds")
-            return sidecars.read(folder, pairs, config)
+            return _read_sidecars(source, folder, pairs, config)
     if not parts:
-        _check_untranscribed(source, folder)
+        untranscribed.check(source, folder)
         return _read_recordings(source, folder.audio, config, workdir, transcribe)
     corpus = _join(parts, source, config, folder)
     if config.split or detect.is_common_voice(parts[0].path.parent):  # the other splits name the rest
@@ -89,31 +85,25 @@ def _read_folder(
 
 def _unnamed(folder: AudioFolder, corpus: Corpus) -> Iterator[Clip]:
     """Beside shards that embed their audio, loose files are its originals and not forgotten clips."""
-    if folder.named or corpus.layout not in ("parquet", "parquet list", "datasets"):
+    if folder.named or corpus.layout not in _SHARDED:
         yield from folder.unnamed(everywhere=True)
 
 
-def _check_untranscribed(source: Path, folder: AudioFolder) -> None:
-    """Transcribing takes long, so do not start if the transcripts may be there in a form that was not understood."""
-    stems = {audio[: audio.rfind(".")] for audio in folder.audio}
-    unread = []
-    for path in folder.files:
-        if path.lower().endswith(_WORKBOOKS):
-            raise UserError(f"{path} is a workbook. If it has the transcripts, save it as metadata.csv (CSV UTF-8).")
-        # Recorders and downloaders leave a .json beside each file.
-        is_companion = re.sub(r"(?i)(\.\w+)?\.json$", "", path) in stems or path[: -len(".json")] in stems
-        if path.lower().endswith(_TABLES) and not (is_companion and path.lower().endswith(".json")):
-            raise UserError(
-                f"{path} names none of the audio in {source}. It needs a header such as file_name,text. "
-                "To have the recordings transcribed instead, move it away."
-            )
-        if path.lower().endswith(_MAYBE_TRANSCRIPTS):
-            unread.append(folder.relative(path))
-    if not folder.audio:
-        raise UserError(f"{source} holds no audio files, and no list of clips such as metadata.csv")
-    if unread:
-        names = ", ".join(unread[:3]) + (f" and {len(unread) - 3:,} more" if len(unread) > 3 else "")
-        warn(f"{source}: not read as transcripts: {names}. To use your own text, list it in a metadata.csv.")
+def _read_sidecars(source: Path, folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> Corpus:
+    unused = ("audio_column",) if sidecars.have_columns(pairs) else _COLUMNS
+    _refuse(config, source, "audio with side-car transcripts", *unused, "slice_seconds")
+    return sidecars.read(folder, pairs, config)
+
+
+def _read_recording(source: Path, config: CorpusConfig, workdir: Path | None, transcribe: bool) -> Corpus:
+    """Read one audio file, with its side-car if it has one."""
+    folder = AudioFolder(source.parent)
+    folder.audio = [str(source)]
+    folder.files = [entry.path for entry in listing(folder.root) if entry.name.startswith(f"{source.stem}.")]
+    if pairs := sidecars.pair(folder, config):
+        return _read_sidecars(source, folder, pairs, config)
+    untranscribed.check(source, folder)
+    return _read_recordings(source, folder.audio, config, workdir, transcribe)
 
 
 def _read_recordings(
@@ -138,7 +128,7 @@ def _join(parts: list[detect.Part], root: Path, config: CorpusConfig, folder: Au
         splits = [split_of(label) if len(parts) > 1 and not config.split else None for label in labels]
     corpora = [part.read(config, folder) for part in parts]
     layouts = list(dict.fromkeys(corpus.layout for corpus in corpora))
-    if len(layouts) > 1 and {"Kaldi", "parquet", "parquet list", "datasets"} & set(layouts):
+    if len(layouts) > 1 and {"Kaldi", *_SHARDED} & set(layouts):
         places = ", ".join(f"{label} ({corpus.layout})" for label, corpus in zip(labels[:6], corpora, strict=False))
         raise UserError(f"{root} holds corpora in several layouts: {places}. Give the ones to use as --data.path.")
     _refuse(config, root, "transcribed already", "slice_seconds")
@@ -147,9 +137,30 @@ def _join(parts: list[detect.Part], root: Path, config: CorpusConfig, folder: Au
     # Tables in different folders may well use the same file names.
     folders = [os.path.dirname(label) for label in labels]  # noqa: PTH120
     prefixes = [f"{name}/" if name and len(set(folders)) > 1 else "" for name in folders]
+    if _SHARDED.isdisjoint(layouts) and (len(corpora) > 1 or not corpora[0].has_speakers):
+        corpora = _reconciled(corpora, folders, folder)
     clips = itertools.chain.from_iterable(map(labelled, corpora, usable_splits(splits), prefixes))
     files = [file for corpus in corpora for file in corpus.files]
     return Corpus(", ".join(layouts), _with_split(clips, root, config.split) if config.split else clips, files)
+
+
+def _reconciled(corpora: list[Corpus], homes: list[str], folder: AudioFolder) -> list[Corpus]:
+    """Settle what takes all rows of all listings: who speaks, and whether two lists are versions of one."""
+    listings = speakers.kept_apart([list(corpus.clips) for corpus in corpora], homes)
+    first: dict[tuple[str, AudioRef], Path] = {}
+    for corpus, home, clips in zip(corpora, homes, listings, strict=True):
+        file = corpus.files[0]
+        for clip in clips if split_of(file.name) is None else ():
+            if clip.audio and (other := first.setdefault((home, clip.audio), file)) is not file:
+                raise detect.several_lists([other, file])
+    nameless = [
+        clip for corpus, clips in zip(corpora, listings, strict=True) if not corpus.has_speakers for clip in clips
+    ]
+    named = iter(speakers.with_folder_speakers(nameless, folder.root))
+    return [
+        dataclasses.replace(corpus, clips=iter(clips if corpus.has_speakers else [next(named) for _ in clips]))
+        for corpus, clips in zip(corpora, listings, strict=True)
+    ]
 
 
 def _with_split(clips: Iterator[Clip], root: Path, split: str) -> Iterator[Clip]:

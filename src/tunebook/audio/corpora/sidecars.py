@@ -1,52 +1,60 @@
 """Audio files, each with its transcript in a file of the same name."""
 
+import codecs
 import collections
+import contextlib
+import dataclasses
+import itertools
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from tunebook import codepages, encoding
 from tunebook.audio.clip import AudioRef, Clip
-from tunebook.audio.corpora.columns import as_text
+from tunebook.audio.corpora import annotation, columns
 from tunebook.audio.corpora.corpus import Corpus, is_split, split_of, usable_splits
 from tunebook.audio.corpora.locate import AudioFolder, fold
+from tunebook.audio.corpora.speakers import folder_speakers, is_container
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
+from tunebook.utils.text_io import decode_together, is_damaged, read_bytes
 
-_SUFFIXES = (".normalized.txt", ".txt", ".lab", ".original.txt")  # the earlier wins
+_SUFFIXES = (".normalized.txt", ".txt", ".lab", ".original.txt", ".trn", ".json", ".srt", ".vtt")  # the earlier wins
 _MAX_BYTES = 1 << 20
-_NOT_SPEAKERS = re.compile(r"(?i)|wav(s|\d+)?|audios?|clips|data|train|dev|val|valid|validation|test")
+_SAMPLE = 20
+_LONGEST_SECONDS = 30  # a recording whose labels run past this is cut at them
+_MICROPHONE = re.compile(r"[_-]mic\d$")
 _NOT_TRANSCRIPTS = re.compile(r"(?i)/(readme|licen[cs]e|notes?|speakers?|chapters|books|changelog)[^/]*$")
+_UTF_32_MARKS = codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE
+_UTF_16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+TEXT_FOLDER = re.compile(r"(?i)txts?|texts?|labs?|labels?|trans|transcript(ion)?s?|jsons?|subtitles|etc")
 
 
-def pair(folder: AudioFolder) -> dict[str, str]:
-    """The transcript file of each audio file that has one."""
-    texts = {fold(path): path for path in folder.files if path[-4:].lower() in (".txt", ".lab")}
-    pairs = {}
-    for audio in folder.audio if texts else ():
-        name = fold(audio)
-        stems = (name[: name.rfind(".")], name)
-        if found := next((stem + end for end in _SUFFIXES for stem in stems if stem + end in texts), None):
-            pairs[audio] = texts[found]
-    return pairs or (_pair_apart(folder, texts) if texts else {})
+def pair(folder: AudioFolder, config: CorpusConfig) -> dict[str, str]:
+    """Find the transcript file of each audio file that has one."""
+    texts = [path for path in folder.files if path.lower().endswith(_SUFFIXES)]
+    pairs = _pair(folder, texts)
+    # Recorders and downloaders leave a .json with no transcript beside each file.
+    records = [path for path in pairs.values() if _is_json(path)]
+    sample = _read_all(records[:: len(records) // _SAMPLE + 1], folder, config)
+    if records and not any(columns.has_text(list(_record(text) or ()), config) for text in sample.values()):
+        return _pair(folder, [path for path in texts if not _is_json(path)])
+    return pairs
 
 
-def _pair_apart(folder: AudioFolder, texts: dict[str, str]) -> dict[str, str]:
-    """Transcripts in a tree of their own, as `txt/ann/1.txt` is to `wav/ann/1.wav`."""
+def list_sounds(folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> bool:
+    """Tell whether the side-cars are phone alignments, which corpora ship as well as a list of their texts."""
+    sample = _read_all(itertools.islice((p for p in pairs.values() if p.endswith(".lab")), _SAMPLE), folder, config)
+    return any(text and annotation.cues(text) is None for text in sample.values())
 
-    def below_top(path: str) -> str:
-        return fold(folder.relative(path).split("/", 1)[-1].rpartition(".")[0])
 
-    sounds: dict[str, list[str]] = collections.defaultdict(list)
-    words: dict[str, list[str]] = collections.defaultdict(list)
-    for groups, paths in (sounds, folder.audio), (words, texts.values()):
-        for path in paths:
-            groups[below_top(path)].append(path)
-    return {found[0]: words[key][0] for key, found in sounds.items() if len(found) == len(words[key]) == 1}
+def have_columns(pairs: dict[str, str]) -> bool:
+    return any(map(_is_json, pairs.values()))
 
 
 def read(folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> Corpus:
-    homes = sorted({_home(folder, path) for path in (*folder.audio, *pairs.values())})
+    homes = sorted({_home(folder, path) for path in folder.audio})
     splits: dict[str, str | None]
     if config.split:
         splits = {home: None for home in homes if is_split(home, config.split)}
@@ -57,78 +65,148 @@ def read(folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> Co
     return Corpus("side-car transcripts", _clips(folder, pairs, splits, config), [])
 
 
+def _pair(folder: AudioFolder, texts: list[str]) -> dict[str, str]:
+    """Look beside the audio, and else in a tree of their own, as `txt/ann/1.txt` is to `wav/ann/1.wav`."""
+
+    def below_top(name: str) -> str:
+        return name.split("/", 1)[-1]
+
+    def without_kinds(name: str) -> str:
+        *folders, file = name.split("/")
+        return "/".join(
+            [*(part for part in folders if not is_container(part) and not TEXT_FOLDER.fullmatch(part)), file]
+        )
+
+    if not texts:
+        return {}
+    if beside := _pair_by(str, folder, texts):
+        return beside
+    return max((_pair_by(place, folder, texts) for place in (without_kinds, below_top)), key=len)
+
+
+def _pair_by(place: Callable[[str], str], folder: AudioFolder, texts: list[str]) -> dict[str, str]:
+    """Pair the files that have one `place`, unless files of several folders have it."""
+    words: dict[str, list[str]] = collections.defaultdict(list)
+    for path in texts:
+        words[place(fold(folder.relative(path)))].append(path)
+    pairs, homes = {}, collections.defaultdict(set)
+    for audio in folder.audio:
+        name = place(fold(folder.relative(audio)))
+        stem = name[: name.rfind(".")]
+        stems = stem, name, _MICROPHONE.sub("", stem)
+        found = next((words[start + end] for end in _SUFFIXES for start in stems if start + end in words), [])
+        if len(found) == 1:
+            pairs[audio] = found[0]
+            homes[found[0]].add(_home(folder, audio))
+    return {audio: text for audio, text in pairs.items() if len(homes[text]) == 1}
+
+
 def _home(folder: AudioFolder, path: str) -> str:
     return folder.relative(path).rpartition("/")[0]
+
+
+def _is_json(path: str) -> bool:
+    return path.lower().endswith(".json")
+
+
+def _record(text: str | None) -> dict[str, Any] | None:
+    try:
+        record = json.loads(text or "", strict=False)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _read_all(paths: Iterable[str], folder: AudioFolder, config: CorpusConfig) -> dict[str, str | None]:
+    """Decode the files together, as one sentence is too little to tell a code page by. None for an unreadable one."""
+    texts: dict[str, str | None] = dict.fromkeys(paths)
+    groups: dict[str | None, dict[str, bytes]] = collections.defaultdict(dict)
+    for path in texts:
+        with contextlib.suppress(UserError):
+            data = read_bytes(Path(path), _MAX_BYTES)
+            groups[_unicode_form(data) or config.encoding][path] = data
+    for encoding, files in groups.items():
+        with contextlib.suppress(UserError):
+            texts.update(zip(files, decode_together(list(files.values()), folder.root, encoding), strict=True))
+    return texts
+
+
+def _unicode_form(data: bytes) -> str | None:
+    """Keep Unicode files apart from the rest, as a corpus may have been saved by several editors."""
+    if data.startswith((*_UTF_32_MARKS, *_UTF_16_MARKS)):
+        return "utf-32" if data.startswith(_UTF_32_MARKS) else "utf-16"
+    text = data.decode("utf-8", "surrogateescape")
+    # A few characters of GBK can be valid UTF-8 too, and then spell letters of two bytes.
+    by_chance = len(data) <= 16 and "\x80" <= max(text, default="") < "\u0800"
+    return None if by_chance or is_damaged(text) else "utf-8"
 
 
 def _clips(
     folder: AudioFolder, pairs: dict[str, str], splits: dict[str, str | None], config: CorpusConfig
 ) -> Iterator[Clip]:
-    """`splits` has the folders to read, each with the split that its name stands for."""
-    code_page = config.encoding
-    for audio in folder.audio:
-        if (home := _home(folder, audio)) not in splits:
-            continue
-        name, text, problem, split = folder.relative(audio), "", None, splits[home]
-        if (path := pairs.get(audio)) is None:
-            problem = "no_transcript"
-        elif split == "test":
-            problem = "other_split"
+    """Read the folders in `splits`, which has the split that each one's name stands for."""
+    speakers = folder_speakers(map(folder.relative, folder.audio))
+    wanted = [audio for audio in folder.audio if _home(folder, audio) in splits]
+    texts = _read_all((pairs[audio] for audio in wanted if audio in pairs), folder, config)
+    roles: dict[tuple[str, ...], dict[str, int]] = {}
+    heard = set()
+    for audio in wanted:
+        name, path, split = folder.relative(audio), pairs.get(audio), splits[_home(folder, audio)]
+        clip = Clip(id=name, origin=path or audio, audio=AudioRef(audio), text="", speaker=speakers[name])
+        if path is None or split == "test":
+            yield dataclasses.replace(clip, problem="other_split" if path else "no_transcript")
+        elif path in heard and _MICROPHONE.search(fold(audio[: audio.rfind(".")])):
+            yield dataclasses.replace(clip, problem="other_microphone")
+        elif (text := texts[path]) is None:
+            yield dataclasses.replace(clip, problem="unreadable_transcript")
+        elif _is_json(path):
+            yield _from_record(dataclasses.replace(clip, split=split), _record(text), roles, config)
         else:
-            try:
-                data = encoding.read_bytes(Path(path), _MAX_BYTES)
-            except UserError:
-                data = None
-            if data and not code_page and b"\0" not in data and not encoding.unicode_encoding(data):
-                code_page = _shared_encoding(pairs, Path(path))
-            try:
-                text = as_text(encoding.decode(data, Path(path), code_page)) if data else ""
-            except UserError:
-                data = None
-            problem = "unreadable_transcript" if data is None else None
-        yield Clip(
-            id=name,
-            origin=path or audio,
-            audio=AudioRef(audio),
-            text=text,
-            speaker=_speaker(name),
-            split=None if split == "test" else split,
-            problem=problem,
-        )
-    yield from (clip for clip in _orphans(folder, pairs) if _home(folder, clip.origin) in splits)
+            yield from _from_cues(dataclasses.replace(clip, split=split), audio, annotation.cues(text))
+        heard.add(path)
+    for clip in _orphans(folder, pairs):
+        if not config.split or is_split(_home(folder, clip.origin), config.split):
+            yield clip
 
 
-def _shared_encoding(pairs: dict[str, str], first: Path) -> str:
-    """One sentence is too little to tell a code page by, so all that need one are judged together."""
-    sample = bytearray()
-    for path in pairs.values():
-        try:
-            data = encoding.read_bytes(Path(path), _MAX_BYTES)
-        except UserError:
-            continue
-        if b"\0" not in data and not encoding.unicode_encoding(data):
-            sample += data + b"\n"
-        if len(sample) > 1 << 16:
-            break
-    return codepages.guess(bytes(sample), first)
+def _from_record(
+    clip: Clip, record: dict[str, Any] | None, known: dict[tuple[str, ...], dict[str, int]], config: CorpusConfig
+) -> Clip:
+    """Take the text, speaker and instruction. Times there say where the clip was cut from."""
+    if record is None or not columns.has_text(keys := tuple(record), config):
+        return dataclasses.replace(clip, problem="unreadable_transcript" if record is None else "empty_text")
+    if keys not in known:
+        known[keys] = columns.assign(keys, config, Path(clip.origin))
+    row = {role: record[keys[index]] for role, index in known[keys].items() if role in columns.SELECTABLE}
+    made = columns.make_clip(row, clip.id, clip.origin, clip.audio, None, config)
+    return dataclasses.replace(made, speaker=made.speaker or clip.speaker, split=clip.split)
 
 
-def _speaker(name: str) -> str:
-    """LibriTTS's speaker, or else the folder that a clip is in."""
-    *folders, file = name.split("/")
-    if libritts := re.match(r"(\d+)_\d+_\d{6}_\d{6}\.", file):
-        return libritts[1]
-    return next((folder for folder in reversed(folders) if not _NOT_SPEAKERS.fullmatch(folder)), "")
+def _from_cues(clip: Clip, audio: str, cues: list[annotation.Cue] | None) -> Iterator[Clip]:
+    if cues is None:
+        yield dataclasses.replace(clip, problem="phonetic_labels")
+    elif cues and (cues[-1].end or 0) > _LONGEST_SECONDS:
+        for text, start, end in cues:
+            part = AudioRef(audio, start=start, end=end)
+            yield dataclasses.replace(clip, id=f"{clip.id}@{start:g}", audio=part, text=columns.transcript(text))
+    else:
+        # Labels of Chinese and Japanese words are joined as those scripts are written.
+        text = re.sub(r"(?<=[\u3000-\u9fff])\n(?=[\u3000-\u9fff])", "", "\n".join(cue.text for cue in cues))
+        yield dataclasses.replace(clip, text=columns.transcript(text))
 
 
 def _orphans(folder: AudioFolder, pairs: dict[str, str]) -> Iterator[Clip]:
-    """Transcripts whose audio is gone."""
+    """List the transcripts whose audio is gone."""
+
+    def parts(path: str) -> tuple[str, str]:
+        suffix = max((end for end in _SUFFIXES if path.lower().endswith(end)), key=len, default="")
+        return fold(path[: len(path) - len(suffix)]), suffix
+
     seen = {fold(stem) for audio in folder.audio for stem in (audio, audio[: audio.rfind(".")])}
-    seen |= {fold(text[: text.rfind(".")]) for text in pairs.values()}
-    homes = {text[: text.rfind("/")] for text in pairs.values()}
+    seen |= {parts(text)[0] for text in pairs.values()}
+    kinds = {(text[: text.rfind("/")], text[text.rfind(".") :].lower()) for text in pairs.values()}
     for path in folder.files:
-        suffix = max((end for end in _SUFFIXES if path.lower().endswith(end)), key=len, default=None)
-        if suffix and (stem := fold(path[: -len(suffix)])) not in seen:
+        if (path[: path.rfind("/")], path[path.rfind(".") :].lower()) in kinds and (stem := parts(path)[0]) not in seen:
             seen.add(stem)
-            if path[: path.rfind("/")] in homes and not _NOT_TRANSCRIPTS.search(path):
+            if not _NOT_TRANSCRIPTS.search(path):
                 yield Clip(id=folder.relative(path), origin=path, audio=None, text="", problem="missing_audio")

@@ -1,9 +1,12 @@
-"""Tell who speaks from the folders that hold the audio."""
+"""Tell who speaks where a listing does not, or where several listings number their speakers alike."""
 
 import collections
+import dataclasses
 import os
 import re
 from collections.abc import Iterable, Sequence
+
+from tunebook.audio.clip import Clip
 
 _STYLES = (
     "neutral|angry|anger|happy|happiness|sad|sadness|surprised?|fear(ful)?|disgust(ed)?|calm|excited|bored|sleepy|"
@@ -22,6 +25,44 @@ _OCCASIONS = (
 )
 _NOT_A_SPEAKER = re.compile(f"(?i)|{_CONTAINERS}|{_SPLITS}|{_OCCASIONS}|{_STYLES}")
 _LIBRITTS = re.compile(r"(\d+)_\d+_\d{6}_\d{6}\.")
+_NUMBERED = re.compile(r"(?i)(s|spk|speaker|voice)?[ _-]?\d+")
+
+
+def is_container(folder: str) -> bool:
+    """Tell whether a folder's name says only that it holds audio."""
+    return re.fullmatch(_CONTAINERS, folder, re.IGNORECASE) is not None
+
+
+def with_folder_speakers(clips: list[Clip], root: str) -> list[Clip]:
+    """Give the clips of listings without speakers those of their folders.
+
+    One folder for all clips names a speaker only if the files are named after it.
+    """
+    paths = {clip.audio.path for clip in clips if clip.audio}
+    if not all(path.startswith(f"{root}/") for path in paths):
+        root = os.path.commonpath([path.rpartition("/")[0] or "/" for path in paths])
+    names = {path: path.removeprefix(root).lstrip("/") for path in paths}
+    speakers = folder_speakers(names.values())
+    if len(set(speakers.values())) == 1 and not all(
+        speaker and is_named_after(name.rpartition("/")[2], speaker) for name, speaker in speakers.items()
+    ):
+        return clips
+    return [dataclasses.replace(c, speaker=speakers[names[c.audio.path]]) if c.audio else c for c in clips]
+
+
+def kept_apart(listings: Sequence[list[Clip]], folders: Sequence[str]) -> list[list[Clip]]:
+    """Put its folder before a speaker such as `1` or `SPEAKER_00` that the listings of several folders have."""
+    places = [tuple(part for part in folder.split("/") if not _NOT_A_SPEAKER.fullmatch(part)) for folder in folders]
+    homes = collections.defaultdict(set)
+    for clips, place in zip(listings, places, strict=True):
+        for speaker in {clip.speaker for clip in clips}:
+            if _NUMBERED.fullmatch(speaker) and speaker not in place:
+                homes[speaker].add(place)
+    shared = {speaker for speaker, found in homes.items() if len(found) > 1}
+    return [
+        [dataclasses.replace(c, speaker="/".join([*place, c.speaker])) if c.speaker in shared else c for c in clips]
+        for clips, place in zip(listings, places, strict=True)
+    ]
 
 
 def folder_speakers(names: Iterable[str]) -> dict[str, str]:

@@ -26,6 +26,7 @@ from tunebook.models.cosyvoice3.selection import (
 
 FORMAT = 1
 _CLIPPED, _SILENT, _RATE_FACTOR, _WORD_ERRORS = 0.001, 0.5, 2.5, 0.5
+_SHOWN, _SHOWN_CHARACTERS = 3, 100
 _SECONDS_EDGES = (0, 1, 2, 3, 4, 6, 8, 10, 12, 15, 20, 25, 30)
 _TOKEN_EDGES = (0, 5, 10, 20, 30, 50, 75, 100, 150, 200)
 _RATE_EDGES = (0, 1, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50)
@@ -93,6 +94,7 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
             lines[-1] += f" (--data.max-validation-clips is {config.max_validation_clips})"
         if stored := [f"{flag('data', k)} {v}" for k, v in source["settings"].items() if v != getattr(config, k)]:
             lines.append(f"  as prepared: {', '.join(stored)} (for the defaults, give --data.no-as-prepared)")
+        lines += [f"  read {_as_read(clip)}" for clip in source["examples"]]
         for reason, group in source["dropped"].items():
             lines.append(
                 f"  dropped {len(group['ids']):,} {reason}, {_duration(group['hours'])} ({group['advice']}): "
@@ -129,9 +131,27 @@ def _describe(source: OpenSource) -> dict[str, Any]:
             }
             for reason, rows in selection.dropped.items()
         },
+        "examples": _examples(clips, kept),
         "validation_ids": source.ids(selection.validation),
         "test_ids": source.ids(selection.test),
     }
+
+
+def _examples(clips: pa.Table, kept: np.ndarray) -> list[dict[str, Any]]:
+    """Pick a few clips from across the source, of different speakers where it has them."""
+    firsts = np.unique(clips["speaker"].take(kept).combine_chunks().dictionary_encode().indices, return_index=True)[1]
+    spread = [rows[np.linspace(0, len(rows) - 1, min(_SHOWN, len(rows)), dtype=int)] for rows in (kept[firsts], kept)]
+    rows = list(dict.fromkeys(np.concatenate(spread).tolist()))[:_SHOWN]
+    return clips.select(["id", "speaker", "instruct", "text"]).take(np.array(sorted(rows), int)).to_pylist()
+
+
+def _as_read(clip: dict[str, Any]) -> str:
+    def quoted(text: str) -> str:
+        return f'"{text[:_SHOWN_CHARACTERS]}{"..." if len(text) > _SHOWN_CHARACTERS else ""}"'
+
+    speaker = f"speaker {clip['speaker']}" if clip["speaker"] else "no speaker"
+    instruction = f", instruction {quoted(clip['instruct'])}" if clip["instruct"] else ""
+    return f"{examples([clip['id']])} ({speaker}{instruction}): {quoted(clip['text'])}"
 
 
 def _finding(source: OpenSource, kind: str, rows: np.ndarray, what: str, flags: str) -> dict[str, Any]:

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from tunebook import console
 from tunebook.audio.clip import Clip
+from tunebook.audio.corpora.annotation import MAX_CHARACTERS
+from tunebook.audio.corpora.lost_letters import with_lost_letters
 from tunebook.data.shards import key_of
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.prepared import PAIR_SCHEMA, REFERENCE, SCHEMA, VECTOR, reference_columns
@@ -41,7 +44,18 @@ def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[pa.Table,
         if len(batches) == 10:
             console.say("Reading a large corpus. A set from `tunebook cosyvoice3 prepare` opens at once.")
     table, column = pa.Table.from_batches(batches, _SCHEMA), pa.chunked_array(rejected, _REJECTED.type)
+    if lost := _lost_letters(table):
+        hasher.update(repr(lost).encode())
+        marks = np.isin(np.arange(len(table)), lost)
+        problems = pc.if_else(marks, "lost_letters", table["problem"])
+        table = table.set_column(_SCHEMA.get_field_index("problem"), _SCHEMA.field("problem"), problems)
     return table.append_column(_REJECTED, column) if column.null_count < len(column) else table, hasher.hexdigest()
+
+
+def _lost_letters(table: pa.Table) -> list[int]:
+    asking = pc.and_(pc.match_substring(table["text"], "?"), table["problem"].is_null())
+    rows = np.flatnonzero(asking.to_numpy())
+    return [int(rows[index]) for index in with_lost_letters(table["text"].take(rows).to_pylist())]
 
 
 def _row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
@@ -49,6 +63,8 @@ def _row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
     row |= {"split": clip.split, "text": "", **(reference_columns(clip.audio) if clip.audio else {})}
     if clip.problem:
         return row | {"problem": clip.problem}
+    if max(len(clip.text), len(clip.instruct or ""), len(clip.speaker)) > MAX_CHARACTERS:
+        return row | {"problem": "oversized_text", "speaker": ""}
 
     try:
         (clip.text + (clip.instruct or "")).encode()
