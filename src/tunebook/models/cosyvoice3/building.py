@@ -21,6 +21,7 @@ from tunebook.models.cosyvoice3.scan import scan
 from tunebook.models.cosyvoice3.selection import drop_reasons, require_usable
 from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
 from tunebook.models.cosyvoice3.transcripts import text_columns
+from tunebook.outputs import CACHE_MARK
 
 _KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 
@@ -45,6 +46,7 @@ def cached_set(
         workdir = cache.parent / "recordings"
     versions = cache / "sets" / place
     with locked(versions / "reading.lock"):
+        (cache / CACHE_MARK).open("a").close()  # it may lie inside the corpus
         corpus = corpus or read_corpus(path, config, workdir)
     if len(config.path) == 1 and corpus.layout != "raw recordings" and not config.needs_whisper:
         reason = f"as {path} has transcripts, unless you give --data.check-transcripts"

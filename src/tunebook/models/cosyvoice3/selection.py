@@ -52,6 +52,7 @@ _ADVICE = {
     "malformed_row": "its cells do not fit the columns: keep each row on one line, put quotes around a text with "
     "commas, and check any times",
     "lost_letters": "a program saved ? for letters that its code page lacks: save the original as CSV UTF-8",
+    "oversized_text": "a cell has over 20,000 characters, more than any clip says: look for a missing line break",
     "phonetic_labels": "the side-car lists sounds, not words: give transcripts",
     "other_microphone": "the same reading is used from another microphone",
     "conflicting_rows": "one id has several texts or recordings: keep one line for each id",
