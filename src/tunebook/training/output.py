@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from tunebook.config.documents import read_document
 from tunebook.config.sections import RecipeConfig
+from tunebook.data.seen import SEEN
 from tunebook.errors import UserError
 from tunebook.files import check_writable, remove_leftovers
 from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, list_checkpoints, newest_whole
@@ -21,7 +22,7 @@ _LOCK = ".tunebook.lock"
 _MARK = ".tunebook"
 _WRITTEN = (
     *("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json"),
-    *("report.html", "judgement.json", "evaluation"),
+    *("report.html", "judgement.json", "evaluation", SEEN),
 )
 
 

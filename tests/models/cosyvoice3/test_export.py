@@ -40,6 +40,7 @@ def test_load_then_export_gives_the_folder_back_bit_for_bit(golden, tmp_path):
     assert_same_weights_file(export / "llm.pt", base / "llm.pt")
     ours, theirs = contents(export), contents(base)
     del ours["llm.pt"], theirs["llm.pt"], ours["tunebook.json"], ours["README.md"], ours["spk2info.pt"]
+    del ours["seen.npy"]
     assert ours == theirs
 
 

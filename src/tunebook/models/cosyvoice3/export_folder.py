@@ -26,6 +26,7 @@ from tunebook.models.cosyvoice3.export_weights import (
     write_network,
 )
 from tunebook.models.cosyvoice3.folder import VOICES, ModelFolder
+from tunebook.models.cosyvoice3.held_out import record_export
 from tunebook.models.cosyvoice3.loading import load_model
 from tunebook.models.cosyvoice3.selection import examples
 from tunebook.models.cosyvoice3.state_dict_adapter import to_published
@@ -76,6 +77,7 @@ def write_export(
             beside = pending.enter_context(new_export(adapters[part.module], own))
             save_adapter(model, beside, part.base_name)
             add_voices(beside)
+            record_export(beside, [part.run], [part.base.root])
         return write_network(part, model, folder)
 
     # The adapters wait for the check too, so that they never belong to another step than the export.
@@ -85,6 +87,7 @@ def write_export(
         copies, stale = _copy_rest(base, temporary, [part.module for part in parts], vllm)
         write_text(temporary / files.SETTINGS, settings_text(base, *(part.config for part in reversed(parts))))
         add_voices(temporary)
+        record_export(temporary, [part.run for part in parts], [part.base.root for part in parts])
         try:
             remarks = _check(temporary, expected, copies, names, vllm)
         except UserError as error:

@@ -35,9 +35,9 @@ def record_run(output: Path, data: TrainingData) -> None:
         write_seen(output, [_hashes(map_table(part.utterances.file), part.utterances.rows) for part in parts])
 
 
-def record_export(folder: Path, runs: Iterable[Path], base: Path) -> None:
-    """Give an export the records of its runs and of its base, if none is missing."""
-    parts = [read_seen(run) for run in (*runs, *[base] * (base / MARK).is_file())]
+def record_export(folder: Path, runs: Iterable[Path], bases: Iterable[Path]) -> None:
+    """Give an export the records of its runs and of their bases, if none is missing."""
+    parts = [read_seen(root) for root in {*runs, *(base for base in bases if (base / MARK).is_file())}]
     if len(known := [part for part in parts if part is not None]) == len(parts):
         write_seen(folder, known)
 
