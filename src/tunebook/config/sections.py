@@ -356,6 +356,8 @@ class RecipeConfig(Settings):
         *(f"training.{name}" for name in ("device", "recompute", "swap_optimizer")),
     )
     """The starts of the names that may differ when a finished run is exported again. FIXED_ON_RESUME comes first."""
+    FORMER_DEFAULTS: ClassVar[tuple[tuple[str, float], ...]] = ()
+    """Settings with the default of an earlier release. A run that began with one keeps it, unless another is given."""
     EXPORTS: ClassVar[tuple[str, ...]] = ("export", "adapter")
     """The names under which a run leaves its model in the output folder."""
     RUN_FILES: ClassVar[tuple[str, ...]] = ()

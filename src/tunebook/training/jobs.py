@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tunebook.config.base import flag
 from tunebook.config.documents import read_document
 from tunebook.config.sections import RecipeConfig
-from tunebook.config.values import to_mapping
+from tunebook.config.values import override, to_mapping
 from tunebook.console import say
 from tunebook.data.plan import Position
 from tunebook.data.shards import key_of
@@ -19,6 +19,8 @@ from tunebook.training.export import jobs_of
 
 if TYPE_CHECKING:
     from tunebook.training.run import Run
+
+C = TypeVar("C", bound=RecipeConfig)
 
 _LENGTH = "training.steps", "training.epochs"
 _SPLIT = "training.micro_batch_size", "training.gradient_accumulation_steps"
@@ -37,6 +39,14 @@ def job_of(run: "Run", identity: Mapping[str, Any]) -> str:
 def changed_settings(config: RecipeConfig, checkpoint: Checkpoint) -> dict[str, str]:
     """Say, by dotted name, how each setting differs from the checkpoint's."""
     return {key: _sentence(key, *pair) for key, pair in _differences(config, checkpoint.path / CONFIG).items()}
+
+
+def as_begun(config: C, folder: Path, resume: Checkpoint | None) -> C:
+    """Keep the former defaults of the run that is resumed or repeated, so that its command gives the same weights."""
+    if resume:
+        return _with_former_defaults(config, resume.path / CONFIG)
+    is_repeat = finished_exports(config, folder) and (folder / CONFIG).exists()
+    return _with_former_defaults(config, folder / CONFIG) if is_repeat else config
 
 
 def resumed(config: RecipeConfig, checkpoint: Checkpoint, folder: Path) -> Checkpoint:
@@ -124,10 +134,16 @@ def _shapes_weights(config: RecipeConfig, key: str) -> bool:
 
 def _differences(config: RecipeConfig, file: Path) -> dict[str, tuple[Any, Any]]:
     """Give the saved and the present value of each setting that differs. One that the file lacks has not changed."""
-    then, now = _flattened(read_document(file)), _values(config)
+    then, now = _flattened(read_document(file)), _values(_with_former_defaults(config, file))
     if name := config.training.automatic_size:  # it takes the saved number
         now[f"training.{name}"] = then.get(f"training.{name}") or "auto"
     return {key: (then[key], value) for key, value in now.items() if then.get(key, value) != value}
+
+
+def _with_former_defaults(config: C, file: Path) -> C:
+    then = _flattened(read_document(file))
+    kept = {key: value for key, value in config.FORMER_DEFAULTS if then.get(key) == value and not config.given(key)}
+    return override(config, kept, str(file), given=False)
 
 
 def _values(config: RecipeConfig) -> dict[str, Any]:
