@@ -1,15 +1,21 @@
 """Names that are a path or else on the Hugging Face hub, on a machine that may have no network."""
 
 import contextlib
+import json
 import re
-import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from tunebook.errors import UserError, first_line
 
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
+REVISIONS_FILE = "hub_revisions.json"
+revisions: dict[str, str] = {}
+"""The commit of each hub model that this process uses. It stays, whatever the hub gains meanwhile."""
+
+_MODEL_FILES = "config.json", "tokenizer*.json", "*.safetensors", "*.bin"
+_NO_ACCESS = "it has no such name, or that needs access and `hf auth login`"
 
 
 def is_hub_name(name: str) -> bool:
@@ -24,59 +30,92 @@ def check_model_name(name: str) -> None:
         raise UserError(f"the model {name} does not exist")
 
 
+def check_not_lfs_pointers(paths: Iterable[Path]) -> None:
+    """Refuse the stubs that `git clone` leaves in place of large files where Git LFS is not installed."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if (
+                path.is_file()
+                and path.stat().st_size < 1024
+                and path.read_bytes().startswith(b"version https://git-lfs")
+            ):
+                raise UserError(f"{path} is only a Git LFS pointer: run `git lfs pull` in its folder")
+
+
+def use_revisions_of(run: Path) -> None:
+    """Take the commits that the run in this folder started from. A run that lists none has its base's fingerprint."""
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
+        listed = json.loads((run / REVISIONS_FILE).read_bytes())
+        revisions.update({name: commit for name, commit in listed.items() if re.fullmatch("[0-9a-f]{40}", commit)})
+
+
 @contextlib.contextmanager
-def fetching(name: str) -> Iterator[None]:
-    """Around the loading of `name`, which may be on the hub. If that does not answer, only the cache is used: the
-    client would spend half a minute and a dozen warnings on each file that it lacks. The caller names the flag."""
-    if Path(name).expanduser().exists():
-        yield
-    elif reason := why_unreachable():
+def fetching(name: str, needed: Sequence[str] = _MODEL_FILES) -> Iterator[dict[str, Any]]:
+    """Yield the keywords with which the hub's client or transformers should load the model `name`; none for a path.
+
+    Without the hub they name the cached commit that has most of the `needed` files. The client would take the newest,
+    of which a dry run fetches only the settings, and would retry for half a minute on each file that it lacks."""
+    if (path := Path(name).expanduser()).exists():
         try:
-            with offline():
-                yield
-        except OSError as error:
-            raise ConnectionError(f"no whole copy is cached, and {reason}") from error
-    else:
-        try:
-            yield
-        except OSError as error:
-            if _is_refusal(error):
-                raise FileNotFoundError("it has no such name, or that needs access and `hf auth login`") from error
+            yield {}
+        except Exception:
+            check_not_lfs_pointers(sorted(file for pattern in (*needed, "*.model") for file in path.glob(pattern)))
             raise
+        return
+    newest, unreachable = ask_hub(name)
+    options: dict[str, Any] = {"local_files_only": True} if unreachable else {}
+    if commit := _best_cached(name, needed) if unreachable else revisions.get(name):
+        options["revision"] = commit
+    with explaining(unreachable):
+        yield options
+    if commit := commit or newest:
+        revisions[name] = commit
 
 
-def why_unreachable() -> str | None:
-    from huggingface_hub import constants, get_session, is_offline_mode
+def ask_hub(name: str, repo_type: str = "model") -> tuple[str | None, str | None]:
+    """Ask for a repository's newest commit. Return it if it is told, and the reason if the hub cannot be reached."""
+    from huggingface_hub import HfApi, constants, errors
 
-    if is_offline_mode():
-        return "HF_HUB_OFFLINE is set"
-    patience, start = constants.HF_HUB_ETAG_TIMEOUT, time.monotonic()
-    for pause in 0, 0.5:  # one lost connection must not end a run
-        time.sleep(pause)
+    if constants.is_offline_mode():
+        return None, "HF_HUB_OFFLINE is set"
+    for _ in range(2):  # one lost connection must not end a run
         try:
-            get_session().head(constants.ENDPOINT, timeout=patience, follow_redirects=False)
+            return HfApi().repo_info(name, repo_type=repo_type, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha, None
         except Exception as error:  # the HTTP library changes with the client's version
+            is_answer = isinstance(error, errors.HfHubHTTPError) and error.response.status_code < 500
+            if is_answer or isinstance(error, errors.HFValidationError):
+                return None, None  # the client falls back on its cache, or tells why
             cause = first_line(error)[:70]
-        else:
-            return None
-        if time.monotonic() - start >= patience:
-            break
-    return f"{constants.ENDPOINT} does not answer: {cause}; HF_ENDPOINT can name a mirror"
+    return None, f"{constants.ENDPOINT} does not answer: {cause}; HF_ENDPOINT can name a mirror"
 
 
 @contextlib.contextmanager
-def offline() -> Iterator[None]:
-    """Each library reads the variable once, at import, and `datasets` takes no `local_files_only`."""
-    from huggingface_hub import constants
-
-    usual = [(holder, holder.HF_HUB_OFFLINE) for holder in (constants, sys.modules.get("datasets.config")) if holder]
-    for holder, _ in usual:
-        vars(holder)["HF_HUB_OFFLINE"] = True
+def explaining(unreachable: str | None) -> Iterator[None]:
+    """Put the cause of a failed download in the first line of its error. The caller names the flag."""
     try:
         yield
-    finally:
-        for holder, value in usual:
-            vars(holder)["HF_HUB_OFFLINE"] = value
+    except OSError as error:
+        if unreachable:
+            raise ConnectionError(f"no whole copy is cached, and {unreachable}") from error
+        if _is_refusal(error):
+            raise FileNotFoundError(_NO_ACCESS) from error
+        raise
+
+
+def _best_cached(name: str, needed: Sequence[str]) -> str | None:
+    """Choose among the cached commits: the one in use, else the most complete, else the newest."""
+    from huggingface_hub import constants
+
+    home, main = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}", None
+    with contextlib.suppress(OSError):
+        main = (home / "refs/main").read_text().strip()
+
+    def rank(snapshot: Path) -> tuple[bool, int, bool, float]:
+        present = sum(any(snapshot.glob(pattern)) for pattern in needed)
+        return snapshot.name == revisions.get(name), present, snapshot.name == main, snapshot.stat().st_mtime
+
+    best = max(home.glob("snapshots/*"), key=rank, default=None)
+    return best.name if best else None
 
 
 def _is_refusal(error: BaseException | None) -> bool:

@@ -77,6 +77,7 @@ def test_any_bytes_as_settings(tmp_path, package, text):
 
 
 def test_any_bytes_as_mindspeeds_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)  # a damaged path may look like a name there
     monkeypatch.chdir(tmp_path)
     (shutil.copytree(MODEL, tmp_path / "MODEL") / "llm.pt").touch()

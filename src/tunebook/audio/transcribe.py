@@ -38,12 +38,15 @@ class Transcriber:
         device = device or best_device()
         self.batch_size = 4 if device.type == "cpu" else 16
         try:
-            with fetching(name):
-                if (kind := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type) != "whisper":
+            with fetching(name) as options:
+                if (
+                    kind := AutoConfig.from_pretrained(name, trust_remote_code=False, **options).model_type
+                ) != "whisper":
                     raise ValueError(f"it is a {kind} model")
-                self._processor = WhisperProcessor.from_pretrained(name)
+                self._processor = WhisperProcessor.from_pretrained(name, **options)
                 dtype = torch.float32 if device.type == "cpu" else torch.float16
-                self._model = WhisperForConditionalGeneration.from_pretrained(name, dtype=dtype).to(device).eval()
+                model = WhisperForConditionalGeneration.from_pretrained(name, dtype=dtype, **options)
+                self._model = model.to(device).eval()
         except Exception as error:  # the hub client and the loaders raise many unrelated types
             raise UserError(
                 f"cannot load {model_flag} {name} ({first_line(error)}). Give a Whisper folder or hub name."

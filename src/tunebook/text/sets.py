@@ -11,7 +11,7 @@ from tunebook import files
 from tunebook.console import say
 from tunebook.data.shards import key_of, locked
 from tunebook.errors import UserError, first_line
-from tunebook.hub import fetching, is_hub_name, offline
+from tunebook.hub import ask_hub, explaining, is_hub_name
 from tunebook.text.records import Documents, Fields
 
 SHARD = ".datasets-shard"
@@ -119,9 +119,18 @@ def _check_all_are_placed(name: str, folder: Path, splits: Mapping[str, Any]) ->
 
 @contextlib.contextmanager
 def _blaming(name: str, local: bool) -> Iterator[None]:
+    import datasets
+
+    unreachable = None if local else ask_hub(name.partition(":")[0], "dataset")[1]
+    # The library takes no local_files_only. Unless it is offline, it reports even the reading of a local file, and
+    # retries for half a minute before it looks in its cache.
+    usual = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = usual or local or bool(unreachable)
     try:
-        with offline() if local else fetching(name):  # the library reports even the reading of a local file
+        with explaining(unreachable):
             yield
     except Exception as error:  # the library and the hub client raise many unrelated types
         problem = "is not a `datasets` set" if local else "is not here, and the Hugging Face hub gave no such set"
         raise UserError(f"{name} {problem}: {first_line((local and error.__cause__) or error)}") from error
+    finally:
+        datasets.config.HF_HUB_OFFLINE = usual

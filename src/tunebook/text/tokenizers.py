@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from tunebook import files
 from tunebook.errors import UserError, first_line
-from tunebook.hub import fetching
+from tunebook.hub import check_not_lfs_pointers, fetching
 from tunebook.utils.text_io import read_text
 
 CHARACTERS = "characters:"
@@ -120,6 +120,7 @@ def _is_plain(folder: Path) -> bool:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    check_not_lfs_pointers([path])
     try:
         content = json.loads(read_text(path, _MAX_BYTES), strict=False)
     except (ValueError, RecursionError) as error:
@@ -156,8 +157,8 @@ def _from_transformers(name: str) -> TextTokenizer:
     from transformers import AutoTokenizer
 
     try:
-        with fetching(name):
-            found = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        with fetching(name) as options:
+            found = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
         backend = Tokenizer.from_str(found.backend_tokenizer.to_str())
     except Exception as error:  # the hub client and the loaders raise many unrelated types
         where = "" if Path(name).is_dir() else ", which is no file or folder here, from the Hugging Face hub"

@@ -13,7 +13,7 @@ from transformers.utils import cached_file, logging
 from tunebook.config.documents import read_document
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
-from tunebook.hub import check_model_name, fetching
+from tunebook.hub import check_model_name, check_not_lfs_pointers, fetching
 from tunebook.training.checkpoints import is_finite
 
 MAX_LAYERS = 1024
@@ -30,10 +30,12 @@ def open_config(name: str) -> Any:
         path /= "config.json"
     elif not path.is_file():
         check_model_name(name)
-        with _blaming(f"{name} is not a folder here, and the Hugging Face hub gave no such model"), fetching(name):
-            path = Path(cached_file(name, "config.json"))
+        problem = f"{name} is not a folder here, and the Hugging Face hub gave no such model"
+        with _blaming(problem), fetching(name) as options:
+            path = Path(cached_file(name, "config.json", **options))
     elif path.suffix in (".safetensors", ".bin", ".pt"):
         raise UserError(f"{path} is one file of a model: give its folder")
+    check_not_lfs_pointers([path])
     values = read_document(path)
     if not isinstance(kind := values.pop("model_type", None), str) or kind not in CONFIG_MAPPING:
         raise UserError(f"{path} has the model_type {kind}, which transformers lacks; a model's own code is never run")
@@ -75,7 +77,7 @@ def new_model(config: Any) -> Any:
 
 def load_pretrained(name: str, config: Any) -> Any:
     """In fp32 and whole: a weight that the files lack is an error, where transformers would draw a random one."""
-    with _blaming(f"the weights of {name} cannot be read"), fetching(name):
+    with _blaming(f"the weights of {name} cannot be read"), fetching(name) as options:
         model, found = AutoModelForCausalLM.from_pretrained(
             str(Path(name).expanduser()),
             config=config,
@@ -84,6 +86,7 @@ def load_pretrained(name: str, config: Any) -> Any:
             weights_only=True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **options,
         )
     if unfit := sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]):
         raise UserError(f"the weights of {name} do not fit its config.json: {unfit[0]} is missing or of another shape")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
+from tunebook import hub
 from tunebook.config import zero
 from tunebook.config.engine import EngineChoice, choose_engine
 from tunebook.config.launcher import Ranks, check_process_count
@@ -21,7 +22,7 @@ from tunebook.device import cpus
 from tunebook.device.environment import prepare_environment
 from tunebook.device.runtime import BACKENDS, available_cores, resolve_precision, set_up_device
 from tunebook.errors import UserError, first_line
-from tunebook.files import check_writable
+from tunebook.files import check_writable, write_json
 from tunebook.training.notices import hide_notices, is_disk_full
 from tunebook.training.signals import StopRequest
 
@@ -78,6 +79,7 @@ def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run:
         check_writable(Path(config.training.output_dir), "--training.output-dir")
     prepare_environment(config)
     hide_notices()
+    _use_earlier_revisions(config)
     if check:
         check(config)
 
@@ -136,6 +138,7 @@ def start_run(
         stack.enter_context(_explaining_failures(config.training.timeout))
         topology.on_main(lambda: output.claim_output(folder, stack, recipe=type(config)))
         resume = topology.on_main(lambda: output.find_resume(config, folder))
+        hub.revisions.update(topology.on_main(lambda: _record_revisions(config)))
         if engine.deepspeed is not None or topology.context_degree > 1:
             workarounds.start_deepspeed(BACKENDS[device.type])
             if device.type == converters.DEVICE_TYPE:
@@ -145,6 +148,21 @@ def start_run(
         reporting = ending.reporting(folder) if topology.rank == 0 else contextlib.nullcontext()
         with contextlib.suppress(StopRun), reporting:
             yield dataclasses.replace(run, topology=topology, resume=resume)
+
+
+def _use_earlier_revisions(config: RecipeConfig) -> None:
+    """Give a run that goes on from a checkpoint the commit of the hub's model that it started from."""
+    load = [Path(config.checkpoint.load).expanduser().absolute()] if config.checkpoint.load else []
+    for folder in *(path.parent for path in load), *load, Path(config.training.output_dir):
+        if any(folder.glob("checkpoint-*")):
+            hub.use_revisions_of(folder)
+
+
+def _record_revisions(config: RecipeConfig) -> dict[str, str]:
+    _use_earlier_revisions(config)  # without the hub, the checks may have had to look at another commit
+    if hub.revisions:
+        write_json(Path(config.training.output_dir) / hub.REVISIONS_FILE, hub.revisions)
+    return hub.revisions
 
 
 def _forecast(run: Run, sketch: "Callable[[Run], Sketch] | None") -> None:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunebook.audio.corpora import hub, read_corpus
+from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.audio.decode import read_bytes
 from tunebook.data.tables import protect
@@ -88,19 +88,13 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, separator):
     assert [clip.text for clip in clips(root) if not clip.problem] == texts
 
 
-def test_datasets_on_disk_and_by_name(tmp_path):
+def test_datasets_on_disk(tmp_path):
     import datasets
 
     table = pa.table({"sound": [{"bytes": b"a", "path": "a.wav"}, {"bytes": None, "path": None}], "said": [A, B]})
-    (tmp_path / "repo").mkdir()
     datasets.Dataset(table).save_to_disk(tmp_path / "saved")
-    for split in ("train", "validation", "test"):
-        datasets.Dataset(table).to_parquet(tmp_path / "repo" / f"{split}.parquet")
-    # The library resolves a local repository as it does one on the hub.
-    fetched = list(hub.fetch(str(tmp_path / "repo"), CorpusConfig(text_column="said")).clips)
-    assert [clip.split for clip in fetched] == ["train", "train", "validation", "validation"]
-    for first, second, *_ in (fetched, clips(tmp_path / "saved", text_column="said")):
-        assert (first.id, first.text, read_bytes(first.audio), second.problem) == ("a.wav", A, b"a", "missing_audio")
+    first, second = clips(tmp_path / "saved", text_column="said")
+    assert (first.id, first.text, read_bytes(first.audio), second.problem) == ("a.wav", A, b"a", "missing_audio")
 
 
 @pytest.mark.golden

@@ -34,7 +34,7 @@ def hub(model, tmp_path, monkeypatch):
     names = [str(path.relative_to(model)) for path in model.rglob("*") if path.is_file()]
     fetched = set()
 
-    def download(repository, allow_patterns):
+    def download(repository, allow_patterns, **_):
         if repository != "FunAudioLLM/Fun-CosyVoice3-0.5B-2512":
             raise OSError("404 Client Error\nmore lines")
         for name in (name for pattern in allow_patterns for name in fnmatch.filter(names, pattern)):
@@ -44,7 +44,7 @@ def hub(model, tmp_path, monkeypatch):
         return str(tmp_path / "snapshot")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("tunebook.hub.why_unreachable", lambda: None)
+    monkeypatch.setattr("tunebook.hub.ask_hub", lambda _: (None, None))
     return fetched
 
 
@@ -116,7 +116,13 @@ def replace_bytes(name, change):
     [
         (replace_bytes("llm.pt", lambda data: data[: len(data) // 2]), "llm.pt is damaged or cut short"),
         (replace_bytes("llm.pt", lambda data: data[:900_000] + bytes(64) + data[900_064:]), "checksum"),
-        (replace_bytes("llm.pt", lambda _: b"version https://git-lfs.github.com/spec/v1\n"), "llm.pt is damaged"),
+        *(
+            (
+                replace_bytes(name, lambda _: b"version https://git-lfs.github.com/spec/v1\n"),
+                f"{name} is only a Git LFS",
+            )
+            for name in ("llm.pt", "flow.pt", "campplus.onnx", "CosyVoice-BlankEN/vocab.json")
+        ),
         (rewrite(lambda weights: weights.pop("llm_decoder.weight")), "lacks llm_decoder.weight"),
         (rewrite(lambda weights: weights.update({"llm_embedding.weight": torch.ones(2)})), "unknown llm_embedding"),
         (rewrite(lambda weights: weights.update({"llm_decoder.weight": torch.ones(2)})), r"\(\[2\], not \[6761, 64\]"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from tunebook.config.parse import read_saved
 from tunebook.errors import UserError
 from tunebook.files import digest
+from tunebook.hub import use_revisions_of
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder, open_folder
 from tunebook.models.cosyvoice3.prepared import model_digests
@@ -62,6 +63,7 @@ def open_trained(
         name = model_path or own.model.path
         if (local := Path(name).expanduser()).exists():  # an adapter finds its base by this name, from any folder
             name = str(local.absolute())
+        use_revisions_of(group[0].path.parent)
         parts.append(Trained(group, own, name, open_folder(name)))
     return parts
 

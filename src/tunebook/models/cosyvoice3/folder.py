@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
-from tunebook.hub import REPOSITORY, fetching, is_hub_name
+from tunebook.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.training.export import MARK
 
@@ -87,6 +87,7 @@ def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path
             return _checked(f"{flag} {path}", root, weights, _INSPECT)
     else:
         raise UserError(f"{flag} {path} does not exist")
+    check_not_lfs_pointers(root / name for name in _files("train" if purpose == "inspect" else purpose, weights))
     # Synthesis does without a vocoder: Griffin-Lim stands in.
     networks = {"prepare": (), "synthesize": (weights, FLOW_WEIGHTS)}.get(purpose, (weights,))
     return _checked(f"{flag} {path}", root, weights, (*_PREPARE, *networks))
@@ -123,16 +124,21 @@ def _hint(root: Path) -> str | None:
     return None
 
 
+def _files(purpose: Purpose, weights: str) -> list[str]:
+    """List the files that are used, where the model has them. Training includes what its export needs, so that no
+    failed download can follow hours of work."""
+    synthesize = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, VOICES)
+    train = (*synthesize, *SYNTHESIS_FILES, *HUB_CONFIGS, f"{BACKBONE}/generation_config.json", MARK)
+    return sorted({*{"inspect": _INSPECT, "prepare": _PREPARE, "train": train, "synthesize": synthesize}[purpose]})
+
+
 def _download(repository: str, weights: str, purpose: Purpose, flag: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    # What the export needs is fetched now, so that a failed download cannot follow hours of training.
-    synthesize = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, VOICES)
-    train = {*synthesize, *SYNTHESIS_FILES, *HUB_CONFIGS, f"{BACKBONE}/generation_config.json", MARK}
-    files = {"inspect": _INSPECT, "prepare": _PREPARE, "train": train, "synthesize": synthesize}[purpose]
+    needed = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, *(() if purpose == "synthesize" else SYNTHESIS_FILES))
     try:
-        with fetching(repository):
-            return Path(snapshot_download(repository, allow_patterns=sorted(files)))
+        with fetching(repository, needed) as options:
+            return Path(snapshot_download(repository, allow_patterns=_files(purpose, weights), **options))
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(
             f"{flag} {repository} is not a folder here, and it could not be downloaded from the Hugging Face "

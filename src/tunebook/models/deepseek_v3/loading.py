@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from tunebook.console import progress_if_slow
 from tunebook.errors import UserError, first_line
-from tunebook.hub import fetching
+from tunebook.hub import check_not_lfs_pointers, fetching
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.state_dict_adapter import SCALE, Part
 from tunebook.training.checkpoints import is_finite
@@ -84,8 +84,7 @@ def open_tensors(path: Path) -> dict[str, Stored]:
             raise UserError(f"{path} is missing: the model is not whole, so copy or download it again") from error
         if not os.access(path, os.R_OK):
             raise UserError(f"{path} cannot be read: permission denied") from error
-        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
-            raise UserError(f"{path} is only a Git LFS pointer: run `git lfs pull` in its folder") from error
+        check_not_lfs_pointers([path])
         raise UserError(f"{path} is damaged or cut short ({first_line(error)}): copy or download it again") from error
     heads = {key: file.get_slice(key) for key in file.offset_keys()}
     return {key: Stored(path, file, key, tuple(head.get_shape()), head.get_dtype()) for key, head in heads.items()}
@@ -213,8 +212,8 @@ class SavedModel:
         if path.exists():
             raise UserError(f"{path} is one file, and holds no weights: give a model's folder")
         try:
-            with fetching(self.name):
-                return Path(snapshot_download(self.name, allow_patterns=["config.json", *patterns]))
+            with fetching(self.name) as options:
+                return Path(snapshot_download(self.name, allow_patterns=["config.json", *patterns], **options))
         except Exception as error:  # the hub client raises many unrelated types
             raise UserError(
                 f"{self.name} could not be downloaded from the Hugging Face hub ({first_line(error)}). Check the "
