@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
+from tunebook.audio.corpora.columns import as_text
 from tunebook.audio.corpora.locate import AUDIO_SUFFIXES
 from tunebook.data import delimited
 from tunebook.errors import UserError
@@ -57,7 +58,7 @@ def _first_row(lines: list[str], path: Path) -> tuple[int, str]:
 
 
 def _checked(cells: list[str]) -> list[str]:
-    cells = [" ".join(cell.split()) if index in (1, 3) else cell.strip() for index, cell in enumerate(cells)]
+    cells = [as_text(cell) if index in (0, 1, 3) else cell.strip() for index, cell in enumerate(cells)]
     cells += [""] * (5 - len(cells))
     if any(cells[5:]) or not cells[0] or not _names_audio(cells[2]) or (cells[4] and not _names_audio(cells[4])):
         raise UserError(f"a row must be {_LAYOUT}; put quotes around a text that holds the separator")

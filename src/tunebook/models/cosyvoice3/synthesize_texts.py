@@ -18,6 +18,7 @@ _TABLE_SUFFIXES = ".csv", ".tsv", ".json", ".jsonl"
 _NAMES = {"text": NAMES["text"], "id": [*NAMES["id"], *NAMES["audio"], "name"], "instruct": NAMES["instruct"]}
 _LONGEST_NAME = 200
 _AUDIO_SUFFIX = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a)$", re.IGNORECASE)
+_ID = re.compile(r"(?=.*[\d_]|.*\.\w{3,4}$)[\w./\\-]*\w", re.ASCII)
 
 
 class Line(NamedTuple):
@@ -103,6 +104,11 @@ def _headerless(content: str, path: Path, separator: str) -> Table:
     width = 2 if separator in ",; " else delimited.usual_width(lines[:200], separator)
     if any(any(map(str.strip, line.split(separator)[2:])) for line in lines if separator in "\t|"):
         raise UserError(f"{path} has more than two columns: put a header above them, with id and text among its names")
+    rows = [[cell.strip() for cell in line.split(separator)] for line in lines if _is_filled(line)]
+    if separator in "\t|" and all(_ID.fullmatch(row[1]) and not _ID.fullmatch(row[0]) for row in rows):
+        raise UserError(
+            f"{path} seems to have its ids second, as in {rows[0][1]!r}: put a header above the rows, with text and id"
+        )
     return Table(
         path, ["id", "text"], 2, lambda: delimited.rows(lines, 0, separator, width, lambda _: False), separator
     )

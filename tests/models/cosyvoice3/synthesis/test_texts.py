@@ -132,6 +132,7 @@ def test_a_spreadsheet_of_one_column(tmp_path, header):
         ("text,id\nWell, yes,a1", "line 2 has more cells"),
         ("a1|One\na2|Two\nThree", "this line has no id: 'Three'"),
         ("id,script\na1,One\na2,Two", "no column named text; it has id, script"),
+        ("One more|a1\nTwo|b.wav", "ids second, as in 'a1'"),
         ("a1|bob|One\na2|bob|Two", "more than two columns"),
     ],
 )
