@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -28,6 +29,23 @@ def check_model_name(name: str) -> None:
     is_path = name.startswith((".", "~")) or ("/" in name and not is_hub_name(name))
     if is_path and not Path(name).expanduser().exists():
         raise UserError(f"the model {name} does not exist")
+
+
+def split_model_name(name: str) -> tuple[str, list[str]]:
+    """Split BASE+FILE+... into the base and the checkpoints that replace its weights. A path may hold a plus too."""
+    if not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111 (they never raise)
+        for plus in reversed([match.start() for match in re.finditer(r"(?<=.)\+(?=.)", name)]):
+            if os.path.exists(os.path.expanduser(last := name[plus + 1 :])):  # noqa: PTH110, PTH111
+                base, others = split_model_name(name[:plus])
+                return base, [*others, last]
+    return name, []
+
+
+def absolute_model_name(name: str) -> str:
+    """Make the local paths in a model's name absolute, so that it means the same from any working folder."""
+    base, checkpoints = split_model_name(name)
+    paths = ((part, Path(part).expanduser()) for part in (base, *checkpoints))
+    return "+".join(str(path.absolute()) if part and path.exists() else part for part, path in paths)
 
 
 def check_not_lfs_pointers(paths: Iterable[Path]) -> None:

@@ -187,8 +187,8 @@ class OptimizerConfig(Section):
     """AdamW's epsilon."""
     fused: bool = True
     """Update each weight in one pass, where the device has a kernel for that."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """The rate after the warm-up: constant, or falling to 0 at the last step."""
+    schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
+    """The rate after the warm-up: constant, falling to 0 at the last step, or as 1 / sqrt(step)."""
     decay_steps: int | None = None
     """The step at which the rate ends its fall, if that is not the last."""
     min_lr_ratio: float = 0.0
@@ -215,8 +215,12 @@ class OptimizerConfig(Section):
         found += self.out_of_range("optimizer", "warmup_steps", "decay_steps", low=0, high=1e12)
         if not (self.warmup_ratio or self.warmup_steps):
             found += self.without_effect("optimizer", "warmup_type", "warmup_min_ratio", reason="without a warm-up")
-        if self.schedule == "constant":
-            reason = "with --optimizer.schedule constant"
+            if self.schedule == "inverse_sqrt":
+                found.append(
+                    "--optimizer.schedule inverse_sqrt takes its pace from --optimizer.warmup-steps: give that"
+                )
+        if self.schedule in ("constant", "inverse_sqrt"):
+            reason = f"with --optimizer.schedule {self.schedule}"
             found += self.without_effect("optimizer", "decay_steps", "min_lr_ratio", reason=reason)
         if not all(0 <= beta < 1 for beta in self.betas):
             found.append("--optimizer.betas must be at least 0 and under 1")

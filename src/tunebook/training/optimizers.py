@@ -45,6 +45,8 @@ def rate_factor(config: OptimizerConfig, total_steps: int, step: int) -> float:
         return config.warmup_min_ratio + (1 - config.warmup_min_ratio) * risen
     if config.schedule == "constant":
         return 1.0
+    if config.schedule == "inverse_sqrt":
+        return math.sqrt(max(1, warmup) / max(1, step))
     end = total_steps if config.decay_steps is None else config.decay_steps
     length = max(1, end - warmup)
     if config.schedule == "linear":

@@ -209,7 +209,7 @@ def _with_absolute_paths(config: C) -> C:
     replace = dataclasses.replace
     return replace(
         config,
-        model=replace(config.model, path=absolute(config.model.path)),
+        model=replace(config.model, path=hub.absolute_model_name(config.model.path)),
         data=replace(config.data, path=tuple(map(absolute, config.data.path))),
         training=replace(config.training, output_dir=str(Path(config.training.output_dir).expanduser().absolute())),
         deepspeed=zero.choose_json(config),
