@@ -33,10 +33,9 @@ def atomic(target: Path) -> Iterator[Path]:
             discard(target)  # a rename cannot replace a folder
         temporary.replace(target)
         _sync(target.parent)
-    except OSError as error:
-        raise UserError(f"cannot write {target}: {error.strerror or error}") from error
     except Exception as error:
-        if isinstance(error, UserError) or not (reason := lack_of_room(error)):
+        reason = lack_of_room(error) or (isinstance(error, OSError) and (error.strerror or error))
+        if isinstance(error, UserError) or not reason:
             raise
         raise UserError(f"cannot write {target}: {reason}") from error
     finally:

@@ -49,4 +49,5 @@ def write_random_weights(root: Path) -> None:
     for name, like in sorted(empty_model(ModelFolder(root, root / LM_WEIGHTS)).state_dict().items()):
         values = rng.uniform(-0.035, 0.035, like.shape) + name.endswith("norm.weight")
         state[name] = torch.from_numpy(values.astype(np.float32))
-    torch.save(to_published(state), root / LM_WEIGHTS)
+    with (root / LM_WEIGHTS).open("wb") as file:  # given a path, torch does not say why a write failed
+        torch.save(to_published(state), file)
