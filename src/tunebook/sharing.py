@@ -6,8 +6,8 @@ from pathlib import PurePath
 from typing import Any
 
 _ROOT = r"(?:~|\.\.?)?/"
-_START = re.compile(rf"(?<![\w/.<>)\]%*~-]){_ROOT}(?=[\w.])")
-"""Of a path in a sentence. It is not found in a URL, in "tokens/s" or in a hub name."""
+_START = re.compile(r"(?<![\w/.<>)\]%*~-])(?:(?:~|\.\.?)/(?=[\w.])|/(?=[\w.][^/\s]*/\.?\w))")
+"""Finds where a path starts in a sentence, but not in a URL, a hub name, "tokens/s" or a /phoneme/."""
 _COMMAND = re.compile("`tunebook [^`]*`")
 _PATH_ARGUMENT = re.compile(rf" '?{_ROOT}.*?(?= --|`)")
 

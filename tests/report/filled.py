@@ -66,5 +66,5 @@ def fill(folder):
     run = {"total_steps": 3, "best_step": 2, "ended": "failed", "error": marked("error")}
     (folder / "data_report.json").write_text(json.dumps(data))
     (folder / "run.json").write_text(json.dumps(run))
-    (folder / "config.yaml").write_text(marked("setting"), encoding="utf-8")
+    (folder / "config.yaml").write_text(json.dumps({"name": marked("setting")}), encoding="utf-8")
     return folder

@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
 
+from tunebook.config.documents import dump_document, read_document
 from tunebook.errors import UserError, first_line
 from tunebook.files import write_text
 from tunebook.report.charts import bar_chart
@@ -19,7 +20,7 @@ from tunebook.report.data_section import describe_data
 from tunebook.report.elements import Child, facts, grid, note, section, table, tag
 from tunebook.report.experts import EXPERT_LOAD, draw_load
 from tunebook.report.judgement import JUDGEMENT, Example, Judgement, ScoreTable, Take, Verdict, read_judgement
-from tunebook.sharing import without_paths
+from tunebook.sharing import shareable, without_paths
 
 REPORT = "report.html"
 MAX_AUDIO_BYTES = 12_000_000
@@ -54,7 +55,7 @@ def write_report(folder: Path) -> Path:
     found = load(JUDGEMENT, lambda path: read_judgement(path.parent))
     data = load("data_report.json", lambda path: describe_data(_read_json(path))) or []
     experts = load(EXPERT_LOAD, draw_load) or []
-    settings = load("config.yaml", lambda path: path.read_text(encoding="utf-8"))
+    settings = load("config.yaml", lambda path: dump_document(shareable(read_document(path))))
 
     judgement = found or Judgement(Verdict("not measured", "this run has no comparison with the base"))
     verdict, best = judgement.verdict, run.get("best_step")

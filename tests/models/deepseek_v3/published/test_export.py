@@ -50,7 +50,7 @@ def test_an_export_is_the_checkpoint_in_the_published_layout(single, base):
     config, mark = (json.loads((folder / name).read_text()) for name in ("config.json", "tunebook.json"))
     assert config == json.loads((base / "config.json").read_text()) | ROUTING
     assert config["use_cache"] and config["num_nextn_predict_layers"] == 1
-    assert (mark["format"], mark["step"], mark["base_model"]) == (1, 2, str(base))
+    assert (mark["format"], mark["step"], mark["base_model"]) == (1, 2, base.name)
 
 
 def test_split_experts_under_zero3_export_the_same_logits(single, base, tmp_path):
@@ -105,4 +105,4 @@ def test_lora_on_an_fp8_model_is_merged_and_passes_the_untrained_layer_on(base, 
     export.main([*again, "--model.path", str(moved)])
     assert_same_tensors(read_all(tmp_path / "again"), after, 0)
     adapter = json.loads((tmp_path / "again-adapter/adapter_config.json").read_text())
-    assert (adapter["base_model_name_or_path"], adapter["auto_mapping"]) == (str(moved), None)
+    assert (adapter["base_model_name_or_path"], adapter["auto_mapping"]) == ("moved", None)
