@@ -6,7 +6,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "PRESETS": "config_registry",
-        "import_config": "mindspeed",
+        "import_config": "importing",
         "check_inputs": "checks",
         "sketch_run": "checks",
         "open_folder": "folder",

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
-from tunebook.hub import is_hub_name
+from tunebook.hub import is_hub_name, split_model_name
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
+from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, weights_file
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, FLOW_WEIGHTS, SYNTHESIS_FILES, ModelFolder, open_folder
 from tunebook.training.preflight import check_base_is_safe
@@ -38,6 +39,11 @@ def check_data(config: SpeechDataConfig) -> None:
 
 
 def check_inputs(config: CosyVoice3Config) -> None:
+    if (load := config.checkpoint.load) and (weights_file(path := Path(load).expanduser()) or in_folder(path)):
+        raise UserError(
+            f"--checkpoint.load continues tunebook's runs. To start from CosyVoice's weights, give in its place "
+            f"--model.path {config.model.path}+{next(iter(in_folder(path)), load)}"
+        )
     check_data(config.data)
     folder = open_folder(config.model.path, "inspect")
     check_base_is_safe(folder.root, config.training.output_dir)
@@ -88,7 +94,7 @@ def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:
 
     flow = empty_flow(folder)
     # On the hub it may have yet to be downloaded, also where llm.pt has been.
-    if (folder.root / FLOW_WEIGHTS).is_file() or Path(config.model.path).expanduser().exists():
+    if folder.flow_weights.is_file() or Path(split_model_name(config.model.path)[0]).expanduser().exists():
         read_flow(folder, flow, shapes_only=True)
     if (rows := flow.config.vocab_size) < folder.speech_token_size:
         raise UserError(f"{folder.root} has {folder.speech_token_size} speech tokens, but its flow only {rows} rows")
@@ -101,7 +107,7 @@ def _check_synthesis_files(folder: ModelFolder) -> None:
 
     from tunebook.models.cosyvoice3.state_dict_adapter import read_published
 
-    for path in (folder.root / name for name in SYNTHESIS_FILES):
+    for path in (folder.flow_weights if name == FLOW_WEIGHTS else folder.root / name for name in SYNTHESIS_FILES):
         if path.is_file() and path.suffix == ".pt":
             read_published(path, shapes_only=True)
         elif path.is_file():

@@ -52,9 +52,7 @@ class Judge:
     def __init__(self, run: Run, folder: ModelFolder) -> None:
         config: Any = run.config
         self._run, self._folder, self._config, self._settings = run, folder, config, config.evaluation
-        self._mute = (
-            None if (folder.root / FLOW_WEIGHTS).is_file() else f"{folder.root} has no {FLOW_WEIGHTS} to speak with"
-        )
+        self._mute = None if folder.flow_weights.is_file() else f"{folder.root} has no {FLOW_WEIGHTS} to speak with"
         self._run_systems: RunSystems | None = None
         self._validation_trials: list[Trial] = []
         run.topology.on_main(self._check)

@@ -26,7 +26,6 @@ from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
 from tunebook.models.cosyvoice3.evaluation_trials import Prompt, Trial
 from tunebook.models.cosyvoice3.folder import (
     BACKBONE,
-    FLOW_WEIGHTS,
     SETTINGS,
     SPEAKER_ENCODER,
     SPEECH_TOKENIZER,
@@ -65,8 +64,8 @@ class Rendering:
 
 def folder_identity(folder: ModelFolder) -> str:
     """Of every file that the speech depends on."""
-    names = FLOW_WEIGHTS, VOCODER_WEIGHTS, SETTINGS, SPEECH_TOKENIZER, SPEAKER_ENCODER, f"{BACKBONE}/config.json"
-    paths = [folder.weights, *(folder.root / name for name in (*names, *TEXT_TOKENIZER))]
+    names = VOCODER_WEIGHTS, SETTINGS, SPEECH_TOKENIZER, SPEAKER_ENCODER, f"{BACKBONE}/config.json"
+    paths = [folder.weights, folder.flow_weights, *(folder.root / name for name in (*names, *TEXT_TOKENIZER))]
     return files.digest(*filter(Path.is_file, paths))
 
 

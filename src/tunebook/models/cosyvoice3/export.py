@@ -9,6 +9,8 @@ from tunebook.config.sections import ModelSource
 from tunebook.errors import UserError
 from tunebook.files import check_writable
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, voice_name_problems
+from tunebook.models.cosyvoice3.cosyvoice_checkpoints import best_of, in_folder, weights_file
+from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +19,7 @@ class ExportSettings(Settings):
 
     checkpoint: tuple[str, ...] = ()
     """A checkpoint, or a run's output folder for its best one. An LM's and a flow's are combined, and several of one
-    run are averaged."""
+    run are averaged. Those of CosyVoice's own trainer are taken too, with their base as --model.path."""
     output: str | None = None
     """The folder to write; a LoRA adapter goes beside it, with -adapter added to the name.
     For one checkpoint, the default is export/ and adapter/ in the run's output folder."""
@@ -42,10 +44,13 @@ def main(argv: list[str]) -> None:
         description="Write checkpoints as a complete model folder. Give --model.path if the base model has moved.",
     )
     paths = {name: Path(name).expanduser() for name in settings.checkpoint}
-    if absent := [name for name, path in paths.items() if not path.is_dir()]:
-        raise UserError(f"--checkpoint {absent[0]} is not a folder")
+    if absent := [name for name, path in paths.items() if not (path.is_dir() or weights_file(path))]:
+        raise UserError(f"--checkpoint {absent[0]} is not a folder or a .pt file")
     if settings.output:
         check_writable(Path(settings.output).expanduser(), "--output")
+    if any(weights_file(path) or in_folder(path) for path in paths.values()):
+        _export_cosyvoice(settings, [path.absolute() for path in paths.values()])
+        return
 
     from tunebook.models.cosyvoice3.export_folder import write_export
     from tunebook.models.cosyvoice3.export_sources import find_checkpoints, open_trained
@@ -59,6 +64,30 @@ def main(argv: list[str]) -> None:
         output = Path(settings.output).expanduser().resolve()
         adapter = Path(f"{output}-adapter")
     write_export(parts, output, adapter, settings.voice_name, settings.vllm)
+
+
+def _export_cosyvoice(settings: ExportSettings, paths: list[Path]) -> None:
+    """Export checkpoints of CosyVoice's own trainer, which name neither their base nor their speakers."""
+    if not settings.model.path:
+        raise UserError(f"give the model that CosyVoice trained from as --model.path: its folder, or {PUBLISHED_MODEL}")
+    if not settings.output:
+        raise UserError("--output is needed for CosyVoice's checkpoints")
+    if settings.voice_name:
+        raise UserError("--voice-name has no effect, as CosyVoice's checkpoints hold no voice")
+    found = []
+    for path in paths:
+        if in_folder(path):
+            found += best_of(path, settings.average_best or 1)
+        elif not weights_file(path):
+            raise UserError(f"--checkpoint {path} is not CosyVoice's, as the others are: export them apart")
+        elif settings.average_best:
+            raise UserError(f"--average-best needs a run's folder, and {path} is one checkpoint")
+        else:
+            found.append(path)
+
+    from tunebook.models.cosyvoice3.export_cosyvoice import write_export
+
+    write_export(found, settings.model.path, Path(settings.output).expanduser().resolve(), settings.vllm)
 
 
 def export_checkpoint(

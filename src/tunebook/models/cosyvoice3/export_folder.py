@@ -25,6 +25,7 @@ from tunebook.models.cosyvoice3.export_weights import (
     save_weights,
     write_network,
 )
+from tunebook.models.cosyvoice3.flow_loading import load_flow
 from tunebook.models.cosyvoice3.folder import VOICES, ModelFolder
 from tunebook.models.cosyvoice3.held_out import record_export
 from tunebook.models.cosyvoice3.loading import load_model
@@ -84,17 +85,11 @@ def write_export(
     with contextlib.ExitStack() as pending, new_export(output, description) as temporary:
         temporary.mkdir()
         expected = [write(part, temporary) for part in parts]
-        copies, stale = _copy_rest(base, temporary, [part.module for part in parts], vllm)
+        copies, stale = copy_rest(base, temporary, [part.module for part in parts], vllm)
         write_text(temporary / files.SETTINGS, settings_text(base, *(part.config for part in reversed(parts))))
         add_voices(temporary)
         record_export(temporary, [part.run for part in parts], [part.base.root for part in parts])
-        try:
-            remarks = _check(temporary, expected, copies, names, vllm)
-        except UserError as error:
-            cause = str(error).replace(f"{temporary}/", "")
-            raise UserError(f"the export failed its check, so {output} is left as it was: {cause}") from error
-        if stale:
-            remarks.append(f"Left out, as made from the weights before training: {', '.join(stale)}.")
+        remarks = check_export(temporary, output, expected, copies, stale, names, vllm)
         description["card"] = {"weights": model_card.weights_of(parts), "voices": names, "remarks": remarks}
         missing = model_card.missing_files(temporary)
         card = model_card.card_text(output.name, judged, history, names, remarks, missing)
@@ -139,17 +134,20 @@ def _new_voices(parts: Sequence[Trained], base: ModelFolder, voice_name: str | N
     return voices
 
 
-def _copy_rest(
+def copy_rest(
     base: ModelFolder, folder: Path, modules: Sequence[str], vllm: bool
 ) -> tuple[dict[Path, Path], list[str]]:
     """Returns the source of each copy, and the names of what was left out as stale."""
     sources = {file for pattern in _COPIED for file in base.root.glob(pattern) if file.is_file()}
     outdated = [pattern for module in modules for pattern in _MADE_FROM[module]]
-    if "llm" not in modules and base.weights.name == files.LM_WEIGHTS:
+    if "llm" not in modules and base.weights == base.root / files.LM_WEIGHTS:
         sources.add(base.weights)
     elif "llm" not in modules:  # it may be a training checkpoint, with entries that CosyVoice refuses
         save_weights(to_published(load_model(base).state_dict()), folder / files.LM_WEIGHTS)
         outdated += _MADE_FROM["llm"]
+    if "flow" not in modules and base.flow_checkpoint:
+        save_weights(dict(load_flow(base).state_dict()), folder / files.FLOW_WEIGHTS)
+        outdated += _MADE_FROM["flow"]
     copies, stale = {}, set()
     for source in sorted(sources):
         name = source.relative_to(base.root)
@@ -161,6 +159,24 @@ def _copy_rest(
         (folder / name).parent.mkdir(exist_ok=True)
         copies[Path(shutil.copyfile(source, folder / name))] = source
     return copies, sorted(stale)
+
+
+def check_export(
+    root: Path,
+    output: Path,
+    networks: Sequence[Expected],
+    copies: dict[Path, Path],
+    stale: Sequence[str],
+    voices: Sequence[str],
+    vllm: bool,
+) -> list[str]:
+    """Load the folder at `root`, which is to become `output`. Return the remarks for its card."""
+    try:
+        remarks = _check(root, networks, copies, voices, vllm)
+    except UserError as error:
+        cause = str(error).replace(f"{root}/", "")
+        raise UserError(f"the export failed its check, so {output} is left as it was: {cause}") from error
+    return remarks + [f"Left out, as made from the weights before training: {', '.join(stale)}."] * bool(stale)
 
 
 def _check(

@@ -7,9 +7,9 @@ from pathlib import Path
 from tunebook.config.parse import read_saved
 from tunebook.errors import UserError
 from tunebook.files import digest
-from tunebook.hub import use_revisions_of
+from tunebook.hub import absolute_model_name, use_revisions_of
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
-from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder, open_folder
+from tunebook.models.cosyvoice3.folder import ModelFolder, open_folder
 from tunebook.models.cosyvoice3.prepared import model_digests
 from tunebook.training.checkpoints import CONFIG, Checkpoint
 from tunebook.training.checkpoints import find_checkpoints as find_checkpoints
@@ -60,9 +60,7 @@ def open_trained(
         groups[module] = own, [*group, checkpoint]
     parts = []
     for own, group in (groups[module] for module in ("llm", "flow") if module in groups):
-        name = model_path or own.model.path
-        if (local := Path(name).expanduser()).exists():  # an adapter finds its base by this name, from any folder
-            name = str(local.absolute())
+        name = absolute_model_name(model_path or own.model.path)  # an adapter finds its base by this name
         use_revisions_of(group[0].path.parent)
         parts.append(Trained(group, own, name, open_folder(name)))
     return parts
@@ -71,12 +69,12 @@ def open_trained(
 def common_base(parts: Sequence[Trained]) -> Trained:
     """The part whose base gives the export its other files. It must hold what both networks started from."""
     lm, flow = parts[0], parts[-1]
-    if lm.base.root.resolve() == flow.base.root.resolve():
+    if lm.base.root.resolve() == flow.base.root.resolve() and lm.base.flow_checkpoint == flow.base.flow_checkpoint:
         return lm
     ours, theirs = model_digests(lm.base), model_digests(flow.base)
     other = [name for name in ours if ours[name] != theirs[name]]
     if not other:
-        flows = lm.base.root / FLOW_WEIGHTS, flow.base.root / FLOW_WEIGHTS
+        flows = lm.base.flow_weights, flow.base.flow_weights
         if _same(*flows) and lm.base.section("flow") == flow.base.section("flow"):
             return lm
         if _same(lm.base.weights, flow.base.weights) and lm.base.lm_settings == flow.base.lm_settings:

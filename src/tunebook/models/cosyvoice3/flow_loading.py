@@ -71,7 +71,7 @@ def empty_flow(folder: ModelFolder, dropout: float = 0.0) -> Flow:
 
 def read_flow(folder: ModelFolder, like: Flow, shapes_only: bool = False) -> Mapping[str, torch.Tensor]:
     """The folder's flow.pt, if it has exactly the keys and shapes of `like`."""
-    path = folder.root / FLOW_WEIGHTS
+    path = folder.flow_weights
     if not path.is_file():
         raise UserError(f"{folder.root} lacks {FLOW_WEIGHTS}")
     state = read_published(path, shapes_only)
@@ -83,7 +83,7 @@ def load_flow(folder: ModelFolder, dropout: float = 0.0) -> Flow:
     """The flow in fp32 and in eval mode. Its `fingerprint` attribute identifies the weights that it was loaded with."""
     flow = empty_flow(folder, dropout)
     state = {name: tensor.detach().float().contiguous() for name, tensor in read_flow(folder, flow).items()}
-    flow.fingerprint = fingerprint(state, folder.root / FLOW_WEIGHTS)
+    flow.fingerprint = fingerprint(state, folder.flow_weights)
     flow.load_state_dict(state, strict=True, assign=True)
     return flow.eval()
 

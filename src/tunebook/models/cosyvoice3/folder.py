@@ -1,5 +1,6 @@
 """A CosyVoice3 model folder: finding or downloading it, and reading its settings as plain data."""
 
+import dataclasses
 import functools
 import re
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any, Literal
 
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
-from tunebook.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name
+from tunebook.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name, split_model_name
+from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, module_of, weights_file
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.training.export import MARK
 
@@ -40,6 +42,20 @@ class ModelFolder:
     root: Path
     weights: Path
     """The LM's weights: `llm.pt`, unless the user named another file."""
+    flow_checkpoint: Path | None = None
+
+    @property
+    def flow_weights(self) -> Path:
+        return self.flow_checkpoint or self.root / FLOW_WEIGHTS
+
+    def with_checkpoint(self, path: Path) -> "ModelFolder":
+        """Put one of CosyVoice's checkpoints, wherever it lies, in place of the LM's or the flow's weights."""
+        if (file := weights_file(path.expanduser().absolute())) is None:
+            example = next((f", such as {newest}" for newest in in_folder(path.expanduser())), "")
+            raise UserError(f"{path} is not one of CosyVoice's checkpoints: give a .pt file{example}")
+        if module_of(file) == "llm":
+            return dataclasses.replace(self, weights=file)
+        return dataclasses.replace(self, flow_checkpoint=file)
 
     def section(self, name: str) -> dict[str, Any]:
         """An entry of cosyvoice3.yaml, such as `llm`, `flow` or `hift`, as plain data with references resolved."""
@@ -68,12 +84,28 @@ class ModelFolder:
 
 
 def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path") -> ModelFolder:
-    """Find the model that `flag` names. From the hub, only the files that `purpose` needs are downloaded."""
+    """Find the model that `flag` names. From the hub, only the files that `purpose` needs are downloaded.
+    After the name, `+FILE` gives a checkpoint of CosyVoice's in place of the LM's weights or the flow's."""
+    name, checkpoints = split_model_name(path)
+    files = [file for checkpoint in checkpoints if (file := weights_file(Path(checkpoint).expanduser()))]
+    if len(modules := set(map(module_of, files))) < len(files):
+        raise UserError(f"{flag} {path} has two checkpoints of one network: `tunebook cosyvoice3 export` averages them")
+    folder = _open_base(name, purpose, flag, modules)
+    return functools.reduce(ModelFolder.with_checkpoint, map(Path, checkpoints), folder)
+
+
+def _open_base(path: str, purpose: Purpose, flag: str, replaced: set[str]) -> ModelFolder:
+    """Open a folder, which need not hold the weights of the `replaced` networks."""
     local = Path(path).expanduser()
     if path == DEMO:
         from tunebook.models.cosyvoice3.demo import demo_model
 
         root, weights = demo_model(), LM_WEIGHTS
+    elif weights_file(local) and not (local.parent / BACKBONE).is_dir():
+        raise UserError(
+            f"{flag} {path} holds only weights. Give the model that they were trained from too: {flag} BASE+{path}, "
+            f"where BASE is its folder or {PUBLISHED_MODEL}"
+        )
     elif local.is_dir():
         root, weights = local, LM_WEIGHTS
     elif local.is_file():
@@ -87,15 +119,17 @@ def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path
             return _checked(f"{flag} {path}", root, weights, _INSPECT)
     else:
         raise UserError(f"{flag} {path} does not exist")
-    check_not_lfs_pointers(root / name for name in _files("train" if purpose == "inspect" else purpose, weights))
+    spared = {weights if module == "llm" else FLOW_WEIGHTS for module in replaced}
+    used = _files("train" if purpose == "inspect" else purpose, weights)
+    check_not_lfs_pointers(root / name for name in used if name not in spared)
     # Synthesis does without a vocoder: Griffin-Lim stands in.
     networks = {"prepare": (), "synthesize": (weights, FLOW_WEIGHTS)}.get(purpose, (weights,))
-    return _checked(f"{flag} {path}", root, weights, (*_PREPARE, *networks))
+    return _checked(f"{flag} {path}", root, weights, (*_PREPARE, *(name for name in networks if name not in spared)))
 
 
 def check_local_folder(path: str, flag: str = "--model.path") -> None:
     """What shows of a model to speak with before any download or slow import."""
-    if path != DEMO and not _on_hub(path):
+    if (base := split_model_name(path)[0]) != DEMO and not _on_hub(base):
         open_folder(path, "synthesize", flag)
 
 
@@ -121,6 +155,8 @@ def _hint(root: Path) -> str | None:
         return "it is a LoRA adapter. Give the export beside it; synthesize and evaluate also take it as --adapter"
     if re.fullmatch(r"checkpoint-\d+", root.absolute().name):
         return f"it is a checkpoint. `tunebook cosyvoice3 export --checkpoint {root} --output MODEL` makes a model"
+    if in_folder(root):
+        return f"it holds CosyVoice's checkpoints. Name their base and one of them, as in BASE+{in_folder(root)[0]}"
     return None
 
 

@@ -27,8 +27,18 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def read_entry(path: Path, name: str) -> Any:
-    """One top-level entry, or None, with every `!ref` in it replaced by its value."""
-    document = read_document(path, loader=_Loader)
+    """Read one top-level entry of the file, as `resolved_entry` gives it."""
+    return resolved_entry(read_document(path, loader=TagLoader), name, path)
+
+
+def referred_names(entry: Any) -> list[str]:
+    """Name what each item of an unresolved list refers to."""
+    items = entry if isinstance(entry, list) else [entry]
+    return [item.text.strip("<>") if isinstance(item, _Reference) else "an entry that is no !ref" for item in items]
+
+
+def resolved_entry(document: dict[str, Any], name: str, path: Path | str) -> Any:
+    """Give one top-level entry, or None, with every `!ref` in it replaced by its value."""
     known: dict[str, Any] = {}  # so that references to references cannot multiply the work
 
     def look_up(key: str) -> Any:
@@ -86,7 +96,7 @@ class _Reference:
     text: str
 
 
-class _Loader(DocumentLoader):
+class TagLoader(DocumentLoader):
     """Tags only mark data."""
 
 
@@ -98,4 +108,4 @@ def _untagged(loader: DocumentLoader, tag: str, node: yaml.Node) -> Any:
     return _Reference(node.value.strip()) if tag == "ref" else None
 
 
-_Loader.add_multi_constructor("!", _untagged)
+TagLoader.add_multi_constructor("!", _untagged)

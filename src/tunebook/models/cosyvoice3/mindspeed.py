@@ -30,7 +30,7 @@ _DEFAULTS = CosyVoice3Config()
 
 
 def import_config(document: dict[str, Any], name: str) -> "MindSpeedFile | None":
-    """The importer for `parse_config`."""
+    """Read the document, if it is one of MindSpeed-MM's."""
     leaves = list(_leaves(document))
     return MindSpeedFile(leaves, name) if any(key.startswith(_MARKS) for key, _ in leaves) else None
 

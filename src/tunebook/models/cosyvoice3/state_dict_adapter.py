@@ -50,6 +50,8 @@ def read_published(path: Path, shapes_only: bool = False) -> dict[str, torch.Ten
         raise UserError(f"{path} is damaged or cut short ({reason}): download or copy it again") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold weights by name")
+    if isinstance(content.get("module"), dict):  # as DeepSpeed saves them
+        content = content["module"]
     weights = {key: value for key, value in content.items() if key not in ("epoch", "step")}
     if others := [str(key) for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
         raise UserError(f"{path} holds more than weights: {some(others)}")

@@ -5,7 +5,7 @@ from typing import Any
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
 from tunebook.models.cosyvoice3.flow_loading import load_flow
-from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.loading import load_model
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.export import with_trained_weights
@@ -16,6 +16,6 @@ def load_trained(checkpoint: Checkpoint, config: CosyVoice3Config, base: ModelFo
     is_flow = config.model.train_module == "flow"
     model: Any = load_flow(base) if is_flow else load_model(base)
     if model.fingerprint != checkpoint.identity["model weights"]:
-        source = base.root / FLOW_WEIGHTS if is_flow else base.weights
+        source = base.flow_weights if is_flow else base.weights
         raise UserError(f"{source} is not the model that {checkpoint.path} started from: give it as --model.path")
     return with_trained_weights(model, checkpoint, config.lora, config.lora.also_train).eval()

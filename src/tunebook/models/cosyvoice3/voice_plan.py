@@ -30,7 +30,7 @@ class Stage:
 
 
 def can_speak(folder: ModelFolder) -> bool:
-    return (folder.root / names.FLOW_WEIGHTS).is_file()
+    return folder.flow_weights.is_file()
 
 
 def held_out(config: CosyVoice3Config, clips: int) -> tuple[int, int]:
