@@ -16,7 +16,7 @@ _COMMON_NAMES = ("voice.json", "scores.json", "index.json")  # a corpus may have
 _RUN_FILES = {
     *("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json", "report.html"),
     *("judgement.json", "expert_load.json", "voice.json", "architecture", "evaluation", "tensorboard"),
-    *("seen.npy", "model_final.nfv1"),
+    *("seen.npy", "hub_revisions.json", "model_final.nfv1"),
 }
 
 

@@ -14,6 +14,7 @@ from tunebook.config.sections import RecipeConfig
 from tunebook.data.seen import SEEN
 from tunebook.errors import UserError
 from tunebook.files import check_writable, remove_leftovers
+from tunebook.hub import REVISIONS_FILE
 from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, list_checkpoints, newest_whole
 from tunebook.training.jobs import check_exports, resumed
 
@@ -22,7 +23,7 @@ _LOCK = ".tunebook.lock"
 _MARK = ".tunebook"
 _WRITTEN = (
     *("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json"),
-    *("report.html", "judgement.json", "evaluation", SEEN),
+    *("report.html", "judgement.json", "evaluation", SEEN, REVISIONS_FILE),
 )
 
 

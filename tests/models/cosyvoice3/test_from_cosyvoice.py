@@ -55,7 +55,12 @@ def parsed(tmp_path, monkeypatch):
 def test_the_training_settings_are_taken_and_no_tag_runs(parsed, tmp_path):
     config = parsed(SETTINGS)
     training, optimizer = config.training, config.optimizer
-    assert (training.seed, training.epochs, training.max_grad_norm, training.gradient_accumulation_steps) == (7, 9, 4, 3)
+    assert (training.seed, training.epochs, training.max_grad_norm, training.gradient_accumulation_steps) == (
+        7,
+        9,
+        4,
+        3,
+    )
     assert (training.seconds_budget, config.data.max_seconds, config.data.max_text_tokens) == (60, 20, 90)
     assert (optimizer.lr, optimizer.weight_decay, rate_factor(optimizer, 500, 0)) == (3e-5, 0, 1)
     assert (config.loss.label_smoothing, config.model.mix_ratio, config.loader.sort_window) == (0.1, (4, 12), None)
