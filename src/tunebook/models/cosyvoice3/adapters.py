@@ -15,6 +15,7 @@ from tunebook.data.shards import key_of
 from tunebook.errors import UserError, first_line
 from tunebook.files import atomic, cache_root
 from tunebook.formats import check_format
+from tunebook.hub import check_not_lfs_pointers, split_model_name, use_revisions_of
 from tunebook.models.cosyvoice3.folder import DEMO
 from tunebook.training.export import FORMAT, MARK
 
@@ -43,6 +44,7 @@ class Adapter:
             root /= "adapter"
         if missing := [name for name in (_SETTINGS, _WEIGHTS, MARK) if not (root / name).is_file()]:
             raise UserError(f"--adapter {path} lacks {', '.join(missing)}: give the adapter/ folder of a LoRA run")
+        check_not_lfs_pointers([root / _WEIGHTS])
         mark, settings = read_document(root / MARK), read_document(root / _SETTINGS)
         check_format(f"--adapter {path}", mark.get("format"), FORMAT)
         mapping = settings.get("auto_mapping")
@@ -88,14 +90,15 @@ def base_of(adapters: Sequence[Adapter]) -> str:
         raise UserError(
             f"--adapter {first.root} was made for the local model {first.base_model}: give its folder as --model.path"
         )
-    if (base := Path(first.base_model)).is_absolute() and not base.exists():
+    if (base := Path(split_model_name(first.base_model)[0])).is_absolute() and not base.exists():
         raise UserError(f"--adapter {first.root} was made for {base}, which has gone: give that model as --model.path")
+    use_revisions_of(first.root.absolute().parent)
     return first.base_model
 
 
 def note_base(name: str) -> str | None:
     """Note a local base's path in the cache, and return the key to it. An adapter is shared, so it holds no path."""
-    if not Path(name).is_absolute():
+    if not Path(name).is_absolute() and not split_model_name(name)[1]:
         return None
     with contextlib.suppress(UserError), atomic(_note(key_of(name))) as temporary:  # no export fails for want of it
         temporary.write_bytes(os.fsencode(name))

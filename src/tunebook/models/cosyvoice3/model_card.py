@@ -99,12 +99,13 @@ def card_text(
     remarks: Sequence[str],
     missing: Sequence[str],
 ) -> str:
+    """Write the card. Nothing is `judged` for checkpoints of CosyVoice's own trainer."""
     history = shareable(history)
     origin = history[0]["base_model"]
     front = ["pipeline_tag: text-to-speech", "tags: [cosyvoice3, tunebook]"]
     if hub := HUB_NAME.fullmatch(origin):
         front.append(f"base_model: {hub[1]}")
-    verdict = judged[0][1].verdict
+    verdict = judged[0][1].verdict if judged else Verdict("not measured", "these weights have not been scored")
     if len(judged) > 1:
         verdict = Verdict("not measured", "the two networks were trained apart, and have not been scored together")
     layout = "The folder has the layout that CosyVoice loads."
@@ -113,7 +114,7 @@ def card_text(
     blocks = [
         "\n".join(["---", *front, "---"]),
         f"# {_text(name)}",
-        f"CosyVoice3, fine-tuned with tunebook from {_text(origin)}.",
+        f"CosyVoice3, fine-tuned with {'tunebook' if judged else 'CosyVoice'} from {_text(origin)}.",
         f"**{_text(verdict.sentence)}**",
         "## Use",
         _code("bash", speaking_command(f"./{name}", voices)),

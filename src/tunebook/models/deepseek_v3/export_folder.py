@@ -15,6 +15,7 @@ from tunebook.config.sections import LoraConfig
 from tunebook.console import say
 from tunebook.errors import UserError
 from tunebook.formats import check_format
+from tunebook.hub import use_revisions_of
 from tunebook.models.deepseek_v3.config_registry import FLAVOURS, DeepseekRecipeConfig
 from tunebook.models.deepseek_v3.export import ExportSettings
 from tunebook.models.deepseek_v3.export_weights import write_model
@@ -56,6 +57,7 @@ def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: 
     targets, inputs = [output, *[adapter] * recipe.lora.enabled], {"checkpoint": checkpoint.path}
     inputs["run's architecture"] = run / ARCHITECTURE
 
+    use_revisions_of(run)
     base, name = None, _absolute(settings.model.path or base_name or recipe.model.path)
     if recipe.lora.enabled or base_depth > config.num_mtp_layers:
         base = _open_base(name, checkpoint)
