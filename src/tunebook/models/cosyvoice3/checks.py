@@ -46,7 +46,8 @@ def check_inputs(config: CosyVoice3Config) -> None:
         )
     check_data(config.data)
     folder = open_folder(config.model.path, "inspect")
-    check_base_is_safe(folder.root, config.training.output_dir)
+    for source in folder.root, folder.weights, folder.flow_weights:
+        check_base_is_safe(source, config.training.output_dir)
 
     from tunebook.device.converters import choose_converters, choose_kernels
     from tunebook.models.cosyvoice3.export_settings import settings_text
