@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunebook.audio.corpora.columns import NAMES, as_text
+from tunebook.audio.corpora.columns import NAMES, as_text, label
 from tunebook.console import warn
 from tunebook.data import delimited
 from tunebook.data.tables import Table, column_key, parse_table, unprotect
@@ -157,7 +157,7 @@ def _rows(table: Table) -> Iterator[Line]:
             if table.separator == " ":
                 cells = [_unquoted(cell, table.path) for cell in cells]
         row = {role: as_text(cells[index]) if index < len(cells) else "" for role, index in roles.items()}
-        yield Line(row.get("id", ""), row["text"], origin, row.get("instruct", ""))
+        yield Line(row.get("id", ""), row["text"], origin, label(row.get("instruct")))
 
 
 def _fitted(cells: list[Any], width: int, roles: dict[str, int], separator: str, origin: str) -> list[Any]:

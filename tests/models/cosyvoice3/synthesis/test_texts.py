@@ -118,6 +118,11 @@ def test_prose_is_not_taken_for_a_table(tmp_path, texts):
     assert [line[:2] for line in read_lines(tmp_path / "a.txt")] == [(f"{n:04}", t) for n, t in enumerate(texts, 1)]
 
 
+def test_an_instruction_of_none_is_none_as_in_training(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text,instruct\na1,None,None\na2,Two,nan\na3,Three,Slowly.")
+    assert [line[1::2] for line in read_lines(tmp_path / "a.csv")] == [("None", ""), ("Two", ""), ("Three", "Slowly.")]
+
+
 @pytest.mark.parametrize("header", ["", "Text\n"])
 def test_a_spreadsheet_of_one_column(tmp_path, header):
     (tmp_path / "a.csv").write_text(header + '"Well, yes; it is."\n"She said ""no""."\nDéjà vu\n', "utf-8")
