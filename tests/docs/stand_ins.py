@@ -79,7 +79,7 @@ def _text(folder):
 class Whisper(hearing.Whisper):
     """Hears the corpora's sentence, more or less."""
 
-    def __init__(self, name, language=None, section=None, device=None):
+    def __init__(self, name, language=None, section=None, device=None, only_speech=False):
         self.language = language
 
     def __call__(self, clips, language=None):

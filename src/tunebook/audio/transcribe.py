@@ -1,8 +1,9 @@
 """Speech to text with Whisper."""
 
 import collections
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,46 +15,78 @@ from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
 from tunebook.hub import fetching
 
+_LEAST_LOG_PROBABILITY = -1.0  # per token; below it, Whisper's authors count a decoding as failed
+
 
 def _is_news(record: logging.LogRecord) -> bool:
     """Whisper's own `generate` makes the call that transformers deprecates, so neither we nor the user can avoid it."""
     return "Passing `generation_config` together with" not in record.getMessage()
 
 
+@contextlib.contextmanager
+def _loading(name: str, section: str) -> Iterator[dict[str, Any]]:
+    try:
+        with fetching(name) as options:
+            yield options
+    except Exception as error:  # the hub client and the loaders raise many unrelated types
+        raise UserError(
+            f"cannot load {flag(section, 'whisper_model')} {name} ({first_line(error)}). "
+            "Give a Whisper folder or hub name."
+        ) from error
+
+
+def language_code(name: str, language: str | None, section: str = "data") -> str | None:
+    """Give Whisper's code for a language, or refuse one that this model lacks. No weights are fetched."""
+    from transformers import GenerationConfig
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    if not language:
+        return None
+    code, language_flag = TO_LANGUAGE_CODE.get(language.lower(), language.lower()), flag(section, "language")
+    if code not in LANGUAGES:
+        raise UserError(f"{language_flag} {language} is not one of Whisper's; examples are en, zh, ja and de")
+    if code == "en":
+        return code
+    with _loading(name, section) as options:
+        config: Any = GenerationConfig.from_pretrained(name, **options)
+    if not getattr(config, "is_multilingual", False):
+        raise UserError(f"{language_flag} is {language}, but {name} knows only English")
+    if f"<|{code}|>" not in getattr(config, "lang_to_id", ()):
+        raise UserError(
+            f"{language_flag} is {language}, but {name} does not know {LANGUAGES[code].title()}: "
+            f"give {flag(section, 'whisper_model')} openai/whisper-large-v3-turbo"
+        )
+    return code
+
+
 class Transcriber:
     """Call it with up to `batch_size` clips of at most 30 s."""
 
     def __init__(
-        self, name: str, language: str | None = None, section: str = "data", device: torch.device | None = None
+        self,
+        name: str,
+        language: str | None = None,
+        section: str = "data",
+        device: torch.device | None = None,
+        only_speech: bool = False,
     ) -> None:
-        """`section` is where the caller's settings have `whisper_model` and `language`, for the messages."""
+        """`section` is where the caller's settings have `whisper_model` and `language`, for the messages.
+        With `only_speech`, the text that Whisper invents for silence or music is left empty."""
         from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
-        from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
         logging.getLogger("transformers.generation.utils").addFilter(_is_news)
-        model_flag, language_flag = flag(section, "whisper_model"), flag(section, "language")
-        code = language and TO_LANGUAGE_CODE.get(language.lower(), language.lower())
-        if code and code not in LANGUAGES:
-            raise UserError(f"{language_flag} {language} is not one of Whisper's; examples are en, zh, ja and de")
+        code = language_code(name, language, section)
         device = device or best_device()
-        self.batch_size = 4 if device.type == "cpu" else 16
-        try:
-            with fetching(name) as options:
-                if (
-                    kind := AutoConfig.from_pretrained(name, trust_remote_code=False, **options).model_type
-                ) != "whisper":
-                    raise ValueError(f"it is a {kind} model")
-                self._processor = WhisperProcessor.from_pretrained(name, **options)
-                dtype = torch.float32 if device.type == "cpu" else torch.float16
-                model = WhisperForConditionalGeneration.from_pretrained(name, dtype=dtype, **options)
-                self._model = model.to(device).eval()
-        except Exception as error:  # the hub client and the loaders raise many unrelated types
-            raise UserError(
-                f"cannot load {model_flag} {name} ({first_line(error)}). Give a Whisper folder or hub name."
-            ) from error
+        self.batch_size, self._only_speech = 4 if device.type == "cpu" else 16, only_speech
+        with _loading(name, section) as options:
+            kind = AutoConfig.from_pretrained(name, trust_remote_code=False, **options).model_type
+            if kind != "whisper":
+                raise ValueError(f"it is a {kind} model")
+            self._processor = WhisperProcessor.from_pretrained(name, **options)
+            dtype = torch.float32 if device.type == "cpu" else torch.float16
+            model = WhisperForConditionalGeneration.from_pretrained(name, dtype=dtype, **options)
+            self._model = model.to(device).eval()
         self.multilingual: bool = getattr(self._model.generation_config, "is_multilingual", False)
-        if not self.multilingual and code not in (None, "en"):
-            raise UserError(f"{language_flag} is {language}, but {name} knows only English")
         self.language = code if self.multilingual else "en"
         self.spellings: dict[str, str] = self._processor.tokenizer.english_spelling_normalizer or {}
 
@@ -66,10 +99,15 @@ class Transcriber:
         limit = min(20 + max(per_second * clip.samples.shape[1] // clip.rate for clip in clips), 440)
         options = {"task": "transcribe", "language": language or self.language} if self.multilingual else {}
         with torch.inference_mode():
+            encoded = self._model.get_encoder()(inputs.input_features)
+            # With a single call, the ids keep the prompt that they were decoded after.
             ids = self._model.generate(
-                inputs.input_features, attention_mask=inputs.attention_mask, max_length=limit, **options
+                encoder_outputs=encoded, max_length=limit, force_unique_generate_call=True, **options
             )
-        texts = self._processor.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            pairs = zip(encoded.last_hidden_state, ids, strict=True)
+            kept = [row[:0] if self._only_speech and self._is_invented(states, row) else row for states, row in pairs]
+        decode = self._processor.tokenizer.decode
+        texts = (decode(row.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False) for row in kept)
         return [" ".join(text.split()) for text in texts]
 
     def detect_language(self, clips: Sequence[Audio]) -> str:
@@ -79,7 +117,16 @@ class Transcriber:
         [(commonest, _)] = collections.Counter(ids).most_common(1)
         return self._processor.tokenizer.convert_ids_to_tokens(commonest).strip("<|>")
 
+    def _is_invented(self, states: torch.Tensor, ids: torch.Tensor) -> bool:
+        """Tell whether Whisper is unsure of its words, or is surer that nobody speaks."""
+        logits = self._model(encoder_outputs=(states[None],), decoder_input_ids=ids[None, :-1]).logits
+        scores = logits[0].float().log_softmax(-1)
+        is_text = ids[1:] < self._processor.tokenizer.eos_token_id
+        confidence = scores.gather(1, ids[1:, None])[is_text].mean().item()
+        no_speech = scores[0, self._model.generation_config.no_timestamps_token_id - 1].item()
+        return confidence < max(no_speech, _LEAST_LOG_PROBABILITY)
+
     def _inputs(self, clips: Sequence[Audio]) -> Any:
         waves = [resample(torch.from_numpy(c.mono()), c.rate, WHISPER_RATE).numpy() for c in clips]
-        inputs = self._processor(waves, sampling_rate=WHISPER_RATE, return_tensors="pt", return_attention_mask=True)
+        inputs = self._processor(waves, sampling_rate=WHISPER_RATE, return_tensors="pt")
         return inputs.to(self._model.device, self._model.dtype)

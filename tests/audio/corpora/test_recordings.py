@@ -2,6 +2,7 @@ import itertools
 import logging
 import multiprocessing
 import re
+import shutil
 import time
 
 import numpy as np
@@ -10,10 +11,11 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunebook.audio import slicing, transcribe
+from tunebook.audio import decode, slicing, transcribe
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.errors import UserError
 
 
 @settings(derandomize=True, deadline=None)
@@ -34,6 +36,7 @@ def bursts(tmp_path, monkeypatch):
         return (np.flatnonzero(np.diff(wave != 0, prepend=False, append=False)) / rate).reshape(-1, 2).tolist()
 
     def write(name, count):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         soundfile.write(tmp_path / "in" / name, np.tile(np.repeat([0, 0.5, 0.5, 0.5, 0.5], 8000), count), 8000)
         return tmp_path / "in" / name
 
@@ -62,7 +65,7 @@ def test_resume_edits_and_changed_recordings(tmp_path, bursts, monkeypatch):
         corpus = read_corpus(str(tmp_path / "in"), CorpusConfig(), tmp_path / "work")
         return corpus.files[0], [clip.problem or clip.text for clip in corpus.clips]
 
-    monkeypatch.setattr(transcribe, "Transcriber", lambda *_: Whisper())
+    monkeypatch.setattr(transcribe, "Transcriber", lambda *_, **__: Whisper())
     bursts("a.wav", 3)
     with pytest.raises(KeyboardInterrupt):
         run()
@@ -74,6 +77,78 @@ def test_resume_edits_and_changed_recordings(tmp_path, bursts, monkeypatch):
     assert run()[1] == ["Mine", "=take 3", "=take 4"]
     bursts("b.wav", 2)
     assert run()[1] == ["Mine", "=take 3", "recording_changed", "=take 5", "=take 6"]
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Reads a folder with a Whisper that numbers what it hears. Gives the table and the clips."""
+    calls = itertools.count()
+
+    class Whisper:
+        batch_size = 1
+
+        def __call__(self, clips):
+            return [f"take {next(calls)}"]
+
+    def read(name="in"):
+        corpus = read_corpus(str(tmp_path / name), CorpusConfig(), tmp_path / "work")
+        return corpus.files[0], list(corpus.clips)
+
+    monkeypatch.setattr(transcribe, "Transcriber", lambda *_, **__: Whisper())
+    return read
+
+
+def edit(table, old, new):
+    table.write_text(table.read_text("utf-8-sig").replace(old, new))
+
+
+@pytest.mark.parametrize("move", [shutil.move, lambda *paths: shutil.copytree(*paths, copy_function=shutil.copy)])
+def test_corrections_follow_the_recordings(tmp_path, bursts, read, move):
+    bursts("a.wav", 2)
+    edit(read()[0], "take 0", "Mine")
+    move(tmp_path / "in", tmp_path / "renamed")
+    bursts("../renamed/b.wav", 1)
+    table, clips = read("renamed")
+    assert [clip.text for clip in clips] == ["Mine", "take 1", "take 2"]
+    edit(table, "take 1", "Mine too")
+    shutil.rmtree(tmp_path / "in", ignore_errors=True)
+    move(tmp_path / "renamed", tmp_path / "in")
+    assert [clip.text for clip in read()[1]] == ["Mine", "Mine too", "take 2"]
+
+
+def test_corpora_that_share_one_recording_keep_their_own_tables(bursts, read):
+    for name, count in {"one/jingle.wav": 1, "one/a.wav": 2, "two/jingle.wav": 1, "two/a.wav": 3}.items():
+        bursts(name, count)
+    assert read("in/one")[0] != read("in/two")[0]
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_a_moved_recording_is_its_new_folders(tmp_path, bursts, read, separator):
+    bursts("alice/day1/a.wav", 3), bursts("alice/day2/b.wav", 1), bursts("bob/day1/c.wav", 2)
+    table, clips = read()
+    assert [clip.speaker for clip in clips] == ["alice"] * 4 + ["bob"] * 2
+    edit(table, "take 1,alice", "take 1,guest")
+    edit(table, ",", separator)
+    edit(table, "take 0", "Well, yes")
+    edit(table, "take 2", '"Say ""no"";\nthen go"')
+    texts = [clip.text for clip in read()[1]]
+    assert texts[0] == "Well, yes"
+    (tmp_path / "in/alice/day1/a.wav").rename(tmp_path / "in/bob/a, b.wav")
+    for _ in range(2):
+        clips = read()[1]
+        assert [clip.speaker for clip in clips] == ["bob", "guest", "bob", "alice", "bob", "bob"]
+        assert [clip.text for clip in clips] == texts
+    (tmp_path / "in/bob/a, b.wav").rename(tmp_path / "in/alice/day1/a.wav")
+    assert [clip.speaker for clip in read()[1]][:3] == ["alice", "guest", "alice"]
+
+
+@pytest.mark.parametrize("gains", [[4], [0.5, -0.5]])
+def test_clips_are_neither_clipped_nor_cancelled(tmp_path, bursts, read, gains):
+    tone = np.repeat([0, 1, 0], [8000, 32000, 8000]) * np.sin(np.arange(48000) / 7 + 0.1)
+    soundfile.write(tmp_path / "in/a.wav", tone[:, None] * gains, 8000, "FLOAT")
+    [clip] = read()[1]
+    [samples] = decode.load(clip.audio).samples
+    np.testing.assert_allclose(samples, min(gains[0], 0.99) * tone[6800:41200], atol=1e-5)
 
 
 def test_two_ranks_transcribe_once(tmp_path, bursts, monkeypatch):
@@ -94,7 +169,7 @@ def test_two_ranks_transcribe_once(tmp_path, bursts, monkeypatch):
         corpus = read_corpus(str(tmp_path / "in"), CorpusConfig(), tmp_path / "work")
         assert [clip.text for clip in corpus.clips] == ["Heard"] * 3
 
-    monkeypatch.setattr(transcribe, "Transcriber", lambda *_: Whisper())
+    monkeypatch.setattr(transcribe, "Transcriber", lambda *_, **__: Whisper())
     bursts("a.wav", 3)
     ranks = [context.Process(target=rank, daemon=True) for _ in range(2)]
     for process in ranks:
@@ -113,3 +188,24 @@ def test_whisper_hears_a_real_recording(tmp_path, prompts_en, caplog, monkeypatc
     corpus = read_corpus(str(prompts_en / "audio/agent-alreadyon.flac"), config, tmp_path)
     assert "please enter your agent number" in " ".join(clip.text for clip in corpus.clips).lower()
     assert "deprecated" not in caplog.text
+
+
+def test_what_whisper_invents_is_dropped(tmp_path, prompts_en, monkeypatch):
+    """The detector is made to pass everything, as it sometimes passes music."""
+    speech = decode.load(AudioRef(str(prompts_en / "audio/agent-alreadyon.flac")))
+    seconds = np.arange(5 * speech.rate) / speech.rate
+    notes = np.random.default_rng(0).choice([262, 330, 392, 523], 20)[(4 * seconds).astype(int)]
+    melody = sum(np.sin(2 * np.pi * notes * n * seconds) / n for n in (1, 2, 3)) * np.exp(-12 * (seconds % 0.25)) / 4
+    (tmp_path / "in").mkdir()
+    for name, samples in {"a": 0 * seconds, "b": melody, "c": speech.mono()}.items():
+        soundfile.write(tmp_path / f"in/{name}.wav", samples, speech.rate)
+    monkeypatch.setattr(slicing, "_speech", lambda wave, rate, _: [(0, len(wave) / rate)])
+    corpus = read_corpus(str(tmp_path / "in"), CorpusConfig(whisper_model="openai/whisper-tiny"), tmp_path / "work")
+    assert [clip.problem or "agent" in clip.text for clip in corpus.clips] == ["no_speech", "no_speech", True]
+
+
+def test_a_language_that_the_model_lacks_is_refused_before_its_weights_load(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"is_multilingual": true, "lang_to_id": {"<|zh|>": 50260}}')
+    assert transcribe.language_code(str(tmp_path), "Chinese") == "zh"
+    with pytest.raises(UserError, match=r"--data.language is yue, .* does not know Cantonese: give --data.whisper"):
+        transcribe.Transcriber(str(tmp_path), "yue")

@@ -4,6 +4,7 @@ Each recording has a folder under clips/, named after its content. Its journal g
 clip, and `listed` marks that its rows went into metadata.csv. From then on those rows are the user's.
 """
 
+import collections
 import contextlib
 import csv
 import dataclasses
@@ -12,7 +13,6 @@ import hashlib
 import io
 import itertools
 import json
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -26,10 +26,11 @@ from tunebook.audio.clip import AudioRef, Clip
 from tunebook.audio.corpora import metadata
 from tunebook.audio.corpora.corpus import Corpus
 from tunebook.audio.corpora.locate import AudioFolder
+from tunebook.audio.corpora.speakers import folder_speakers
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.audio.decode import AudioError, probe
 from tunebook.console import progress, say, warn
-from tunebook.data.tables import protect
+from tunebook.data.tables import protect, unprotect
 from tunebook.errors import UserError
 
 _VERSION = 1
@@ -38,14 +39,15 @@ _COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds
 
 def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Path | None) -> Corpus:
     home = home_of(source, workdir)
-    table = home / "metadata.csv"
     try:
+        home = _home_with_work(home, source, recordings)
         home.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(home / ".lock"):
             current, failed = _update(home, source, recordings, config)
             clips = _current_rows(home, config, current)
     except OSError as error:
         raise UserError(f"cannot work in {home}: {error.strerror or error}") from error
+    table = home / "metadata.csv"
     if clips:
         say(f"The transcripts of {source} are in {table}. Correct or delete rows there; your edits are kept.")
     return Corpus("raw recordings", iter([*clips, *failed]), [table] if table.exists() else [])
@@ -70,11 +72,41 @@ def work_so_far(
 
 
 def home_of(source: Path, workdir: Path | None) -> Path:
-    """The work folder of these recordings."""
+    """Name the work folder after the place of its recordings."""
     name = f"{_plain(source.stem)}-{hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]}"
     home = (workdir or files.cache_root() / "recordings").resolve() / name
     if home.is_relative_to(source.resolve()):
         raise UserError(f"the clips would be written to {home}, inside {source}. Choose a folder outside it.")
+    return home
+
+
+def _home_with_work(own: Path, source: Path, recordings: list[str]) -> Path:
+    """Find the work folder that these recordings had before they were renamed, moved or copied; or else give `own`.
+
+    It stays where it is, as prepared sets refer to its clips. A mark in it saves reading the recordings again.
+    """
+    homes = [state.parent for state in sorted(own.parent.glob("*/.state"))]
+    if set(homes) <= {own}:
+        return own
+    paths, mark = [path for path in map(Path, recordings) if path.is_file()], f".for-{own.name}"
+    earlier = [home for home in homes if home == own or (home / mark).exists()]
+    stamps = {_stamp(source, path) for path in paths}
+    for home in earlier:
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # `_digests` reports it
+            if stamps.intersection(json.loads((home / ".state").read_bytes())["digests"]):
+                return home
+    digests, shared = set(), collections.Counter[Path]()
+    for path in paths:
+        with contextlib.suppress(OSError):  # `_update` reports it
+            digests.add(files.digest(path)[:12])
+    for home in homes:
+        held = {journal.parent.name[-12:] for journal in home.glob("clips/*/journal")}
+        # One jingle that two corpora have in common does not make them one.
+        if (count := len(held & digests)) and (home in earlier or 2 * count > min(len(held), len(digests))):
+            shared[home] = count
+    home = max(shared, key=lambda home: (home in earlier, shared[home]), default=own)
+    if home != own:
+        (home / mark).touch()
     return home
 
 
@@ -92,14 +124,19 @@ def _plain(name: str) -> str:
 
 
 def _current_rows(home: Path, config: CorpusConfig, current: set[str]) -> list[Clip]:
-    """The table's rows. Those outside the `current` recordings' folders get a problem."""
+    """Read the table. Rows outside the `current` recordings' folders get a problem, as do those with no speech."""
     table, stale = home / "metadata.csv", {path.name for path in home.glob("clips/*")} - current
-    return [
-        dataclasses.replace(clip, problem="recording_changed")
-        if clip.audio and Path(clip.audio.path).parent.name in stale
-        else clip
-        for clip in (metadata.read(table, config, AudioFolder(home)).clips if table.exists() else ())
-    ]
+    journal = functools.cache(_journal)
+
+    def checked(clip: Clip) -> Clip:
+        path = Path(clip.audio.path if clip.audio else "")
+        if path.parent.name in stale:
+            return dataclasses.replace(clip, problem="recording_changed")
+        if clip.audio and not clip.text and journal(path.parent).get(path.name) == "":
+            return dataclasses.replace(clip, problem="no_speech")
+        return clip
+
+    return list(map(checked, metadata.read(table, config, AudioFolder(home)).clips if table.exists() else ()))
 
 
 def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfig) -> tuple[set[str], list[Clip]]:
@@ -110,13 +147,15 @@ def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfi
         from tunebook.audio.transcribe import Transcriber
 
         say(f"{source} has no transcripts: cutting it at pauses and transcribing with {config.whisper_model}")
-        return Transcriber(config.whisper_model, config.language)
+        return Transcriber(config.whisper_model, config.language, only_speech=True)
 
     digests = _digests(home, config)
     if not (home / "metadata.csv").exists():  # deleting it gives Whisper's text back
         for mark in home.glob("clips/*/listed"):
             mark.unlink()
-    current: set[str] = set()
+    speakers = folder_speakers(_name(source, Path(path)) for path in recordings)
+    speakers = {name: speaker or name.rpartition("/")[0] for name, speaker in speakers.items()}
+    current: dict[str, str] = {}  # each recording's name, by its folder under clips/
     failed = []
     for path in map(Path, recordings):
         name = _name(source, path)
@@ -129,14 +168,60 @@ def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfi
             folder = next(known, home / "clips" / f"{_plain(path.stem)}-{digests[stamp]}")
             problem = "duplicate" if folder.name in current else None
             if not (folder / "listed").exists():
-                _list(home, folder, name, _transcribe(path, seconds, folder, config, transcriber), config)
-            current.add(folder.name)
+                texts = _transcribe(path, seconds, folder, config, transcriber)
+                _list(home, folder, name, speakers[name], texts, config)
+            current.setdefault(folder.name, name)
             problem = problem or (None if _journal(folder) else "no_speech")
         except AudioError as error:
             problem = error.reason
         if problem:
             failed.append(Clip(id=name, origin=str(path), audio=None, text="", problem=problem))
-    return current, failed
+    names = collections.Counter(digest for _, digest in {(s.rsplit(":", 2)[0], d) for s, d in digests.items()})
+    moved = {folder: name for folder, name in current.items() if names[folder[-12:]] > 1}
+    if moved and (home / "metadata.csv").exists():
+        _follow_moves(home / "metadata.csv", moved, speakers, config)
+    return set(current), failed
+
+
+def _follow_moves(table: Path, moved: dict[str, str], speakers: dict[str, str], config: CorpusConfig) -> None:
+    """Give the rows of a moved recording its new name, and its new speaker unless the user typed one.
+
+    All other rows stay as they were typed, which a CSV writer would not leave them.
+    """
+    text, columns, separator = metadata.as_saved(table, config)
+    if not {"file_name", "text", "speaker", "recording"} <= set(columns):
+        return
+    between, at = re.escape(separator), {name: number for number, name in enumerate(columns)}
+    cell = rf'"(?:[^"]|"")*+"(?={between}|\n|\Z)|[^{between}\n]*'
+
+    def updated(row: re.Match[str]) -> str:
+        cells = re.findall(f"{between}({cell})", separator + row[0])
+        if (spare := len(cells) - len(columns)) < 0:
+            return row[0]
+        if spare:  # a text that was typed with commas and no quotes
+            typed = slice(at["text"], at["text"] + spare + 1)
+            cells[typed] = [_cell(unprotect(separator.join(cells[typed])))]
+        clip, speaker, old = (_value(cells[at[name]]) for name in ("file_name", "speaker", "recording"))
+        new = moved.get(Path(clip).parent.name, old)
+        if new == old:
+            return row[0]
+        cells[at["recording"]] = _cell(new)
+        folders = old.split("/")[:-1]
+        if folders != new.split("/")[:-1] and set(speaker.split("/")) <= set(folders or [""]):
+            cells[at["speaker"]] = _cell(speakers[new])
+        return separator.join(cells)
+
+    if (changed := re.sub(f"(?m)^(?:{cell})(?:{between}(?:{cell}))*", updated, text)) != text:
+        files.write_text(table, "\ufeff" + changed.replace("\n", "\r\n"))
+
+
+def _value(cell: str) -> str:
+    return unprotect(cell[1:-1].replace('""', '"') if cell.startswith('"') else cell.strip())
+
+
+def _cell(value: str) -> str:
+    cell = protect(value)
+    return '"' + cell.replace('"', '""') + '"' if re.search(r'[",;|\t\n]', cell) else cell
 
 
 def _settings(config: CorpusConfig) -> list[Any]:
@@ -206,7 +291,7 @@ def _transcribe(
     return texts
 
 
-def _list(home: Path, folder: Path, recording: str, texts: dict[str, str], config: CorpusConfig) -> None:
+def _list(home: Path, folder: Path, recording: str, speaker: str, texts: dict[str, str], config: CorpusConfig) -> None:
     """Add a recording's rows to metadata.csv, in the columns and with the separator that it now has."""
     table = home / "metadata.csv"
     text, names, separator = metadata.as_saved(table, config) if table.exists() else ("", None, ",")
@@ -218,9 +303,8 @@ def _list(home: Path, folder: Path, recording: str, texts: dict[str, str], confi
             writer.writeheader()
         if not {"file_name", "text"} <= set(writer.fieldnames):
             raise UserError(f"{table} needs its columns file_name and text back, so that new rows can be added")
-        speaker = protect(os.path.dirname(recording))  # noqa: PTH120
         for name, heard in sorted(texts.items()):
-            cells = (f"clips/{folder.name}/{name}", protect(heard), speaker, "", protect(recording), int(name[:6]))
+            cells = (f"clips/{folder.name}/{name}", *map(protect, (heard, speaker, "", recording)), int(name[:6]))
             writer.writerow(dict(zip(_COLUMNS, cells, strict=True)))
         files.write_text(table, "\ufeff" + buffer.getvalue())  # Excel needs the mark to read UTF-8
     (folder / "listed").touch()

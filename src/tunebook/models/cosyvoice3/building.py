@@ -12,6 +12,7 @@ import xxhash
 from tunebook import files
 from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpora.corpus import Corpus
+from tunebook.audio.transcribe import language_code
 from tunebook.data.shards import key_of, locked
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import extraction, prepared, transcript_check
@@ -68,6 +69,8 @@ def cached_set(
         os.utime(root)
         return prepared.open_set(root, folder, digests)
 
+    if config.needs_whisper:
+        language_code(config.whisper_model, config.language)  # now, as Whisper's turn comes after the extraction
     tokenizer = load_tokenizer(folder)
     clips = extraction.inspect_audio(clips, config, cache)
     clips = prepared.with_columns(clips, text_columns(clips, config, tokenizer))

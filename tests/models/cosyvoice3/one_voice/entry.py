@@ -19,7 +19,7 @@ fault = os.environ.get("FAULT", "")
 class Whisper:
     batch_size = 4
 
-    def __init__(self, name, *_):
+    def __init__(self, name, *_, **__):
         print(f"loaded Whisper {name}", flush=True)
 
     def __call__(self, clips):

@@ -44,10 +44,17 @@ def test_wrong_transcripts_are_reported_or_dropped_and_heard_once(clips, load, p
     assert load(clips.root, max_word_error_rate=0.5).report["dropped"] == {"wrong_transcript": ["3.wav"]}
     assert load(prepare(clips.root, "--data.check-transcripts"), max_word_error_rate=0.5).report["kept"] == 5
     assert len(heard) == 6
-    load(clips.root, check_transcripts=True, language="fr")
+    load(clips.root, check_transcripts=True, language="en")
     assert len(heard) == 12
 
     with pytest.raises(UserError, match="language has no effect"):
         load(clips.root, language="fr")
     with pytest.raises(UserError, match="not checked with Whisper"):
         load(prepare(clips.root), max_word_error_rate=0.5)
+
+
+def test_a_language_that_whisper_lacks_stops_the_run_before_extraction(clips, load, extractions, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"is_multilingual": true, "lang_to_id": {"<|zh|>": 50260}}')
+    with pytest.raises(UserError, match="does not know Cantonese"):
+        load(clips.root, check_transcripts=True, whisper_model=str(tmp_path), language="yue")
+    assert extractions() == 0
