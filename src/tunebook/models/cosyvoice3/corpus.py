@@ -1,10 +1,11 @@
 """What training reads: each `--data.path` as token sequences, with the report on what was left out."""
 
+import collections
 import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,35 @@ def open_sources(config: SpeechDataConfig, folder: ModelFolder, workdir: Path | 
     sources = [open_source(name, path, found, config, folder) for name, path, found in _sets(config, folder, workdir)]
     if config.speaker_template and not any(pc.any(pc.not_equal(s.clips["speaker"], "")).as_py() for s in sources):
         raise UserError("--data.speaker-template has no effect, as no clip has a speaker; see --data.speaker-column")
+    if len(sources) > 1:
+        return _with_distinct_speakers(sources, folder)
+    if config.shared_speakers:
+        raise UserError("--data.shared-speakers has no effect with one source")
     return sources
+
+
+def _with_distinct_speakers(sources: list[OpenSource], folder: ModelFolder) -> list[OpenSource]:
+    """Rename a speaker to SOURCE/NAME if another source has that name too: many corpora count theirs from 1."""
+    # The voice of clips with no speaker is named after their source.
+    names = [
+        {name or s.name for name in s.clips["speaker"].take(s.selection.kept).unique().to_pylist()} for s in sources
+    ]
+    counts = collections.Counter(name for own in names for name in own)
+    repeated = pa.array([name for name, count in counts.items() if count > 1], pa.large_string())
+
+    def renamed(source: OpenSource) -> OpenSource:
+        speakers = source.clips["speaker"]
+        is_repeated = pc.is_in(speakers, repeated)
+        if source.config.shared_speakers or not pc.any(is_repeated).as_py():
+            return source
+        qualified = pc.utf8_replace_slice(speakers, 0, 0, f"{source.name}/")
+        clips = prepared.with_columns(source.clips, {"speaker": pc.if_else(is_repeated, qualified, speakers)})
+        if source.config.speaker_template:
+            tokens = instruct_tokens(clips, source.config, load_tokenizer(folder))
+            clips = prepared.with_columns(clips, {"instruct_tokens": tokens})
+        return replace(source, clips=clips)
+
+    return list(map(renamed, sources))
 
 
 def open_source(

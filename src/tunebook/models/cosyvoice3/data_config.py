@@ -26,6 +26,7 @@ SELECTION_FIELDS = (
     "max_word_error_rate",
     "drop_unknown_tags",
     "trim_to_mel",
+    "shared_speakers",
 )
 """Applied each time that a set is opened, so changing them extracts nothing again."""
 
@@ -70,6 +71,8 @@ class SpeechDataConfig(CorpusConfig):
     """The instruction for clips that have none. By default, the published model's: You are a helpful assistant."""
     speaker_template: str | None = None
     """Words that name the speaker after the instruction, such as "Speak as {speaker}."."""
+    shared_speakers: bool = False
+    """A speaker's name means the same person in every source. By default each source's speakers are its own."""
     as_prepared: bool = True
     """On a prepared set, a filter or instruction that you do not give takes the value given to `prepare`."""
     reuse_tokens: bool = True

@@ -70,7 +70,9 @@ def named(voices: Mapping[str, Voice], name: str | None, flag: str) -> dict[str,
 def _check_one(names: Sequence[str], name: str | None, flag: str) -> None:
     if name and len(names) != 1:
         found = f"{len(names):,} ({examples(list(names))})" if names else "none"
-        raise UserError(f"{flag} names a run's only voice, but this one has {found}")
+        is_repeated = len({name.partition("/")[2] or name for name in names}) == 1
+        advice = ". If they are one person, train with --data.shared-speakers" if is_repeated else ""
+        raise UserError(f"{flag} names a run's only voice, but this one has {found}{advice}")
 
 
 def _save(path: Path, data: TrainingData, config: ExportConfig, resumed: bool) -> None:
@@ -96,7 +98,7 @@ def _speakers(data: TrainingData) -> dict[str, list[_Share]]:
         utterances = samples.utterances
         clips, root = prepared.map_table(utterances.file), utterances.file.parent
         vectors = prepared.ragged(prepared.PreparedSet(root, clips, prepared.read_manifest(root)).speaker_vectors())
-        table = pa.table({"speaker": clips["speaker"].take(utterances.rows), "index": np.arange(len(utterances))})
+        table = pa.table({"speaker": utterances.speakers, "index": np.arange(len(utterances))})
         groups = table.group_by("speaker", use_threads=False).aggregate([("index", "list")])
         for speaker, indices in zip(groups["speaker"].to_pylist(), groups["index_list"], strict=True):
             shares[speaker or source].append(_Share(utterances, clips, vectors, indices.values.to_numpy()))

@@ -23,7 +23,7 @@ class Utterances:
     """A sequence of `Utterance`, whose arrays are read-only. A pickled copy maps the same file again."""
 
     def __init__(self, file: Path, clips: pa.Table, rows: np.ndarray, speech_lengths: np.ndarray) -> None:
-        """`clips` is the table in `file`, perhaps with other instructions, and `speech_lengths` is for all its rows."""
+        """`clips` is the table in `file`, perhaps with other prompts and speakers; `speech_lengths` is for all rows."""
         self._file, self._rows, self._speech_lengths = file, rows, speech_lengths[rows]
         # Nothing here refers to `clips`, so the pages that the filters and the report read are freed with it.
         self._instruct, self._instruct_offsets = map(np.array, ragged(clips["instruct_tokens"]))
@@ -32,6 +32,7 @@ class Utterances:
         text_lengths = lengths(clips, "instruct_tokens") + lengths(clips, "text_tokens")
         self.token_counts: np.ndarray = text_lengths[rows] + self._speech_lengths
         self.seconds: np.ndarray = numbers(clips, "seconds")[rows]
+        self.speakers: pa.DictionaryArray = clips["speaker"].take(rows).combine_chunks().dictionary_encode()
 
     @property
     def file(self) -> Path:
