@@ -5,6 +5,7 @@ import json
 import datasets
 import pytest
 
+from tests.text.helpers import write
 from tunebook import cli
 from tunebook.text import sets
 
@@ -42,6 +43,7 @@ def test_each_form_of_a_set(tmp_path, monkeypatch, capsys):
     for number, name in enumerate(["one", "splits", "clone", "notes [v2]: all.parquet", "owner/set:en"]):
         assert samples(name, tmp_path / f"out-{number}", "expected/tokenizer") == expected, name
         assert ("reading the split train, and not test" in capsys.readouterr().out) == (number in (1, 2, 4))
+    write(tmp_path / "clone/out", {".tunebook": "", "run.json": "{}", "metrics.jsonl": "{}", "eval/train.json": "{}"})
     samples("clone", tmp_path / "out-2", "expected/tokenizer")
     assert "out-2 is up to date" in capsys.readouterr().out
 

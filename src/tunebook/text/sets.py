@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tunebook.console import say
 from tunebook.data.shards import key_of, locked
 from tunebook.errors import UserError, first_line
 from tunebook.hub import ask_hub, explaining, is_hub_name
+from tunebook.outputs import is_output
 from tunebook.text.records import Documents, Fields
 
 SHARD = ".datasets-shard"
@@ -26,7 +28,7 @@ def is_set(name: str) -> bool:
     path = Path(name).expanduser()
     try:
         if path.is_dir():
-            return _is_saved(path) or (_holds_parquet_alone(path) and any(path.rglob("*.parquet")))
+            return _is_saved(path) or (_holds_parquet_alone(path) and any(_parquet_files(path)))
         if path.exists():
             return path.suffix.lower() in _FORMATS
     except OSError:
@@ -67,15 +69,27 @@ def _is_saved(folder: Path) -> bool:
 
 
 def _holds_parquet_alone(folder: Path, top: bool = True) -> bool:
-    """Apart from a card. The first other file settles it, so a large corpus costs nothing."""
+    """Apart from a card and tunebook's own output. The first other file settles it, so a large corpus costs nothing."""
     with os.scandir(folder) as entries:
         return all(
             entry.name.startswith(".")
             or entry.name.endswith(".parquet")
             or (top and entry.name == "README.md")
+            or is_output(entry)
             or (entry.is_dir(follow_symlinks=False) and _holds_parquet_alone(Path(entry.path), top=False))
             for entry in entries
         )
+
+
+def _parquet_files(folder: Path) -> Iterator[Path]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith(".") or is_output(entry):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                yield from _parquet_files(Path(entry.path))
+            elif entry.name.endswith(".parquet"):
+                yield Path(entry.path)
 
 
 def _training_files(name: str) -> list[str]:
@@ -87,9 +101,13 @@ def _training_files(name: str) -> list[str]:
     import datasets
 
     if path.is_dir() and not _is_saved(path):
-        with _blaming(name, local=True):
-            named = datasets.load_dataset_builder(str(path.absolute())).config.data_files
-        splits = {str(split): paths for split, paths in named.items()}
+        # The library guesses the format and the splits from every file that it finds, so it is shown only the set's.
+        with _blaming(name, local=True), tempfile.TemporaryDirectory() as links:
+            for file in *_parquet_files(path), *path.glob("README.md"):
+                (link := Path(links, file.relative_to(path))).parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(file.absolute())
+            named = datasets.load_dataset_builder(links).config.data_files
+            splits = {str(split): [os.path.realpath(file) for file in paths] for split, paths in named.items()}
         _check_all_are_placed(name, path, splits)
     else:
         with _blaming(name, local=path.exists()):
@@ -109,8 +127,7 @@ def _training_files(name: str) -> list[str]:
 def _check_all_are_placed(name: str, folder: Path, splits: Mapping[str, Any]) -> None:
     """Once a name has a word such as train, dev or test in it, the library drops every file whose name has none."""
     placed = {Path(file).resolve() for split in splits.values() for file in split}
-    visible = (file for file in folder.rglob("*.parquet") if "/." not in f"/{file.relative_to(folder)}")
-    if left := sorted(str(file.relative_to(folder)) for file in visible if file.resolve() not in placed):
+    if left := sorted(str(file.relative_to(folder)) for file in _parquet_files(folder) if file.resolve() not in placed):
         raise UserError(
             f"{name}: its card or the names of its files give the split(s) {', '.join(splits)}, and leave out "
             f"{len(left):,} file(s), such as {left[0]}. Give the files or the folder to train on."
