@@ -54,7 +54,7 @@ def main() -> None:
     print(f"The pairs took {(time.perf_counter() - began) / 60:.1f} minutes", flush=True)
     anchor = "--data.path", out / "pairs-recorded", "--dpo.supervised-weight", args.supervised_weight
     runs = {
-        "dpo": ("--preset", "dpo", "--data.path", out / "pairs"),
+        "dpo": ("--preset", "dpo", "--data.path", out / "pairs", "--dpo.supervised-weight", 0),
         "anchored": ("--preset", "dpo", *anchor),
         "plain": ("--preset", "full", "--data.path", data),
     }

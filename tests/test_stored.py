@@ -61,6 +61,8 @@ def test_the_checkpoint_exports_what_the_adapter_holds(stored, tmp_path):
 def test_a_run_goes_on_as_it_did_in_its_release(stored, run, data, steps, script):
     flags = ["--config", stored / run / "config.yaml", "--data.path", stored / data, "--training.steps", steps]
     flags += {"run": ["--data.test-fraction", 0], "deepseek_v3": ["--model.path", stored / f"{run}.json"]}.get(run, [])
+    settings = stored / run / "config.yaml"  # as with the same flags again, which name no changed default
+    settings.write_text(settings.read_text().replace("  supervised_weight: 0.0\n", ""))
     references = {path: path.stat().st_mtime_ns for path in stored.glob("*/reference.safetensors")}
     result = train(stored / run, *flags, script=script)
     assert {path: path.stat().st_mtime_ns for path in references} == references  # read, and not computed again

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tunebook.config.base import flag
 from tunebook.config.documents import read_document
 from tunebook.config.sections import RecipeConfig
-from tunebook.config.values import override, to_mapping
+from tunebook.config.values import to_mapping
 from tunebook.console import say
 from tunebook.data.plan import Position
 from tunebook.data.shards import key_of
@@ -19,8 +19,6 @@ from tunebook.training.export import jobs_of
 
 if TYPE_CHECKING:
     from tunebook.training.run import Run
-
-C = TypeVar("C", bound=RecipeConfig)
 
 _LENGTH = "training.steps", "training.epochs"
 _SPLIT = "training.micro_batch_size", "training.gradient_accumulation_steps"
@@ -41,12 +39,11 @@ def changed_settings(config: RecipeConfig, checkpoint: Checkpoint) -> dict[str, 
     return {key: _sentence(key, *pair) for key, pair in _differences(config, checkpoint.path / CONFIG).items()}
 
 
-def as_begun(config: C, folder: Path, resume: Checkpoint | None) -> C:
-    """Keep the former defaults of the run that is resumed or repeated, so that its command gives the same weights."""
-    if resume:
-        return _with_former_defaults(config, resume.path / CONFIG)
-    is_repeat = finished_exports(config, folder) and (folder / CONFIG).exists()
-    return _with_former_defaults(config, folder / CONFIG) if is_repeat else config
+def kept_defaults(config: RecipeConfig, folder: Path, resume: Checkpoint | None) -> dict[str, float]:
+    """Find the former defaults of the run that is resumed or repeated, so that its command gives the same weights."""
+    if not resume and not (finished_exports(config, folder) and (folder / CONFIG).exists()):
+        return {}
+    return _former_defaults(config, _flattened(read_document((resume.path if resume else folder) / CONFIG)))
 
 
 def resumed(config: RecipeConfig, checkpoint: Checkpoint, folder: Path) -> Checkpoint:
@@ -134,16 +131,15 @@ def _shapes_weights(config: RecipeConfig, key: str) -> bool:
 
 def _differences(config: RecipeConfig, file: Path) -> dict[str, tuple[Any, Any]]:
     """Give the saved and the present value of each setting that differs. One that the file lacks has not changed."""
-    then, now = _flattened(read_document(file)), _values(_with_former_defaults(config, file))
+    then, now = _flattened(read_document(file)), _values(config)
+    now |= _former_defaults(config, then)
     if name := config.training.automatic_size:  # it takes the saved number
         now[f"training.{name}"] = then.get(f"training.{name}") or "auto"
     return {key: (then[key], value) for key, value in now.items() if then.get(key, value) != value}
 
 
-def _with_former_defaults(config: C, file: Path) -> C:
-    then = _flattened(read_document(file))
-    kept = {key: value for key, value in config.FORMER_DEFAULTS if then.get(key) == value and not config.given(key)}
-    return override(config, kept, str(file), given=False)
+def _former_defaults(config: RecipeConfig, then: Mapping[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in config.FORMER_DEFAULTS if then.get(key) == value and not config.given(key)}
 
 
 def _values(config: RecipeConfig) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import dump_config
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
+from tunebook.config.values import override
 from tunebook.console import say, warn
 from tunebook.device import cpus
 from tunebook.device.environment import prepare_environment
@@ -111,7 +112,7 @@ def start_run(
     import torch
 
     from tunebook.device import converters
-    from tunebook.training import ending, output, workarounds
+    from tunebook.training import ending, jobs, output, workarounds
     from tunebook.training.topology import Topology
 
     config, device, engine, folder = cast(C, run.config), run.device, run.engine, run.output_dir
@@ -138,6 +139,7 @@ def start_run(
         stack.enter_context(_explaining_failures(config.training.timeout))
         topology.on_main(lambda: output.claim_output(folder, stack, recipe=type(config)))
         resume = topology.on_main(lambda: output.find_resume(config, folder))
+        config = override(config, topology.on_main(lambda: jobs.kept_defaults(config, folder, resume)), str(folder))
         hub.revisions.update(topology.on_main(lambda: _record_revisions(config)))
         if engine.deepspeed is not None or topology.context_degree > 1:
             workarounds.start_deepspeed(BACKENDS[device.type])
@@ -147,7 +149,7 @@ def start_run(
         torch.manual_seed(config.training.seed)  # new weights, such as adapters, start alike on every rank
         reporting = ending.reporting(folder) if topology.rank == 0 else contextlib.nullcontext()
         with contextlib.suppress(StopRun), reporting:
-            yield dataclasses.replace(run, topology=topology, resume=resume)
+            yield dataclasses.replace(run, config=config, topology=topology, resume=resume)
 
 
 def _use_earlier_revisions(config: RecipeConfig) -> None:

@@ -121,12 +121,14 @@ class DpoConfig(Section):
     """A reward is this times the rise in a reading's log-probability. More keeps the model nearer to its start."""
     log_probs: Literal["sum", "mean"] = "sum"
     """A reading's log-probability: the sum over its speech tokens, or their mean, which needs a far larger beta."""
-    supervised_weight: float = 0.0
-    """Add this much of the chosen reading's cross-entropy per token, which keeps it from growing unlikely too."""
+    supervised_weight: float = 20.0
+    """Add this much of the chosen reading's cross-entropy per token. Without it both readings grow unlikely, and the
+    speech gets worse while the loss falls."""
 
     def problems(self) -> list[str]:
         if not self.enabled:
-            names = (field.name for field in fields(self))
+            # A weight of 0 asks for nothing, and saved settings of other runs may have it.
+            names = ["beta", "log_probs", *["supervised_weight"] * bool(self.supervised_weight)]
             return self.without_effect("dpo", *names, reason="without --preset dpo or --dpo.enabled")
         return self.out_of_range("dpo", "beta", low=1e-6) + self.out_of_range("dpo", "supervised_weight", low=0)
 
@@ -186,6 +188,7 @@ class CosyVoice3Config(RecipeConfig):
         *("model.compile", "model.skip_work", "model.pass_tokens", "flow.mel_cache_gb"),
         *("sampling.", "export.", "evaluation."),
     )
+    FORMER_DEFAULTS = (("dpo.supervised_weight", 0.0),)
     RUN_FILES = ("voices.pt", "reference.safetensors")
 
     model: SpeechModelConfig = SpeechModelConfig()

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.launch
 # 13 pairs in batches of 6 leave one for the epoch's last step, so some rows are empty. 3 are held out.
 COMMON = ["--preset", "dpo", "--model.path", DEMO, "--data.validation-fraction", 0.2, "--data.test-fraction", 0]
 COMMON += ["--training.steps", 4, "--training.report-to", "--checkpoint.keep", 0, "--checkpoint.interval", 2]
-FULL = ["--optimizer.name", "sgd", "--optimizer.lr", 0.05]
+FULL = ["--optimizer.name", "sgd", "--optimizer.lr", 0.05, "--dpo.supervised-weight", 0]
 LORA = [*FULL, "--lora.enabled", "--lora.rank", 3, "--lora.train-speech-head", "--dpo.log-probs", "mean"]
 LORA += ["--dpo.beta", 2, "--dpo.supervised-weight", 0.1, "--model.interleave-probability", 0.5]
 LORA += ["--model.mix-ratio", 2, 1]
@@ -98,6 +98,8 @@ def test_bf16_does_not_round_the_reference(tmp_path, common):
     flags = [*zero(2), *split(1), "--training.precision", "bf16", "--optimizer.lr", 0, "--dpo.beta", 1]
     result = train(tmp_path / "out", *common, *flags)
     assert max(abs(reward) for name in MEASURES[2:4] for reward in result.metric(name).values()) < 0.03
+    by_default = result.metric("dpo_loss")[1] + 20 * result.metric("supervised_loss")[1]
+    assert result.metric("loss")[1] == pytest.approx(by_default, rel=1e-4)
 
 
 SCORING = "scoring the pairs"

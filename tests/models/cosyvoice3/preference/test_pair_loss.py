@@ -25,6 +25,7 @@ PAIRS = [
     ([20, 21, 22, 23], [30], [31, 32, 33, 34, 35]),
     ([8, 9], [40, 41], [40, 41, 42, 43]),
 ]
+PLAIN = DpoConfig(supervised_weight=0)
 OFFSETS = np.array([[3.0, -2.0], [-4.0, 1.5], [0.25, 7.0]])
 
 
@@ -48,7 +49,7 @@ def stock_log_probs(stock):
 @pytest.mark.parametrize("shares_prefixes", [False, True])
 @pytest.mark.parametrize(
     "config",
-    [DpoConfig(), DpoConfig(beta=2, log_probs="mean"), DpoConfig(beta=0.3, supervised_weight=0.7)],
+    [PLAIN, replace(PLAIN, beta=2, log_probs="mean"), DpoConfig()],
     ids=["sum", "mean", "supervised"],
 )
 def test_pairs_of_unequal_lengths_get_the_stock_loss_and_gradient(model, config, shares_prefixes):
@@ -85,7 +86,7 @@ def test_only_speech_targets_count(model):
 
 def test_the_loss_is_ln_2_at_the_reference_whatever_shares_the_row(model):
     reference = [model(**pack([sample])).log_probs[0].numpy() for sample in samples(OFFSETS)]
-    row = samples(reference)
+    row, model.dpo = samples(reference), PLAIN
     assert model(**pack([*row[::-1], blank(row[0], 5)])).loss.item() == pytest.approx(math.log(2), abs=1e-5)
 
     empty = model(**pack([blank(row[0], 2)]))
@@ -123,7 +124,7 @@ def test_a_sample_with_breaks_packs_as_its_sequences_would(seed):
 def test_the_formula_is_the_reference_implementations(golden):
     stored = load_file(golden / "golden/losses.safetensors")
     log_probs, reference = stored["dpo.logps"].T.split(2, 1)
-    loss, sums = preference_loss(log_probs, reference, torch.ones_like(reference), replace(DpoConfig(), beta=0.01))
+    loss, sums = preference_loss(log_probs, reference, torch.ones_like(reference), replace(PLAIN, beta=0.01))
     torch.testing.assert_close(loss / len(log_probs), stored["dpo.loss_plain"])
     for name in "chosen_reward", "rejected_reward":
         torch.testing.assert_close(sums[name], stored[f"dpo.{name}"].sum())
