@@ -27,7 +27,8 @@ def _write(line: str, stream: TextIO) -> None:
 
     if is_main_process():
         with contextlib.suppress(OSError):  # a terminal that has gone must not keep a run from saving
-            tqdm.write(line, file=stream)
+            encoding = stream.encoding or "utf-8"  # nor must a transcript that its encoding lacks letters for
+            tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
             stream.flush()
 
 

@@ -81,6 +81,8 @@ def _as_typed(line: str, cells: list[str], separator: str, width: int) -> list[s
     typed = line.split(separator)
     if any(run_on(typed, separator)) and any(flags := run_on(next(csv.reader([line], delimiter=separator)), separator)):
         text = flags.index(True) - 1
+        if '"' not in "".join(typed[: text + sum(flags) + 1]):  # the quotes are a later cell's
+            return cells
         is_quoted = typed[text].startswith('"')
         if (
             is_quoted

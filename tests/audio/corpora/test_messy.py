@@ -51,6 +51,11 @@ def test_a_stray_space_after_a_quoted_text_changes_nothing(read, header):
     assert [(clip.text, clip.speaker) for clip in clips] == [("Hi, you", "ann"), ('Say "yes"', "ann")]
 
 
+def test_a_text_typed_without_quotes_stays_whole_before_a_quoted_cell(read):
+    (clip,) = read({"metadata.csv": 'file_name,text,speaker,from,at\na1.wav,Well, yes,bob,"a, b",0'}, ["a1.wav"])
+    assert (clip.text, clip.speaker, clip.problem) == ("Well, yes", "bob", None)
+
+
 def test_a_known_speaker_may_have_a_stray_space(read):
     clips = read({"metadata.csv": "file_name,text,speaker\na1.wav,Well, ann\nb2.wav,Yes,ann"})
     assert [(clip.text, clip.speaker, clip.problem) for clip in clips] == [("Well", "ann", None), ("Yes", "ann", None)]

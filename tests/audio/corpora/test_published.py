@@ -99,6 +99,9 @@ def test_readings_and_prosody_marks_are_not_words(read, written, said):
     [
         ("a1.txt", "0.000000\t1.500000\tThe ferry\n\\\t100.0\t900.0\n1.5\t3\tleaves.\n", "The ferry leaves."),
         ("a1.txt", "0,25\t1,5\tThe ferry leaves.", "The ferry leaves."),
+        ("a1.txt", "# Exported in May\nstart\tend\tlabel\n0.0\t1.5\tHello.", "Hello."),
+        ("a1.txt", "0.0\t1.5\tThe ferry\nleaves.", "malformed_row"),
+        ("a1.txt", "0.0;1.5;Hello.", "malformed_row"),
         ("a1.TXT", "0 46797 The ferry leaves.", "The ferry leaves."),
         ("a1.lab", "0 900000 sil\n900000 4000000 ferry -81.5\n4000000 9000000 leaves\n", "ferry leaves"),
         ("a1.lab", "0.0 0.4 今天\n0.4 0.9 有雾", "今天有雾"),

@@ -28,6 +28,8 @@ _RANGE = re.compile(rf"\[?({_CLOCK}) *--?> *({_CLOCK})(?:\] *(.*)|.*)")
 _STAMP = re.compile(rf"^(?:\[{_CLOCK}\] *)+")
 _NUMBER = r"\d{1,15}(?:[.,]\d+)?"
 _LABEL = re.compile(rf"({_NUMBER})(\s+)({_NUMBER})(?:\s+(.*))?")
+_TWO_TIMES = re.compile(r'"?\d+[.,]\d+"?(?:\s+|[,;|])"?\d+[.,]\d+"?(?:\t|[,;|]\S|$)')
+_NOT_A_LABEL = re.compile(r"(?i)\\\t|#|```|start\w*\s+end")  # the first is Audacity's range of frequencies
 _STYLING = re.compile(r"</?(?:[ibu]|font|[cv])(?:[ .][^<>]*)?>|\{\\[^{}]*\}")
 
 
@@ -58,25 +60,27 @@ def spoken(text: str) -> str:
 
 def is_reading(line: str) -> bool:
     """Tell whether a line is mostly pinyin with tone numbers, or its initials and finals."""
-    if not line.isascii() or len(line) > MAX_CHARACTERS:
+    if len(line) > MAX_CHARACTERS or _HAS_HAN.search(line):
         return False
     words = [word for word in re.findall(r"[\w:]+", line) if word not in _SILENCES]
     return 2 * sum(re.fullmatch(_PINYIN, word) is not None for word in words) >= len(words) > 1
 
 
-def cues(text: str) -> list[Cue] | None:
-    """Read a side-car: plain text, subtitles, or the labels of Audacity, TIMIT or HTK. None if it lists sounds."""
+def cues(text: str) -> list[Cue] | str:
+    """Read a side-car: plain text, subtitles, or the labels of Audacity, TIMIT or HTK. Or name its problem."""
     lines = [line for line in map(str.strip, text.split("\n")) if line]
     if any(_RANGE.match(line) for line in lines[:20]):
         return _subtitles(text)
     if "#" in lines[:5] and (labels := _labels(lines[lines.index("#") + 1 :], ordered=False)):  # Festival's header
         return _words([Cue(label.text) for label in labels])
-    if labels := _labels([line for line in lines if not line.startswith("\\\t")]):  # Audacity's frequency lines
+    if labels := _labels([line for line in lines if not _NOT_A_LABEL.match(line)]):
         return _words(labels)
+    if any(map(_TWO_TIMES.match, lines)):
+        return "malformed_row"
     if lines and _HAS_HAN.search(lines[0]):  # Baker and THCHS-30 give the reading below the words
         lines = [line for line in lines if not is_reading(line)]
     elif lines and all(is_reading(line) and len(line.split()) > 3 for line in lines):
-        return None
+        return "phonetic_labels"
     return [Cue(" ".join(_STAMP.sub("", line) for line in lines))]
 
 
@@ -115,7 +119,7 @@ def _labels(lines: list[str], ordered: bool = True) -> list[Cue]:
     return [Cue(text, *span) if in_seconds else Cue(text) for text, span in zip(texts, spans, strict=True)]
 
 
-def _words(labels: list[Cue]) -> list[Cue] | None:
+def _words(labels: list[Cue]) -> list[Cue] | str:
     words = [label for label in labels if label.text and label.text.lower() not in _SILENCES]
     phones = sum(_PHONE.fullmatch(label.text) is not None for label in words)
-    return None if len(words) > 1 and phones >= 0.8 * len(words) else words
+    return "phonetic_labels" if len(words) > 1 and phones >= 0.8 * len(words) else words

@@ -21,7 +21,7 @@ from tunebook.utils.text_io import read_text
 _LANGUAGE = re.compile(r"(?i)(all_|auto_)?([a-z]{2}|yue|cmn|zho|chn|eng|jpn|jap|kor)([-_][a-z]{2,4})?|auto|mix")
 _DECIMAL = re.compile(r"-?\d*[.,]\d+|\d*")
 _STOPS = tuple(".!?。")
-_FESTIVAL = re.compile(r'(?m)^ *\([ \t]*([^\s"]+)[ \t]+"(.*)"[ \t]*\)[ \t]*$')
+_FESTIVAL = re.compile(r'(?m)^[ \xa0]*\([ \t\xa0]*([^\s"]+)[ \t\xa0]+"(.*)"[ \t\xa0]*\)[ \t\xa0]*$')
 _SPHINX = re.compile(r"(?m)^<s> (.*)</s> *\((\S+)\) *$")
 
 
@@ -42,7 +42,7 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
             f"--data.audio-column and --data.text-column take other names.{columns.first_rows(text)}"
         )
     sample = [cells for _, cells in itertools.islice(table.rows(), 200) if cells]
-    sample = [[_cell(cell) for cell in cells] + [""] * (table.width - len(cells)) for cells in sample]
+    sample = [[_cell(cell)[:5000] for cell in cells] + [""] * (table.width - len(cells)) for cells in sample]
     names = table.columns or [str(number + 1) for number in range(table.width)]
     roles = columns.assign(names, config, path)
     if "audio" not in roles and (index := _audio_column(sample, table, folder, roles)) is not None:

@@ -46,7 +46,7 @@ def pair(folder: AudioFolder, config: CorpusConfig) -> dict[str, str]:
 def list_sounds(folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> bool:
     """Tell whether the side-cars are phone alignments, which corpora ship as well as a list of their texts."""
     sample = _read_all(itertools.islice((p for p in pairs.values() if p.endswith(".lab")), _SAMPLE), folder, config)
-    return any(text and annotation.cues(text) is None for text in sample.values())
+    return any(text and annotation.cues(text) == "phonetic_labels" for text in sample.values())
 
 
 def have_columns(pairs: dict[str, str]) -> bool:
@@ -162,7 +162,7 @@ def _clips(
         elif _is_json(path):
             yield _from_record(dataclasses.replace(clip, split=split), _record(text), roles, config)
         else:
-            yield from _from_cues(dataclasses.replace(clip, split=split), audio, annotation.cues(text))
+            yield from _from_cues(dataclasses.replace(clip, split=split), audio, text)
         heard.add(path)
     for clip in _orphans(folder, pairs):
         if not config.split or is_split(_home(folder, clip.origin), config.split):
@@ -182,9 +182,10 @@ def _from_record(
     return dataclasses.replace(made, speaker=made.speaker or clip.speaker, split=clip.split)
 
 
-def _from_cues(clip: Clip, audio: str, cues: list[annotation.Cue] | None) -> Iterator[Clip]:
-    if cues is None:
-        yield dataclasses.replace(clip, problem="phonetic_labels")
+def _from_cues(clip: Clip, audio: str, content: str) -> Iterator[Clip]:
+    cues = annotation.cues(content)
+    if isinstance(cues, str):
+        yield dataclasses.replace(clip, problem=cues)
     elif cues and (cues[-1].end or 0) > _LONGEST_SECONDS:
         for text, start, end in cues:
             part = AudioRef(audio, start=start, end=end)

@@ -181,6 +181,11 @@ def test_instructions_and_speakers_reach_the_prompt(make_clips, load, model, by_
     named = prompts(instruct="Read.", speaker_template="As {speaker}.")
     assert named == ["Read. As Ann.|", "Be sad.|", "Be sad. As {Bo}.|", "Be glad.|"]
     assert load(clips.root).report["speakers"]["Ann"]["clips"] == 1
+    assert load(clips.root).summary.split("\n")[1:4] == [
+        '  read plain.wav (speaker Ann): "Hello."',
+        '  read bare.wav (no speaker, instruction "Be sad."): "Hello."',
+        '  read marked.wav (speaker {Bo}, instruction "Be sad."): "Hello."',
+    ]
 
 
 def test_settings_that_cannot_work_are_refused(clips, load):
