@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from tunebook.bundled import bundled_root, find_file
 from tunebook.config.base import flag
 from tunebook.config.documents import read_document
-from tunebook.config.launcher import LAUNCH_FLAGS
+from tunebook.config.launcher import ACCELERATE_FILE, LAUNCH_FLAGS
 from tunebook.config.parse import parse_config
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert
@@ -54,6 +54,7 @@ def train(recipe: str, argv: list[str]) -> None:
     if not launch.config_file:
         options["config_file"] = bundled_root() / _PLAIN_LAUNCH if plain else folder / "accelerate.yaml"
         options.setdefault("num_machines", 1)
+    os.environ[ACCELERATE_FILE] = str(options["config_file"])
     _accelerate_launch([f"--{name}={value}" for name, value in options.items()] + script)
 
 

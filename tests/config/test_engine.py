@@ -1,4 +1,3 @@
-import json
 import re
 
 import pytest
@@ -38,29 +37,6 @@ def test_what_a_json_leaves_out_comes_from_the_settings_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("document", "message"),
-    [
-        ({"train_micro_batch_size_per_gpu": 8}, "is 8, but --training.micro-batch-size gives 4"),
-        ({"gradient_clipping": 1.0}, "is 1.0, but --training.max-grad-norm gives 5.0"),
-        ({"bf16": {"enabled": True}}, "bf16.enabled is True, but --training.precision gives False"),
-        ({"optimizer": {"type": "AdamW", "params": {"lr": 1e-3}}}, "its rate is 0.001, and --optimizer.lr is 0.002"),
-        ({"scheduler": {"type": "WarmupLR"}}, "remove the scheduler block"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "--parallelism.tensor-parallel-degree gives 1"),
-        ({"zero_optimization": {"stage": 4}}, "must be 0, 1, 2 or 3"),
-        ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, "no effect below stage 3"),
-        ({"bf16": {"check_grad_overflow": False}}, "a non-finite gradient must be skipped"),
-        ({"torch_autocast": {"enabled": True}}, "use --training.precision"),
-        ({"data_types": {"grad_accum_dtype": "fp32"}}, "needs stage 2 or 3"),
-        ({"bf16": True}, "bf16 must be an object"),
-    ],
-)
-def test_a_json_that_contradicts_a_flag_names_both_values(tmp_path, document, message):
-    (tmp_path / "own.json").write_text(json.dumps(document))
-    with pytest.raises(UserError, match=rf"(?s)own\.json.*{re.escape(message)}"):
-        choose(f"--deepspeed {tmp_path}/own.json")
-
-
-@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--optimizer.name muon --deepspeed ds_configs/zero1.json", "Muon needs whole matrices"),
@@ -76,17 +52,3 @@ def test_a_json_that_contradicts_a_flag_names_both_values(tmp_path, document, me
 def test_a_combination_that_would_be_wrong_is_refused(flags, message):
     with pytest.raises(UserError, match=re.escape(message)):
         choose(flags)
-
-
-def test_the_launcher_may_repeat_a_setting_but_not_change_it(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
-    with pytest.raises(UserError, match="the launcher sets mixed_precision to bf16"):
-        choose()
-    assert choose("--training.precision bf16").name == "ddp"
-
-
-@pytest.mark.parametrize("key", ["offload_params", "activation_checkpointing", "auto_wrap_policy"])
-def test_an_fsdp_option_that_we_would_not_honour_is_refused(monkeypatch, key):
-    monkeypatch.setenv(f"FSDP_{key.upper()}", "true")
-    with pytest.raises(UserError, match=f"fsdp_{key}"):
-        choose()

@@ -16,6 +16,7 @@ from tests.ranks import ROOT
 from tunebook import launch
 from tunebook.config.documents import dump_document, read_document
 from tunebook.config.engine import choose_engine
+from tunebook.config.launch_files import LaunchSettings
 from tunebook.config.parse import dump_config, with_document
 from tunebook.config.values import override, to_mapping
 from tunebook.errors import UserError
@@ -102,7 +103,12 @@ def test_any_value_of_any_setting_is_refused_or_reads_back(package):
 def test_any_bytes_as_a_deepspeed_json(tmp_path):
     config = override(cosyvoice3.PRESETS["demo"](), {"deepspeed": str(tmp_path / "a.json")}, "test")
     files = {"a.json": (ROOT / "ds_configs/zero3_offload.json").read_bytes()}
-    assert_read_or_refused(lambda: json.dumps(choose_engine(config, 2, "bf16").deepspeed), tmp_path, files, PIECES, 200)
+
+    def read():
+        (settings := LaunchSettings(config, 2).config).check()
+        return json.dumps(choose_engine(settings, 2, "bf16").deepspeed)
+
+    assert_read_or_refused(read, tmp_path, files, PIECES, 200)
 
 
 def test_any_bytes_as_an_accelerate_file(tmp_path):

@@ -21,9 +21,8 @@ def things(tmp_path_factory):
     (shutil.copytree(demo_model(), folder / "flow") / "flow.pt").write_bytes(b"")
     (shutil.copytree(demo_model(), folder / "blank") / "CosyVoice-BlankEN/model.safetensors").write_text("version 1")
     (folder / "empty").mkdir()
-    (folder / "batch.json").write_text('{"gradient_accumulation_steps": 4}')
+    (folder / "fp16.json").write_text('{"zero_optimization": {"stage": 2}, "fp16": {"enabled": true}}')
     (folder / "typo.json").write_text('{"zero_optimization": {"stage": 2, "overlap_com": true}}')
-    (folder / "auto.json").write_text('{"zero_optimization": {"stage": 2, "allgather_bucket_size": "auto"}}')
     (folder / "top.json").write_text('{"zero_optimisation": {"stage": 2}, "a": 1, "b": 2, "c": 3}')
     (folder / "config.yaml").write_text("mine")
     return folder
@@ -44,11 +43,10 @@ def things(tmp_path_factory):
         ("--data.path {0}/empty", "empty"),
         ("--data.min-seconds 20", "--data.min-seconds"),
         ("--deepspeed {0}/nowhere.json", "nowhere.json"),
-        ("--deepspeed {0}/batch.json", "is 4, but --training.gradient-accumulation-steps gives 1"),
+        ("--deepspeed {0}/fp16.json", "to change it, remove fp16.enabled from"),
         ("--deepspeed {0}/typo.json", "overlap_com"),
-        ("--deepspeed {0}/auto.json", "allgather_bucket_size"),
         ("--deepspeed {0}/top.json", "Did you mean zero_optimization?"),
-        ("--training.output-dir {0}/batch.json/out", "batch.json is a file"),
+        ("--training.output-dir {0}/fp16.json/out", "fp16.json is a file"),
         ("--training.output-dir {0}", "holds config.yaml, which a run would replace"),
         ("--training.device cuda", "no such device"),
         ("--training.precision fp16", "needs an accelerator"),

@@ -5,6 +5,7 @@ import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tunebook.config.documents import read_document
 from tunebook.errors import UserError
@@ -18,6 +19,9 @@ LAUNCH_FLAGS: dict[str, tuple[type, str]] = {
     "--main-process-port": (int, "the port on which the ranks meet"),
 }
 """Those of `accelerate launch` that `tunebook RECIPE train` takes too, with their types and help."""
+
+ACCELERATE_FILE = "TUNEBOOK_ACCELERATE_FILE"
+"""The variable in which `tunebook RECIPE train` names the file to its ranks."""
 
 
 @dataclass(frozen=True)
@@ -45,45 +49,49 @@ def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")
 
 
-def fsdp_strategy() -> str:
-    """Name the FSDP1 strategy that the launcher asks for. It has two keys, and either may hold a name or a number."""
-    names = "FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"
-    known = {word: name for number, name in enumerate(names, 1) for word in (name, str(number))}
-    words = (os.environ.get(f"FSDP_{key}", "").upper() for key in ("SHARDING_STRATEGY", "RESHARD_AFTER_FORWARD"))
-    return next((known[word] for word in words if known.get(word, names[0]) != names[0]), names[0])
-
-
-def reshards_after_forward() -> bool:
-    kept = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() in ("false", "0")
-    return not kept and fsdp_strategy() not in ("SHARD_GRAD_OP", "HYBRID_SHARD_ZERO2")
-
-
 def check_process_count(ranks: Ranks) -> None:
     """Without an accelerator, some `accelerate launch` modes start one process however many were asked for."""
-    if ranks.world_size == 1 and (asked := _processes_asked_of_parent()) > 1:
+    asked = _parent_options().get("num_processes")
+    if ranks.world_size == 1 and isinstance(asked, int) and asked > 1:
         raise UserError(
             f"accelerate launch was asked for {asked} processes but started one. On CPU it starts several only with "
             "--config_file accelerate_configs/multi_cpu.yaml or a recipe's accelerate.yaml."
         )
 
 
-def _processes_asked_of_parent() -> int:
+def launch_options() -> dict[str, Any]:
+    """Read the accelerate file, with its path as `config_file`. The environment tells neither that path, nor whether a
+    mixed_precision of "no" was written or is the default."""
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ:  # every mode of the launcher sets it
+        return {}
+    if name := os.environ.get(ACCELERATE_FILE):
+        return read_document(Path(name)) | {"config_file": name}
+    return _parent_options()
+
+
+def _parent_options() -> dict[str, Any]:
+    """Read the file and the flags of the `accelerate launch` that started this process, if one did."""
     import psutil
 
     try:
         words = psutil.Process(os.getppid()).cmdline()
     except psutil.Error:
-        return 1
+        return {}
     starts = [i for i, word in enumerate(words[:4]) if Path(word).name in ("accelerate", "accelerate-launch")]
     starts += [i for i, word in enumerate(words[:4]) if word.startswith("accelerate.commands")]
     if not starts:
-        return 1
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        return {}
+    parser = argparse.ArgumentParser(
+        add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
+    )
     parser.add_argument("--num_processes", "--num-processes", type=int)
     parser.add_argument("--config_file", "--config-file", type=Path)
+    parser.add_argument("--mixed_precision", "--mixed-precision")
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    default = Path(home, "accelerate/default_config.yaml").expanduser()  # where `accelerate config` writes
     with contextlib.suppress(argparse.ArgumentError, UserError):
-        launch, _ = parser.parse_known_args(words[starts[0] + 1 :])
-        if launch.num_processes is None and launch.config_file:
-            return int(read_document(launch.config_file).get("num_processes", 1))
-        return launch.num_processes or 1
-    return 1
+        flags = vars(parser.parse_known_args(words[starts[0] + 1 :])[0])
+        if default.is_file() and "--cpu" not in words:
+            flags.setdefault("config_file", default)
+        return (read_document(flags["config_file"]) if "config_file" in flags else {}) | flags
+    return {}

@@ -1,4 +1,4 @@
-"""From a command line to checked settings: a preset, then a file, then flags."""
+"""From a command line to checked settings: a preset, then a file, then flags; launch files fill what is left."""
 
 import argparse
 import contextlib
@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 from tunebook.config.base import Origin, Section, Settings, flag
 from tunebook.config.documents import dump_document, read_document
+from tunebook.config.launch_files import LaunchSettings
 from tunebook.config.launcher import LAUNCH_FLAGS
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
@@ -91,9 +92,11 @@ def parse_config(
         config = imported.settle(config)
     if demo and config.model.path != demo.model.path:
         warn("no --data.path is given, so this model is trained on the demo's data, with the demo's high learning rate")
-    config.check()
+    launch = LaunchSettings(config)
+    with launch.naming_sources():
+        launch.config.check()
     check_profiling(config.profiling, config.training.steps)
-    return config
+    return launch.config
 
 
 def parse_flags(default: S, argv: Sequence[str], prog: str | None = None, description: str | None = None) -> S:

@@ -174,6 +174,7 @@ class OptimizerConfig(Section):
     """The update rule and the schedule of its rate."""
 
     ALTERNATIVES = (("warmup_ratio", "warmup_steps"),)
+    INHERITED = ("warmup_ratio", "warmup_type", "min_lr_ratio", "muon_adjust_lr_fn")  # from DeepSpeed's defaults
 
     name: Literal["adamw", "muon", "sgd"] = "adamw"
     """muon updates the layers' matrices, and leaves embeddings, heads, norms and biases to AdamW."""
@@ -303,6 +304,10 @@ class ParallelismConfig(Section):
             found += self.out_of_range("parallelism", "data_parallel_shard_degree", low=1)
         return found
 
+    def replicas(self, world_size: int) -> int:
+        """Count the groups of ranks that take different samples."""
+        return max(1, world_size // (self.context_parallel_degree * self.tensor_parallel_degree))
+
     @property
     def expert_degree(self) -> int:
         return 1
@@ -381,7 +386,7 @@ class RecipeConfig(Settings):
     parallelism: ParallelismConfig = ParallelismConfig()
     profiling: ProfilingConfig = ProfilingConfig()
     deepspeed: str | None = None
-    """A DeepSpeed JSON. It wins over the one in the accelerate file."""
+    """A DeepSpeed JSON, in place of one that the accelerate file names. Its values fill the settings not given."""
     dry_run: bool = False
     """Resolve, check and print the settings, with estimates of memory and time; train nothing."""
 

@@ -1,133 +1,197 @@
-"""Choosing the DeepSpeed JSON, and making it agree with the settings, which own every value that both could hold."""
+"""A DeepSpeed JSON in two parts: the values that are our settings too, and the rest, which goes to DeepSpeed."""
 
-import os
+import copy
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from tunebook.bundled import find_file
+from tunebook.config import accelerate_file
 from tunebook.config.documents import read_document
+from tunebook.config.file_values import LaunchFile, is_stated
 from tunebook.config.launcher import is_set
 from tunebook.config.sections import RecipeConfig
+from tunebook.config.values import convert
+from tunebook.config.zero_optimizer import read_optimizer, read_scheduler
 from tunebook.errors import UserError
 
-_REFUSED_BLOCKS = {
-    "activation_checkpointing": "use --training.recompute",
-    "checkpoint": "checkpoints are tunebook's own, and resume on any layout",
-    "expert_parallel": "use --parallelism.expert-parallel-degree, in a recipe that has it",
-    "sequence_parallel_size": "use --parallelism.context-parallel-degree",
-    "torch_autocast": "use --training.precision",
+_COMMENT = re.compile(r"[_#$]|//|comments?(\b|_|\d)", re.IGNORECASE)
+_FILLED_BY_TRAINER = "reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"
+_SETTINGS = {
+    "train_micro_batch_size_per_gpu": "training.micro_batch_size",
+    "gradient_accumulation_steps": "training.gradient_accumulation_steps",
+    "gradient_clipping": "training.max_grad_norm",
+    "sequence_parallel_size": "parallelism.context_parallel_degree",
+}
+_UNUSED_BLOCKS = {
+    "activation_checkpointing": "it tunes DeepSpeed's own layers; --training.recompute is the switch",
+    "checkpoint": "checkpoints are tunebook's own",
+    "compile": "DeepSpeed does not compile the model",
+    "amp": "Apex is not used",
 }
 _NEEDED_VALUES = {
-    "zero_force_ds_cpu_optimizer": (False, "it would swap in another optimizer"),
     "zero_optimization.compute_grad_norm": (True, "the norm is logged, and decides whether a step is skipped"),
     "bf16.check_grad_overflow": (True, "a non-finite gradient must be skipped"),
     "bf16.bf16_master_weights_and_grads": (False, "weights are updated in fp32"),
     "bf16.bf16_optimizer_states": (False, "weights are updated in fp32"),
     "fp16.fp16_master_weights_and_grads": (False, "weights are updated in fp32"),
+    "compile.deepcompile": (False, "packed rows change shape at every step"),
+    "amp.enabled": (False, "DeepSpeed no longer has Apex"),
 }
 
 
-def choose_json(config: RecipeConfig) -> str | None:
-    """Our flag if given, else the accelerate file's JSON, else none."""
-    if config.deepspeed:
-        return str(find_file(config.deepspeed))
-    if not is_set("ACCELERATE_USE_DEEPSPEED"):
-        return None
-    name = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
-    if name == "none":
-        raise UserError(
-            "the accelerate file asks for DeepSpeed but names no JSON: "
-            "set deepspeed_config_file in it, or pass --deepspeed ds_configs/zero2.json"
-        )
-    return str(find_file(name))
+@dataclass
+class DeepSpeedJson(LaunchFile):
+    document: dict[str, Any] = field(default_factory=dict)
+    """What is left for DeepSpeed."""
+    global_batch: int | None = None
+    excluded_precisions: list[str] = field(default_factory=list)
+
+    @property
+    def stage(self) -> int:
+        return int(self.document["zero_optimization"]["stage"])
+
+    def get(self, key: str) -> Any:
+        """Look up a dotted key. "auto" counts as absent."""
+        *parents, leaf = key.split(".")
+        value = self.block(*parents).get(leaf)
+        return value if is_stated(value) else None
+
+    def block(self, *path: str) -> dict[str, Any]:
+        node = self.document
+        for name in path:
+            if not isinstance(node := {} if node.get(name) is None else node[name], dict):
+                raise UserError(f"{self.name}: {name} must be an object, not {node!r}")
+        return node
 
 
-def load_json(config: RecipeConfig, world_size: int, precision: str | None = None) -> dict[str, Any] | None:
-    """The chosen JSON with our values written in. `precision` is what `auto` came to, once that is known."""
-    if (name := choose_json(config)) is None:
-        return None
-    document = read_document(find_file(name))
+def uses_deepspeed(config: RecipeConfig) -> bool:
+    return bool(config.deepspeed) or is_set("ACCELERATE_USE_DEEPSPEED")
+
+
+def read_json(name: str) -> DeepSpeedJson:
+    path = find_file(name)
+    file = DeepSpeedJson(str(path), document=_without_comments(read_document(path)))
+    document = file.document
     if document.keys() & {"compute_environment", "distributed_type", "deepspeed_config"}:
         raise UserError(
-            f"{name} is an accelerate file, not a DeepSpeed JSON such as ds_configs/zero2.json: "
+            f"{path} is an accelerate file, not a DeepSpeed JSON such as ds_configs/zero2.json: "
             "give it to `accelerate launch --config_file`"
         )
-    problems = []
-    for key, (value, owner) in _owned_values(config, document, name, world_size, precision).items():
+    if "bfloat16" in document:  # DeepSpeed's older name
+        document.setdefault("bf16", document.pop("bfloat16"))
+    _read_stage(file)
+    for key, setting in _SETTINGS.items():
+        file.add(key, document.pop(key, None), setting)
+    if is_stated(total := document.pop("train_batch_size", None)):
+        file.global_batch = convert(total, int, f"{path}: train_batch_size")
+    if degree := file.get("tensor_parallel.autotp_size"):  # 0 is DeepSpeed's "off"
+        file.add("tensor_parallel.autotp_size", degree, "parallelism.tensor_parallel_degree")
+    _read_precision(file)
+
+    schedule = file.block("scheduler", "params")
+    if file.block("optimizer"):
+        read_optimizer(file, file.get("optimizer.type"), file.block("optimizer", "params"), schedule)
+    if file.block("scheduler"):
+        read_scheduler(file, file.get("scheduler.type"), schedule)
+    _check_the_rest(file)
+    for key in "optimizer", "scheduler", "torch_autocast", *_UNUSED_BLOCKS:
+        document.pop(key, None)
+    file.document = _without_auto(document)
+    return file
+
+
+def resolve(file: DeepSpeedJson, config: RecipeConfig, world_size: int, precision: str | None) -> dict[str, Any]:
+    """Write the settings into what DeepSpeed gets. `precision` is what `auto` came to, once that is known."""
+    training, parallelism = config.training, config.parallelism
+    count, accumulation = training.samples_per_row or 1, training.gradient_accumulation_steps
+    values: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": count,
+        "gradient_accumulation_steps": accumulation,
+        "train_batch_size": count * accumulation * parallelism.replicas(world_size),
+        "gradient_clipping": training.max_grad_norm,
+        # Otherwise offloading swaps our optimizer for DeepSpeed's, after minutes of compiling it.
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    if (precision := precision or training.precision) != "auto":
+        values |= {f"{kind}.enabled": precision == kind for kind in ("bf16", "fp16")}
+    if training.reduce_dtype == "fp32":
+        values["communication_data_type"] = "fp32"
+    if training.swap_optimizer and file.stage > 0:
+        values["zero_optimization.offload_optimizer.device"] = "cpu"
+    if parallelism.tensor_parallel_degree > 1:
+        values["tensor_parallel.autotp_size"] = parallelism.tensor_parallel_degree
+    document = copy.deepcopy(file.document)
+    for key, value in values.items():
         *parents, leaf = key.split(".")
         node = document
         for parent in parents:
             node = node.setdefault(parent, {})
-            if not isinstance(node, dict):
-                raise UserError(f"{name}: {parent} must be an object, not {node!r}")
-        if node.get(leaf, "auto") not in ("auto", value):
-            problems.append(f'{key} is {node[leaf]}, but {owner} gives {value}; write "auto" there')
         node[leaf] = value
-    problems += _unsupported(config, document)
-    if problems:
-        raise UserError("\n  - ".join([f"{name} contradicts the settings:", *problems]))
-    # Otherwise offloading swaps our optimizer for DeepSpeed's, after minutes of compiling it.
-    document.setdefault("zero_force_ds_cpu_optimizer", False)
     return document
 
 
-def zero_stage(document: dict[str, Any], name: str = "the DeepSpeed JSON") -> int:
-    section = document.get("zero_optimization", {})
-    stage = section.get("stage", 0) if isinstance(section, dict) else section
-    if not isinstance(section, dict) or type(stage) is not int or not 0 <= stage <= 3:
-        raise UserError(f"{name}: zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}")
-    return stage
+def _read_stage(file: DeepSpeedJson) -> None:
+    section, inline = file.block("zero_optimization"), accelerate_file.inline_stage()
+    if not is_stated(stage := section.get("stage")):
+        stage = inline if inline is not None else 2 if stage == "auto" else 0  # accelerate's default, or DeepSpeed's
+    if type(stage) is not int or not 0 <= stage <= 3:
+        raise UserError(f"{file.name}: zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}")
+    file.document["zero_optimization"] = section = section | {"stage": stage}
+    for block, needed in ("offload_optimizer", 1), ("offload_param", 3):
+        key = f"zero_optimization.{block}"
+        if (device := file.get(f"{key}.device")) in (None, "none"):
+            section.pop(block, None)
+            if block == "offload_optimizer" and stage:
+                file.add(f"{key}.device", device, "training.swap_optimizer", False)
+        elif stage < needed:
+            file.pass_over(key, f"DeepSpeed has it only from stage {needed}")
+            del section[block]
+        elif device == "nvme":
+            file.reject(f"{key}.device nvme", "offloading goes only to the host's memory", 'set it to "cpu"')
 
 
-def _owned_values(
-    config: RecipeConfig, document: dict[str, Any], name: str, world_size: int, precision: str | None
-) -> dict[str, tuple[Any, str]]:
-    """Each key that the settings decide, with its value and the flag behind it."""
-    training, stage = config.training, zero_stage(document, name)
-    count, accumulation = training.samples_per_row or 1, training.gradient_accumulation_steps
-    tensor_degree = config.parallelism.tensor_parallel_degree
-    owned: dict[str, tuple[Any, str]] = {
-        "train_micro_batch_size_per_gpu": (count, "--training.micro-batch-size"),
-        "gradient_accumulation_steps": (accumulation, "--training.gradient-accumulation-steps"),
-        "train_batch_size": (count * accumulation * world_size // tensor_degree, "size x accumulation x ranks"),
-        "gradient_clipping": (training.max_grad_norm, "--training.max-grad-norm"),
-    }
-    if (precision := precision or training.precision) != "auto":
-        owned |= {f"{kind}.enabled": (precision == kind, "--training.precision") for kind in ("bf16", "fp16")}
-    if training.reduce_dtype == "fp32":
-        owned["communication_data_type"] = ("fp32", "--training.reduce-dtype")
-    if training.swap_optimizer and stage > 0:
-        owned["zero_optimization.offload_optimizer.device"] = ("cpu", "--training.swap-optimizer")
-    if tensor_degree > 1 or "tensor_parallel" in document:
-        owned["tensor_parallel.autotp_size"] = (tensor_degree, "--parallelism.tensor-parallel-degree")
-    return owned
+def _read_precision(file: DeepSpeedJson) -> None:
+    for kind in "bf16", "fp16":
+        key = f"{kind}.enabled"
+        if (enabled := file.get(key)) is None:
+            continue
+        if convert(enabled, bool, f"{file.name}: {key}"):
+            file.add(key, True, "training.precision", kind)
+        else:
+            file.excluded_precisions.append(kind)
+    if "bf16" in file.excluded_precisions:
+        file.add("bf16.enabled", False, "training.precision", "fp32", implied=True)
+    if file.get("torch_autocast.enabled"):
+        dtype = file.get("torch_autocast.dtype") or "float16"
+        kind = "bf16" if "bf" in str(dtype) else "fp16"
+        file.add("torch_autocast.dtype", dtype, "training.precision", kind, block="the torch_autocast block")
+        file.excluded_precisions.clear()  # DeepSpeed asks for both to be off beside it
+    if dtype := file.get("communication_data_type"):
+        file.add("communication_data_type", dtype, "training.reduce_dtype", "fp32" if dtype == "fp32" else "auto")
 
 
-def _unsupported(config: RecipeConfig, document: dict[str, Any]) -> list[str]:
-    found = []
-    for block, flags in ("optimizer", "--optimizer.name and --optimizer.lr"), ("scheduler", "--optimizer.schedule"):
-        if block in document:
-            params = document[block].get("params") if isinstance(document[block], dict) else None
-            rate = params.get("lr", "auto") if isinstance(params, dict) else "auto"
-            clash = "" if rate == "auto" else f" (its rate is {rate}, and --optimizer.lr is {config.optimizer.lr})"
-            found.append(f"remove the {block} block{clash}: {flags} decide that under every engine")
-    found += [f"remove {block}: {remedy}" for block, remedy in _REFUSED_BLOCKS.items() if block in document]
+def _check_the_rest(file: DeepSpeedJson) -> None:
     for key, (value, reason) in _NEEDED_VALUES.items():
-        if _lookup(document, key) not in (None, value):
-            found.append(f"remove {key}: {reason}")
-    if _lookup(document, "data_types.grad_accum_dtype") and zero_stage(document) < 2:
-        found.append("data_types.grad_accum_dtype needs stage 2 or 3")
-    for block in "offload_optimizer", "offload_param":
-        offload = document.get("zero_optimization", {}).get(block)
-        device = offload.get("device", "none") if isinstance(offload, dict) else "none"
-        if device == "nvme":
-            found.append(f"{block} to NVMe is not supported; use cpu")
-        elif device != "none" and zero_stage(document) < (needed := 1 if block == "offload_optimizer" else 3):
-            found.append(f"{block} has no effect below stage {needed}")
-    return found
+        if file.get(key) not in (None, value):
+            file.reject(key, reason)
+    for block, reason in _UNUSED_BLOCKS.items():
+        if block in file.document:
+            file.pass_over(block, reason)
+    if file.get("zero_force_ds_cpu_optimizer"):
+        file.pass_over("zero_force_ds_cpu_optimizer", "the optimizer is torch's under every engine")
+    if "expert_parallel" in file.document:
+        file.reject("expert_parallel", "--parallelism.expert-parallel-degree splits the experts, where there are any")
+    if file.get("data_types.grad_accum_dtype") and file.stage < 2:
+        file.reject("data_types.grad_accum_dtype", "it needs stage 2 or 3")
 
 
-def _lookup(document: dict[str, Any], key: str) -> Any:
-    node: Any = document
-    for name in key.split("."):
-        node = node.get(name) if isinstance(node, dict) else None
-    return node
+def _without_comments(document: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in document.items() if not _COMMENT.match(str(key))}
+    return {key: _without_comments(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _without_auto(document: dict[str, Any]) -> dict[str, Any]:
+    """Leave to DeepSpeed's default each "auto" that neither a setting nor Trainer fills in."""
+    kept = {key: value for key, value in document.items() if is_stated(value) or (value and key in _FILLED_BY_TRAINER)}
+    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -6,7 +6,7 @@ from typing import Any
 from accelerate import ParallelismConfig
 from transformers import TrainingArguments
 
-from tunebook.config.launcher import reshards_after_forward
+from tunebook.config.accelerate_file import reshards_after_forward
 from tunebook.training import workarounds
 from tunebook.training.run import Run
 

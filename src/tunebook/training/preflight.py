@@ -6,8 +6,6 @@ from typing import Any
 
 from tunebook.errors import UserError, first_line, nearest
 
-_FILLED_BY_TRAINER = "reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"
-
 
 def check_base_is_safe(base: str | Path, output: str | Path, *written: str) -> None:
     """`written` names the recipe's own model files in the output folder, beside export/."""
@@ -30,7 +28,7 @@ def check_deepspeed_json(document: dict[str, Any], name: str | None) -> None:
     from pydantic import ValidationError
 
     # The batch size depends on ranks that DeepSpeed has yet to meet.
-    watched = _Watched(_without_auto(document, name) | {"train_batch_size": None})
+    watched = _Watched(document | {"train_batch_size": None})
     try:
         DeepSpeedConfig(watched)
     except ValidationError as error:
@@ -40,14 +38,6 @@ def check_deepspeed_json(document: dict[str, Any], name: str | None) -> None:
         raise UserError(f"{name}: DeepSpeed rejects it: {first_line(error)}") from error
     if unknown := [str(key) for key in document if key not in watched.asked]:
         raise UserError(f"{name}: DeepSpeed has no setting {unknown[0]}. {nearest(unknown[0], watched.asked)}")
-
-
-def _without_auto(document: dict[str, Any], name: str | None) -> dict[str, Any]:
-    """Less the values that Trainer fills in once it has the model."""
-    for key, value in document.items():
-        if value == "auto" and key not in _FILLED_BY_TRAINER:
-            raise UserError(f'{name}: {key} cannot be "auto": give it a value, or leave it out')
-    return {key: _without_auto(v, name) if isinstance(v, dict) else v for key, v in document.items() if v != "auto"}
 
 
 class _Watched(dict[str, Any]):

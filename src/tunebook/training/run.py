@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from tunebook import hub
-from tunebook.config import zero
+from tunebook.config import accelerate_file
 from tunebook.config.engine import EngineChoice, choose_engine
+from tunebook.config.launch_files import LaunchSettings
 from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import dump_config
 from tunebook.config.profiling import check_profiling
@@ -54,6 +55,8 @@ class Run:
     topology: "Topology"
     resume: "Checkpoint | None"
     stop_request: StopRequest
+    from_files: tuple[str, ...] = ()
+    """Lines that say what the launch files gave."""
 
     @property
     def output_dir(self) -> Path:
@@ -66,14 +69,24 @@ class StopRun(Exception):
 
 def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run:
     """The run that these settings would give, to estimate from. It has claimed no folder and met no other rank."""
-    ranks, stop_request = Ranks.from_environment(), StopRequest()
+    ranks = Ranks.from_environment()
     check_process_count(ranks)
     if (planned := config.parallelism.planned_ranks or ranks.world_size) != ranks.world_size and not config.dry_run:
         raise UserError(
             f"--parallelism.world-size is {planned}, but this launch has {ranks.world_size}: "
             "change either, or add --dry-run to plan for those ranks"
         )
-    ranks = dataclasses.replace(ranks, world_size=planned)
+    launch = LaunchSettings(config, planned)
+    with launch.naming_sources():
+        if launch.config != config:
+            launch.config.check()
+        run = _checked_run(launch.config, dataclasses.replace(ranks, world_size=planned), check)
+    accelerate_file.hide_from_libraries()
+    return dataclasses.replace(run, from_files=tuple(launch.summary()))
+
+
+def _checked_run(config: C, ranks: Ranks, check: Callable[[C], object] | None) -> Run:
+    stop_request = StopRequest()
     choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
     config = _with_absolute_paths(config)
     if ranks.local_size == ranks.world_size:  # of several machines, only the first needs the folder
@@ -122,13 +135,16 @@ def start_run(
     if config.dry_run:
         output.check_output(folder, recipe=type(config))
         say(f"{dump_config(config)}# Would run as {summary}")
+        for line in run.from_files:
+            say(f"# {line}")
         if engine.deepspeed is not None:
-            say(f"# which resolves to {json.dumps(engine.deepspeed)}")
+            say(f"# The JSON resolves to {json.dumps(engine.deepspeed)}")
         if run.topology.is_main:
             _forecast(run, sketch)
         raise SystemExit(0)
 
-    say(f"Running as {summary}")
+    for line in f"Running as {summary}", *run.from_files:
+        say(line)
     if device.type == "cpu":
         say(f"Using {cpus.describe()}")
     if (workers := config.loader.num_workers) > (cores := available_cores()):
@@ -214,7 +230,6 @@ def _with_absolute_paths(config: C) -> C:
         model=replace(config.model, path=hub.absolute_model_name(config.model.path)),
         data=replace(config.data, path=tuple(map(absolute, config.data.path))),
         training=replace(config.training, output_dir=str(Path(config.training.output_dir).expanduser().absolute())),
-        deepspeed=zero.choose_json(config),
     )
 
 

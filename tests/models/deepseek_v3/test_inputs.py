@@ -141,5 +141,5 @@ def test_architectures_that_would_not_train_as_written(tmp_path, change, message
 )
 def test_deepspeed_settings_that_split_experts_rule_out(tmp_path, document):
     (path := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | document))
-    with pytest.raises(UserError, match=r"remove expert_parallel|reduce_scatter set to False"):
+    with pytest.raises(UserError, match=r"expert_parallel cannot be used|reduce_scatter set to False"):
         check("--deepspeed", path, EXPERTS, 2, ranks=2)

@@ -10,7 +10,7 @@ from typing import Any
 from tunebook.config.documents import read_document
 from tunebook.config.profiling import idle_fields
 from tunebook.config.values import convert, override
-from tunebook.config.zero import choose_json
+from tunebook.config.zero import uses_deepspeed
 from tunebook.console import is_main_process
 from tunebook.errors import UserError, nearest
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, unused_settings
@@ -163,7 +163,7 @@ class MindSpeedFile:
 
     def _automatic_sharding(self, config: CosyVoice3Config, notes: list[str]) -> CosyVoice3Config:
         """`auto` gives way to whatever FSDP2 excludes."""
-        if choose_json(config) or config.parallelism.tensor_parallel_degree > 1:
+        if uses_deepspeed(config) or config.parallelism.tensor_parallel_degree > 1:
             degree, engine = None, "DeepSpeed"
         elif config.optimizer.name == "muon" or config.training.swap_optimizer:
             degree, engine = 1, "DDP, as this optimizer cannot run under FSDP2"
