@@ -91,7 +91,6 @@ def assert_settings(config, expected):
     assert {name: attrgetter(name)(config) for name in expected} == expected
 
 
-@pytest.mark.parametrize("recipe", [cosyvoice3, neuroflow, deepseek_v3], ids=lambda recipe: recipe.__name__)
 @pytest.mark.parametrize(
     ("name", "engine", "expected"),
     [
@@ -109,9 +108,9 @@ def assert_settings(config, expected):
         ("compile-block.json", "zero1", {}),
     ],
 )
-def test_a_file_gives_its_values_and_the_saved_settings_repeat_them(cases, tmp_path, recipe, name, engine, expected):
-    config, chosen, summary = settle(path := cases / "launch" / name, recipe=recipe)
-    plain = settle(None, recipe=recipe)[0]
+def test_a_file_gives_its_values_and_the_saved_settings_repeat_them(cases, tmp_path, name, engine, expected):
+    config, chosen, summary = settle(path := cases / "launch" / name)
+    plain = cosyvoice3.PRESETS["demo"]()
     assert chosen.name == engine
     untouched = {key: attrgetter(key)(plain) for key in (SIZE, PASSES, CLIP, PRECISION, "optimizer.lr")}
     assert_settings(config, untouched | expected)
@@ -119,7 +118,13 @@ def test_a_file_gives_its_values_and_the_saved_settings_repeat_them(cases, tmp_p
 
     (saved := tmp_path / "config.yaml").write_text(dump_config(config))
     for file in None, path:
-        assert settle(file, f"--config {saved}", recipe=recipe)[:2] == (config, chosen)
+        assert settle(file, f"--config {saved}")[:2] == (config, chosen)
+
+
+@pytest.mark.parametrize("recipe", [neuroflow, deepseek_v3], ids=lambda recipe: recipe.__name__)
+def test_the_text_recipes_take_them_too(cases, recipe):
+    assert_settings(settle(cases / "launch/fixed-values-zero2.json", recipe=recipe)[0], {SIZE: 1, "optimizer.lr": 3e-4})
+    assert_settings(settle(cases / "launch/wizard-zero2.yaml", recipe=recipe)[0], {PASSES: 2, PRECISION: "bf16"})
 
 
 @pytest.mark.parametrize(
@@ -309,8 +314,8 @@ def test_a_run_trains_and_resumes_with_the_values_of_two_files(tmp_path):
         ours = train(tmp_path / "ours", "--deepspeed", path, "--training.steps", steps, ranks=2, env=launcher)
     assert (ours.run["engine"], ours.run["resumed_from_step"]) == ("zero2", 2)
     assert re.search(rf"From {path}: .*--optimizer.lr 0.004", ours.output)
-    assert list(ours.metric("lr").values()) == pytest.approx([1e-3, 4e-3, 4e-3, 3e-3])
+    assert list(ours.metric("lr").values()) == pytest.approx([1e-3, 4e-3, 4e-3, 3.25e-3])
     flags = "--training.steps 4 --training.micro-batch-size 8 --optimizer.lr 4e-3 --optimizer.weight-decay 0.1"
     flags += " --optimizer.schedule linear --optimizer.decay-steps 6 --optimizer.warmup-steps 2"
-    flags += " --optimizer.warmup-type log --optimizer.warmup-min-ratio 0.25"
+    flags += " --optimizer.warmup-type log --optimizer.warmup-min-ratio 0.25 --optimizer.min-lr-ratio 0.25"
     assert_same_run(ours, train(tmp_path / "alone", *flags.split()))

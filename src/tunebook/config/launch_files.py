@@ -37,8 +37,8 @@ class LaunchSettings(Generic[C]):
         json = self._choose_json(launcher)
         self._files = [launcher, json] if json else [launcher]
         values = [value for file in self._files for value in file.values if value.setting != "deepspeed"]
-        # The warm-up's shape goes last, as it depends on the warm-up's length and on the peak rate.
-        for value in sorted(values, key=lambda value: (value.setting in _WARMUP_SHAPE, value.implied)):
+        # The warm-up's shape depends on its length, and a floor on the peak rate.
+        for value in sorted(values, key=lambda v: (v.setting in _WARMUP_SHAPE or v.key == WARMUP_FLOOR, v.implied)):
             self._take(value)
         if json:
             self._check_precision(json)

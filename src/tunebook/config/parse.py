@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from tunebook.config.base import Origin, Section, Settings, flag
-from tunebook.config.documents import dump_document, read_document
+from tunebook.config.documents import DocumentLoader, dump_document, read_document
 from tunebook.config.launch_files import LaunchSettings
 from tunebook.config.launcher import LAUNCH_FLAGS
 from tunebook.config.profiling import check_profiling
@@ -44,7 +44,7 @@ class Imported(Protocol):
 
 
 Importer = Callable[[dict[str, Any], str], Imported | None]
-"""Takes a settings file's content and name. Returns None for one of ours."""
+"""Takes a settings file's content and name. Returns None for one of ours. Its `loader`, if any, reads the YAML."""
 
 
 def parse_config(
@@ -61,7 +61,7 @@ def parse_config(
 
     documents, imports = [], []
     for name in start.config:
-        values = read_document(Path(name).expanduser())
+        values = read_document(Path(name).expanduser(), getattr(importer, "loader", DocumentLoader))
         if importer and (imported := importer(values, name)):
             imports.append(imported)
             values = imported.values

@@ -60,8 +60,10 @@ def read_scheduler(file: LaunchFile, kind: Any, parameters: dict[str, Any]) -> N
     for parameter, value in (_SCHEDULE_DEFAULTS | parameters).items():
         key, implied = f"scheduler.params.{parameter}", parameter not in parameters
         if key == WARMUP_FLOOR:
-            if is_stated(value):
-                file.add(key, convert(value, float, f"{file.name}: {key}"), "optimizer.warmup_min_ratio")
+            floor = convert(value, float, f"{file.name}: {key}") if is_stated(value) else None
+            file.add(key, floor, "optimizer.warmup_min_ratio")
+            if schedule == "linear":  # it falls back to where it started
+                file.add(key, floor, "optimizer.min_lr_ratio")
         elif parameter in _SCHEDULE_PARAMETERS and parameter not in lacking:
             file.add(key, value, f"optimizer.{_SCHEDULE_PARAMETERS[parameter]}", implied=implied)
         elif not implied and is_stated(value) and (parameter, value) != ("last_batch_iteration", -1):
