@@ -12,7 +12,7 @@ from tunebook.config.parse import parse_flags, read_saved
 from tunebook.config.sections import DeviceName
 from tunebook.console import say
 from tunebook.errors import UserError
-from tunebook.files import check_writable
+from tunebook.hub import use_revisions_of
 from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, SamplingConfig
 from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
@@ -141,6 +141,7 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
             raise UserError(f"--run {settings.run} holds no checkpoint")
         best = best_checkpoint(output, newest.progress)
         paths = list_checkpoints(output).values() if settings.checkpoints == "all" else ()
+        use_revisions_of(output)
         folder = open_folder([*settings.model.path, config.model.path][0], "synthesize")
         run = RunSystems(config, folder, output, _device(settings))
         if not (trials := run.test_trials()):
@@ -155,7 +156,6 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
 def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
     if (output / "run.json").exists():
         raise UserError(f"--output {output} is a run's folder, whose verdict this would replace: use another, or --run")
-    check_writable(output, "--output")
     check_data(settings.data)
     for path in settings.model.path:
         check_local_folder(path)
@@ -167,7 +167,9 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
     from tunebook.models.cosyvoice3.evaluation_listener import Listener
     from tunebook.models.cosyvoice3.evaluation_results import FOLDER, publish
     from tunebook.models.cosyvoice3.evaluation_speech import BASE, Stage
+    from tunebook.training.output import check_output
 
+    check_output(output, "--output")
     scoring, device, paths = settings.evaluation.following(settings.data), _device(settings), settings.model.path
     paths = paths or (PUBLISHED_MODEL,)
     if settings.seed_tts:
