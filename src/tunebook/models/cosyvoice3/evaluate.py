@@ -12,6 +12,7 @@ from tunebook.config.parse import parse_flags, read_saved
 from tunebook.config.sections import DeviceName
 from tunebook.console import say
 from tunebook.errors import UserError
+from tunebook.files import check_writable
 from tunebook.hub import use_revisions_of
 from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config, SamplingConfig
@@ -156,6 +157,7 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
 def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
     if (output / "run.json").exists():
         raise UserError(f"--output {output} is a run's folder, whose verdict this would replace: use another, or --run")
+    check_writable(output, "--output")
     check_data(settings.data)
     for path in settings.model.path:
         check_local_folder(path)
