@@ -50,7 +50,8 @@ Importer = Callable[[dict[str, Any], str], Imported | None]
 def parse_config(
     presets: Mapping[str, Callable[[], C]], argv: Sequence[str] | None = None, importer: Importer | None = None
 ) -> C:
-    """A recipe's settings. With no `--preset` they start from `full` if any data is named, else from `demo`."""
+    """A recipe's settings. With no `--preset` they start from `full` if any data is named, else from `demo`.
+    A recipe whose `full` is for new weights has a `finetune`, which takes its place for saved ones."""
     starter = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     starter.add_argument("--preset")
     starter.add_argument("--config", action="append", default=[])
@@ -84,10 +85,13 @@ def parse_config(
             config, demo = from_preset("demo"), presets["demo"]()
     description = (
         f"Settings come from --preset NAME ({', '.join(presets)}), then --config FILE, then these flags. "
-        "With no preset: full if data is named, else demo."
+        f"With no preset: full if data is named{' (finetune for a saved model)' * ('finetune' in presets)}, else demo."
     )
     others = "--preset", "--config", *LAUNCH_FLAGS
-    config = override(config, given_flags(config, flags, None, description, others), "the command line")
+    typed = given_flags(config, flags, None, description, others)
+    config = override(config, typed, "the command line")
+    if not preset and not demo and "finetune" in presets and _trains_saved_weights(config):
+        config = override(from_preset("finetune"), typed, "the command line")
     for imported in imports:
         config = imported.settle(config)
     if demo and config.model.path != demo.model.path:
@@ -167,6 +171,13 @@ def dump_config(config: RecipeConfig) -> str:
         if section.given(name) and getattr(section, name) == getattr(type(section), name)
     ]
     return dump_document({"format": CONFIG_FORMAT, **values} | ({"given": typed} if typed else {}))
+
+
+def _trains_saved_weights(config: RecipeConfig) -> bool:
+    """Tell a saved model from a new one, which is built in or is described by a config file of any name."""
+    path = os.path.expanduser(config.model.path)  # noqa: PTH111 (never raises)
+    is_config = os.path.isfile(path) and not path.lower().endswith(".nfv1")  # noqa: PTH113 (never raises)
+    return not (config.lora.enabled or is_config or path.startswith("builtin:"))
 
 
 @contextlib.contextmanager

@@ -84,6 +84,11 @@ class TextValidationConfig(ValidationConfig):
     """Stop after this many scores in a row without a new best. 0 never stops early."""
 
 
+def for_finetuning(base: C) -> C:
+    """Lower the rate of a preset for a new model, which would undo what a saved one has learned."""
+    return replace(base, optimizer=replace(base.optimizer, lr=5e-5))
+
+
 def for_lora(base: C) -> C:
     """A preset for a new model, changed to suit adapters on a saved one."""
     return replace(

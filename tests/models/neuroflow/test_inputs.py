@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
-from tunebook.models import neuroflow
+from tunebook.models import deepseek_v3, neuroflow
 from tunebook.models.neuroflow.config_registry import TextModelConfig
 from tunebook.models.neuroflow.nfv1 import read_nfv1, write_nfv1
 from tunebook.models.neuroflow.source import describe_for_nfv1
@@ -21,6 +21,19 @@ from tunebook.text.tokenizers import open_tokenizer
 
 def parse(*flags):
     return parse_config(neuroflow.PRESETS, list(map(str, flags)), neuroflow.import_config)
+
+
+@pytest.mark.parametrize("recipe", [neuroflow, deepseek_v3])
+def test_a_saved_model_does_not_get_the_rate_of_a_new_one(recipe, tmp_path):
+    def rate(*flags):
+        return parse_config(recipe.PRESETS, ["--data", "corpus", *map(str, flags)]).optimizer.lr
+
+    (sizes := tmp_path / "sizes").write_text("{}")
+    (weights := tmp_path / "model.nfv1").write_bytes(b"LMH2")
+    assert [rate("--model.path", name) for name in ("owner/model", tmp_path, weights)] == [5e-5] * 3
+    assert [rate(), rate("--model.path", sizes)] == [1e-3] * 2
+    for flags in ["--lora.enabled"], ["--preset", "full"], ["--optimizer.lr", 1e-3]:
+        assert rate("--model.path", tmp_path, *flags) == 1e-3
 
 
 def original_tensors(words=300, width=32, shared=8):

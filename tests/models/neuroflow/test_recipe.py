@@ -74,11 +74,14 @@ def test_a_run_inside_its_corpus_resumes(tmp_path, output):
     assert train(corpus / output, *flags, 2).run["resumed_from_step"] == 1
 
 
-def test_a_verdict_leaves_out_what_the_base_was_trained_on(demo, tmp_path):
+def test_a_tuned_model_keeps_its_rate_and_is_not_judged_on_what_its_base_saw(demo, tmp_path):
     texts = [text for file in sorted(DEMO_TEXT.iterdir()) for text in file.read_text().strip().split("\n\n")]
     (tmp_path / "again.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts[::-1]))
-    flags = ["--preset", "demo", "--model.path", demo.folder / "export", "--data", tmp_path / "again.jsonl", *QUICK]
-    result = train(tmp_path / "out", *flags, "--training.steps", 1, "--data.validation-fraction", 0.5)
+    flags = ["--model.path", demo.folder / "export", "--data", tmp_path / "again.jsonl", *QUICK]
+    flags += ["--data.validation-fraction", 0.5, "--training.steps"]
+    train(tmp_path / "out", *flags, 1, "--preset", "full")  # as the release trained a saved model
+    result = train(tmp_path / "out", *flags, 2)
+    assert result.metric("learning_rate") == {1: 1e-3, 2: 1e-3}
     judgement, held = report.read_judgement(result.folder), json.loads((result.folder / "data_report.json").read_text())
     [left_out] = [int(note.split()[2]) for note in judgement.notes if note.startswith("Left out")]
     unseen = json.loads((demo.folder / "data_report.json").read_text())["validation"]

@@ -11,7 +11,7 @@ from tunebook.config.sections import (
     RecipeConfig,
     TrainingConfig,
 )
-from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig, for_lora
+from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig, for_finetuning, for_lora
 
 SMALL = "builtin:small"
 BALANCE_RATE = 1e-3
@@ -108,6 +108,7 @@ class DeepseekParallelismConfig(ExpertParallelismConfig):
 class DeepseekRecipeConfig(RecipeConfig):
     FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, "training.num_mtp_modules")
     RUN_FILES = ("architecture", "expert_load.json")
+    FORMER_DEFAULTS = (("optimizer.lr", 1e-3),)  # for saved models too
     REPORTS_PERPLEXITY = True
     ALIASES: ClassVar = {
         "--data": "--data.path",
@@ -143,6 +144,11 @@ def full() -> DeepseekRecipeConfig:
         training=DeepseekTrainingConfig(micro_batch_size=32, log_interval=10),
         optimizer=OptimizerConfig(lr=1e-3, betas=(0.9, 0.95), schedule="cosine", warmup_ratio=0.05),
     )
+
+
+def finetune() -> DeepseekRecipeConfig:
+    """All weights of the saved model that --model.path names."""
+    return for_finetuning(full())
 
 
 def lora() -> DeepseekRecipeConfig:
@@ -200,6 +206,7 @@ def published() -> DeepseekRecipeConfig:
 PRESETS: dict[str, Callable[[], DeepseekRecipeConfig]] = {
     "demo": demo,
     "full": full,
+    "finetune": finetune,
     "lora": lora,
     "debugmodel": lambda: _debug("debugmodel"),
     "671b_debug": lambda: _debug("671b_debug"),

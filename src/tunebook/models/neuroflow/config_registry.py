@@ -12,7 +12,7 @@ from tunebook.config.sections import (
     RecipeConfig,
     TrainingConfig,
 )
-from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig, for_lora
+from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig, for_finetuning, for_lora
 
 SMALL, SCRIPT = "builtin:small", "builtin:script"
 BUILTIN: dict[str, dict[str, int]] = {
@@ -89,6 +89,7 @@ ARCHITECTURE = tuple(field.name for field in fields(TextModelConfig) if field.de
 class TextRecipeConfig(RecipeConfig):
     FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, *(f"model.{name}" for name in ("init_weights", *ARCHITECTURE)))
     EXPORTS = (*RecipeConfig.EXPORTS, "model_final.nfv1")
+    FORMER_DEFAULTS = (("optimizer.lr", 1e-3),)  # for saved models too
     REPORTS_PERPLEXITY = True
     ALIASES: ClassVar = {
         "--tokenizer": "--data.tokenizer",
@@ -142,6 +143,11 @@ def script() -> TextRecipeConfig:
     )
 
 
+def finetune() -> TextRecipeConfig:
+    """All weights of the saved model that --model.path names."""
+    return for_finetuning(full())
+
+
 def lora() -> TextRecipeConfig:
     """Adapters on the saved model that --model.path names."""
     return for_lora(full())
@@ -159,4 +165,10 @@ def demo() -> TextRecipeConfig:
     )
 
 
-PRESETS: dict[str, Callable[[], TextRecipeConfig]] = {"demo": demo, "full": full, "lora": lora, "script": script}
+PRESETS: dict[str, Callable[[], TextRecipeConfig]] = {
+    "demo": demo,
+    "full": full,
+    "finetune": finetune,
+    "lora": lora,
+    "script": script,
+}
