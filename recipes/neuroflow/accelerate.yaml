@@ -1,5 +1,5 @@
 # DeepSpeed on NPU, CUDA or CPU. Set the number of processes with --num_processes, and swap the JSON with --deepspeed.
-# Precision, clipping and accumulation do not belong here: they are flags of train.py.
+# Precision, clipping and accumulation are left to the flags of train.py.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 num_machines: 1
