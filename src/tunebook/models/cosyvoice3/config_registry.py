@@ -24,7 +24,8 @@ class SpeechModelConfig(ModelConfig):
     """The model to start from."""
 
     path: str = PUBLISHED_MODEL
-    """A model folder, a weights file inside one (such as llm.rl.pt), or either by its Hugging Face name."""
+    """A model folder, a weights file inside one (such as llm.rl.pt), or either by its Hugging Face name.
+    MODEL+FILE puts a checkpoint of CosyVoice's own trainer in place of the LM's or the flow's weights."""
     train_module: Literal["llm", "flow"] = "llm"
     """The network to train: llm turns text into speech tokens, and flow turns those into a mel spectrogram."""
     interleave_probability: float = 0.5
