@@ -120,8 +120,8 @@ def configure(job: Job, output: str) -> Any:
 
 def estimate(trainer: Any) -> int:
     """The peak that a dry run would give for these rows."""
-    rows = [np.arange(*bounds) for bounds in itertools.pairwise([0, *trainer.plan.ends])]
-    return Estimator(trainer.run, trainer.model).peak(trainer.plan, rows)
+    rows = [np.arange(*bounds) for bounds in itertools.pairwise([0, *trainer.loop.sampler.ends])]
+    return Estimator(trainer.run, trainer.model).peak(trainer.loop.sampler, rows)
 
 
 @exit_on_user_error
@@ -141,10 +141,10 @@ def train(job: Job, clock: Clock) -> None:
         seed_adapters(model)
 
         trainer = training.RecipeTrainer(run, model, data, "benchmark")
-        trainer.plan = GivenRows(trainer.plan, batches)
+        trainer.loop.sampler = GivenRows(trainer.loop.sampler, batches)
         with contextlib.suppress(CannotEstimate):
             clock.outcome.estimated_bytes = estimate(trainer)
-        trainer.add_callback(Timing(trainer, job, clock))
+        trainer.callback_handler.add_callback(Timing(trainer, job, clock))
         trainer.fit()
     if run.topology.is_main:
         lines = [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]

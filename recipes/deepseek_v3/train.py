@@ -21,7 +21,7 @@ def main() -> None:
         model = training.add_lora(model, config.lora)
 
         trainer = training.RecipeTrainer(run, model, data, model.fingerprint)
-        trainer.lifecycle.followers.append(deepseek_v3.Balancer(run, model))
+        trainer.add_callback(deepseek_v3.Balancer(trainer))
         run.topology.on_main(lambda: deepseek_v3.record_model(run, model.config, tokenizer))
         best = trainer.fit()
 

@@ -16,7 +16,7 @@ from tunebook.report import write_report
 from tunebook.text.config import TextDataConfig
 from tunebook.text.data import choose_tokenizer, load_text_data
 from tunebook.training.checkpoints import best_checkpoint, newest_whole
-from tunebook.training.metrics import MetricsFile
+from tunebook.training.metrics import read_metrics
 
 
 def checkpoint(folder):
@@ -39,7 +39,7 @@ def text(folder):
     ("folder", "names", "read", "count"),
     [
         ("run", "checkpoint-2/checkpoint.json", checkpoint, 300),
-        ("run", "metrics.jsonl", lambda folder: MetricsFile(folder / "metrics.jsonl", 2), 100),
+        ("run", "metrics.jsonl", lambda folder: read_metrics(folder / "metrics.jsonl", 2), 100),
         ("run", "adapter/tunebook.json adapter/adapter_config.json", Adapter.open, 60),
         ("prepared", "prepared.json", speech, 100),
         ("text", "prepared_text.json train.index", text, 300),

@@ -30,16 +30,16 @@ def spoil_loss(value, calls, on_rank=1):
 
 
 def at_step(step, action, on_rank=0):
-    from tunebook.training.lifecycle import Lifecycle
+    from tunebook.training.callbacks.step import StepCallback
 
-    real = Lifecycle.on_step_begin
+    real = StepCallback.on_step_begin
 
     def begin(self, args, state, control, **options):
         if state.global_step + 1 == step and rank() == on_rank:
             action()
         real(self, args, state, control, **options)
 
-    Lifecycle.on_step_begin = begin
+    StepCallback.on_step_begin = begin
 
 
 def send_self(number):

@@ -16,7 +16,7 @@ from tunebook.config.parse import parse_config
 from tunebook.config.profiling import ProfilingConfig
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS
-from tunebook.training import profiling
+from tunebook.training.callbacks import profiling
 
 
 def events(path):

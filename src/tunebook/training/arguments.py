@@ -10,8 +10,10 @@ from tunebook.config.accelerate_file import reshards_after_forward
 from tunebook.training import workarounds
 from tunebook.training.run import Run
 
+MAX_VALIDATION_INTERVAL = 500
 
-def training_arguments(run: Run, total_steps: int) -> TrainingArguments:
+
+def training_arguments(run: Run, total_steps: int, steps_per_epoch: int, validates: bool) -> TrainingArguments:
     training, optimizer = run.config.training, run.config.optimizer
     os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run.output_dir / "tensorboard"))
     arguments = TrainingArguments(
@@ -32,10 +34,13 @@ def training_arguments(run: Run, total_steps: int) -> TrainingArguments:
         ddp_broadcast_buffers=False,
         ddp_timeout=training.timeout,
         report_to=list(training.report_to),
-        # Our callbacks log, validate and save.
-        logging_strategy="no",
+        # Trainer says when to log, validate and save, and our callbacks do it.
+        logging_steps=training.log_interval,
         logging_nan_inf_filter=False,
-        save_strategy="no",
+        eval_strategy="steps" if validates else "no",
+        eval_steps=run.config.validation.interval or min(steps_per_epoch, MAX_VALIDATION_INTERVAL),
+        metric_for_best_model="loss",
+        save_steps=run.config.checkpoint.interval,
         disable_tqdm=True,
         **_engine_arguments(run),
     )

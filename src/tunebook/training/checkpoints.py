@@ -85,6 +85,8 @@ class Checkpoint:
     """Names the run, by a digest of its inputs and first settings. Its exports carry it too."""
     changes: Sequence[Change] = field(default=(), kw_only=True)
     """How the settings of the earlier steps differed from those in its config.yaml."""
+    callbacks: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """The attributes of each callback that keeps state."""
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -101,7 +103,8 @@ class Checkpoint:
             identity, files = dict(manifest["identity"]), dict(manifest["files"])
             job = str(manifest.get("job") or key_of(identity, files.get(CONFIG)))  # the first release stored none
             changes = [Change(**change) for change in manifest.get("changes", ())]
-            return cls(path, progress, identity, files, job=job, changes=changes)
+            callbacks = {name: dict(state) for name, state in dict(manifest.get("callbacks", {})).items()}
+            return cls(path, progress, identity, files, job=job, changes=changes, callbacks=callbacks)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise DamagedCheckpointError(
                 f"{path} is not a whole checkpoint: {MANIFEST} is missing or damaged"
@@ -131,6 +134,7 @@ def write_checkpoint(
     tensors: Iterable[tuple[str, dict[str, torch.Tensor]]],
     job: str = "",
     changes: Sequence[Change] = (),
+    callbacks: Mapping[str, Any] | None = None,
 ) -> Path:
     """`tensors` yields each key with its tensors by parameter. The folder appears whole or not at all."""
     path = folder / f"checkpoint-{progress.step}"
@@ -150,7 +154,7 @@ def write_checkpoint(
             by_name.clear()  # before the next key is gathered
         files = {file.name: digest(file) for file in sorted(temporary.iterdir())}
         manifest = {"format": FORMAT, "progress": dataclasses.asdict(progress), "identity": identity, "files": files}
-        manifest |= {"job": job, "changes": [change._asdict() for change in changes]}
+        manifest |= {"job": job, "changes": [change._asdict() for change in changes], "callbacks": callbacks or {}}
         (temporary / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     return path
 

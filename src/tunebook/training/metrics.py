@@ -1,7 +1,9 @@
 """What a step measured, and the lines that metrics.jsonl and the screen get."""
 
+import contextlib
 import json
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -10,10 +12,13 @@ from typing import Any
 
 import torch
 
+from tunebook.config.sections import RecipeConfig
 from tunebook.data.loader import Row
 from tunebook.errors import UserError
 from tunebook.files import write_text
 from tunebook.training.topology import Topology
+
+METRICS = "metrics.jsonl"
 
 
 @dataclass
@@ -29,6 +34,7 @@ class StepRecord:
     correct: list[torch.Tensor] = field(default_factory=list)
     grad_norm: float | None = None
     lr: float = 0
+    started: float = field(default_factory=time.perf_counter)
     wall_seconds: float = 0
     total_loss: float = 0
     total_correct: float = 0
@@ -110,6 +116,23 @@ def summarise(records: Sequence[StepRecord], topology: Topology, steps_left: int
     return line | {"memory_gb": peak_memory(topology.device) / 1e9, "seconds_left": steps_left * wall / len(records)}
 
 
+def validation_metrics(records: Mapping[str, StepRecord], config: RecipeConfig, by_source: bool) -> dict[str, float]:
+    """Average each source's sums over all sources, and `by_source` over each one too."""
+    groups = {"": list(records.values())} | {f"_{name}": [record] for name, record in records.items() if by_source}
+    metrics = {}
+    for suffix, group in groups.items():
+        sums = ([r.total_loss, r.total_correct, r.targets, r.samples] for r in group)
+        loss, correct, targets, samples = map(sum, zip(*sums, strict=True))
+        metrics[f"loss{suffix}"] = loss / (targets if config.loss.normalize == "token" else samples)
+        if config.REPORTS_PERPLEXITY:
+            metrics[f"perplexity{suffix}"] = math.exp(min(loss / targets, 700))  # past that, it overflows
+        if not math.isnan(correct):
+            metrics[f"accuracy{suffix}"] = correct / targets
+    for name in groups[""][0].total_sums:
+        metrics[name] = sum(r.total_sums[name] for r in groups[""]) / sum(r.samples for r in groups[""])
+    return metrics
+
+
 def peak_memory(device: torch.device) -> int:
     """This rank's peak in bytes: of the device's tensors, or on CPU of the process."""
     if device.type == "cpu":
@@ -141,25 +164,28 @@ def screen_line(step: int, total: int, values: Mapping[str, Any]) -> str:
     return " | ".join([f"step {step}/{total}", *parts])
 
 
-class MetricsFile:
-    def __init__(self, path: Path, resumed_step: int | None) -> None:
-        """Keeps the lines up to the resumed step; the later ones are about to be lived again."""
-        self.path = path
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
-        write_text(path, "".join(f"{line}\n" for line in lines if resumed_step and _step_of(line) <= resumed_step))
-
-    def append(self, line: Mapping[str, Any]) -> None:
-        # JSON has no NaN.
-        line = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
-        try:
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise UserError(f"cannot write {self.path}: {error.strerror}") from error
+def read_metrics(path: Path, last_step: int) -> list[dict[str, Any]]:
+    """Read the lines up to a step, without any that a crash has cut off."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if (line := json.loads(text))["step"] <= last_step:
+                lines.append(line)
+    return lines
 
 
-def _step_of(line: str) -> float:
+def write_metrics(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    write_text(path, "".join(map(_json_line, lines)))
+
+
+def append_metrics(path: Path, line: Mapping[str, Any]) -> None:
     try:
-        return json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):
-        return math.inf  # cut off by a crash
+        with path.open("a", encoding="utf-8") as file:
+            file.write(_json_line(line))
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _json_line(line: Mapping[str, Any]) -> str:
+    """Write null for NaN, which JSON lacks."""
+    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}) + "\n"

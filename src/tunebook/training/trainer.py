@@ -4,13 +4,14 @@ import contextlib
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from transformers import PrinterCallback, Trainer
+from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from tunebook.config.sections import LoaderConfig
 from tunebook.data.loader import Row, Rows, data_loader
@@ -20,15 +21,24 @@ from tunebook.device.runtime import dtype_of
 from tunebook.errors import UserError
 from tunebook.training import expert_parallel
 from tunebook.training.arguments import clips_by_hook, splits_experts_under_ddp, training_arguments
+from tunebook.training.callbacks.base import LoopState
+from tunebook.training.callbacks.checkpoint import CheckpointCallback
+from tunebook.training.callbacks.logging import LoggingCallback
+from tunebook.training.callbacks.profiling import profiling_callbacks
+from tunebook.training.callbacks.resume import ResumeCallback
+from tunebook.training.callbacks.step import StepCallback
+from tunebook.training.callbacks.validation import ValidationCallback
 from tunebook.training.checkpoints import Progress, adopt
 from tunebook.training.fitting import check_host_memory, plan_of, total_steps, with_fitted_rows
-from tunebook.training.lifecycle import Lifecycle
-from tunebook.training.metrics import StepRecord
+from tunebook.training.jobs import check_job
+from tunebook.training.metrics import StepRecord, validation_metrics
 from tunebook.training.optimizers import build_optimizer
+from tunebook.training.outcome import conclude_training
 from tunebook.training.output import check_identity
 from tunebook.training.passes import passes_of
-from tunebook.training.profiling import profiling_callbacks
 from tunebook.training.run import Run
+from tunebook.training.transfer import gather_weights
+from tunebook.training.unsupported import refuse_arguments, refuse_method
 
 
 def checked_identity(run: Run, model_fingerprint: str, data: TrainingData) -> dict[str, str]:
@@ -52,39 +62,83 @@ class RecipeTrainer(Trainer):
     control: Any
 
     def __init__(
-        self, run: Run, model: Any, data: TrainingData, model_fingerprint: str, **trainer_options: Any
+        self,
+        run: Run,
+        model: Any,
+        data: TrainingData,
+        model_fingerprint: str,
+        *,
+        callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
+        processing_class: Any = None,
+        **unsupported: Any,
     ) -> None:
+        refuse_arguments(unsupported)
         topology = run.topology
-        self.identity = checked_identity(run, model_fingerprint, data)
+        identity = checked_identity(run, model_fingerprint, data)
+        self.run = run = with_fitted_rows(run, model, data)
+        sampler, progress = plan_of(run, data), copy.deepcopy(run.resume.progress) if run.resume else Progress()
+        self.data, self.loop = data, LoopState(run, sampler, progress, identity)
+        self._validation_samplers = {name: self._scoring_sampler(samples) for name, samples in data.validation.items()}
+        steps = total_steps(sampler, progress)
+        topology.on_main(lambda: check_job(run, identity, steps))
         if resume := run.resume:
             topology.on_main(lambda: adopt(resume, run.output_dir))
-        self.run = run = with_fitted_rows(run, model, data)
-        self.data, self.plan = data, plan_of(run, data)
-        self.progress = copy.deepcopy(run.resume.progress) if run.resume else Progress()
-        self._validation_plans = {name: self._scoring_plan(samples) for name, samples in data.validation.items()}
-        steps = total_steps(self.plan, self.progress)
-        check_host_memory(run, model, self.plan, self.progress, steps)
+        check_host_memory(run, model, sampler, progress, steps)
         if topology.expert_degree > 1:
             expert_parallel.tell_engine(model, run.engine.name, topology)
-        super().__init__(model=model, args=training_arguments(run, steps), **trainer_options)
+        arguments = training_arguments(run, steps, sampler.count_steps(Position(), 1), bool(data.validation))
+        own = [callback() if isinstance(callback, type) else callback for callback in callbacks or ()]
+        super().__init__(
+            model, arguments, eval_dataset=data.validation or None, processing_class=processing_class, callbacks=own
+        )
         if run.engine.name == "fsdp2" and run.precision != "fp32":
             policy = MixedPrecisionPolicy(dtype_of(run.precision), torch.float32)
             self.accelerator.state.fsdp_plugin.mixed_precision_policy = policy
-        self.record = StepRecord()
-        self.lifecycle = Lifecycle(self)
-        self.remove_callback(PrinterCallback)
-        for callback in *profiling_callbacks(run, steps), self.lifecycle:
-            self.add_callback(callback)
+        self._order_callbacks(own)
+
+    @property
+    def record(self) -> StepRecord:
+        """Give the measurements of the current step. They are complete from `on_step_end` on."""
+        return self.loop.record
+
+    def add_callback(self, callback: Any, *, first: bool = False) -> None:
+        """Add a callback ahead of those that log, validate and save, so that they obey its `control` flags.
+        `first` puts it ahead of the user's others too, for a callback that adds metrics which they may read."""
+        super().add_callback(callback)
+        if hasattr(self, "_logging"):  # Trainer calls this in its constructor too
+            callbacks = self.callback_handler.callbacks
+            place = callbacks.index(self._step) + 1 if first else callbacks.index(self._logging) - self._tracker_count
+            callbacks.insert(place, callbacks.pop())
 
     def fit(self) -> Path:
         """Train, or go on from the newest checkpoint. Returns the best checkpoint; without validation, the last."""
+        if not self.loop.is_finished(self.args.max_steps):
+            self.train()
+        return conclude_training(self.loop, self.args.max_steps)
+
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None) -> Any:
+        refuse_arguments(
+            {"resume_from_checkpoint": resume_from_checkpoint, "trial": trial, "ignore_keys": ignore_keys_for_eval}
+        )
+        if hasattr(self.loop, "engine_state") or self.loop.is_finished(self.args.max_steps):
+            raise UserError("this run has trained already. Call fit(), which returns its best checkpoint.")
         with self.run.stop_request.listening():
-            if not self.lifecycle.is_finished():
-                self.train()
-        return self.lifecycle.conclude()
+            output = super().train()
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        if "train_runtime" in logs:  # Trainer's totals assume batches of one size, and a run that began at step 0
+            logs |= self._logging.totals(logs["train_runtime"])
+            logs.pop("total_flos", None)
+        super().log(logs, start_time)
+
+    def trained_weights(self) -> dict[str, torch.Tensor]:
+        """Gather on the first rank what a checkpoint would hold now. All ranks must call this. Do not change them."""
+        return gather_weights(self.run, self.loop.engine_state)
 
     def get_train_dataloader(self) -> Iterator[dict[str, Any]]:
-        rows = self._rows(self.plan, self.progress.position, self.args.max_steps - self.progress.step)
+        progress = self.loop.progress
+        rows = self._rows(self.loop.sampler, progress.position, self.args.max_steps - progress.step)
         return data_loader(rows, self.run.device)
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
@@ -98,8 +152,10 @@ class RecipeTrainer(Trainer):
         return self.optimizer
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, None]:
+        started = time.perf_counter()
         batches = [next(epoch_iterator) for _ in range(num_batches)]
-        self.record = StepRecord.start([batch["row"] for batch in batches], self.run.topology)
+        self.loop.record = StepRecord.start([batch["row"] for batch in batches], self.run.topology)
+        self.loop.record.started = started
         return batches, None
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
@@ -124,39 +180,66 @@ class RecipeTrainer(Trainer):
             divisor = record.targets if config.normalize == "token" else record.samples
         output = self._forward(model, inputs, divisor)
         record.add(output)
-        for follower in self.lifecycle.followers:
-            follower.see(output)
         # Engines average gradients over these ranks, but the divisor already counts them all.
         ranks = self.run.topology.world_size // self.run.topology.tensor_degree
         # Adding 0 x loss turns an infinite loss into a NaN gradient, which makes every rank skip the step.
         return output.loss * (ranks + 0 * output.loss.detach())
 
     @torch.no_grad()
-    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        """Score each held-out sample once. Trainer's own mean would depend on the batches and the ranks."""
+    def evaluate(
+        self,
+        eval_dataset: Samples | Mapping[str, Samples] | None = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+    ) -> dict[str, float]:
+        """Score each sample once; by default, the held-out ones. Trainer's own mean would depend on the batches."""
+        refuse_arguments({"ignore_keys": ignore_keys})
+        if eval_dataset is None:
+            samplers, by_source = self._validation_samplers, len(self.data.train) > 1
+        else:
+            sources = eval_dataset if isinstance(eval_dataset, Mapping) else {"": eval_dataset}
+            samplers, by_source = {name: self._scoring_sampler(x) for name, x in sources.items()}, "" not in sources
+        if not samplers:
+            raise UserError("nothing is held out to validate on: raise --data.validation-fraction")
+        if not hasattr(self.loop, "engine_state"):
+            raise UserError("evaluate() needs the engine, which starts with training: call it in a callback, or later")
         self.model_wrapped.eval()
         self._in_training_mode = False
-        scored = {name: self._score(plan) for name, plan in self._validation_plans.items()}
-        sums = {name: [r.total_loss, r.total_correct, r.targets, r.samples] for name, r in scored.items()}
-        suffixes = {"": [sum(column) for column in zip(*sums.values(), strict=True)]}
-        if len(self.data.train) > 1:
-            suffixes |= {f"_{name}": values for name, values in sums.items()}
-        metrics = {}
-        for suffix, (loss, correct, targets, samples) in suffixes.items():
-            metrics[f"eval_loss{suffix}"] = loss / (targets if self.run.config.loss.normalize == "token" else samples)
-            if self.run.config.REPORTS_PERPLEXITY:
-                metrics[f"eval_perplexity{suffix}"] = math.exp(min(loss / targets, 700))  # past that, it overflows
-            if not math.isnan(correct):
-                metrics[f"eval_accuracy{suffix}"] = correct / targets
-        records = list(scored.values())
-        for name in records[0].total_sums:
-            metrics[f"eval_{name}"] = sum(r.total_sums[name] for r in records) / sum(r.samples for r in records)
+        records = {name: self._score(sampler) for name, sampler in samplers.items()}
+        means = validation_metrics(records, self.run.config, by_source)
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
         self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics, eval_dataset=eval_dataset)
         return metrics
+
+    def predict(self, *_: Any, **__: Any) -> NoReturn:
+        refuse_method("predict")
+
+    def save_model(self, *_: Any, **__: Any) -> NoReturn:
+        refuse_method("save_model")
+
+    def push_to_hub(self, *_: Any, **__: Any) -> NoReturn:
+        refuse_method("push_to_hub")
+
+    def hyperparameter_search(self, *_: Any, **__: Any) -> NoReturn:
+        refuse_method("hyperparameter_search")
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return 0  # Trainer's estimate walks every parameter for every micro-batch, and nothing reads it
+
+    def _order_callbacks(self, own: list[TrainerCallback]) -> None:
+        """Order them as: those that update the state, the user's, the trackers, and those that act on the flags."""
+        self.remove_callback(PrinterCallback)
+        flow, *others = self.callback_handler.callbacks
+        trackers = [callback for callback in others if callback not in own]
+        self._step, self._tracker_count = StepCallback(self, self.loop), len(trackers)
+        self._logging = LoggingCallback(self, self.loop, self.data.report)
+        self.callback_handler.callbacks = [
+            *(flow, ResumeCallback(self, self.loop), *profiling_callbacks(self.run, self.args.max_steps), self._step),
+            *own,
+            *trackers,
+            *(self._logging, ValidationCallback(self, self.loop), CheckpointCallback(self, self.loop)),
+        ]
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         """The one private method that we override: no callback sees the norm before the update."""
@@ -208,8 +291,10 @@ class RecipeTrainer(Trainer):
             inputs["context_group"] = group
         return model(**inputs, num_items_in_batch=divisor)
 
-    def _scoring_plan(self, samples: Samples) -> BatchPlan:
+    def _scoring_sampler(self, samples: Samples) -> BatchPlan:
         """The same draws at every validation, whatever the run's seed."""
+        if not hasattr(samples, "build"):
+            raise UserError(f"evaluate() takes tunebook.data.samples.Samples, not a {type(samples).__name__}")
         training = dataclasses.replace(self.run.config.training, seed=0, gradient_accumulation_steps=1)
         return BatchPlan([samples], training, LoaderConfig(shuffle=False), replicas=self.run.topology.replicas)
 
@@ -219,6 +304,7 @@ class RecipeTrainer(Trainer):
         for batch in self._rows(plan, Position(), plan.count_steps(Position(), 1)):
             rows.append(batch["row"])
             record.add(self._forward(self.model_wrapped, self._prepare_inputs(batch), 1))
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         counts = StepRecord.start(rows, self.run.topology)
         record.finish(self.run.topology)
         return dataclasses.replace(record, targets=counts.targets, samples=counts.samples)

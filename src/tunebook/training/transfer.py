@@ -18,13 +18,17 @@ from tunebook.training.run import Run
 from tunebook.training.topology import Topology
 
 
-def save_state(run: Run, state: EngineState, progress: Progress, identity: Mapping[str, Any]) -> Path:
+def save_state(
+    run: Run, state: EngineState, progress: Progress, identity: Mapping[str, Any], callbacks: Mapping[str, Any]
+) -> Path:
     tensors = _gathered(state, run.topology, with_optimizer=progress.updates > 0)
     job, changes = job_of(run, identity), run.resume.changes if run.resume else ()
 
     def write() -> Path:
         try:
-            path = write_checkpoint(run.output_dir, progress, identity, dump_config(run.config), tensors, job, changes)
+            path = write_checkpoint(
+                run.output_dir, progress, identity, dump_config(run.config), tensors, job, changes, callbacks
+            )
         finally:
             collections.deque(tensors, 0)  # after a failed write the other ranks still expect every gather
         prune(run.output_dir, progress, run.config.checkpoint.keep)

@@ -37,9 +37,9 @@ def prepare_rank():
     """Experts 4 to 7 of the first layer get no token, which under expert parallelism leaves a whole rank idle there.
     The rank then says how many experts it holds, how much optimizer state, and how often its last router ran."""
     from tunebook.models import deepseek_v3
-    from tunebook.training.lifecycle import Lifecycle
+    from tunebook.training.trainer import RecipeTrainer
 
-    load, end, calls = deepseek_v3.load_model, Lifecycle.conclude, []
+    load, fit, calls = deepseek_v3.load_model, RecipeTrainer.fit, []
 
     def starved(*arguments):
         model = load(*arguments)
@@ -47,14 +47,15 @@ def prepare_rank():
         [*model.moe_blocks().values()][-1].gate.register_forward_hook(lambda *_: calls.append(None))
         return model
 
-    def conclude(self):
-        [stack] = (weight for name, weight in self.trainer.model.named_parameters() if name.endswith(STACK))
-        state = sum(x["exp_avg"].numel() for x in self._state.optimizer.state.values() if "exp_avg" in x)
+    def fit_and_tell(self):
+        best = fit(self)
+        [stack] = (weight for name, weight in self.model.named_parameters() if name.endswith(STACK))
+        state = sum(x["exp_avg"].numel() for x in self.loop.engine_state.optimizer.state.values() if "exp_avg" in x)
         print(f"holds {getattr(stack, 'ds_shape', stack.shape)[0]} experts and {state} moments", flush=True)
         print(f"routed {len(calls)} times", flush=True)
-        return end(self)
+        return best
 
-    deepseek_v3.load_model, Lifecycle.conclude = starved, conclude
+    deepseek_v3.load_model, RecipeTrainer.fit = starved, fit_and_tell
 
 
 def short(folder, *flags, **options):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from transformers import TrainerCallback
 
 from tunebook import report
 from tunebook.audio.scores import total
@@ -27,7 +28,6 @@ from tunebook.models.cosyvoice3.evaluation_trials import Trial
 from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder
 from tunebook.models.cosyvoice3.held_out import record_run
 from tunebook.training.checkpoints import CONFIG, Checkpoint, Progress
-from tunebook.training.lifecycle import Assessment
 from tunebook.training.run import Run
 from tunebook.training.workarounds import outside_zero3
 
@@ -46,7 +46,7 @@ class _Unsaved(Checkpoint):
         return self.tensors
 
 
-class Judge:
+class Judge(TrainerCallback):
     """Make it before the model loads: it refuses what was asked for and cannot be done. Later failures only warn."""
 
     def __init__(self, run: Run, folder: ModelFolder) -> None:
@@ -60,17 +60,26 @@ class Judge:
     def follow(self, trainer: Any) -> None:
         """Record the clips that the trainer sees, and speak at each validation if the settings ask for that."""
         self._run.topology.on_main(lambda: record_run(self._run.output_dir, trainer.data))
-        if self._settings.at_validation == "none":
+        if self._settings.at_validation != "none":
+            self._trainer, best_by = trainer, self._settings.best_by
+            trainer.args.metric_for_best_model, trainer.args.greater_is_better = best_by, best_by == "similarity"
+            trainer.add_callback(self, first=True)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **given: Any) -> None:
+        """Add the scores of this step's speech to the validation's metrics."""
+        if given["eval_dataset"] is not None:  # samples of the user's choice, not a validation
             return
-
-        def assess(step: int, weights: dict[str, torch.Tensor]) -> Assessment:
-            checkpoint = _Unsaved(Path(f"step-{step}"), Progress(step), trainer.identity, {}, weights)
-            outcome = self._guarded(lambda: self._at_validation(checkpoint))
-            if isinstance(outcome, str):
-                warn(f"step {step} has no {self._settings.at_validation}: {outcome}")
-            return Assessment({}) if isinstance(outcome, str) else outcome
-
-        trainer.lifecycle.assess = assess
+        trainer, step = self._trainer, state.global_step
+        checkpoint = _Unsaved(
+            Path(f"step-{step}"), Progress(step), trainer.loop.identity, {}, trainer.trained_weights()
+        )
+        scores = self._run.topology.on_main(lambda: self._guarded(lambda: self._at_validation(checkpoint)))
+        if isinstance(scores, str):
+            warn(f"step {step} has no {self._settings.at_validation}: {scores}")
+        elif scores:
+            trainer.log(dict(scores))
+            metrics |= scores
+        metrics.setdefault(f"eval_{self._settings.best_by}", None)
 
     def conclude(self, best: Path) -> None:
         """Write the samples and the verdict on this checkpoint, for the report and the export's model card."""
@@ -103,7 +112,7 @@ class Judge:
         if settings.asks_for_scores:
             self._listener()
 
-    def _at_validation(self, checkpoint: _Unsaved) -> Assessment:
+    def _at_validation(self, checkpoint: _Unsaved) -> dict[str, float]:
         systems, settings, name = self._systems, self._settings, checkpoint.path.name
         scoring = settings.at_validation == "scores"
         if not self._validation_trials:
@@ -126,17 +135,14 @@ class Judge:
         if settings.samples:
             say(f"Samples of step {checkpoint.progress.step} are in {root / name}")
         if not scoring:
-            return Assessment({})
+            return {}
         suffixes = {"": None} | {f"_{source}": source for source in result.sources if len(result.sources) > 1}
         metrics: dict[str, Any] = {
             f"eval_{metric}{suffix}": total(result.clips(name, source), metric)
             for suffix, source in suffixes.items()
             for metric in _LOGGED
         }
-        costs = {"error_rate": metrics["eval_error_rate"], "similarity": -metrics["eval_similarity"]}
-        return Assessment(
-            {key: value for key, value in metrics.items() if value is not None}, costs.get(settings.best_by)
-        )
+        return {key: value for key, value in metrics.items() if value is not None}
 
     def _conclude(self, best: Checkpoint) -> None:
         settings, output = self._settings, self._run.output_dir

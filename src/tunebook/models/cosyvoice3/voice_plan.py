@@ -19,8 +19,8 @@ from tunebook.models.cosyvoice3.voice_resume import Done
 from tunebook.models.cosyvoice3.voice_sizing import CLIPS_FOR_A_VERDICT, describe
 from tunebook.models.cosyvoice3.voice_survey import Survey
 from tunebook.models.cosyvoice3.voice_timing import Timer
+from tunebook.training.arguments import MAX_VALIDATION_INTERVAL
 from tunebook.training.fitting import Estimate
-from tunebook.training.lifecycle import MAX_VALIDATION_INTERVAL
 
 
 @dataclass(frozen=True)

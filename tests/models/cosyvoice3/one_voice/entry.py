@@ -10,7 +10,8 @@ from tests.models.cosyvoice3.evaluation import hearing
 from tunebook import cli
 from tunebook.audio import transcribe
 from tunebook.models.cosyvoice3 import evaluation_run, export_folder, synthesis, voice_sizing, voice_timing
-from tunebook.training import estimates, fitting, lifecycle
+from tunebook.training import estimates, fitting
+from tunebook.training.callbacks.step import StepCallback
 
 _, _, output, *flags = sys.argv
 fault = os.environ.get("FAULT", "")
@@ -49,7 +50,7 @@ if fault == "kill in transcription":  # with eight clips in the journal, and mor
     before(Whisper, "__call__", lambda *_: send(signal.SIGKILL, len([*Path(output).rglob("0*.flac")]) > 8))
 if fault == "interrupt in training":
     before(
-        lifecycle.Lifecycle,
+        StepCallback,
         "on_step_begin",
         lambda _self, _args, state, *_: send(signal.SIGINT, state.global_step == 2),
     )

@@ -1,0 +1,1 @@
+"""What runs around a training step. Each job is an ordinary `TrainerCallback`."""
