@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from tunebook.config.sections import LoaderConfig
@@ -32,7 +34,7 @@ from tunebook.training.checkpoints import Progress, adopt
 from tunebook.training.fitting import check_host_memory, plan_of, total_steps, with_fitted_rows
 from tunebook.training.jobs import check_job
 from tunebook.training.metrics import StepRecord, validation_metrics
-from tunebook.training.optimizers import build_optimizer
+from tunebook.training.optimizers import build_optimizer, rate_factor
 from tunebook.training.outcome import conclude_training
 from tunebook.training.output import check_identity
 from tunebook.training.passes import passes_of
@@ -150,6 +152,11 @@ class RecipeTrainer(Trainer):
             if clips_by_hook(run):
                 self.optimizer.register_step_pre_hook(self._clip_for_stage0)
         return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> LambdaLR:
+        factor = functools.partial(rate_factor, self.run.config.optimizer, num_training_steps)
+        self.lr_scheduler = LambdaLR(optimizer or self.optimizer, factor)
+        return self.lr_scheduler
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, None]:
         started = time.perf_counter()
