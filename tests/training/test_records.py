@@ -34,7 +34,7 @@ def launch(how, recipe, home, *flags, folder=None):
     own = ["--lora.enabled", "--lora.rank", 2] + ["--data.max-seq-len", 32] * (recipe != "cosyvoice3")
     options = {"before": partial(enter, home), "script": ROOT / f"recipes/{recipe}/train.py"}
     given = dict(zip(FLAGS[::2], FLAGS[1::2], strict=True)) | dict(zip(flags[::2], flags[1::2], strict=True))
-    flags = [part for pair in given.items() for part in pair]
+    flags = [part for pair in given.items() if pair[1] is not None for part in pair]
     return how(folder or home / "out", *flags, *own, **options)
 
 
@@ -98,6 +98,13 @@ def test_a_finished_run_stops_and_names_changed_settings(recipe, home, tmp_path)
     message = launch(refusal, recipe, home, "--optimizer.lr", 0.5, "--training.log-interval", 9, folder=folder)
     assert "(--optimizer.lr was 0.001, is 0.5)" in message
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize("recipe", ["neuroflow"], indirect=True)
+def test_a_length_that_leaves_no_step_does_not_hide_a_change(recipe, home, tmp_path):
+    flags = "--training.steps", None, "--training.epochs", 0.9, "--optimizer.lr", 0.5
+    launch(train, recipe, home, *flags, folder=(folder := copy_of(home, tmp_path)))
+    assert "(--optimizer.lr was 0.5, is 0.1)" in launch(refusal, recipe, home, *flags[:-1], 0.1, folder=folder)
 
 
 def test_an_export_outlives_its_checkpoints_and_the_next_job(recipe, home, tmp_path):

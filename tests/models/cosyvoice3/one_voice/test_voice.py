@@ -166,6 +166,12 @@ def test_a_corpus_with_transcripts_on_little_memory_and_then_with_other_settings
     # The first step sees the same clips and weights, so passes must give the loss that one row gives.
     earlier = json.loads(next(x for x in (out / "earlier-1/metrics.jsonl").read_text().splitlines() if '"loss"' in x))
     assert earlier["loss"] == pytest.approx(roomy.metric("loss")[1], rel=1e-5)
+    assert list(read_voices(out / "export.old-1/spk2info.pt")) == [NAME]
+
+    for checkpoint in out.glob("checkpoint-*"):
+        shutil.rmtree(checkpoint)
+    assert "as its checkpoints were deleted" in voice(out, corpus, *flags, "--lora.rank", 2, name="Ann").output
+    assert list(read_voices(out / "export.old-2/spk2info.pt")) == ["Ann"]
 
 
 @pytest.mark.launch
