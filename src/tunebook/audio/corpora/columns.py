@@ -160,7 +160,7 @@ def make_clip(
         if split == "test" != config.split:
             split, problem = None, "other_split"
     return Clip(
-        id=label(row.get("id")) or name or origin,
+        id=as_text(row.get("id")) or name or origin,
         origin=origin,
         audio=audio,
         text=transcript(row.get("text")),
