@@ -102,7 +102,11 @@ class Transcriber:
             encoded = self._model.get_encoder()(inputs.input_features)
             # With a single call, the ids keep the prompt that they were decoded after.
             ids = self._model.generate(
-                encoder_outputs=encoded, max_length=limit, force_unique_generate_call=True, **options
+                encoder_outputs=encoded,
+                attention_mask=inputs.attention_mask,
+                max_length=limit,
+                force_unique_generate_call=True,
+                **options,
             )
             pairs = zip(encoded.last_hidden_state, ids, strict=True)
             kept = [row[:0] if self._only_speech and self._is_invented(states, row) else row for states, row in pairs]
@@ -128,5 +132,5 @@ class Transcriber:
 
     def _inputs(self, clips: Sequence[Audio]) -> Any:
         waves = [resample(torch.from_numpy(c.mono()), c.rate, WHISPER_RATE).numpy() for c in clips]
-        inputs = self._processor(waves, sampling_rate=WHISPER_RATE, return_tensors="pt")
+        inputs = self._processor(waves, sampling_rate=WHISPER_RATE, return_tensors="pt", return_attention_mask=True)
         return inputs.to(self._model.device, self._model.dtype)

@@ -188,6 +188,9 @@ def test_whisper_hears_a_real_recording(tmp_path, prompts_en, caplog, monkeypatc
     corpus = read_corpus(str(prompts_en / "audio/agent-alreadyon.flac"), config, tmp_path)
     assert "please enter your agent number" in " ".join(clip.text for clip in corpus.clips).lower()
     assert "deprecated" not in caplog.text
+    whisper, clips = transcribe.Transcriber(config.whisper_model, "en"), [decode.Audio(np.zeros((1, 8000), "f"), 8000)]
+    whisper(2 * clips)
+    assert "attention mask" not in caplog.text
 
 
 def test_what_whisper_invents_is_dropped(tmp_path, prompts_en, monkeypatch):
