@@ -23,6 +23,7 @@ made: !apply:os.mkdir [ran]
 frames: 1500
 llm: !new:no.such.Class
     lsm_weight: 0.1
+    length_normalized_loss: True
     mix_ratio: [4, 12]
 filter: !name:processor.filter {max_length: 2000, token_max_length: 90}
 sort: !name:processor.sort {sort_size: 50}
@@ -68,6 +69,7 @@ def test_the_training_settings_are_taken_and_no_tag_runs(parsed, tmp_path):
     flow = parsed(SETTINGS, "--model.train-module", "flow", "--optimizer.lr", "1")
     assert (flow.flow.speaker_vector, flow.loss.label_smoothing, flow.optimizer.lr) == ("speaker", 0, 1)
     assert parsed(SETTINGS, "--loss.label-smoothing", "0").loss.label_smoothing == 0
+    assert parsed(SETTINGS, "--preset", "dpo").loss.normalize == "sample"
 
 
 def test_warmuplr_is_the_noam_schedule(parsed):

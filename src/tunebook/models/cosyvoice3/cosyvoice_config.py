@@ -52,8 +52,8 @@ class CosyVoiceFile:
         sections = ["llm", "train_conf", *(stage for stage in _STAGES if stage in stages or not stages)]
         self._given = {key: value for part in sections for key, value in _leaves(part, self._entry(part))}
         values = {"loss.mean_of_means": True, "model.path": self._model_path(), "data.path": [], **self._translate()}
-        # The flags have yet to choose the network and the optimizer, and the other's settings would be refused.
-        late = {*_unused("llm"), *_unused("flow"), "optimizer.betas", "optimizer.eps"}
+        # The flags have yet to choose the network, the loss and the optimizer, and another's settings are refused.
+        late = {*_unused("llm"), *_unused("flow"), "loss.normalize", "optimizer.betas", "optimizer.eps"}
         self.values = {setting: value for setting, value in values.items() if setting not in late}
         self._late = {setting: value for setting, value in values.items() if setting in late}
 
@@ -62,6 +62,7 @@ class CosyVoiceFile:
             raise UserError(f"{self.name} names no data: give CosyVoice's --train_data as --data.path")
         idle = _unused(config.model.train_module)
         idle += ["optimizer.betas", "optimizer.eps"] * (config.optimizer.name == "sgd")
+        idle += ["loss.normalize", "loss.label_smoothing"] * config.dpo.enabled
         values = self._late | self._schedule(config)
         values = {setting: value for setting, value in values.items() if setting not in idle}
         config = override(config, {s: value for s, value in values.items() if not config.given(s)}, self.name)
