@@ -81,7 +81,7 @@ def test_a_tuned_model_keeps_its_rate_and_is_not_judged_on_what_its_base_saw(dem
     flags += ["--data.validation-fraction", 0.5, "--training.steps"]
     train(tmp_path / "out", *flags, 1, "--preset", "full")  # as the release trained a saved model
     result = train(tmp_path / "out", *flags, 2)
-    assert result.metric("learning_rate") == {1: 1e-3, 2: 1e-3}
+    assert result.metric("lr") == {1: 1e-3, 2: 1e-3}
     judgement, held = report.read_judgement(result.folder), json.loads((result.folder / "data_report.json").read_text())
     [left_out] = [int(note.split()[2]) for note in judgement.notes if note.startswith("Left out")]
     unseen = json.loads((demo.folder / "data_report.json").read_text())["validation"]
