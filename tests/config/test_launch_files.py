@@ -22,6 +22,7 @@ from tunebook.config.launcher import ACCELERATE_FILE
 from tunebook.config.parse import dump_config, parse_config
 from tunebook.errors import UserError
 from tunebook.models import cosyvoice3, deepseek_v3, neuroflow
+from tunebook.models.cosyvoice3.voice_request import parse_request
 from tunebook.training.optimizers import rate_factor
 from tunebook.training.preflight import check_deepspeed_json
 
@@ -169,6 +170,13 @@ def test_other_shapes_of_file(tmp_path, document, flags, engine, expected):
     assert_settings(config, expected)
     (saved := tmp_path / "config.yaml").write_text(dump_config(config))
     assert settle(None, f"--config {saved}")[:2] == (config, chosen)
+
+
+def test_a_json_wins_over_what_the_voice_command_chose(cases, tmp_path):
+    words = [str(tmp_path), "--name", "ann", "--output", str(tmp_path / "out")]
+    words += ["--deepspeed", f"{cases}/launch/fixed-values-zero2.json"]
+    config = parse_request(words).config({SIZE: 4, "optimizer.lr": 1e-5, "training.epochs": 7})
+    assert_settings(config, {SIZE: 1, "optimizer.lr": 3e-4, "training.epochs": 7})
 
 
 def test_inline_offloading_reaches_deepspeed(tmp_path):

@@ -7,6 +7,10 @@ from tunebook.config.launcher import Ranks, is_set, launch_options
 from tunebook.config.values import convert
 
 _SHARDS = "parallelism.data_parallel_shard_degree"
+_SETTINGS = {
+    "gradient_accumulation_steps": "training.gradient_accumulation_steps",
+    "gradient_clipping": "training.max_grad_norm",
+}
 _STRATEGIES = "FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"
 _CONSUMED = (
     *("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_DEEPSPEED_", "ACCELERATE_CONFIG_DS_FIELDS", "ACCELERATE_GRADIENT_"),
@@ -24,8 +28,8 @@ def read_accelerate_file() -> LaunchFile:
         file.add("mixed_precision", precision, "training.precision")
     elif options.get("mixed_precision") == "no":  # the wizard writes it unasked, and Trainer's flags win over it too
         file.add("mixed_precision", "no", "training.precision", "fp32", implied=True)
-    for key, setting in ("gradient_accumulation_steps",) * 2, ("gradient_clipping", "max_grad_norm"):
-        file.add(key, _option(f"ACCELERATE_{key.upper()}"), f"training.{setting}")
+    for key, setting in _SETTINGS.items():
+        file.add(key, _option(f"ACCELERATE_{key.upper()}"), setting)
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
         file.reject("dynamo_backend", "packed rows change shape at every step")
     if is_set("ACCELERATE_USE_MEGATRON_LM"):

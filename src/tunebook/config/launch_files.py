@@ -86,7 +86,7 @@ class LaunchSettings(Generic[C]):
         if shipped and json.name == str(find_file(shipped.value)):
             self._taken["deepspeed"] = shipped
 
-        inline = {"zero_stage": (accelerate_file.inline_stage(), json.stage)}
+        inline: dict[str, tuple[Any, Any]] = {"zero_stage": (accelerate_file.inline_stage(), json.stage)}
         if json.stage == 3:
             device = json.get("zero_optimization.offload_param.device") or "none"
             inline["offload_param_device"] = accelerate_file.inline_offload("param"), device

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tunebook.config.documents import read_document
+from tunebook.config.launch_files import LaunchSettings
 from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import given_flags, with_document
 from tunebook.config.values import convert, override
@@ -49,9 +50,10 @@ class Request:
     def config(self, chosen: Mapping[str, Any] | None = None) -> CosyVoice3Config:
         """The `lora` preset, then what this command has `chosen`, then the user's files and flags. Not yet checked."""
         config = override(lora(), chosen or {}, PROGRAM)
+        config = replace(config, training=config.training.as_preset(), optimizer=config.optimizer.as_preset())
         for source, values in self.documents:
             config = with_document(config, values, source)
-        config = override(config, self.flags, "the command line")
+        config = LaunchSettings(override(config, self.flags, "the command line"), world_size=1).config
         data, evaluation = replace(config.data, path=(self.recordings,)), config.evaluation
         listens = evaluation.scores != "off" or evaluation.asks_for_scores
         if self.transcribed and listens and not data.needs_whisper:  # Whisper is left with the verdict to give
