@@ -236,6 +236,13 @@ def test_two_given_values_are_named_and_either_remedy_works(tmp_path, document, 
     settle(write(tmp_path, without(document, key)), flags)
 
 
+def test_a_value_from_a_settings_file_is_named_with_that_file(cases, tmp_path):
+    (mine := tmp_path / "mine.yaml").write_text("optimizer: {lr: 0.5}")
+    with pytest.raises(UserError, match=f"but {mine} sets optimizer.lr to 0.5: give --optimizer.lr 0.0003, or"):
+        settle(path := cases / "launch/fixed-values-zero2.json", f"--config {mine}")
+    assert settle(path, f"--config {mine} --optimizer.lr 0.0003")[0].optimizer.lr == 3e-4
+
+
 def test_two_files_that_differ_are_both_named(cases):
     with pytest.raises(UserError, match=r"zero2.json sets gradient_clipping to 5, but \S+zero2.yaml sets \w+ to 1.0"):
         settle(cases / "launch/wizard-zero2.yaml", f"--deepspeed {cases}/launch/fixed-values-zero2.json")

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -28,9 +28,12 @@ _WARMUP_SHAPE = "optimizer.warmup_type", "optimizer.warmup_min_ratio"
 class LaunchSettings(Generic[C]):
     """Settings with the launch files' values in them. Those of an earlier pass come out of another unchanged."""
 
-    def __init__(self, config: C, world_size: int | None = None) -> None:
-        """Without `world_size`, a JSON's train_batch_size is left for a later pass."""
-        self.config = config
+    def __init__(
+        self, config: C, world_size: int | None = None, file_of: Callable[[str], str | None] = lambda _: None
+    ) -> None:
+        """Without `world_size`, a JSON's train_batch_size is left for a later pass. `file_of` names the settings file
+        that gave a setting, if one did."""
+        self.config, self._file_of = config, file_of
         self._taken: dict[str, FileValue] = {}
         self._problems: list[str] = []
         launcher = accelerate_file.read_accelerate_file()
@@ -129,11 +132,15 @@ class LaunchSettings(Generic[C]):
         return f"{prefix}.{given[0]}"
 
     def _clash(self, value: FileValue, rival: str) -> None:
+        ours = shown(attrgetter(rival)(self.config))
         if other := self._taken.get(rival):
             statement, remedy = other.statement, other.removal
+        elif file := self._file_of(rival):
+            statement = f"{file} sets {rival} to {ours}"
+            has_flag = value.value is not None and not isinstance(value.value, bool)
+            remedy = f"give {_as_flag(value)}" if has_flag else f"remove that from {file}"
         else:
-            statement = f"{flag(rival)} is {shown(attrgetter(rival)(self.config))}"
-            remedy = f"leave out {flag(rival)}"
+            statement, remedy = f"{flag(rival)} is {ours}", f"leave out {flag(rival)}"
         self._problems.append(f"{value.statement}, but {statement}: {remedy}, or {value.removal}")
 
     def _check_precision(self, json: zero.DeepSpeedJson) -> None:

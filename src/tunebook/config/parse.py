@@ -96,7 +96,13 @@ def parse_config(
         config = imported.settle(config)
     if demo and config.model.path != demo.model.path:
         warn("no --data.path is given, so this model is trained on the demo's data, with the demo's high learning rate")
-    launch = LaunchSettings(config)
+
+    def file_of(setting: str) -> str | None:
+        blank = presets[preset or "full"]().as_preset()
+        names = [name for name, values in documents if with_document(blank, values, name).given(setting)]
+        return names[-1] if names and setting not in typed else None
+
+    launch = LaunchSettings(config, file_of=file_of)
     with launch.naming_sources():
         launch.config.check()
     check_profiling(config.profiling, config.training.steps)
