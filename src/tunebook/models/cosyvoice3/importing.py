@@ -18,7 +18,7 @@ class _Loader(TagLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         if not isinstance(node, yaml.MappingNode) or _MARKS.isdisjoint(str(key.value) for key, _ in node.value):
-            self.yaml_multi_constructors = {}
+            self.yaml_multi_constructors = {}  # type: ignore[misc]  # for this file only
         return super().construct_document(node)
 
 
