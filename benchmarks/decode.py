@@ -17,12 +17,12 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from benchmarks.train_step_work import Sizes, describe_model
 from tunebook.device.runtime import best_device
-from tunebook.models.cosyvoice3.decoding import Request, decode
 from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
-from tunebook.models.cosyvoice3.loading import empty_model
-from tunebook.models.cosyvoice3.model import CosyVoice3LM
-from tunebook.models.cosyvoice3.sampling import Sampling
-from tunebook.models.cosyvoice3.sequence import Layout
+from tunebook.models.cosyvoice3.inference.decoding import Request, decode
+from tunebook.models.cosyvoice3.inference.sampling import Sampling
+from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM
+from tunebook.models.cosyvoice3.modeling.loading import empty_model
+from tunebook.models.cosyvoice3.modeling.sequence import Layout
 
 TARGET = 6
 INSTRUCTION_TOKENS = 7

@@ -23,12 +23,13 @@ import pyarrow as pa
 import torch
 
 from tunebook.data.loader import Rows, data_loader
-from tunebook.data.plan import BatchPlan, Position
-from tunebook.models.cosyvoice3 import config_registry, prepared
-from tunebook.models.cosyvoice3.data import load_data
+from tunebook.data.sampler import BatchPlan, Position
+from tunebook.models.cosyvoice3.config import presets
+from tunebook.models.cosyvoice3.data import store
+from tunebook.models.cosyvoice3.data.dataset import load_data
+from tunebook.models.cosyvoice3.data.transcripts import prompt_for
 from tunebook.models.cosyvoice3.folder import ModelFolder, open_folder
-from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
-from tunebook.models.cosyvoice3.transcripts import prompt_for
+from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 
 TRAIN = Path(__file__).parents[1] / "recipes/cosyvoice3/train.py"
 
@@ -43,7 +44,7 @@ def make_set(root: Path, folder: ModelFolder, count: int) -> None:
         offsets = np.concatenate([[0], np.ceil(lengths).astype(np.int64).cumsum()])
         return pa.LargeListArray.from_arrays(offsets, random.integers(size, size=offsets[-1], dtype=kind))
 
-    columns = {field.name: pa.nulls(count, field.type) for field in prepared.SCHEMA} | {
+    columns = {field.name: pa.nulls(count, field.type) for field in store.SCHEMA} | {
         "id": names,
         "origin": [f"/data/corpus/metadata.csv, row {number + 2}" for number in range(count)],
         "audio_path": [f"/data/corpus/{name}".encode() for name in names],
@@ -55,14 +56,14 @@ def make_set(root: Path, folder: ModelFolder, count: int) -> None:
         "silence": random.uniform(0, 0.505, count).astype(np.float32),
         "reused": np.zeros(count, bool),
         **{f"{name}_hash": random.integers(2**64, size=count, dtype=np.uint64) for name in ("sound", "text", "token")},
-        "instruct_tokens": pa.repeat(pa.scalar(tokenizer.encode(prompt_for(config_registry.full().data))), count),
+        "instruct_tokens": pa.repeat(pa.scalar(tokenizer.encode(prompt_for(presets.full().data))), count),
         "text_tokens": lists(seconds * 3.5, tokenizer.vocab_size, np.int32),
         "speech_tokens": lists(seconds * 25, folder.speech_token_size, np.uint16),
     }
-    vectors = lists(np.full(count, 192), 100, np.int8).cast(prepared.VECTOR)
-    manifest = {"layout": "synthetic", "model": prepared.model_digests(folder), "text_token_size": len(tokenizer)}
+    vectors = lists(np.full(count, 192), 100, np.int8).cast(store.VECTOR)
+    manifest = {"layout": "synthetic", "model": store.model_digests(folder), "text_token_size": len(tokenizer)}
     manifest |= {"reading": {}, "settings": {}, "prompts": {"instruct": None, "speaker_template": None}}
-    prepared.write_set(root, pa.table(columns), vectors, manifest)
+    store.write_set(root, pa.table(columns), vectors, manifest)
 
 
 def until_step(step: int, model: str, data: Path, output: Path) -> dict[str, float]:
@@ -93,7 +94,7 @@ def start_and_resume(model: str, data: Path, count: int) -> dict[str, dict[str, 
 
 
 def loader_speed(folder: ModelFolder, data: Path, workers: int, steps: int = 1500) -> float:
-    config = config_registry.full()
+    config = presets.full()
     config = replace(config, data=replace(config.data, path=(str(data),)))
     with contextlib.redirect_stdout(sys.stderr):
         sources = list(load_data(config, folder).train.values())

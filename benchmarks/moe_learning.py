@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tunebook.models.deepseek_v3.config_registry import FLAVOURS, SMALL
+from tunebook.models.deepseek_v3.config import FLAVOURS, SMALL
 from tunebook.report import read_judgement
 
 TRAIN = Path(__file__).parents[1] / "recipes/deepseek_v3/train.py"

@@ -25,10 +25,10 @@ from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
 from tunebook.config.sections import TrainingConfig
 from tunebook.data.packing import pack
-from tunebook.device.allocator import keep_freed_memory
 from tunebook.device.converters import convert
+from tunebook.device.cpu.allocator import keep_freed_memory
 from tunebook.device.runtime import set_up_device
-from tunebook.models.deepseek_v3.config_registry import FLAVOURS
+from tunebook.models.deepseek_v3.config import FLAVOURS
 from tunebook.models.deepseek_v3.converters import choose_converters, offer_on
 from tunebook.models.deepseek_v3.model import new_model
 from tunebook.text.tokenizers import open_tokenizer

@@ -14,16 +14,16 @@ from pathlib import Path
 
 from benchmarks.speech_proof import TRAIN, run, tunebook
 from tunebook.device.runtime import best_device
-from tunebook.models.cosyvoice3.corpus import open_sources
-from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
-from tunebook.models.cosyvoice3.evaluation import compare
-from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
-from tunebook.models.cosyvoice3.evaluation_listener import Listener
-from tunebook.models.cosyvoice3.evaluation_results import FOLDER, publish
-from tunebook.models.cosyvoice3.evaluation_speech import BASE, Stage, System, folder_identity
-from tunebook.models.cosyvoice3.evaluation_trials import corpus_trials
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
+from tunebook.models.cosyvoice3.data.corpus import open_sources
+from tunebook.models.cosyvoice3.evaluation.comparison import compare
+from tunebook.models.cosyvoice3.evaluation.examples import corpus_trials
+from tunebook.models.cosyvoice3.evaluation.generate import BASE, Stage, System, folder_identity
+from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
+from tunebook.models.cosyvoice3.evaluation.scorer import Listener
 from tunebook.models.cosyvoice3.folder import open_folder
-from tunebook.models.cosyvoice3.synthesis import Synthesizer
+from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.report import write_report
 
 SHARED = """--data.validation-fraction 0 --evaluation.samples 0 --model.interleave-probability 0

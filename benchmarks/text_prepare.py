@@ -23,7 +23,7 @@ from text_corpus import gather
 
 from tunebook.device.runtime import available_cores
 from tunebook.text.config import Preparation
-from tunebook.text.prepare import prepare, trained_tokenizer
+from tunebook.text.prepare.pipeline import prepare, trained_tokenizer
 from tunebook.text.tokenizers import open_tokenizer
 
 

@@ -18,14 +18,14 @@ from transformers import TrainerCallback
 
 from tunebook import training
 from tunebook.config.values import override
-from tunebook.data.plan import BatchPlan
+from tunebook.data.sampler import BatchPlan
 from tunebook.data.samples import TrainingData
 from tunebook.errors import exit_on_user_error
 from tunebook.models import cosyvoice3
-from tunebook.models.cosyvoice3.loading import empty_model
-from tunebook.models.cosyvoice3.state_dict_adapter import from_published, read_published
-from tunebook.training.estimates import CannotEstimate, Estimator
-from tunebook.training.run import StopRun
+from tunebook.models.cosyvoice3.modeling.loading import empty_model
+from tunebook.models.cosyvoice3.modeling.state_dict_adapter import from_published, read_published
+from tunebook.training.context import StopRun
+from tunebook.training.memory.estimate import CannotEstimate, Estimator
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from train_step_jobs import LORA_RANK, Job, Outcome, run_job
 from train_step_limit import Limit
 
 from tunebook.config.sections import LoaderConfig, TrainingConfig
-from tunebook.data.plan import BatchPlan, Position
+from tunebook.data.sampler import BatchPlan, Position
 from tunebook.device.runtime import available_cores, best_device, resolve_precision
-from tunebook.models.cosyvoice3 import demo
+from tunebook.models.cosyvoice3.modeling import demo
 
 ROOT = Path(__file__).resolve().parents[1]
 SIDES = {"baseline": train_step_baseline.train, "ours": train_step_ours.train}

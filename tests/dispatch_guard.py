@@ -34,7 +34,7 @@ class Guard(TorchDispatchMode):
 
 def guard_training():
     """In a rank: guard all of the training loop, and print the operators that it met."""
-    from tunebook.training.topology import Topology
+    from tunebook.training.distributed.topology import Topology
     from tunebook.training.trainer import RecipeTrainer
 
     guard, train, total = Guard(), RecipeTrainer.train, Topology.total

@@ -14,11 +14,11 @@ import peft  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
 from transformers import Qwen2Tokenizer  # noqa: F401
 
-import tunebook.models.cosyvoice3.data
-import tunebook.models.cosyvoice3.export_folder
-import tunebook.models.cosyvoice3.loading
-import tunebook.models.deepseek_v3.judging
-import tunebook.models.neuroflow.judging
+import tunebook.models.cosyvoice3.data.dataset
+import tunebook.models.cosyvoice3.export.writer
+import tunebook.models.cosyvoice3.modeling.loading
+import tunebook.models.deepseek_v3.evaluation
+import tunebook.models.neuroflow.evaluation
 import tunebook.training.trainer  # noqa: F401
 from tunebook.audio.torchaudio_compat import import_torchaudio
 
@@ -30,7 +30,7 @@ for name in (
     "torch._inductor.compile_fx",
     "jiwer",
     "tyro",
-    "tunebook.models.cosyvoice3.evaluation_judge",
+    "tunebook.models.cosyvoice3.evaluation.callback",
 ):
     importlib.import_module(name)
 import_torchaudio()

@@ -1,6 +1,9 @@
 """The rules that keep the tree readable."""
 
 import ast
+import functools
+import graphlib
+import importlib
 import re
 import tomllib
 
@@ -11,38 +14,92 @@ from tests.ranks import ROOT
 from tunebook.cli import RECIPES
 
 PACKAGE = ROOT / "src/tunebook"
-LAYERS = {"config": 1, "data": 2, "device": 2, "audio": 3, "text": 3, "report": 4, "training": 4, "models": 5}
-LAYERS |= dict.fromkeys(["cli", "launch", "doctor", "__main__"], 6)
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+LAYERS = {"config": 1, "data": 2, "device": 2, "audio": 3, "text": 3, "report": 4, "training": 5, "models": 6}
+LAYERS |= dict.fromkeys(["cli", "commands", "__main__"], 7)
 
 
-def part_of(path):
-    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+def imported_modules(source):
+    """Those inside functions and under TYPE_CHECKING too, as they can hide a circle."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
 
 
-def imported_parts(path, depth=1):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = (f"{prefix}{alias.name}".split(".") for alias in node.names)
-            yield from (name[depth] for name in names if name[0] == "tunebook" and len(name) > depth)
+@functools.cache
+def imports():
+    return {
+        (name, other)
+        for name, path in MODULES.items()
+        for other in imported_modules(path.read_text())
+        if other in MODULES
+    }
+
+
+def find_circle(pairs, depth):
+    """Among the files and folders at this depth, each folder counting as one. None if there is none."""
+    graph = graphlib.TopologicalSorter()
+    for pair in pairs:
+        first, second = (name.split(".")[:depth] for name in pair)
+        shared = min(len(first), len(second))
+        if first[:shared] != second[:shared] or first + second == ".".join(pair).split("."):
+            graph.add(".".join(first), ".".join(second))
+    try:
+        graph.prepare()
+    except graphlib.CycleError as error:
+        return " <- ".join(error.args[1])
+
+
+def part_of(name, depth=1):
+    return "".join(name.split(".")[depth : depth + 1])
+
+
+@pytest.mark.parametrize("depth", [2])
+def test_no_files_or_folders_import_each_other(depth):
+    assert find_circle(imports(), depth) is None
+
+
+def test_a_circle_is_found_between_files_and_between_folders():
+    assert find_circle({("t.a.x", "t.a.y"), ("t.a.y", "t.a.x")}, 3)
+    folders = {("t.a.x", "t.b.x"), ("t.b.y", "t.a.y")}
+    assert find_circle(folders, 2)
+    assert not find_circle(folders, 3)
+    assert list(imported_modules("def f():\n from tunebook.data import sampler")) == ["tunebook.data.sampler"]
 
 
 def test_imports_point_one_way():
-    pairs = {(part_of(path), other) for path in PACKAGE.rglob("*.py") for other in imported_parts(path)}
+    pairs = {(part_of(name), part_of(other)) for name, other in imports()}
     assert ("models", "training") in pairs
     assert [pair for pair in pairs if LAYERS.get(pair[0], 0) < LAYERS.get(pair[1], 0)] == []
 
 
-def test_shared_code_names_no_model():
-    shared = [path for path in PACKAGE.rglob("*.py") if part_of(path) not in ("models", "cli")]
-    names = "|".join(re.match("[a-z]+", recipe)[0] for recipe in RECIPES)
-    assert [path.name for path in shared if re.search(names, path.read_text(), re.IGNORECASE)] == []
+def test_shared_code_names_no_model_and_none_of_its_files():
+    shared = [path for name, path in MODULES.items() if part_of(name) not in ("models", "cli")]
+    names = [re.match("[a-z]+", recipe)[0] for recipe in RECIPES]
+    files = [r"\b(llm|flow|hift|voices|spk2info)\.pt", r"reference\.safetensors"]
+    assert [path.name for path in shared if re.search("|".join(names + files), path.read_text(), re.IGNORECASE)] == []
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_model_imports_no_other(recipe):
-    found = {part for path in (PACKAGE / "models" / recipe).glob("*.py") for part in imported_parts(path, 2)}
-    assert found & RECIPES.keys() == {recipe}
+def test_a_model_imports_no_other():
+    pairs = {(part_of(name, 2), part_of(other, 2)) for name, other in imports() if part_of(name) == "models"}
+    assert {pair for pair in pairs if pair[1] in RECIPES} == {(recipe, recipe) for recipe in RECIPES}
+
+
+@pytest.mark.parametrize("package", ["tunebook.training", *(f"tunebook.models.{recipe}" for recipe in RECIPES)])
+def test_editors_and_mypy_see_what_a_package_exports_lazily(package):
+    nodes = list(ast.walk(ast.parse(MODULES[package].read_text())))
+    [table] = (ast.literal_eval(node) for node in nodes if isinstance(node, ast.Dict))
+    [block] = (node for node in nodes if isinstance(node, ast.If))
+    declared = {alias.asname: node.module for node in block.body for alias in node.names}
+    assert declared == {name: f"{package}.{module}" for name, module in table.items()}
+    assert all(hasattr(importlib.import_module(package), name) for name in declared)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

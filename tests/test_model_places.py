@@ -5,11 +5,11 @@ import pytest
 from tunebook.audio.corpora.reading import read_corpus
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
-from tunebook.hub import check_model_name
 from tunebook.models.cosyvoice3.checks import check_data_paths
 from tunebook.models.cosyvoice3.folder import check_local_folder
-from tunebook.text.sets import is_set
+from tunebook.text.prepare.sets import is_set
 from tunebook.training.preflight import check_base_is_safe
+from tunebook.utils.hub import check_model_name
 
 
 @pytest.fixture(autouse=True)

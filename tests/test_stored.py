@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.models.cosyvoice3.one_voice.test_voice import SILENT, voice
+from tests.models.cosyvoice3.voice.test_voice import SILENT, voice
 from tests.ranks import ROOT, TRAIN, assert_same_run, assert_same_tensors, train
 from tunebook import cli
 from tunebook.data.packing import pack
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
-from tunebook.models.cosyvoice3.loading import load_model
-from tunebook.models.cosyvoice3.sequence import Layout
-from tunebook.models.cosyvoice3.voices import read_voices
+from tunebook.models.cosyvoice3.inference.voices import read_voices
+from tunebook.models.cosyvoice3.modeling.loading import load_model
+from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.report import read_judgement, write_report
 
 pytestmark = pytest.mark.launch

@@ -8,15 +8,23 @@ import sys
 import tunebook
 from tunebook.errors import UserError, exit_on_user_error, nearest
 
+_COSYVOICE3 = "tunebook.models.cosyvoice3.commands"
+
 # Each verb's module has `main(argv)`. Every recipe also has `train` and `copy`.
 RECIPES = {
     "cosyvoice3": {
-        "voice": ("tunebook.models.cosyvoice3.voice", "from one person's recordings to a model with their voice"),
-        "prepare": ("tunebook.models.cosyvoice3.prepare", "extract and check the data ahead of training"),
-        "pairs": ("tunebook.models.cosyvoice3.pairs", "sample and rank readings, for preference training"),
-        "evaluate": ("tunebook.models.cosyvoice3.evaluate", "score a run or any model, and compare it with its base"),
-        "export": ("tunebook.models.cosyvoice3.export", "write a checkpoint as a complete model folder"),
-        "synthesize": ("tunebook.models.cosyvoice3.synthesize", "speak a text, or a file of texts"),
+        "voice": (
+            "tunebook.models.cosyvoice3.commands.voice",
+            "from one person's recordings to a model with their voice",
+        ),
+        "prepare": (f"{_COSYVOICE3}.prepare", "extract and check the data ahead of training"),
+        "pairs": (f"{_COSYVOICE3}.pairs", "sample and rank readings, for preference training"),
+        "evaluate": (
+            "tunebook.models.cosyvoice3.commands.evaluate",
+            "score a run or any model, and compare it with its base",
+        ),
+        "export": (f"{_COSYVOICE3}.export", "write a checkpoint as a complete model folder"),
+        "synthesize": (f"{_COSYVOICE3}.synthesize", "speak a text, or a file of texts"),
     },
     "neuroflow": {
         "prepare": ("tunebook.models.neuroflow.prepare", "tokenise a corpus of text, once"),
@@ -28,8 +36,8 @@ RECIPES = {
     },
 }
 COMMANDS = {
-    "doctor": ("tunebook.doctor", "check this machine's devices and libraries"),
-    "report": ("tunebook.report.command", "write report.html for a run that is still going, or was killed"),
+    "doctor": ("tunebook.commands.doctor", "check this machine's devices and libraries"),
+    "report": ("tunebook.commands.report", "write report.html for a run that is still going, or was killed"),
 }
 _HELP = "-h", "--help", "help"
 _SHARED = {"train": "launch the recipe's train.py", "copy": "write an editable copy of the recipe to a folder"}
@@ -50,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
     elif first not in RECIPES:
         raise UserError(f"there is no recipe or command {first}. {nearest(first, [*RECIPES, *COMMANDS])}")
     elif second in _SHARED:
-        getattr(importlib.import_module("tunebook.launch"), second)(first, words[2:])
+        getattr(importlib.import_module("tunebook.commands.launch"), second)(first, words[2:])
     elif second in RECIPES[first]:
         importlib.import_module(RECIPES[first][second][0]).main(words[2:])
     elif second in COMMANDS:

@@ -49,7 +49,7 @@ def main(folder, *absent):
     sys.meta_path.insert(0, Without(absent))
     import tyro  # noqa: F401
 
-    import tunebook.launch  # noqa: F401
+    import tunebook.commands.launch  # noqa: F401
 
     answers = {}
     for line in json.loads(Path("commands.json").read_text()):

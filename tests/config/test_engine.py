@@ -6,7 +6,7 @@ from tests.ranks import ROOT
 from tunebook.config.engine import choose_engine
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.config_registry import PRESETS
+from tunebook.models.cosyvoice3.config.presets import PRESETS
 
 
 def choose(flags="", ranks=2):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tunebook.config.parse import dump_config, parse_config, read_saved
-from tunebook.models.cosyvoice3.config_registry import PRESETS, CosyVoice3Config
+from tunebook.models.cosyvoice3.config.presets import PRESETS, CosyVoice3Config
 
 CLIPPING, LIMIT = "training.max_grad_norm", "data.max_seconds"
 
@@ -42,7 +42,7 @@ def test_the_help_has_no_flag_for_it(capsys):
 
 
 def test_a_typed_default_wins_over_what_a_set_was_prepared_with(tmp_path):
-    from tunebook.models.cosyvoice3.corpus import settings_for
+    from tunebook.models.cosyvoice3.data.corpus import settings_for
 
     found = SimpleNamespace(root=tmp_path, manifest={"settings": {"max_seconds": 3, "instruct": "Read."}})
     assert settings_for(parse().data, found).max_seconds == 3

@@ -8,7 +8,7 @@ import pytest
 from tests.ranks import TRAIN
 from tunebook.config.parse import dump_config, parse_config
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.config_registry import PRESETS
+from tunebook.models.cosyvoice3.config.presets import PRESETS
 
 
 def parse(*flags):

@@ -129,7 +129,7 @@ def test_the_guard_fails_on_each_kind(operation):
 
 
 def no_loading():
-    from tunebook.models.cosyvoice3 import loading
+    from tunebook.models.cosyvoice3.modeling import loading
 
     loading.load_model = None
 

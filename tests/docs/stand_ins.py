@@ -12,8 +12,8 @@ import soundfile
 
 from tests.models.cosyvoice3.evaluation import hearing
 from tests.ranks import ROOT
-from tunebook.models.cosyvoice3.demo import demo_clips, demo_model
 from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.modeling.demo import demo_clips, demo_model
 
 CLIPS = sorted(demo_clips().glob("*.ogg"))
 NAMES = ["Ann", "Ben", "Cal", "Dee", "Eve", "Flo", "Gus", "Hal"]
@@ -65,7 +65,7 @@ def _speech(folder):
 
 
 def _text(folder):
-    from tunebook.training.text_data import DEMO_TEXT
+    from tunebook.models.text_lm.data import DEMO_TEXT
 
     for name in "CORPUS", "ENGLISH", "CHINESE":
         shutil.copytree(DEMO_TEXT, folder / name)

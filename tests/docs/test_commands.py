@@ -18,8 +18,8 @@ NEEDS = re.compile(r"GPU|NPU|cluster|published weights|long benchmark")
 RUN_ELSEWHERE = {
     "scripts/test.sh": (".ci/run", "exec scripts/test.sh"),
     "pip install -r requirements.txt": ("scripts/setup.sh", "files=(requirements.txt"),  # which .ci/run goes through
-    "pip install .": ("tests/test_launches.py", "def test_a_wheel_trains_"),
-    "tunebook doctor": ("tests/test_doctor.py", "def test_a_sound_machine_passes_"),
+    "pip install .": ("tests/commands/test_launches.py", "def test_a_wheel_trains_"),
+    "tunebook doctor": ("tests/commands/test_doctor.py", "def test_a_sound_machine_passes_"),
 }
 BENCHMARKS = "docs/benchmarks.md", "Every script in `benchmarks/` is a long benchmark"
 

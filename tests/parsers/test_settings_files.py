@@ -10,22 +10,22 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.models.cosyvoice3.test_mindspeed import SMALL, leaves
+from tests.models.cosyvoice3.importers.test_mindspeed import SMALL, leaves
 from tests.parsers.damage import MARKS, YAML, assert_read_or_refused, quick
 from tests.ranks import ROOT
-from tunebook import launch
-from tunebook.config.documents import dump_document, read_document
+from tunebook.commands import launch
 from tunebook.config.engine import choose_engine
 from tunebook.config.launch_files import LaunchSettings
 from tunebook.config.parse import dump_config, with_document
 from tunebook.config.values import override, to_mapping
+from tunebook.config.yaml_io import dump_document, read_document
 from tunebook.errors import UserError
 from tunebook.models import cosyvoice3, neuroflow
-from tunebook.models.cosyvoice3.export_settings import settings_text
-from tunebook.models.cosyvoice3.flow_loading import flow_config
+from tunebook.models.cosyvoice3.export.settings import settings_text
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
-from tunebook.models.cosyvoice3.loading import empty_model
+from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config
+from tunebook.models.cosyvoice3.modeling.loading import empty_model
 
 MODEL = ROOT / "src/tunebook/models/cosyvoice3/demo_files/model"
 PIECES = MARKS + YAML

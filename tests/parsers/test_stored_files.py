@@ -7,14 +7,14 @@ import pytest
 from tests.parsers.damage import JSON, WORDS, assert_read_or_refused
 from tests.ranks import ROOT
 from tunebook.config.sections import TrainingConfig
-from tunebook.models.cosyvoice3.adapters import Adapter
-from tunebook.models.cosyvoice3.corpus import load_corpus
-from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.data.corpus import load_corpus
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
-from tunebook.models.cosyvoice3.voices import read_voices
+from tunebook.models.cosyvoice3.inference.adapters import Adapter
+from tunebook.models.cosyvoice3.inference.voices import read_voices
 from tunebook.report import write_report
 from tunebook.text.config import TextDataConfig
-from tunebook.text.data import choose_tokenizer, load_text_data
+from tunebook.text.dataset import choose_tokenizer, load_text_data
 from tunebook.training.checkpoints import best_checkpoint, newest_whole
 from tunebook.training.metrics import read_metrics
 

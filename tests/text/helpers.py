@@ -5,7 +5,7 @@ import random
 import struct
 
 from tunebook.text.config import Preparation
-from tunebook.text.prepare import prepare
+from tunebook.text.prepare.pipeline import prepare
 from tunebook.text.tokenizers import open_tokenizer
 
 WORDS = ["the", "quick", "fox,", "said", '"no"', "中文的", "是一个", "在这里。", "</s>", "naïve", "🙂"]

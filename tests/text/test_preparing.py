@@ -10,7 +10,8 @@ import pytest
 from tests.text.helpers import byte_tokenizer, run, sentences, texts_in, tok1_bytes, tok1_samples, write
 from tunebook import cli
 from tunebook.errors import UserError
-from tunebook.text import draft, jobs, listing, reading, records, tok1
+from tunebook.text import tok1
+from tunebook.text.prepare import jobs, listing, reading, records, writer
 
 TEXTS = [*sentences(0, 40), "two lines,\nin one text"]
 
@@ -148,7 +149,7 @@ def test_workers_and_a_kill_change_no_byte(tmp_path, corpus, monkeypatch, capsys
     monkeypatch.setattr(jobs, "JOB_BYTES", 4096)
     cli.main([*command, "--workers=3"])
     assert "Resuming after" in capsys.readouterr().out
-    for name in draft.SAMPLES, draft.INDEX:
+    for name in writer.SAMPLES, writer.INDEX:
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "plain" / name).read_bytes()
 
 

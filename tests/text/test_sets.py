@@ -7,7 +7,7 @@ import pytest
 
 from tests.text.helpers import write
 from tunebook import cli
-from tunebook.text import sets
+from tunebook.text.prepare import sets
 
 ROWS = [{"id": n, "title": "left out", "Text": f"Row {n} tells of the mill by the river." * (n % 4)} for n in range(40)]
 OTHERS = datasets.Dataset.from_list([{"id": 0, "title": "left out", "Text": "This split is for testing only."}])

@@ -7,14 +7,14 @@ from tokenizers import Tokenizer, models
 
 from tests.text.helpers import byte_tokenizer, run, sentences, tok1_bytes, tok1_samples, write
 from tunebook.config.sections import TrainingConfig
-from tunebook.data.shards import key_of
+from tunebook.data.cache import key_of
 from tunebook.errors import UserError
+from tunebook.models.text_lm.perplexity import unseen_samples
 from tunebook.text.config import Preparation, TextDataConfig
-from tunebook.text.data import choose_tokenizer, load_text_data
-from tunebook.text.prepare import prepare
+from tunebook.text.dataset import choose_tokenizer, load_text_data
+from tunebook.text.prepare.pipeline import prepare
 from tunebook.text.split import hold_out
 from tunebook.text.tokenizers import open_tokenizer
-from tunebook.training.text_judging import unseen_samples
 
 PLAIN = {
     "vocab_size": 50,

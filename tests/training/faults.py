@@ -17,16 +17,16 @@ def spoil_loss(value, calls, on_rank=1):
     """Multiply the loss of these training passes, counted from 1, on one rank."""
     import torch
 
-    from tunebook.models.cosyvoice3 import model
+    from tunebook.models.cosyvoice3.modeling import lm
 
-    real, count = model.linear_cross_entropy, itertools.count(1)
+    real, count = lm.linear_cross_entropy, itertools.count(1)
 
     def spoiled(*arguments, **options):
         hit = torch.is_grad_enabled() and next(count) in calls and rank() == on_rank
         loss, correct = real(*arguments, **options)
         return loss * (value if hit else 1), correct
 
-    model.linear_cross_entropy = spoiled
+    lm.linear_cross_entropy = spoiled
 
 
 def at_step(step, action, on_rank=0):
@@ -89,7 +89,7 @@ def count_workers_at_the_end():
     """Prints how many threads worked on the ranks' exchanges on the host, and how many outlive the run."""
     import torch.distributed as dist
 
-    from tunebook.training.topology import Topology
+    from tunebook.training.distributed.topology import Topology
 
     new_group, close, threads = dist.new_group, Topology.close, {}
 

@@ -5,7 +5,7 @@ import torch
 
 from tunebook.config.sections import OptimizerConfig
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
-from tunebook.models.cosyvoice3.loading import load_model
+from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.training.optimizers import build_optimizer
 
 CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.config.base import flag
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
-from tunebook.hub import fetching
+from tunebook.utils.hub import fetching
 
 _LEAST_LOG_PROBABILITY = -1.0  # per token; below it, Whisper's authors count a decoding as failed
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
-from tunebook.bundled import find_file
 from tunebook.config import accelerate_file, zero
 from tunebook.config.base import flag, refuse
 from tunebook.config.file_values import FileValue, LaunchFile, shown
@@ -18,6 +17,7 @@ from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import override
 from tunebook.config.zero_optimizer import WARMUP_FLOOR
 from tunebook.errors import UserError
+from tunebook.utils.bundled import find_file
 
 C = TypeVar("C", bound=RecipeConfig)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunebook.config.documents import read_document
+from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError
 
 LAUNCH_FLAGS: dict[str, tuple[type, str]] = {

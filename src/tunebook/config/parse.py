@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from tunebook.config.base import Origin, Section, Settings, flag
-from tunebook.config.documents import DocumentLoader, dump_document, read_document
 from tunebook.config.launch_files import LaunchSettings
 from tunebook.config.launcher import LAUNCH_FLAGS
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert, override, to_mapping
-from tunebook.console import is_main_process, warn
+from tunebook.config.yaml_io import DocumentLoader, dump_document, read_document
 from tunebook.errors import UserError, nearest
-from tunebook.formats import check_format
+from tunebook.utils.console import is_main_process, warn
+from tunebook.utils.formats import check_format
 
 C = TypeVar("C", bound=RecipeConfig)
 S = TypeVar("S", bound=Settings)
@@ -36,8 +36,9 @@ _IN_OTHER_TRAINERS = {
 class Imported(Protocol):
     """A settings file of another program."""
 
-    values: dict[str, Any]
-    """Its content in our terms."""
+    @property
+    def values(self) -> dict[str, Any]:
+        """Give its content in our terms."""
 
     def settle(self, config: Any) -> Any:
         """The final settings. It is called once the flags are in, as they decide what is left to check."""

@@ -5,15 +5,15 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunebook.bundled import find_file
 from tunebook.config import accelerate_file
-from tunebook.config.documents import read_document
 from tunebook.config.file_values import LaunchFile, is_stated
 from tunebook.config.launcher import is_set
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert
+from tunebook.config.yaml_io import read_document
 from tunebook.config.zero_optimizer import read_optimizer, read_scheduler
 from tunebook.errors import UserError
+from tunebook.utils.bundled import find_file
 
 _COMMENT = re.compile(r"[_#$]|//|comments?(\b|_|\d)", re.IGNORECASE)
 _FILLED_BY_TRAINER = "reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tunebook.data.packing import IGNORE, blank, pack
-from tunebook.data.plan import BatchPlan, Position
+from tunebook.data.sampler import BatchPlan, Position
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 

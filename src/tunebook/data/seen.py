@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tunebook.errors import UserError
-from tunebook.files import atomic
+from tunebook.utils.files import atomic
 
 SEEN = "seen.npy"
 _BLOCK = 1 << 20

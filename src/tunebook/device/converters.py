@@ -13,9 +13,10 @@ import torch
 from transformers import AttentionInterface
 from transformers.models.qwen2 import modeling_qwen2 as qwen2
 
-from tunebook.console import warn
-from tunebook.device import fused, npu_kernels, products
+from tunebook.device import fused, npu_kernels
+from tunebook.device.cpu import matmul
 from tunebook.errors import UserError, nearest
+from tunebook.utils.console import warn
 
 DEVICE_TYPE = "npu"
 """Where the operators of `CONVERTERS` exist. Those of `PORTABLE` run anywhere."""
@@ -113,7 +114,7 @@ def _feed_forward(self: Any, swiglu: Callable[..., torch.Tensor], x: torch.Tenso
 
 def _gated_linear(self: Any, swiglu: Callable[..., torch.Tensor], x: torch.Tensor, up: Any = None) -> torch.Tensor:
     """The last projection's own forward, since ZeRO-3 makes a weight whole only inside its module's call."""
-    return products.linear_forward(self, x) if up is None else swiglu(x, up, self.weight)
+    return matmul.linear_forward(self, x) if up is None else swiglu(x, up, self.weight)
 
 
 def _fuse_feed_forward(module: Any, kernels: fused.Kernels) -> None:
@@ -129,8 +130,8 @@ def _fuse_attention(module: Any, kernels: fused.Kernels) -> None:
 
 
 def _choose_products(*layers: Any) -> None:
-    for layer in layers if products.mkl_is_slow() else ():
-        layer.forward = functools.partial(products.linear_forward, layer)
+    for layer in layers if matmul.mkl_is_slow() else ():
+        layer.forward = functools.partial(matmul.linear_forward, layer)
 
 
 def _attention(

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tunebook.config.launcher import Ranks
 from tunebook.config.sections import RecipeConfig, TrainingConfig
-from tunebook.console import warn
-from tunebook.device import cpus
+from tunebook.device.cpu import cores
 from tunebook.device.runtime import has_driver, has_torch_npu, import_torch
+from tunebook.utils.console import warn
 
 _OTHER_NAMES = {
     "PYTORCH_NPU_ALLOC_CONF": "PYTORCH_ALLOC_CONF",  # torch_npu refuses to have both
@@ -23,7 +23,7 @@ def prepare_environment(config: RecipeConfig) -> None:
     training = config.training
     ascend = has_torch_npu()  # it runs only beside a torch without CUDA
     if training.device == "cpu" or not (ascend or has_driver()):
-        cpus.settle()
+        cores.settle()
     if ascend:
         _offer(_ascend_defaults(training))
     if training.deterministic:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import silu
 
-from tunebook.device import products
+from tunebook.device.cpu import matmul
 from tunebook.errors import first_line
 
 
@@ -153,7 +153,7 @@ class _SwiGLU(torch.autograd.Function):
         ctx.save_for_backward(gate, up, weight)
         ctx.kernels = kernels
         output = kernels.gate(gate, up)
-        ctx.mm = products.onednn_mm if weight is not None and products.suits(output, weight) else torch.mm
+        ctx.mm = matmul.onednn_mm if weight is not None and matmul.suits(output, weight) else torch.mm
         return output if weight is None else ctx.mm(output, weight.to(output.dtype).T)
 
     @staticmethod

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from tunebook.device.allocator import release_freed_memory
+from tunebook.device.cpu.allocator import release_freed_memory
 
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),

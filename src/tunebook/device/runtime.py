@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunebook.config.launcher import Ranks, is_set
 from tunebook.config.sections import TrainingConfig
-from tunebook.device import cpus
+from tunebook.device.cpu import cores
 from tunebook.errors import UserError, first_line
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _ISAS_WITHOUT_BF16 = "SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512
 
 def available_cores() -> int:
     """The cores that this process may use, under its affinity and its container's quota."""
-    found = cpus.machine()
+    found = cores.machine()
     return found.within_quota(len(found.cpus))
 
 
@@ -106,7 +106,7 @@ def set_up_device(config: TrainingConfig, flag: str = "--training.device") -> "t
     if device.type == "cpu":
         if config.flight_recorder:
             raise UserError("--training.flight-recorder records HCCL or NCCL calls, and a run on CPU makes none")
-        torch.set_num_threads(cpus.threads())
+        torch.set_num_threads(cores.threads())
     else:
         torch.get_device_module(device).set_device(device)
     if device.type == "cuda":

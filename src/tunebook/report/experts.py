@@ -7,10 +7,10 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from tunebook.files import write_text
-from tunebook.formats import check_format
 from tunebook.report.charts import bar_chart
 from tunebook.report.elements import grid, note
+from tunebook.utils.files import write_text
+from tunebook.utils.formats import check_format
 
 FORMAT = 1
 EXPERT_LOAD = "expert_load.json"

@@ -13,8 +13,8 @@ from typing import Any, Literal
 import numpy as np
 
 from tunebook.errors import UserError
-from tunebook.files import write_json
-from tunebook.formats import check_format
+from tunebook.utils.files import write_json
+from tunebook.utils.formats import check_format
 
 FORMAT = 1
 JUDGEMENT = "judgement.json"

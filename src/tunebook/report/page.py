@@ -11,16 +11,16 @@ from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
 
-from tunebook.config.documents import dump_document, read_document
+from tunebook.config.yaml_io import dump_document, read_document
 from tunebook.errors import UserError, first_line
-from tunebook.files import write_text
 from tunebook.report.charts import bar_chart
 from tunebook.report.curves import Metrics, draw_curves, read_metrics
 from tunebook.report.data_section import describe_data
 from tunebook.report.elements import Child, facts, grid, note, section, table, tag
 from tunebook.report.experts import EXPERT_LOAD, draw_load
 from tunebook.report.judgement import JUDGEMENT, Example, Judgement, ScoreTable, Take, Verdict, read_judgement
-from tunebook.sharing import shareable, without_paths
+from tunebook.utils.files import write_text
+from tunebook.utils.sharing import shareable, without_paths
 
 REPORT = "report.html"
 MAX_AUDIO_BYTES = 12_000_000

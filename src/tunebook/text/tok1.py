@@ -17,8 +17,8 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from tunebook import console, files
 from tunebook.errors import UserError
+from tunebook.utils import console, files
 
 MAGIC = b"TOK1"
 HEADER = struct.Struct("<4sHIII")  # magic, version, vocabulary size, longest sample allowed, samples
@@ -103,7 +103,7 @@ class Reader:
     @functools.cached_property
     def hashes(self) -> np.ndarray:
         """Hash each sample's tokens. Those of a large file are kept in the cache, and all ranks map that one copy."""
-        from tunebook.data.shards import key_of, locked
+        from tunebook.data.cache import key_of, locked
 
         if len(self) < _CACHED_HASHES:
             return np.fromiter(self._each_hash(), np.uint64, len(self))
@@ -158,7 +158,7 @@ class Reader:
         return bool(end == len(self._map))
 
     def _open_cached_index(self, file: BinaryIO) -> None:
-        from tunebook.data.shards import key_of, locked
+        from tunebook.data.cache import key_of, locked
 
         status = os.fstat(file.fileno())
         key = key_of(str(self.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -11,9 +11,9 @@ from typing import Any
 import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from tunebook import files
 from tunebook.errors import UserError, first_line
-from tunebook.hub import check_not_lfs_pointers, fetching
+from tunebook.utils import files
+from tunebook.utils.hub import check_not_lfs_pointers, fetching
 from tunebook.utils.text_io import read_text
 
 CHARACTERS = "characters:"

@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 
 from tunebook.config.accelerate_file import reshards_after_forward
 from tunebook.training import workarounds
-from tunebook.training.run import Run
+from tunebook.training.context import Run
 
 MAX_VALIDATION_INTERVAL = 500
 

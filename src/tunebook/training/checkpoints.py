@@ -18,12 +18,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tunebook.config.base import flag
-from tunebook.console import warn
-from tunebook.data.plan import Position
-from tunebook.data.shards import key_of
+from tunebook.data.cache import key_of
+from tunebook.data.sampler import Position
 from tunebook.errors import UserError, first_line
-from tunebook.files import atomic, digest, discard
-from tunebook.formats import check_format
+from tunebook.utils.console import warn
+from tunebook.utils.files import atomic, digest, discard
+from tunebook.utils.formats import check_format
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunebook.console import say, warn
 from tunebook.errors import UserError, first_line
-from tunebook.files import write_json
 from tunebook.report import write_report
 from tunebook.training.checkpoints import Checkpoint, list_checkpoints
-from tunebook.training.run import StopRun
+from tunebook.training.context import StopRun
+from tunebook.utils.console import say, warn
+from tunebook.utils.files import write_json
 
 
 @contextlib.contextmanager
-def reporting(folder: Path) -> Iterator[None]:
+def finalize_run(folder: Path) -> Iterator[None]:
     """For the first rank alone. It waits for no other, as they may have failed."""
     before = _stamp(folder)
     try:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunebook.config.sections import LoraConfig
-from tunebook.console import warn
 from tunebook.errors import UserError
-from tunebook.files import atomic, write_json, write_text
-from tunebook.sharing import shareable
+from tunebook.utils.console import warn
+from tunebook.utils.files import atomic, write_json, write_text
+from tunebook.utils.sharing import shareable
 
 if TYPE_CHECKING:
     from tunebook.training.checkpoints import Checkpoint

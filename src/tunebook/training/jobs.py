@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunebook.config.base import flag
-from tunebook.config.documents import read_document
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import to_mapping
-from tunebook.console import say
-from tunebook.data.plan import Position
-from tunebook.data.shards import key_of
+from tunebook.config.yaml_io import read_document
+from tunebook.data.cache import key_of
+from tunebook.data.sampler import Position
 from tunebook.errors import UserError
 from tunebook.report.judgement import JUDGEMENT
 from tunebook.training.checkpoints import CONFIG, Change, Checkpoint
 from tunebook.training.export import jobs_of
+from tunebook.utils.console import say
 
 if TYPE_CHECKING:
-    from tunebook.training.run import Run
+    from tunebook.training.context import Run
 
 _LENGTH = "training.steps", "training.epochs"
 _SPLIT = "training.micro_batch_size", "training.gradient_accumulation_steps"

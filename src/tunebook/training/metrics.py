@@ -15,8 +15,8 @@ import torch
 from tunebook.config.sections import RecipeConfig
 from tunebook.data.loader import Row
 from tunebook.errors import UserError
-from tunebook.files import write_text
-from tunebook.training.topology import Topology
+from tunebook.training.distributed.topology import Topology
+from tunebook.utils.files import write_text
 
 METRICS = "metrics.jsonl"
 

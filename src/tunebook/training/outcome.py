@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from tunebook.console import say, warn
 from tunebook.errors import UserError
 from tunebook.training.callbacks.base import LoopState
 from tunebook.training.checkpoints import best_checkpoint
-from tunebook.training.run import StopRun
+from tunebook.training.context import StopRun
+from tunebook.utils.console import say, warn
 
 
 def conclude_training(loop: LoopState, max_steps: int) -> Path:

@@ -9,14 +9,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tunebook.config.documents import read_document
 from tunebook.config.sections import RecipeConfig
+from tunebook.config.yaml_io import read_document
 from tunebook.data.seen import SEEN
 from tunebook.errors import UserError
-from tunebook.files import check_writable, remove_leftovers
-from tunebook.hub import REVISIONS_FILE
 from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, list_checkpoints, newest_whole
 from tunebook.training.jobs import check_exports, resumed
+from tunebook.utils.files import check_writable, remove_leftovers
+from tunebook.utils.hub import REVISIONS_FILE
 
 RUN_FORMAT = 1
 _LOCK = ".tunebook.lock"

@@ -10,11 +10,11 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelF
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils import cached_file, logging
 
-from tunebook.config.documents import read_document
 from tunebook.config.values import convert
+from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError, first_line
-from tunebook.hub import check_model_name, check_not_lfs_pointers, fetching
 from tunebook.training.checkpoints import is_finite
+from tunebook.utils.hub import check_model_name, check_not_lfs_pointers, fetching
 
 MAX_LAYERS = 1024
 

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Iterator
 
-from tunebook.console import is_main_process
+from tunebook.utils.console import is_main_process
 
 _ECHO_SECONDS = 2
 """A launcher passes on a signal that its ranks may have had already."""

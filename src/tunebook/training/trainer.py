@@ -17,11 +17,10 @@ from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from tunebook.config.sections import LoaderConfig
 from tunebook.data.loader import Row, Rows, data_loader
-from tunebook.data.plan import BatchPlan, Position
+from tunebook.data.sampler import BatchPlan, Position
 from tunebook.data.samples import Samples, TrainingData
 from tunebook.device.runtime import dtype_of
 from tunebook.errors import UserError
-from tunebook.training import expert_parallel
 from tunebook.training.arguments import clips_by_hook, splits_experts_under_ddp, training_arguments
 from tunebook.training.callbacks.base import LoopState
 from tunebook.training.callbacks.checkpoint import CheckpointCallback
@@ -30,16 +29,17 @@ from tunebook.training.callbacks.profiling import profiling_callbacks
 from tunebook.training.callbacks.resume import ResumeCallback
 from tunebook.training.callbacks.step import StepCallback
 from tunebook.training.callbacks.validation import ValidationCallback
+from tunebook.training.checkpoint_state import gather_weights
 from tunebook.training.checkpoints import Progress, adopt
-from tunebook.training.fitting import check_host_memory, plan_of, total_steps, with_fitted_rows
+from tunebook.training.chunked_forward import passes_of
+from tunebook.training.context import Run
+from tunebook.training.distributed import expert_parallel
 from tunebook.training.jobs import check_job
+from tunebook.training.memory.auto_batch import check_host_memory, plan_of, total_steps, with_fitted_rows
 from tunebook.training.metrics import StepRecord, validation_metrics
 from tunebook.training.optimizers import build_optimizer, rate_factor
 from tunebook.training.outcome import conclude_training
 from tunebook.training.output import check_identity
-from tunebook.training.passes import passes_of
-from tunebook.training.run import Run
-from tunebook.training.transfer import gather_weights
 from tunebook.training.unsupported import refuse_arguments, refuse_method
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from tunebook.console import warn
 from tunebook.errors import UserError
+from tunebook.utils.console import warn
 
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 # What Notepad and Excel write on Windows in each locale, and Excel's Macintosh and MS-DOS formats.

@@ -11,7 +11,7 @@ from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpora.reading import UntranscribedError
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.scan import scan
+from tunebook.models.cosyvoice3.data.scan import scan
 
 FERRY = "The ferry leaves at noon, weather allowing."
 FOG = "今天早上河边有雾"

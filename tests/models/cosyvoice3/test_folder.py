@@ -11,11 +11,11 @@ import torch
 from tunebook.data.packing import pack
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_inputs
-from tunebook.models.cosyvoice3.config_registry import PRESETS
-from tunebook.models.cosyvoice3.demo import demo_model
+from tunebook.models.cosyvoice3.config.presets import PRESETS
 from tunebook.models.cosyvoice3.folder import open_folder
-from tunebook.models.cosyvoice3.loading import load_model
-from tunebook.models.cosyvoice3.sequence import Layout
+from tunebook.models.cosyvoice3.modeling.demo import demo_model
+from tunebook.models.cosyvoice3.modeling.loading import load_model
+from tunebook.models.cosyvoice3.modeling.sequence import Layout
 
 NEEDLESS = ["llm.rl.pt", "flow.decoder.estimator.fp32.onnx", "speech_tokenizer_v3.batch.onnx", "README.md"]
 FOR_EXPORT = ["flow.pt", "hift.pt", "CosyVoice-BlankEN/model.safetensors", "spk2info.pt", "tunebook.json"]
@@ -44,7 +44,7 @@ def hub(model, tmp_path, monkeypatch):
         return str(tmp_path / "snapshot")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("tunebook.hub.ask_hub", lambda _: (None, None))
+    monkeypatch.setattr("tunebook.utils.hub.ask_hub", lambda _: (None, None))
     return fetched
 
 

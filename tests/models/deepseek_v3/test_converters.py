@@ -19,7 +19,7 @@ from tunebook.data.packing import pack
 from tunebook.device import converters, float8
 from tunebook.device.comparison import largest_error
 from tunebook.errors import UserError
-from tunebook.models.deepseek_v3.config_registry import DEMO, FLAVOURS
+from tunebook.models.deepseek_v3.config import DEMO, FLAVOURS
 from tunebook.models.deepseek_v3.converters import GROUPED_FLOAT8, LINEAR_FLOAT8, choose_converters, offer_on
 from tunebook.models.deepseek_v3.model import BIAS, new_model
 

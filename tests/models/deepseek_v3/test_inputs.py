@@ -11,7 +11,7 @@ from tunebook.config.engine import choose_engine
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models import deepseek_v3
-from tunebook.models.deepseek_v3.config_registry import DEMO, FLAVOURS
+from tunebook.models.deepseek_v3.config import DEMO, FLAVOURS
 
 EXPERTS = "--parallelism.expert-parallel-degree"
 

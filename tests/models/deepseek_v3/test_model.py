@@ -13,7 +13,7 @@ from tests.ranks import assert_same_tensors
 from tunebook.config.sections import OptimizerConfig
 from tunebook.data.packing import IGNORE, pack
 from tunebook.models.deepseek_v3.balancing import bias_change
-from tunebook.models.deepseek_v3.config_registry import DEMO, FLAVOURS
+from tunebook.models.deepseek_v3.config import DEMO, FLAVOURS
 from tunebook.models.deepseek_v3.data import LookingAhead
 from tunebook.models.deepseek_v3.model import BIAS, empty_model, new_model
 from tunebook.training.optimizers import build_optimizer

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models import deepseek_v3, neuroflow
-from tunebook.models.neuroflow.config_registry import TextModelConfig
+from tunebook.models.neuroflow.config import TextModelConfig
 from tunebook.models.neuroflow.nfv1 import read_nfv1, write_nfv1
 from tunebook.models.neuroflow.source import describe_for_nfv1
 from tunebook.models.neuroflow.state_dict_adapter import to_lmh2

@@ -18,7 +18,7 @@ from tests.ranks import ROOT, assert_same_run, assert_same_tensors, zero
 from tunebook import cli, report
 from tunebook.config.parse import parse_config
 from tunebook.models import neuroflow
-from tunebook.models.neuroflow.config_registry import TextModelConfig
+from tunebook.models.neuroflow.config import TextModelConfig
 from tunebook.models.neuroflow.data import DEMO_TEXT
 from tunebook.models.neuroflow.nfv1 import read_nfv1
 from tunebook.text.tokenizers import open_tokenizer
@@ -202,7 +202,7 @@ def test_the_scripts_own_command_lines(tmp_path):
     ("change", "outcome"), [(-0.3, "better"), (0.3, "worse"), (-0.01, "not distinguishable"), (None, "not measured")]
 )
 def test_the_verdict_needs_a_clear_difference_from_the_base(change, outcome):
-    from tunebook.models.neuroflow.judging import BASE, TRAINED, UNIGRAM, compare
+    from tunebook.models.neuroflow.evaluation import BASE, TRAINED, UNIGRAM, compare
 
     targets = np.full(20 if change else 4, 100.0)
     trained = (3 + (change or -1) + 0.1 * (-1) ** np.arange(len(targets))) * targets

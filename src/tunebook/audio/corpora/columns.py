@@ -12,9 +12,9 @@ from tunebook.audio.corpora.corpus import is_split, split_of
 from tunebook.audio.corpora.locate import visible
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.config.base import flag
-from tunebook.console import warn
 from tunebook.data.tables import column_key
 from tunebook.errors import UserError, nearest
+from tunebook.utils.console import warn
 
 # The usual names of each column, as `column_key` spells them. The earlier name wins.
 _NAMES = {

@@ -6,14 +6,14 @@ import itertools
 import json
 from pathlib import Path
 
-from tunebook import files
 from tunebook.audio.corpora import embedded
 from tunebook.audio.corpora.corpus import Corpus, labelled, split_of, usable_splits
 from tunebook.audio.corpora.locate import AudioFolder
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.data.shards import key_of
+from tunebook.data.cache import key_of
 from tunebook.errors import UserError, first_line, nearest
-from tunebook.hub import ask_hub, explaining
+from tunebook.utils import files
+from tunebook.utils.hub import ask_hub, explaining
 
 _WHOLE = ""
 """In place of a split's name, for a set that is downloaded as a folder."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tunebook.audio.clip import AudioRef, Clip
 from tunebook.errors import UserError
-from tunebook.outputs import is_output
+from tunebook.utils.outputs import is_output
 
 _SOUND = "wav wave flac mp3 ogg oga opus m4a m4b aac wma aif aiff aifc au caf amr ape wv w64 sph ac3 mka"
 _VIDEO = "mp4 m4v mov mkv webm avi flv wmv mpg mpeg mts m2ts 3gp"

@@ -13,7 +13,7 @@ from tunebook.audio.corpora.corpus import Corpus, is_split, labelled, split_of, 
 from tunebook.audio.corpora.locate import AudioFolder, has_audio, is_audio_name, listing
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
-from tunebook.hub import is_hub_name
+from tunebook.utils.hub import is_hub_name
 
 _COLUMNS = ("audio_column", "text_column", "speaker_column", "instruct_column")
 _FILE_NAME = re.compile(r"(?i).*\.(csv|tsv|jsonl?|list|txt|scp|parquet|arrow|tar)")

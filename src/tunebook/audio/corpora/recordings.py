@@ -21,7 +21,6 @@ from typing import Any
 import filelock
 import soundfile
 
-from tunebook import files
 from tunebook.audio.clip import AudioRef, Clip
 from tunebook.audio.corpora import metadata
 from tunebook.audio.corpora.corpus import Corpus
@@ -29,9 +28,10 @@ from tunebook.audio.corpora.locate import AudioFolder
 from tunebook.audio.corpora.speakers import folder_speakers
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.audio.decode import AudioError, probe
-from tunebook.console import progress, say, warn
 from tunebook.data.tables import protect, unprotect
 from tunebook.errors import UserError
+from tunebook.utils import files
+from tunebook.utils.console import progress, say, warn
 
 _VERSION = 1
 _COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds")

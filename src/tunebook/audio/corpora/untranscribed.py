@@ -11,8 +11,8 @@ from tunebook.audio.corpora.columns import first_rows
 from tunebook.audio.corpora.locate import AudioFolder, fold, listing, walk
 from tunebook.audio.corpora.sidecars import TEXT_FOLDER
 from tunebook.audio.corpora.speakers import is_container
-from tunebook.console import warn
 from tunebook.errors import UserError
+from tunebook.utils.console import warn
 
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list")

@@ -1,27 +1,49 @@
 """CosyVoice3, a text-to-speech model."""
 
+from typing import TYPE_CHECKING
+
 from tunebook.lazy import lazy_exports
 
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "PRESETS": "config_registry",
-        "import_config": "importing",
-        "check_inputs": "checks",
-        "sketch_run": "checks",
-        "open_folder": "folder",
-        "load_data": "data",
-        "load_model": "loading",
-        "load_flow": "flow_loading",
-        "adapt_model": "parallelize",
-        "with_reference": "preference_reference",
-        "save_voices": "export_voices",
-        "Judge": "evaluation_judge",
-        "export_checkpoint": "export",
-        "Synthesizer": "synthesis",
-        "Speech": "synthesis",
-        "Voice": "voices",
-        "write_voices": "voices",
-        "Sampling": "sampling",
-    },
-)
+if TYPE_CHECKING:  # for editors and mypy
+    from tunebook.models.cosyvoice3.checks import check_inputs as check_inputs
+    from tunebook.models.cosyvoice3.checks import sketch_run as sketch_run
+    from tunebook.models.cosyvoice3.commands.export import export_checkpoint as export_checkpoint
+    from tunebook.models.cosyvoice3.config.presets import PRESETS as PRESETS
+    from tunebook.models.cosyvoice3.data.dataset import load_data as load_data
+    from tunebook.models.cosyvoice3.evaluation.callback import Judge as Judge
+    from tunebook.models.cosyvoice3.export.voices import save_voices as save_voices
+    from tunebook.models.cosyvoice3.folder import open_folder as open_folder
+    from tunebook.models.cosyvoice3.importers.dispatch import import_config as import_config
+    from tunebook.models.cosyvoice3.inference.sampling import Sampling as Sampling
+    from tunebook.models.cosyvoice3.inference.synthesizer import Speech as Speech
+    from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer as Synthesizer
+    from tunebook.models.cosyvoice3.inference.voices import Voice as Voice
+    from tunebook.models.cosyvoice3.inference.voices import write_voices as write_voices
+    from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow as load_flow
+    from tunebook.models.cosyvoice3.modeling.loading import load_model as load_model
+    from tunebook.models.cosyvoice3.modeling.parallelize import adapt_model as adapt_model
+    from tunebook.models.cosyvoice3.preference.reference import with_reference as with_reference
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "PRESETS": "config.presets",
+            "import_config": "importers.dispatch",
+            "check_inputs": "checks",
+            "sketch_run": "checks",
+            "open_folder": "folder",
+            "load_data": "data.dataset",
+            "load_model": "modeling.loading",
+            "load_flow": "modeling.flow_loading",
+            "adapt_model": "modeling.parallelize",
+            "with_reference": "preference.reference",
+            "save_voices": "export.voices",
+            "Judge": "evaluation.callback",
+            "export_checkpoint": "commands.export",
+            "Synthesizer": "inference.synthesizer",
+            "Speech": "inference.synthesizer",
+            "Voice": "inference.voices",
+            "write_voices": "inference.voices",
+            "Sampling": "inference.sampling",
+        },
+    )

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
-from tunebook.hub import is_hub_name, split_model_name
-from tunebook.models.cosyvoice3.config_registry import CosyVoice3Config
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, weights_file
-from tunebook.models.cosyvoice3.data_config import SpeechDataConfig
 from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, FLOW_WEIGHTS, SYNTHESIS_FILES, ModelFolder, open_folder
 from tunebook.training.preflight import check_base_is_safe
+from tunebook.utils.hub import is_hub_name, split_model_name
 
 if TYPE_CHECKING:
-    from tunebook.training.fitting import Sketch
-    from tunebook.training.run import Run
+    from tunebook.training.context import Run
+    from tunebook.training.memory.auto_batch import Sketch
 
 
 def check_data_paths(names: Sequence[str]) -> None:
@@ -29,7 +29,7 @@ def check_data(config: SpeechDataConfig) -> None:
     check_data_paths(config.path)
 
     from tunebook.audio.corpora.reading import check_folder
-    from tunebook.models.cosyvoice3.corpus import prepared_root
+    from tunebook.models.cosyvoice3.data.corpus import prepared_root
 
     for path in (Path(name).expanduser().absolute() for name in config.path if name != DEMO):
         if path.is_dir() and not prepared_root(str(path)):
@@ -50,14 +50,14 @@ def check_inputs(config: CosyVoice3Config) -> None:
         check_base_is_safe(source, config.training.output_dir)
 
     from tunebook.device.converters import choose_converters, choose_kernels
-    from tunebook.models.cosyvoice3.export_settings import settings_text
-    from tunebook.models.cosyvoice3.loading import empty_model
-    from tunebook.models.cosyvoice3.parallelize import check_degrees
-    from tunebook.models.cosyvoice3.preference_data import check_sets
-    from tunebook.models.cosyvoice3.state_dict_adapter import from_published, read_published
-    from tunebook.models.cosyvoice3.tokenizer import load_tokenizer
+    from tunebook.models.cosyvoice3.data.pair_dataset import check_sets
+    from tunebook.models.cosyvoice3.export.settings import settings_text
+    from tunebook.models.cosyvoice3.modeling.loading import empty_model
+    from tunebook.models.cosyvoice3.modeling.parallelize import check_degrees
+    from tunebook.models.cosyvoice3.modeling.state_dict_adapter import from_published, read_published
+    from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
+    from tunebook.training.chunked_forward import choose_pass_tokens
     from tunebook.training.lora import check_targets
-    from tunebook.training.passes import choose_pass_tokens
 
     if config.dpo.enabled:
         check_sets(config.data.path)
@@ -84,13 +84,13 @@ def check_inputs(config: CosyVoice3Config) -> None:
 
 def sketch_run(run: "Run") -> "Sketch":
     """What a dry run estimates memory and time from."""
-    from tunebook.models.cosyvoice3.sketch import sketch
+    from tunebook.models.cosyvoice3.dry_run import sketch
 
     return sketch(run)
 
 
 def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:
-    from tunebook.models.cosyvoice3.flow_loading import empty_flow, read_flow
+    from tunebook.models.cosyvoice3.modeling.flow_loading import empty_flow, read_flow
     from tunebook.training.lora import check_targets
 
     flow = empty_flow(folder)
@@ -106,7 +106,7 @@ def _check_synthesis_files(folder: ModelFolder) -> None:
     """Training only copies these, but a damaged one would spoil the export."""
     from safetensors import SafetensorError, safe_open
 
-    from tunebook.models.cosyvoice3.state_dict_adapter import read_published
+    from tunebook.models.cosyvoice3.modeling.state_dict_adapter import read_published
 
     for path in (folder.flow_weights if name == FLOW_WEIGHTS else folder.root / name for name in SYNTHESIS_FILES):
         if path.is_file() and path.suffix == ".pt":

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from tunebook.errors import UserError
-from tunebook.hub import check_not_lfs_pointers
+from tunebook.utils.hub import check_not_lfs_pointers
 
 _DEEPSPEED_FILE = "mp_rank_00_model_states.pt"
 """Under DeepSpeed, a checkpoint is a folder with this file."""

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
-from tunebook.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name, split_model_name
 from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, module_of, weights_file
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.training.export import MARK
+from tunebook.utils.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name, split_model_name
 
 PUBLISHED_MODEL = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
 DEMO = "builtin:demo"
@@ -98,7 +98,7 @@ def _open_base(path: str, purpose: Purpose, flag: str, replaced: set[str]) -> Mo
     """Open a folder, which need not hold the weights of the `replaced` networks."""
     local = Path(path).expanduser()
     if path == DEMO:
-        from tunebook.models.cosyvoice3.demo import demo_model
+        from tunebook.models.cosyvoice3.modeling.demo import demo_model
 
         root, weights = demo_model(), LM_WEIGHTS
     elif weights_file(local) and not (local.parent / BACKBONE).is_dir():

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from tunebook.config.documents import DocumentLoader, read_document
+from tunebook.config.yaml_io import DocumentLoader, read_document
 from tunebook.errors import UserError
 
 _NAME = re.compile(r"<([^<>]*)>")

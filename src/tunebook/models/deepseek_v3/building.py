@@ -8,10 +8,10 @@ from transformers import DeepseekV3ForCausalLM
 
 from tunebook.models.deepseek_v3.loading import load_weights
 from tunebook.models.deepseek_v3.model import new_model
+from tunebook.models.text_lm.source import Source, fingerprint_of_new
 from tunebook.text.tokenizers import TextTokenizer
-from tunebook.training.expert_parallel import held_experts
-from tunebook.training.run import Run
-from tunebook.training.text_source import Source, fingerprint_of_new
+from tunebook.training.context import Run
+from tunebook.training.distributed.expert_parallel import held_experts
 
 
 def load_model(run: Run, source: Source, tokenizer: TextTokenizer) -> Any:

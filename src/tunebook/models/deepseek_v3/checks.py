@@ -3,19 +3,19 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tunebook.config.documents import read_document
 from tunebook.config.launcher import Ranks
-from tunebook.console import warn
+from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError
-from tunebook.hub import check_model_name
-from tunebook.models.deepseek_v3.config_registry import DeepseekRecipeConfig
+from tunebook.models.deepseek_v3.config import DeepseekRecipeConfig
+from tunebook.models.text_lm.data import check_named_tokenizer, check_sources
+from tunebook.models.text_lm.source import Source
 from tunebook.training.preflight import check_base_is_safe
-from tunebook.training.text_data import check_named_tokenizer, check_sources
-from tunebook.training.text_source import Source
+from tunebook.utils.console import warn
+from tunebook.utils.hub import check_model_name
 
 if TYPE_CHECKING:
-    from tunebook.training.fitting import Sketch
-    from tunebook.training.run import Run
+    from tunebook.training.context import Run
+    from tunebook.training.memory.auto_batch import Sketch
 
 
 def check_inputs(config: DeepseekRecipeConfig) -> None:
@@ -27,9 +27,9 @@ def check_inputs(config: DeepseekRecipeConfig) -> None:
 
     from tunebook.device.runtime import best_device, resolve_precision
     from tunebook.models.deepseek_v3.converters import choose_converters
+    from tunebook.models.deepseek_v3.dry_run import host_bytes, unweighted
     from tunebook.models.deepseek_v3.loading import stored_mtp_layers
     from tunebook.models.deepseek_v3.parallelize import check_degrees
-    from tunebook.models.deepseek_v3.sketch import host_bytes, unweighted
     from tunebook.models.deepseek_v3.source import open_source
     from tunebook.training.lora import check_targets
 
@@ -63,9 +63,9 @@ def check_inputs(config: DeepseekRecipeConfig) -> None:
 
 def sketch_run(run: "Run") -> "Sketch":
     """Here, so that naming it imports no torch ahead of the checks."""
-    from tunebook.models.deepseek_v3 import sketch
+    from tunebook.models.deepseek_v3 import dry_run
 
-    return sketch.sketch_run(run)
+    return dry_run.sketch_run(run)
 
 
 def _tell_of_architecture(source: Source, depth: int) -> None:

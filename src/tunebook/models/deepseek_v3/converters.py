@@ -10,12 +10,12 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock
 
-from tunebook.console import say
 from tunebook.device import converters, float8, fused, npu_kernels
 from tunebook.device.converters import CONVERTERS, PORTABLE, Converter, Offer, forward_by, portable_forward
+from tunebook.utils.console import say
 
 if TYPE_CHECKING:
-    from tunebook.training.run import Run
+    from tunebook.training.context import Run
 
 LINEAR_FLOAT8, GROUPED_FLOAT8 = "quantize.linear.float8", "quantize.grouped_mm.float8"
 """torchtitan's names."""

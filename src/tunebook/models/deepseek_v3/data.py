@@ -7,12 +7,12 @@ import numpy as np
 
 from tunebook.data.packing import IGNORE
 from tunebook.data.samples import TrainingData
+from tunebook.models.text_lm import data as text_data
+from tunebook.models.text_lm.source import Source
 from tunebook.text.tokenizers import TextTokenizer
-from tunebook.training import text_data
-from tunebook.training.text_source import Source
 
 if TYPE_CHECKING:
-    from tunebook.training.run import Run
+    from tunebook.training.context import Run
 
 
 def load_data(run: "Run", source: Source) -> tuple[TrainingData, TextTokenizer]:

@@ -8,12 +8,12 @@ from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource
 from tunebook.errors import UserError
-from tunebook.files import check_writable
-from tunebook.hub import check_model_name
+from tunebook.utils.files import check_writable
+from tunebook.utils.hub import check_model_name
 
 if TYPE_CHECKING:
     from tunebook.text.tokenizers import TextTokenizer
-    from tunebook.training.run import Run
+    from tunebook.training.context import Run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,22 +12,22 @@ import torch
 
 from tunebook.config.parse import read_saved
 from tunebook.config.sections import LoraConfig
-from tunebook.console import say
 from tunebook.errors import UserError
-from tunebook.formats import check_format
-from tunebook.hub import use_revisions_of
-from tunebook.models.deepseek_v3.config_registry import FLAVOURS, DeepseekRecipeConfig
+from tunebook.models.deepseek_v3.config import FLAVOURS, DeepseekRecipeConfig
 from tunebook.models.deepseek_v3.export import ExportSettings
 from tunebook.models.deepseek_v3.export_weights import write_model
 from tunebook.models.deepseek_v3.loading import EXTRAS, SavedModel, Stored, open_tensors
 from tunebook.models.deepseek_v3.model import empty_model
 from tunebook.models.deepseek_v3.state_dict_adapter import Part
+from tunebook.models.text_lm.source import own_tokenizer
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training import export, lora
 from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
 from tunebook.training.export import MARK, check_target, new_export
 from tunebook.training.pretrained import open_config, quietly
-from tunebook.training.text_source import own_tokenizer
+from tunebook.utils.console import say
+from tunebook.utils.formats import check_format
+from tunebook.utils.hub import use_revisions_of
 
 ARCHITECTURE = "architecture"
 """A run's folder of all that its export holds but for the weights."""

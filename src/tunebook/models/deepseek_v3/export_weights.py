@@ -11,13 +11,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from tunebook.console import progress_if_slow, say, warn
 from tunebook.errors import UserError, first_line
-from tunebook.files import write_json
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.export import ExportSettings
 from tunebook.models.deepseek_v3.loading import INDEX, ROUTING, SINGLE
 from tunebook.models.deepseek_v3.state_dict_adapter import BLOCK, Part
+from tunebook.utils.console import progress_if_slow, say, warn
+from tunebook.utils.files import write_json
 
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(BLOCK)}
 

@@ -13,13 +13,13 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from tunebook.console import progress_if_slow
 from tunebook.errors import UserError, first_line
-from tunebook.hub import check_not_lfs_pointers, fetching
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.state_dict_adapter import SCALE, Part
 from tunebook.training.checkpoints import is_finite
 from tunebook.training.pretrained import open_config, quietly
+from tunebook.utils.console import progress_if_slow
+from tunebook.utils.hub import check_not_lfs_pointers, fetching
 from tunebook.utils.text_io import read_text
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"

@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 from tunebook.config.sections import ParallelismConfig
-from tunebook.device.allocator import keep_freed_memory
+from tunebook.device.cpu.allocator import keep_freed_memory
 from tunebook.errors import UserError
 from tunebook.models.deepseek_v3.converters import convert_model
 from tunebook.models.deepseek_v3.experts import run_held
-from tunebook.training.expert_parallel import share_out
-from tunebook.training.run import Run
+from tunebook.training.context import Run
+from tunebook.training.distributed.expert_parallel import share_out
 
 
 def check_degrees(sizes: Any, config: ParallelismConfig) -> None:

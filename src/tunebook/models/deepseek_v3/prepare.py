@@ -1,6 +1,6 @@
 """`tunebook deepseek_v3 prepare`."""
 
-from tunebook.text.command import run
+from tunebook.models.text_lm.prepare import run
 
 
 def main(argv: list[str]) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 from transformers import DeepseekV3Config
 
 from tunebook.errors import UserError, nearest
-from tunebook.models.deepseek_v3.config_registry import FLAVOURS, DeepseekRecipeConfig
+from tunebook.models.deepseek_v3.config import FLAVOURS, DeepseekRecipeConfig
 from tunebook.models.deepseek_v3.loading import ROUTING, open_pretrained
+from tunebook.models.text_lm.source import Source, own_tokenizer
 from tunebook.training.pretrained import open_config, quietly
-from tunebook.training.text_source import Source, own_tokenizer
 
 _SIZES = (
     *("hidden_size", "intermediate_size", "moe_intermediate_size", "num_hidden_layers", "num_attention_heads"),

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.config.values import convert
-from tunebook.console import warn
 from tunebook.errors import UserError
-from tunebook.models.neuroflow.config_registry import TextModelConfig
+from tunebook.models.neuroflow.config import TextModelConfig
+from tunebook.utils.console import warn
 
 _FIELDS = {
     "vocab_size": "vocab_size",

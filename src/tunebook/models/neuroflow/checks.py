@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunebook.console import say, warn
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError
-from tunebook.hub import check_model_name
-from tunebook.models.neuroflow.config_registry import TextRecipeConfig
+from tunebook.models.neuroflow.config import TextRecipeConfig
 from tunebook.models.neuroflow.nfv1 import FINAL, read_nfv1
+from tunebook.models.text_lm.data import check_named_tokenizer, check_sources
 from tunebook.training.preflight import check_base_is_safe
-from tunebook.training.text_data import check_named_tokenizer, check_sources
+from tunebook.utils.console import say, warn
+from tunebook.utils.hub import check_model_name
 
 if TYPE_CHECKING:
-    from tunebook.training.fitting import Sketch
-    from tunebook.training.run import Run
+    from tunebook.training.context import Run
+    from tunebook.training.memory.auto_batch import Sketch
 
 
 def check_inputs(config: TextRecipeConfig) -> None:
@@ -54,9 +54,9 @@ def check_inputs(config: TextRecipeConfig) -> None:
 
 def sketch_run(run: "Run") -> "Sketch":
     """Here, so that naming it imports no torch ahead of the checks."""
-    from tunebook.models.neuroflow import sketch
+    from tunebook.models.neuroflow import dry_run
 
-    return sketch.sketch_run(run)
+    return dry_run.sketch_run(run)
 
 
 def _is_of_a_run(output: Path) -> bool:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from tunebook.console import say, warn
 from tunebook.errors import UserError, first_line
 from tunebook.models.neuroflow.loading import load_model
 from tunebook.models.neuroflow.nfv1 import FINAL, MAX_TENSOR_BYTES, read_nfv1, write_nfv1
@@ -12,6 +11,7 @@ from tunebook.models.neuroflow.source import Source, describe_for_nfv1
 from tunebook.models.neuroflow.state_dict_adapter import to_lmh2
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.checkpoints import Checkpoint
+from tunebook.training.context import Run
 from tunebook.training.export import (
     check_target,
     describe,
@@ -22,7 +22,7 @@ from tunebook.training.export import (
     with_trained_weights,
 )
 from tunebook.training.pretrained import quietly
-from tunebook.training.run import Run
+from tunebook.utils.console import say, warn
 
 
 def export_checkpoint(path: Path, run: Run, source: Source, tokenizer: TextTokenizer) -> None:

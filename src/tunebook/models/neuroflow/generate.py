@@ -7,10 +7,10 @@ from typing import ClassVar
 from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
-from tunebook.console import warn
 from tunebook.errors import UserError
-from tunebook.hub import check_model_name
-from tunebook.training.continuing import continue_text
+from tunebook.models.text_lm.generation import continue_text
+from tunebook.utils.console import warn
+from tunebook.utils.hub import check_model_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ def main(argv: list[str]) -> None:
 
     import torch
 
-    from tunebook.models.neuroflow.config_registry import TextModelConfig
+    from tunebook.models.neuroflow.config import TextModelConfig
     from tunebook.models.neuroflow.loading import load_model, never_saved
     from tunebook.models.neuroflow.source import open_source
     from tunebook.text.tokenizers import open_tokenizer

@@ -9,9 +9,9 @@ import torch
 from tunebook.models.neuroflow.nfv1 import read_nfv1
 from tunebook.models.neuroflow.source import Source
 from tunebook.models.neuroflow.state_dict_adapter import from_lmh2
+from tunebook.models.text_lm.source import fingerprint_of_new
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.pretrained import fingerprint, load_pretrained, new_model
-from tunebook.training.text_source import fingerprint_of_new
 
 
 def empty_model(source: Source, words: int = 1) -> Any:

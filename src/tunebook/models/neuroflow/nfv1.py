@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from tunebook.errors import UserError
-from tunebook.files import atomic
+from tunebook.utils.files import atomic
 
 FINAL = "model_final.nfv1"
 MAX_TENSOR_BYTES = 2**32 - 1

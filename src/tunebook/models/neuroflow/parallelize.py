@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from tunebook.console import say
 from tunebook.device import converters
-from tunebook.device.allocator import keep_freed_memory
+from tunebook.device.cpu.allocator import keep_freed_memory
 from tunebook.errors import UserError
 from tunebook.training.causal_lm import has_plain_attention, pack_causal_lm
-from tunebook.training.run import Run
+from tunebook.training.context import Run
+from tunebook.utils.console import say
 
 
 def choose_converters(names: tuple[str, ...], device: torch.device, config: Any) -> list[str]:

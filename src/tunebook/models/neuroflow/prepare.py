@@ -1,6 +1,6 @@
 """`tunebook neuroflow prepare`."""
 
-from tunebook.text.command import PrepareConfig, run
+from tunebook.models.text_lm.prepare import PrepareConfig, run
 
 __all__ = ["PrepareConfig", "main"]
 

@@ -8,14 +8,14 @@ from tokenizers import Tokenizer
 from tunebook.config.base import flag
 from tunebook.config.values import override
 from tunebook.errors import UserError, first_line, nearest
-from tunebook.formats import check_format
-from tunebook.models.neuroflow.config_registry import ARCHITECTURE, BUILTIN, TextModelConfig
+from tunebook.models.neuroflow.config import ARCHITECTURE, BUILTIN, TextModelConfig
 from tunebook.models.neuroflow.model import NeuroFlowConfig
 from tunebook.models.neuroflow.nfv1 import is_nfv1, read_nfv1
 from tunebook.models.neuroflow.state_dict_adapter import sizes_in
+from tunebook.models.text_lm import source as text_source
 from tunebook.text.tokenizers import TextTokenizer
-from tunebook.training import text_source
 from tunebook.training.pretrained import open_config
+from tunebook.utils.formats import check_format
 
 FORMAT = 1
 

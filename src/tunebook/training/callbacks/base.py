@@ -5,11 +5,11 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl
 
-from tunebook.data.plan import BatchPlan
+from tunebook.data.sampler import BatchPlan
 from tunebook.training.checkpoints import Progress
-from tunebook.training.engines import EngineState
+from tunebook.training.context import Run
+from tunebook.training.distributed.engines import EngineState
 from tunebook.training.metrics import StepRecord
-from tunebook.training.run import Run
 
 
 @dataclass

@@ -7,7 +7,7 @@ from transformers import TrainerControl
 from tunebook.training import workarounds
 from tunebook.training.callbacks.base import ActionCallback
 from tunebook.training.callbacks.resume import stateful_callbacks
-from tunebook.training.transfer import save_state
+from tunebook.training.checkpoint_state import save_state
 
 
 class CheckpointCallback(ActionCallback):

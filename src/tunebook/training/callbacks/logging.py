@@ -10,11 +10,11 @@ from transformers import Trainer, TrainerControl
 
 import tunebook
 from tunebook.config.parse import dump_config
-from tunebook.console import say
-from tunebook.files import write_json, write_text
 from tunebook.training.callbacks.base import ActionCallback, LoopState
 from tunebook.training.metrics import METRICS, StepRecord, append_metrics, screen_line, summarise, write_metrics
 from tunebook.training.output import RUN_FORMAT
+from tunebook.utils.console import say
+from tunebook.utils.files import write_json, write_text
 
 
 class LoggingCallback(ActionCallback):

@@ -10,12 +10,12 @@ import torch
 from transformers import TrainerCallback
 
 from tunebook.config.profiling import Window, check_profiling, snapshot_window, trace_window
-from tunebook.console import say, warn
-from tunebook.device.allocator import release_freed_memory
+from tunebook.device.cpu.allocator import release_freed_memory
 from tunebook.errors import UserError
-from tunebook.files import atomic
+from tunebook.training.context import Run
 from tunebook.training.metrics import peak_memory
-from tunebook.training.run import Run
+from tunebook.utils.console import say, warn
+from tunebook.utils.files import atomic
 
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 

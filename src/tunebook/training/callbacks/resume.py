@@ -6,18 +6,18 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
-from tunebook.console import say
-from tunebook.data.plan import Position
+from tunebook.data.sampler import Position
 from tunebook.errors import UserError
 from tunebook.training import workarounds
 from tunebook.training.callbacks.base import LoopCallback, LoopState
+from tunebook.training.checkpoint_state import load_state
 from tunebook.training.checkpoints import Checkpoint
-from tunebook.training.engines import EngineState, ZeroState, observed_engine
-from tunebook.training.expert_parallel import split_names
+from tunebook.training.distributed.engines import EngineState, ZeroState, observed_engine
+from tunebook.training.distributed.expert_parallel import split_names
 from tunebook.training.lora import trained_buffers, trained_parameters
 from tunebook.training.metrics import METRICS, read_metrics
-from tunebook.training.transfer import load_state
-from tunebook.training.used_rows import narrowed_tables
+from tunebook.training.subset_embedding import narrowed_tables
+from tunebook.utils.console import say
 
 
 class ResumeCallback(LoopCallback):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunebook.console import warn
 from tunebook.data.loader import Row
 from tunebook.errors import UserError
 from tunebook.training.callbacks.base import LoopCallback
 from tunebook.training.metrics import METRICS, StepRecord, append_metrics
+from tunebook.utils.console import warn
 
 MAX_SKIPS_IN_A_ROW = 30
 """More than fp16 needs to find its loss scale."""

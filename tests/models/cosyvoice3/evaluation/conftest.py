@@ -3,13 +3,13 @@ import json
 import pytest
 
 from tests.models.cosyvoice3.evaluation.hearing import Whisper
-from tunebook.models.cosyvoice3 import evaluate as command
-from tunebook.models.cosyvoice3 import evaluation_listener
+from tunebook.models.cosyvoice3.commands import evaluate as command
+from tunebook.models.cosyvoice3.evaluation import scorer
 
 
 @pytest.fixture
 def whisper(monkeypatch):
-    monkeypatch.setattr(evaluation_listener, "Transcriber", Whisper)
+    monkeypatch.setattr(scorer, "Transcriber", Whisper)
     monkeypatch.setattr(Whisper, "calls", 0)
     return Whisper
 

@@ -8,8 +8,8 @@ import numpy as np
 import soundfile
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from tunebook.models.cosyvoice3 import evaluation_listener
-from tunebook.models.cosyvoice3.demo import demo_clips
+from tunebook.models.cosyvoice3.evaluation import scorer
+from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 
 @functools.cache
@@ -44,7 +44,7 @@ class Whisper:
 
 
 def install():
-    evaluation_listener.Transcriber = Whisper
+    scorer.Transcriber = Whisper
 
 
 def install_one_that_breaks():
@@ -52,4 +52,4 @@ def install_one_that_breaks():
         def __call__(self, clips, language):
             raise RuntimeError("out of memory")
 
-    evaluation_listener.Transcriber = Broken
+    scorer.Transcriber = Broken

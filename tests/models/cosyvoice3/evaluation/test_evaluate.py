@@ -6,18 +6,18 @@ import torch
 
 from tests.models.cosyvoice3.evaluation.hearing import recordings
 from tunebook.audio.clip import AudioRef
-from tunebook.audio.scores import score_clip
+from tunebook.audio.metrics.scores import score_clip
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.decoding import Decoded
-from tunebook.models.cosyvoice3.demo import demo_clips
-from tunebook.models.cosyvoice3.evaluation import Comparison, compare
-from tunebook.models.cosyvoice3.evaluation_config import ScoringConfig
-from tunebook.models.cosyvoice3.evaluation_list import list_trials
-from tunebook.models.cosyvoice3.evaluation_listener import Listener
-from tunebook.models.cosyvoice3.evaluation_speech import Stage
-from tunebook.models.cosyvoice3.evaluation_trials import Prompt, Trial
+from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
+from tunebook.models.cosyvoice3.evaluation.comparison import Comparison, compare
+from tunebook.models.cosyvoice3.evaluation.examples import Prompt, Trial
+from tunebook.models.cosyvoice3.evaluation.generate import Stage
+from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+from tunebook.models.cosyvoice3.evaluation.seed_tts import list_trials
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
-from tunebook.models.cosyvoice3.synthesis import Speech, Synthesizer
+from tunebook.models.cosyvoice3.inference.decoding import Decoded
+from tunebook.models.cosyvoice3.inference.synthesizer import Speech, Synthesizer
+from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 
 from tunebook.config.parse import parse_config
 from tunebook.models.cosyvoice3 import PRESETS, load_data
-from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 
 def pair_rows(count=16):

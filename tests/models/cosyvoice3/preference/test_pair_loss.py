@@ -10,14 +10,14 @@ from safetensors.torch import load_file
 
 from tests.models.cosyvoice3.stock import StockLM
 from tunebook.data.packing import IGNORE, blank, pack
-from tunebook.models.cosyvoice3.config_registry import DpoConfig
+from tunebook.models.cosyvoice3.config.presets import DpoConfig
+from tunebook.models.cosyvoice3.data.pair_dataset import pair_sample
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
-from tunebook.models.cosyvoice3.loading import load_model
-from tunebook.models.cosyvoice3.preference_data import pair_sample
-from tunebook.models.cosyvoice3.preference_loss import preference_loss
-from tunebook.models.cosyvoice3.sequence import Layout
-from tunebook.models.cosyvoice3.state_dict_adapter import published_name
-from tunebook.training.passes import passes_of
+from tunebook.models.cosyvoice3.modeling.dpo_loss import preference_loss
+from tunebook.models.cosyvoice3.modeling.loading import load_model
+from tunebook.models.cosyvoice3.modeling.sequence import Layout
+from tunebook.models.cosyvoice3.modeling.state_dict_adapter import published_name
+from tunebook.training.chunked_forward import passes_of
 
 INSTRUCT = [5, 6, 7]
 PAIRS = [

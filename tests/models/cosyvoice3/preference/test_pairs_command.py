@@ -11,25 +11,19 @@ from tests.models.cosyvoice3.evaluation import hearing
 from tests.models.cosyvoice3.preference.corpus import data_of, targets
 from tests.ranks import Job, train
 from tunebook import cli
-from tunebook.audio.scores import ClipScore
+from tunebook.audio.metrics.scores import ClipScore
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import (
-    PRESETS,
-    Synthesizer,
-    Voice,
-    check_inputs,
-    decoding,
-    evaluation_listener,
-    write_voices,
-)
-from tunebook.models.cosyvoice3.demo import demo_clips
+from tunebook.models.cosyvoice3 import PRESETS, Synthesizer, Voice, check_inputs, write_voices
+from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
+from tunebook.models.cosyvoice3.data.store import map_table
+from tunebook.models.cosyvoice3.evaluation import scorer
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
-from tunebook.models.cosyvoice3.pairs import PairsSettings
-from tunebook.models.cosyvoice3.pairs_candidates import Candidate
-from tunebook.models.cosyvoice3.pairs_ranking import choose
-from tunebook.models.cosyvoice3.prepared import map_table
-from tunebook.models.cosyvoice3.voices import read_voices
+from tunebook.models.cosyvoice3.inference import decoding
+from tunebook.models.cosyvoice3.inference.voices import read_voices
+from tunebook.models.cosyvoice3.modeling.demo import demo_clips
+from tunebook.models.cosyvoice3.preference.candidates import Candidate
+from tunebook.models.cosyvoice3.preference.ranking import choose
 
 TEXTS = ["One more.", "Two or so.", "Three, then.", "Four at most.", "Five it is.", "Six to go.", "Seven up.", "Eight."]
 LENIENT = ["--max-error-rate", 100, "--candidates", 3, "--sampling.max-ratio", 3]
@@ -74,7 +68,7 @@ def install():
 @pytest.fixture
 def pairs(tmp_path, model, monkeypatch):
     """Runs the command with a cache of its own, and returns its report. `batches` are those that the LM decoded."""
-    monkeypatch.setattr(evaluation_listener, "Transcriber", hearing.Whisper)
+    monkeypatch.setattr(scorer, "Transcriber", hearing.Whisper)
     monkeypatch.setattr(hearing.Whisper, "calls", 0)
     monkeypatch.setattr(Synthesizer, "render", render)
     steps = decoding.steps

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
-from tunebook.models.deepseek_v3.config_registry import DEMO, FLAVOURS
+from tunebook.models.deepseek_v3.config import DEMO, FLAVOURS
 from tunebook.text.tokenizers import open_tokenizer
 
 TEXT = torch.arange(4, 52).view(2, 24)

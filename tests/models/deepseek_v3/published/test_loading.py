@@ -227,7 +227,7 @@ def test_a_hub_model_is_checked_before_its_weights_are_fetched(folder, tmp_path,
                 shutil.copy(file, cache)
         return str(cache)
 
-    monkeypatch.setattr("tunebook.hub.ask_hub", lambda _: (None, None))
+    monkeypatch.setattr("tunebook.utils.hub.ask_hub", lambda _: (None, None))
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     monkeypatch.setattr(
         "tunebook.training.pretrained.cached_file", lambda name, file: f"{download(name, [file])}/{file}"

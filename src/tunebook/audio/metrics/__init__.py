@@ -1,0 +1,1 @@
+"""Scores of speech: error rate, similarity and their verdict."""

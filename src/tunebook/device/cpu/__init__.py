@@ -1,0 +1,1 @@
+"""Tuning for the CPU: cores, the allocator and matmuls."""

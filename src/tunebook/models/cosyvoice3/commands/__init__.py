@@ -1,0 +1,1 @@
+"""The recipe's commands: their flags, and what they print."""

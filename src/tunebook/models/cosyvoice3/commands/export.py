@@ -1,0 +1,103 @@
+"""From checkpoints to a model folder that stock CosyVoice loads, and the `export` command."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebook.config.base import Settings
+from tunebook.config.parse import parse_flags
+from tunebook.config.sections import ModelSource
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, voice_name_problems
+from tunebook.models.cosyvoice3.cosyvoice_checkpoints import best_of, in_folder, weights_file
+from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL
+from tunebook.utils.files import check_writable
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(Settings):
+    """Write checkpoints as a complete model folder."""
+
+    checkpoint: tuple[str, ...] = ()
+    """A checkpoint, or a run's output folder for its best one. An LM's and a flow's are combined, and several of one
+    run are averaged. Those of CosyVoice's own trainer are taken too, with their base as --model.path."""
+    output: str | None = None
+    """The folder to write; a LoRA adapter goes beside it, with -adapter added to the name.
+    For one checkpoint, the default is export/ and adapter/ in the run's output folder."""
+    average_best: int | None = None
+    """Average this many of each run's best checkpoints; without validation, its last."""
+    voice_name: str | None = None
+    """The name of the run's only voice. By default its speaker's, or else that of its data."""
+    vllm: bool = False
+    """Also write vllm/, the LM in the Hugging Face layout that vLLM serves."""
+    model: ModelSource = ModelSource()
+
+    def problems(self) -> list[str]:
+        found = self.out_of_range("", "average_best", low=2) + voice_name_problems("--voice-name", self.voice_name)
+        return found if self.checkpoint and all(self.checkpoint) else [*found, "--checkpoint is needed"]
+
+
+def main(argv: list[str]) -> None:
+    settings = parse_flags(
+        ExportSettings(),
+        argv,
+        prog="tunebook cosyvoice3 export",
+        description="Write checkpoints as a complete model folder. Give --model.path if the base model has moved.",
+    )
+    paths = {name: Path(name).expanduser() for name in settings.checkpoint}
+    if absent := [name for name, path in paths.items() if not (path.is_dir() or weights_file(path))]:
+        raise UserError(f"--checkpoint {absent[0]} is not a folder or a .pt file")
+    if settings.output:
+        check_writable(Path(settings.output).expanduser(), "--output")
+    if any(weights_file(path) or in_folder(path) for path in paths.values()):
+        _export_cosyvoice(settings, [path.absolute() for path in paths.values()])
+        return
+
+    from tunebook.models.cosyvoice3.export.sources import open_trained
+    from tunebook.models.cosyvoice3.export.writer import write_export
+    from tunebook.training.checkpoints import find_checkpoints
+
+    found = [one for path in paths.values() for one in find_checkpoints(path.resolve(), settings.average_best)]
+    if len(found) > 1 and not settings.output:
+        raise UserError("--output is needed to combine or average checkpoints")
+    parts = open_trained(found, settings.model.path)
+    output, adapter = parts[0].run / "export", parts[0].run / "adapter"
+    if settings.output:
+        output = Path(settings.output).expanduser().resolve()
+        adapter = Path(f"{output}-adapter")
+    write_export(parts, output, adapter, settings.voice_name, settings.vllm)
+
+
+def _export_cosyvoice(settings: ExportSettings, paths: list[Path]) -> None:
+    """Export checkpoints of CosyVoice's own trainer, which name neither their base nor their speakers."""
+    if not settings.model.path:
+        raise UserError(f"give the model that CosyVoice trained from as --model.path: its folder, or {PUBLISHED_MODEL}")
+    if not settings.output:
+        raise UserError("--output is needed for CosyVoice's checkpoints")
+    if settings.voice_name:
+        raise UserError("--voice-name has no effect, as CosyVoice's checkpoints hold no voice")
+    found = []
+    for path in paths:
+        if in_folder(path):
+            found += best_of(path, settings.average_best or 1)
+        elif not weights_file(path):
+            raise UserError(f"--checkpoint {path} is not CosyVoice's, as the others are: export them apart")
+        elif settings.average_best:
+            raise UserError(f"--average-best needs a run's folder, and {path} is one checkpoint")
+        else:
+            found.append(path)
+
+    from tunebook.models.cosyvoice3.export.from_cosyvoice import write_export
+
+    write_export(found, settings.model.path, Path(settings.output).expanduser().resolve(), settings.vllm)
+
+
+def export_checkpoint(
+    path: Path, output: Path, adapter: Path, model_path: str = "", config: CosyVoice3Config | None = None
+) -> None:
+    """Write the model to `output` and, for a LoRA run, merge the adapter and write it to `adapter` too.
+    The base model and the settings are the checkpoint's, unless `model_path` or `config` gives others."""
+    from tunebook.models.cosyvoice3.export.sources import open_trained
+    from tunebook.models.cosyvoice3.export.writer import write_export
+    from tunebook.training.checkpoints import Checkpoint
+
+    write_export(open_trained([Checkpoint.open(path)], model_path, config), output, adapter)

@@ -1,0 +1,1 @@
+"""The recipe's settings and presets. Imports no torch."""

@@ -1,0 +1,83 @@
+"""The prepared corpus as training samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tunebook.data.cache import key_of
+from tunebook.data.sampler import check_budget
+from tunebook.data.samples import Samples, TrainingData
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.data.corpus import Utterances, corpus_of, open_sources
+from tunebook.models.cosyvoice3.data.pair_dataset import only_pairs, pair_splits
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.modeling.sequence import Layout
+from tunebook.utils.console import say, warn
+
+
+@dataclass(frozen=True)
+class SpeechSamples:
+    utterances: Utterances
+    layout: Layout
+    interleave_probability: float
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.utterances.token_counts + 2
+
+    @property
+    def seconds(self) -> np.ndarray:
+        return self.utterances.seconds
+
+    def name(self, index: int) -> str:
+        return self.utterances[index].id
+
+    def text_ids(self) -> np.ndarray:
+        return self.utterances.text_ids()
+
+    def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        clip = self.utterances[index]
+        return self.layout.build(clip.instruct, clip.text, clip.speech, rng.random() < self.interleave_probability)
+
+
+def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
+    """Extracts tokens from whatever has none yet, and sums up on screen what was kept and dropped."""
+    opened = open_sources(config.data, folder)
+    if config.dpo.enabled:
+        opened = only_pairs(opened, folder.speech_token_size)
+    corpus = corpus_of(opened, config.data)
+    say(corpus.summary)
+
+    splits: Sequence[Any]
+    fingerprint = corpus.fingerprint
+    if config.model.train_module == "flow":
+        from tunebook.models.cosyvoice3.data.flow_dataset import flow_splits
+
+        splits = flow_splits(opened, corpus.sources, config.flow, folder)
+    else:
+        layout = Layout(folder.speech_token_size, config.model.mix_ratio or folder.mix_ratio)
+        coin = config.model.interleave_probability
+        if config.dpo.enabled:
+            splits = [pair_splits(*both, layout, coin) for both in zip(opened, corpus.sources, strict=True)]
+            fingerprint = key_of(fingerprint, [[part.fingerprint() for part in split] for split in splits])
+        else:
+            splits = [[SpeechSamples(part, layout, coin) for part in (s.train, s.validation)] for s in corpus.sources]
+    del opened
+    pa.default_memory_pool().release_unused()
+
+    named = {source.name: split for source, split in zip(corpus.sources, splits, strict=True)}
+    train: dict[str, Samples] = {name: split[0] for name, split in named.items() if len(split[0].lengths)}
+    validation: dict[str, Samples] = {name: split[1] for name, split in named.items() if len(split[1].lengths)}
+    for samples in *train.values(), *validation.values():
+        check_budget(samples, config.training)  # now, before the model loads
+    if config.data.validation_fraction and not validation:
+        warn("there are too few clips to hold any out, so this run has no validation")
+    return TrainingData(
+        train=train,
+        validation=validation,
+        fingerprint=fingerprint,
+        report=corpus.report,
+    )

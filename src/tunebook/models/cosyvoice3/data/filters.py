@@ -1,0 +1,225 @@
+"""Which clips of a source are used, and which of those are held out. It works on whole columns, to stay quick."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tunebook.config.base import flag
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+
+LONGEST_SECONDS = 30
+"""The published speech tokenizer takes no more."""
+SHORTEST_SECONDS = 0.1
+"""Less gives the two models too few frames."""
+
+FILTER_FIELDS = {
+    "low_sample_rate": "min_sample_rate",
+    "too_short": "min_seconds",
+    "too_long": "max_seconds",
+    "text_too_short": "min_text_tokens",
+    "text_too_long": "max_text_tokens",
+    "too_little_text": "min_tokens_per_second",
+    "too_much_text": "max_tokens_per_second",
+    "clipped": "max_clipping",
+    "mostly_silent": "max_silence",
+    "unknown_tag": "drop_unknown_tags",
+    "wrong_transcript": "max_word_error_rate",
+}
+"""Each reason that a setting decides, and that setting."""
+
+_ADVICE = {
+    "too_long_to_tokenize": f"the speech tokenizer takes {LONGEST_SECONDS} s at most: slice these recordings, "
+    "which tunebook does if --data.path is a folder of them with no transcripts",
+    "too_short_to_tokenize": f"they last under {SHORTEST_SECONDS} s",
+    "duplicate": "the same audio as an earlier row",
+    "empty_text": "write the transcripts",
+    "invalid_text": "a text holds more than one instruction, or broken characters such as a spreadsheet's ??? or "
+    "#NAME?: type it again, and save as CSV UTF-8",
+    "no_speech_tokens": "the stored token list is empty; --data.no-reuse-tokens extracts it",
+    "invalid_speech_tokens": "the stored tokens are not this model's; --data.no-reuse-tokens extracts new ones",
+    "recording_changed": "the recording that they were cut from is gone or has changed",
+    "no_speech": "no speech was heard in them; if a clip has some, type its text in metadata.csv",
+    "other_split": "--data.split reads it",
+    "no_transcript": "no row or file gives their text",
+    "missing_audio": "check the paths, or give --data.audio-dir",
+    "ambiguous_audio": "several files fit the name: write its folder and suffix too",
+    "corrupt_audio": "the file is damaged, cut short or not audio: copy or export it again",
+    "empty_audio": "the file or the segment holds no sound",
+    "malformed_row": "its cells do not fit the columns: keep each row on one line, put quotes around a text with "
+    "commas, and check any times",
+    "lost_letters": "a program saved ? for letters that its code page lacks: save the original as CSV UTF-8",
+    "oversized_text": "a cell has over 20,000 characters, more than any clip says: look for a missing line break",
+    "phonetic_labels": "the side-car lists sounds, not words: give transcripts",
+    "other_microphone": "the same reading is used from another microphone",
+    "conflicting_rows": "one id has several texts or recordings: keep one line for each id",
+    "unreadable_transcript": "save it as UTF-8 text under 1 MB, or give --data.encoding",
+    "no_pair": "no rejected reading is stored for them",
+    "invalid_pair": "a reading is empty or holds tokens that are not this model's, or the two are the same",
+    "no_good_candidate": "every reading had too many errors; see --candidates and --max-error-rate of `pairs`",
+    "no_clear_difference": "no reading was clearly worse; see --candidates and --min-similarity-gap of `pairs`",
+}
+_NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed", "no_speech", "other_microphone"}
+_SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Row numbers, each list in the source's order."""
+
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+    dropped: dict[str, np.ndarray]
+
+    @property
+    def kept(self) -> np.ndarray:
+        return np.sort(np.concatenate([self.train, self.validation, self.test]))
+
+
+def select(clips: pa.Table, config: SpeechDataConfig) -> Selection:
+    dropped = drop_reasons(clips, config)
+    kept = np.ones(len(clips), bool)
+    for rows in dropped.values():
+        kept[rows] = False
+    validation = _validation_clips(clips, kept, config)
+    test = _test_clips(clips, kept, validation, config)
+    train = kept & ~validation & ~test
+    return Selection(np.flatnonzero(train), np.flatnonzero(validation), np.flatnonzero(test), dropped)
+
+
+def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndarray]:
+    """The rows dropped for each reason; a row has the first that applies. A value not yet measured drops nothing."""
+    seconds, tokens = numbers(clips, "seconds"), lengths(clips, "text_tokens")
+    worst_errors = np.inf if config.max_word_error_rate is None else config.max_word_error_rate
+    tests = {reason: marked(clips, "problem", reason) for reason in pc.unique(clips["problem"].drop_null()).to_pylist()}
+    if config.min_seconds >= SHORTEST_SECONDS:  # then the filter has them
+        tests.pop("too_short_to_tokenize", None)
+    filters = {
+        "low_sample_rate": numbers(clips, "sample_rate") < config.min_sample_rate,
+        "too_short": seconds < config.min_seconds,
+        "too_long": seconds > config.max_seconds,
+        "text_too_short": tokens < config.min_text_tokens,
+        "text_too_long": tokens > config.max_text_tokens,
+        "too_little_text": tokens < config.min_tokens_per_second * seconds,
+        "too_much_text": tokens > config.max_tokens_per_second * seconds,
+        "clipped": numbers(clips, "clipping") > config.max_clipping,
+        "mostly_silent": numbers(clips, "silence") > config.max_silence,
+        "unknown_tag": (lengths(clips, "unknown_tags") > 0) & config.drop_unknown_tags,
+        "wrong_transcript": numbers(clips, "word_error_rate") > worst_errors,
+    }
+    kept = np.ones(len(clips), bool)
+    dropped: dict[str, np.ndarray] = {}
+    for reason, failed in itertools.chain(tests.items(), filters.items()):
+        dropped[reason] = np.union1d(dropped.get(reason, np.empty(0, int)), np.flatnonzero(kept & failed))
+        kept &= ~failed
+
+    # Last, so that a sound copy is not lost to an earlier one with a bad transcript.
+    sounds = clips["sound_hash"].fill_null(0).to_numpy()
+    rows = np.flatnonzero(kept & (sounds != 0))
+    copies = np.delete(rows, np.unique(sounds[rows], return_index=True)[1])
+    dropped["duplicate"] = np.union1d(dropped.get("duplicate", copies), copies)
+    return {reason: rows for reason, rows in dropped.items() if len(rows)}
+
+
+def require_usable(source: str, clips: pa.Table, dropped: dict[str, np.ndarray], config: SpeechDataConfig) -> None:
+    """Stop if nothing is left, or most rows are broken. Filters may take most: the user chose them."""
+    broken = sum(len(rows) for reason, rows in dropped.items() if reason not in _SOUND_BUT_UNUSED | _NOT_ASKED_FOR)
+    asked_for = len(clips) - sum(len(dropped.get(reason, ())) for reason in _NOT_ASKED_FOR)
+    if not len(clips):
+        raise UserError(f"--data.path {source} holds no clips")
+    if sum(map(len, dropped.values())) == len(clips):
+        lines = [f"no usable clip is left of the {len(clips):,} in --data.path {source}:"]
+    elif broken * 2 > asked_for:
+        lines = [f"most clips in --data.path {source} are bad ({broken:,} of {asked_for:,}):"]
+    else:
+        return
+    for reason, rows in sorted(dropped.items(), key=lambda item: -len(item[1])):
+        names = examples(clips["id"].take(rows[:4]).to_pylist())
+        lines.append(f"  {len(rows):,} {reason} ({advice(reason, config)}): {names}; see {clips['origin'][rows[0]]}")
+    raise UserError("\n".join(lines))
+
+
+def advice(reason: str, config: SpeechDataConfig) -> str:
+    if field := FILTER_FIELDS.get(reason):
+        value = getattr(config, field)
+        return flag("data", field) + ("" if value is True else f" is {value:g}")
+    return _ADVICE.get(reason, "mend or remove these rows")
+
+
+def examples(names: list[str]) -> str:
+    return ", ".join(name[:120] for name in names[:3]) + (", ..." if len(names) > 3 else "")
+
+
+def speech_lengths(clips: pa.Table, config: SpeechDataConfig) -> np.ndarray:
+    counts = lengths(clips, "speech_tokens")
+    if not config.trim_to_mel:
+        return counts
+    samples = np.ceil(np.nan_to_num(numbers(clips, "seconds")) * 24_000 - 1e-6).astype(np.int64)
+    return np.minimum(counts, samples // 480 // 2)
+
+
+def has_own_split(clips: pa.Table, kept: np.ndarray) -> bool:
+    held_out = marked(clips, "split", "validation")[kept]
+    return bool(held_out.any() and not held_out.all())
+
+
+def numbers(clips: pa.Table, column: str) -> np.ndarray:
+    """NaN where nothing was measured."""
+    return clips[column].to_numpy()
+
+
+def lengths(clips: pa.Table, column: str) -> np.ndarray:
+    return pc.list_value_length(clips[column]).fill_null(0).to_numpy()
+
+
+def marked(clips: pa.Table, column: str, value: str) -> np.ndarray:
+    return pc.equal(clips[column], value).fill_null(False).to_numpy()
+
+
+def _validation_clips(clips: pa.Table, kept: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
+    """The corpus's own choice, or else the clips whose words hash lowest.
+
+    So the split survives new rows and a new order, and readings of one sentence stay on one side.
+    """
+    total = int(kept.sum())
+    if not config.validation_fraction or total < 2:
+        return np.zeros(len(clips), bool)
+    if has_own_split(clips, kept):
+        return kept & marked(clips, "split", "validation")
+    count = min(max(round(config.validation_fraction * total), 1), total - 1)
+    return _first(clips, _by_hash(clips, kept), count, config.max_validation_clips)
+
+
+def _test_clips(clips: pa.Table, kept: np.ndarray, validation: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
+    """Those whose words hash highest, so that they stay the same when validation takes more or fewer."""
+    rest, texts = kept & ~validation, _hashes(clips, "text_hash")
+    # A share that merely follows a large validation fraction must not take what training has left.
+    most = int(rest.sum()) // 2 if config.test_fraction is None else int(rest.sum()) - 1
+    if not config.test_share or most < 1:
+        return np.zeros(len(clips), bool)
+    order = _by_hash(clips, rest & ~np.isin(texts, texts[validation]))[::-1]
+    count = max(round(config.test_share * int(kept.sum())), 1)
+    return _first(clips, order, count, min(most, config.max_validation_clips))
+
+
+def _by_hash(clips: pa.Table, among: np.ndarray) -> np.ndarray:
+    rows = np.flatnonzero(among)
+    return rows[np.lexsort([_hashes(clips, name)[rows] for name in ("token_hash", "text_hash")])]
+
+
+def _first(clips: pa.Table, order: np.ndarray, count: int, most: int) -> np.ndarray:
+    """Marks about `count` rows from the start of `order`, ending between two sentences where it can."""
+    count, chosen = min(count, most), np.zeros(len(clips), bool)
+    ends = np.flatnonzero(np.diff(_hashes(clips, "text_hash")[order])) + 1  # of each sentence's readings
+    if len(near := ends[(ends * 2 >= count) & (ends <= min(count * 2, most))]):
+        count = near[np.abs(near - count).argmin()]
+    chosen[order[:count]] = True
+    return chosen
+
+
+def _hashes(clips: pa.Table, column: str) -> np.ndarray:
+    return clips[column].fill_null(0).to_numpy()

@@ -1,0 +1,101 @@
+"""The prepared corpus as the flow's training samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow.compute as pc
+
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config.presets import FlowTrainingConfig
+from tunebook.models.cosyvoice3.data.corpus import Source, Utterances
+from tunebook.models.cosyvoice3.data.mels import BYTES_PER_TOKEN, Mels, open_mels
+from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.folder import SPEAKER_ENCODER, ModelFolder
+from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
+from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config
+from tunebook.utils.console import say
+
+_LONGEST_PROMPT = 0.3
+"""As a share of the clip."""
+
+
+@dataclass(frozen=True)
+class FlowSamples:
+    utterances: Utterances
+    mels: Mels
+    vectors: np.ndarray
+    """[clips, size]"""
+    config: FlowTrainingConfig
+    unconditional_rate: float
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.utterances.speech_counts
+
+    @property
+    def seconds(self) -> np.ndarray:
+        return self.utterances.seconds
+
+    def name(self, index: int) -> str:
+        return self.utterances[index].id
+
+    def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        tokens = self.utterances[index].speech
+        mel = self.mels[index][: FRAMES_PER_TOKEN * len(tokens)]
+        chunked, prompted, conditioned, time = rng.random(4)
+        prompt = int(rng.integers(int(_LONGEST_PROMPT * len(mel)), endpoint=True))
+        return flow_sample(
+            tokens,
+            mel,
+            self.vectors[index],
+            noise=rng.standard_normal(mel.shape, np.float32),
+            time=time,
+            known_frames=prompt if prompted < self.config.prompt_probability else 0,
+            conditioned=conditioned >= self.unconditional_rate,
+            chunked=chunked < self.config.chunked_probability,
+        )
+
+
+def flow_splits(
+    opened: Sequence[OpenSource], sources: Sequence[Source], config: FlowTrainingConfig, folder: ModelFolder
+) -> list[tuple[FlowSamples, FlowSamples]]:
+    """Each source's training and validation samples."""
+    sizes = flow_config(folder)
+    tokens = sum(int(split.speech_counts.sum()) for source in sources for split in (source.train, source.validation))
+    keep = tokens * BYTES_PER_TOKEN <= config.mel_cache_gb * 1e9
+
+    def samples(source: OpenSource, rows: np.ndarray, utterances: Utterances) -> FlowSamples:
+        mels = open_mels(source, rows, folder, keep)
+        vectors = _vectors(source, rows, sizes.speaker_size)
+        if config.speaker_vector == "speaker":
+            _use_speaker_means(vectors, source, rows)
+        return FlowSamples(utterances, mels, vectors, config, sizes.unconditional_rate)
+
+    splits = [
+        (samples(found, found.selection.train, s.train), samples(found, found.selection.validation, s.validation))
+        for found, s in zip(opened, sources, strict=True)
+    ]
+    if not all(train.mels.are_cached for train, _ in splits):
+        say(
+            f"The mels take {tokens * BYTES_PER_TOKEN / 1e9:.2g} GB, which is over --flow.mel-cache-gb, so each epoch "
+            "decodes the audio again. --loader.num-workers does that in the background."
+        )
+    return splits
+
+
+def _vectors(source: OpenSource, rows: np.ndarray, size: int) -> np.ndarray:
+    table = source.prepared.speaker_vectors().take(rows)
+    if (pc.list_value_length(table).fill_null(0).to_numpy() != size).any():
+        raise UserError(f"the flow takes speaker vectors of {size} values, which {SPEAKER_ENCODER} does not give")
+    return np.array(pc.list_flatten(table).to_numpy()).reshape(-1, size)
+
+
+def _use_speaker_means(vectors: np.ndarray, source: OpenSource, rows: np.ndarray) -> None:
+    """The mean is over a speaker's training clips. A clip whose speaker has none keeps its own vector."""
+    names, train = source.clips["speaker"].fill_null(""), source.selection.train
+    known = pc.unique(names.take(train))
+    owners, wanted = (pc.index_in(names.take(part), known).fill_null(-1).to_numpy() for part in (train, rows))
+    sums = np.zeros((len(known), vectors.shape[1]))
+    np.add.at(sums, owners, _vectors(source, train, vectors.shape[1]))
+    vectors[wanted >= 0] = (sums / np.bincount(owners)[:, None])[wanted[wanted >= 0]]

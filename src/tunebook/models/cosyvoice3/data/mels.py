@@ -1,0 +1,185 @@
+"""Each clip's target mel, two frames per speech token: from a mel cache, or from the audio that the set refers to."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+import xxhash
+
+from tunebook.audio import decode
+from tunebook.audio.features import MEL_HOP, MEL_RATE, WHISPER_RATE, log_mel_24k, resample
+from tunebook.data.cache import KEY, ShardCache, key_of
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.data import extract
+from tunebook.models.cosyvoice3.data.filters import LONGEST_SECONDS, lengths, numbers
+from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.scan import file_key
+from tunebook.models.cosyvoice3.data.store import MELS, REFERENCE, audio_ref, with_columns
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.modeling.frontend import Frontend
+from tunebook.utils import files
+
+BYTES_PER_TOKEN = 2 * 80 * 4
+_SCHEMA = pa.schema({"mel": pa.large_binary(), "checksum": pa.uint64()})
+_TOKENS_APART = 5  # tokenizers round a clip's end in different ways
+_SAME_TOKENS = 0.9
+
+
+def mel_of(mono: np.ndarray, rate: int, tokens: int) -> np.ndarray:
+    """[2 x tokens, 80]. As published, the end is padded to a whole token, and frames past the last token are cut."""
+    wave = resample(torch.from_numpy(mono), rate, MEL_RATE)
+    wave = wave / max(1.0, wave.abs().max().item())
+    spare = max(-len(wave) % (2 * MEL_HOP), 2 * MEL_HOP * tokens - len(wave))
+    return log_mel_24k(torch.nn.functional.pad(wave, (0, spare)))[: 2 * tokens].numpy()
+
+
+class Mels:
+    """The mels of some rows of a source. A pickled copy maps the same files again."""
+
+    def __init__(self, clips: pa.Table, stores: Sequence[ShardCache]) -> None:
+        self._clips, self._stores = clips.select([*REFERENCE, KEY, "tokens", "averaged"]), stores
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        stored, places = self._stored
+        if (place := places[index]) >= 0:
+            data = stored["mel"][place].as_buffer()
+            if xxhash.xxh3_64_intdigest(data) != stored["checksum"][place].as_py():
+                folders = " and ".join(str(store.folder) for store in self._stores if store.folder.exists())
+                raise UserError(f"a cached mel is damaged: delete {folders}, and run the command again")
+            return np.frombuffer(data, np.float32).reshape(-1, 80)
+        row = self._clips.slice(index, 1).to_pylist()[0]
+        audio = _load(row)
+        return mel_of(audio.mono(), audio.rate, row["tokens"])
+
+    @property
+    def are_cached(self) -> bool:
+        return bool((self._stored[1] >= 0).all())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_stored"}
+
+    @functools.cached_property
+    def _stored(self) -> tuple[pa.Table, np.ndarray]:
+        stored = pa.concat_tables(store.stored(self._clips[KEY]) for store in self._stores)
+        return stored, pc.index_in(self._clips[KEY], stored[KEY]).fill_null(-1).to_numpy()
+
+
+def open_mels(source: OpenSource, rows: np.ndarray, folder: ModelFolder, keep: bool) -> Mels:
+    """Whatever the set's own cache lacks is decoded now, so that no bad file stops the run later. That is done once
+    for each version of a file. Without `keep` only the outcome is remembered, and each epoch decodes again."""
+    clips, root = _rows(source, rows), source.prepared.root
+    own = _store(root.parent.parent / MELS if root.parent.name == "sources" else root / MELS)
+    lacking = pc.invert(pc.is_in(clips[KEY], own.stored(clips[KEY])[KEY]))
+    needed = _with_file_keys(clips.filter(lacking), source)
+    keys = pc.binary_join_element_wise(needed[KEY], needed["file_key"], "")
+
+    directory = source.config.cache_dir
+    cache = (Path(directory).expanduser() if directory else files.cache_root()).absolute() / "cosyvoice3"
+    store = _store(cache / (MELS if keep else f"checked-{MELS}"))
+    _fill(store, with_columns(needed, {KEY: keys}), source, folder, keep)
+    keys = pc.replace_with_mask(clips[KEY].combine_chunks(), lacking.combine_chunks(), keys.combine_chunks())
+    return Mels(with_columns(clips, {KEY: keys}), [own, store] if keep else [own])
+
+
+def write_mels(source: OpenSource, folder: ModelFolder, output: Path) -> None:
+    """Give the set in `output` a mel for each kept clip. It then trains the flow with no audio."""
+    clips, store = _rows(source, source.selection.kept), _store(output / MELS)
+    lacking = pc.invert(pc.is_in(clips[KEY], store.stored(clips[KEY])[KEY]))
+    _with_file_keys(clips.filter(lacking), source)
+    _fill(store, clips, source, folder, keep=True)
+
+
+def _store(folder: Path) -> ShardCache:
+    return ShardCache(folder, _SCHEMA)
+
+
+def _rows(source: OpenSource, rows: np.ndarray) -> pa.Table:
+    """The clips, each with its number of tokens and a key for its sound."""
+    clips = source.clips.select([*REFERENCE, "origin", "seconds", "sound_hash", "reused", "speech_tokens"]).take(rows)
+    tokens = lengths(clips, "speech_tokens")
+    faults = {
+        "only speech tokens, and no audio": clips["audio_path"].is_null().to_numpy(),
+        "speech tokens that do not fit the length of the audio (--data.no-reuse-tokens extracts them)": (
+            abs(25 * numbers(clips, "seconds") - tokens) > _TOKENS_APART
+        ),
+    }
+    for fault, found in faults.items():
+        if found.any():
+            first = clips["origin"][int(found.argmax())]
+            raise UserError(f"the flow learns from audio, but {source.path} has {fault} for {_first_of(first, found)}")
+    keys = [key_of(*pair) for pair in zip(clips["sound_hash"].to_pylist(), tokens.tolist(), strict=True)]
+    averaged = np.full(len(clips), source.prepared.extraction == 1)
+    return with_columns(clips, {"tokens": tokens, "averaged": averaged, KEY: pa.array(keys, pa.string())})
+
+
+def _with_file_keys(clips: pa.Table, source: OpenSource) -> pa.Table:
+    rows = clips.select(list(REFERENCE)).to_pylist()
+    keys = [file_key(row) for row in rows]
+    if None in keys:
+        first = _first_of(audio_ref(rows[keys.index(None)]).path, np.array([key is None for key in keys]))
+        raise UserError(
+            f"the flow learns from audio, and that of {source.path} is missing: {first}. If it has moved, run "
+            f"`tunebook cosyvoice3 prepare --data.path {source.path} --data.audio-dir FOLDER --output NEW`."
+        )
+    return with_columns(clips, {"file_key": pa.array(keys, pa.string())})
+
+
+def _first_of(first: object, found: np.ndarray) -> str:
+    return f"{first} and {found.sum() - 1:,} more" if found.sum() > 1 else str(first)
+
+
+def _fill(store: ShardCache, clips: pa.Table, source: OpenSource, folder: ModelFolder, keep: bool) -> None:
+    with extract.one_torch_thread():
+        maker = _Maker(Frontend(folder), source.path, keep)
+        store.fill(maker, clips, "computing mels" if keep else "checking audio", extract.cpu_processes(source.config))
+
+
+def _load(row: dict[str, Any]) -> decode.Audio:
+    """Read the sound that the clip's tokens were made from."""
+    try:
+        audio = decode.load(audio_ref(row))
+    except decode.AudioError as error:
+        raise UserError(f"the flow learns from audio, and a clip can no longer be read: {error}") from error
+    return decode.Audio(audio.samples.mean(0, keepdims=True), audio.rate) if row["averaged"] else audio
+
+
+@dataclass(frozen=True)
+class _Maker:
+    frontend: Frontend
+    source: str
+    keep: bool
+
+    def __call__(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [self._make(row) for row in rows]
+
+    def _make(self, row: dict[str, Any]) -> dict[str, Any]:
+        audio = _load(row)
+        mono = audio.mono()
+        if not self._is_same(row, mono, audio.rate):
+            raise UserError(
+                f"{audio_ref(row).path} ({row['origin']}) has changed since {self.source} was prepared, and no longer "
+                "fits its speech tokens: restore it, or prepare the recordings again"
+            )
+        if not self.keep:
+            return {}
+        data = mel_of(mono, audio.rate, row["tokens"]).tobytes()
+        return {"mel": data, "checksum": xxhash.xxh3_64_intdigest(data)}
+
+    def _is_same(self, row: dict[str, Any], mono: np.ndarray, rate: int) -> bool:
+        tokens, sound = np.array(row["speech_tokens"], np.uint16), extract.sound_hash(mono, rate)
+        if row["sound_hash"] == (xxhash.xxh3_64_intdigest(tokens.data, seed=sound) if row["reused"] else sound):
+            return True
+        # On another machine, an MP3 can decode to slightly other samples. It is the clip if it gives the clip's tokens.
+        if abs(25 * len(mono) / rate - len(tokens)) > _TOKENS_APART:
+            return False
+        now = self.frontend.speech_tokens(
+            resample(torch.from_numpy(mono[: LONGEST_SECONDS * rate]), rate, WHISPER_RATE)
+        )
+        count = min(len(now), len(tokens))
+        return bool(np.mean(now[:count] == tokens[:count]) >= _SAME_TOKENS)

@@ -1,0 +1,77 @@
+"""From the texts of a corpus to token ids, for a whole table of clips at once."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.data.store import IDS, SCHEMA
+from tunebook.models.cosyvoice3.modeling.sequence import DEFAULT_INSTRUCT, prompt_and_text
+from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT
+
+_TAG = re.compile(r"\[[^\[\]]{1,100}\]|<[^<>\s]{1,40}>")
+_NOT_A_WORD = re.compile(r"[\W_]+")
+_BATCH = 4096
+
+
+def own_instruction(text: str, instruct: str | None) -> tuple[str | None, str]:
+    """A clip's instruction without the marker, wherever the corpus put it, and its bare transcript."""
+    prompt, text = prompt_and_text(text, instruct, default="")
+    return prompt.removesuffix(END_OF_PROMPT) or None, text
+
+
+def prompt_for(config: SpeechDataConfig, instruct: str | None = None, speaker: str = "") -> str:
+    """The prompt that training puts before a clip with this instruction and speaker."""
+    prompt, _ = prompt_and_text("", instruct, default=config.instruct or DEFAULT_INSTRUCT)
+    if config.speaker_template and speaker:
+        naming = config.speaker_template.replace("{speaker}", speaker)
+        prompt, _ = prompt_and_text("", f"{prompt.removesuffix(END_OF_PROMPT)} {naming}")
+    return prompt
+
+
+def check_prompt_settings(config: SpeechDataConfig) -> None:
+    try:
+        prompt_for(config, speaker="name")
+    except UserError as error:
+        raise UserError(f"--data.instruct or --data.speaker-template: {error}") from error
+
+
+def instruct_tokens(clips: pa.Table, config: SpeechDataConfig, tokenizer: Any) -> pa.ChunkedArray:
+    prompts: dict[tuple[str | None, str], int] = {}
+    pairs = zip(clips["instruct"].to_pylist(), clips["speaker"].to_pylist(), strict=True)
+    indices = [prompts.setdefault(pair, len(prompts)) for pair in pairs]
+    return encode([prompt_for(config, *pair) for pair in prompts], tokenizer).take(indices)
+
+
+def text_columns(clips: pa.Table, config: SpeechDataConfig, tokenizer: Any) -> dict[str, Any]:
+    """The columns of a prepared set that follow from its texts."""
+    texts, known = clips["text"].to_pylist(), set(tokenizer.get_added_vocab())
+    tags = [[tag for tag in _TAG.findall(text) if tag not in known] for text in texts]
+    return {
+        "instruct_tokens": instruct_tokens(clips, config, tokenizer),
+        "text_tokens": encode(texts, tokenizer),
+        "unknown_tags": pa.array(tags, SCHEMA.field("unknown_tags").type),
+        "text_hash": pa.array([xxhash.xxh3_64_intdigest(_spoken(text).encode()) for text in texts], pa.uint64()),
+    }
+
+
+def without_tags(text: str) -> str:
+    return _TAG.sub(" ", text)
+
+
+def _spoken(text: str) -> str:
+    """The same for two writings of a sentence that differ in case, spacing or punctuation."""
+    return _NOT_A_WORD.sub("", unicodedata.normalize("NFKC", text).casefold())
+
+
+def encode(texts: Sequence[str], tokenizer: Any) -> pa.ChunkedArray:
+    batch_encode = tokenizer.backend_tokenizer.encode_batch_fast
+    batches = (
+        batch_encode(texts[start : start + _BATCH], add_special_tokens=False) for start in range(0, len(texts), _BATCH)
+    )
+    return pa.chunked_array([pa.array([text.ids for text in batch], IDS) for batch in batches], IDS)

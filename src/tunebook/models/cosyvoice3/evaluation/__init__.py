@@ -1,0 +1,1 @@
+"""Speaking held-out sentences, scoring them, and comparing models."""

@@ -1,0 +1,130 @@
+"""What each model is asked to say, and in whose voice: clips of a corpus."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tunebook.audio import decode
+from tunebook.audio.clip import AudioRef
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.data.filters import examples, numbers
+from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.store import audio_ref
+from tunebook.models.cosyvoice3.data.transcripts import prompt_for, without_tags
+from tunebook.models.cosyvoice3.inference.voices import read_prompt
+from tunebook.utils.console import warn
+
+_BEST_PROMPT_SECONDS = 6
+_PROMPT_TRIES = 8
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A clip of the speaker. Where its audio cannot be had, the vector that was stored for it stands in."""
+
+    id: str
+    text: str
+    audio: AudioRef | None
+    vector: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    id: str
+    source: str
+    text: str
+    instruction: str = ""
+    """With its end marker, as training put it before this clip."""
+    prompt: Prompt | None
+    """None where a named voice speaks."""
+    real: AudioRef | None
+    row: int | None = None
+    """Its place in the source's set."""
+
+
+def has_words(text: str) -> bool:
+    return any(map(str.isalnum, without_tags(text)))
+
+
+def corpus_trials(
+    sources: Sequence[OpenSource], rows_of: Callable[[OpenSource], np.ndarray], most: int, prompted: bool = True
+) -> list[Trial]:
+    """Up to `most` of each source's `rows_of`. The sources take turns, so the first few trials cover them all."""
+    sounds = set[int]()
+    found = [list(itertools.islice(_trials(source, rows_of(source), prompted, sounds), most)) for source in sources]
+    return [trial for turn in itertools.zip_longest(*found) for trial in turn if trial]
+
+
+def _trials(source: OpenSource, rows: np.ndarray, prompted: bool, sounds: set[int]) -> Iterator[Trial]:
+    """Yield a trial for each row, but for the `sounds` that another source has given."""
+    clips, prompts, seen = source.clips, _Prompts(source, rows), set[tuple[int, str]]()
+    # In the order of a hash, so that a limit takes a fair and lasting sample.
+    for index in rows[np.argsort(clips["token_hash"].take(rows).to_numpy(), kind="stable")]:
+        [row] = clips.slice(index, 1).to_pylist()
+        # A second reading would be spoken just like the first, and count the same evidence twice.
+        if not has_words(row["text"]) or (reading := (row["text_hash"], row["speaker"])) in seen:
+            continue
+        if row["sound_hash"] in sounds:
+            continue
+        seen.add(reading)
+        prompt = prompts.other_than(row) if prompted else None
+        if prompt or not prompted:
+            if row["sound_hash"]:
+                sounds.add(row["sound_hash"])
+            instruction = prompt_for(source.config, row["instruct"], row["speaker"])
+            real = _if_readable(row, decode.probe)
+            known = {"id": row["id"], "source": source.name, "text": row["text"], "row": int(index)}
+            yield Trial(**known, instruction=instruction, prompt=prompt, real=real)
+    if lone := prompts.lone:
+        warn(f"{len(lone)} clips are not judged, as their speaker has no other to prompt with: {examples(lone)}")
+
+
+class _Prompts:
+    """One clip prompts for all of a speaker's: a training clip if there is one, and near the best length."""
+
+    def __init__(self, source: OpenSource, judged: np.ndarray) -> None:
+        self._source, train = source, source.selection.train
+        pool = np.union1d(train, judged)
+        distance = np.abs(numbers(source.clips, "seconds")[pool] - _BEST_PROMPT_SECONDS)
+        self._pool = pool[np.lexsort([distance, ~np.isin(pool, train)])]
+        self._speakers = source.clips["speaker"].take(self._pool)
+        self._texts = source.clips["text_hash"].fill_null(0).to_numpy()
+        self._at, self._rows_of = functools.cache(self._prompt_at), functools.cache(self._speaker_rows)
+        self.lone: list[str] = []
+
+    def other_than(self, row: dict[str, Any]) -> Prompt | None:
+        """Never a clip with the same words, which the model could simply repeat."""
+        others = (index for index in self._rows_of(row["speaker"]) if self._texts[index] != row["text_hash"])
+        if not (candidates := list(itertools.islice(others, _PROMPT_TRIES))):
+            self.lone.append(row["id"])
+            return None
+        return next((prompt for prompt in map(self._at, candidates) if prompt.audio), self._at(candidates[0]))
+
+    def _speaker_rows(self, speaker: str) -> np.ndarray:
+        return self._pool[pc.equal(self._speakers, speaker).to_numpy()]
+
+    def _prompt_at(self, index: int) -> Prompt:
+        [row] = self._source.clips.slice(index, 1).to_pylist()
+        audio = _if_readable(row, read_prompt)
+        return Prompt(row["id"], row["text"], audio, () if audio else tuple(self._vectors[index].as_py()))
+
+    @functools.cached_property
+    def _vectors(self) -> pa.ChunkedArray:
+        return self._source.prepared.speaker_vectors()
+
+
+def _if_readable(row: dict[str, Any], read: Callable[[AudioRef], object]) -> AudioRef | None:
+    """A prepared set trains without its audio, so that may be gone."""
+    if row["audio_path"] is None:
+        return None
+    try:
+        read(audio_ref(row))
+    except (decode.AudioError, UserError):
+        return None
+    return audio_ref(row)

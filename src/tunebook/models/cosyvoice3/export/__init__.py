@@ -1,0 +1,1 @@
+"""From checkpoints to a model folder that stock CosyVoice loads."""

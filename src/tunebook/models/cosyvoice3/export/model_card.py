@@ -1,0 +1,190 @@
+"""An export's README.md, and the history of runs that it tells."""
+
+import contextlib
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunebook.config.yaml_io import dump_document, read_document
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.export.sources import Trained
+from tunebook.models.cosyvoice3.folder import HUB_NAME, SYNTHESIS_FILES
+from tunebook.report import Judgement, ScoreTable, Verdict, read_judgement
+from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
+from tunebook.training.export import MARK, revise_export
+from tunebook.utils.console import say, warn
+from tunebook.utils.sharing import shareable, without_paths
+
+CARD = "README.md"
+_NETWORKS = {"llm": "language model", "flow": "flow"}
+
+
+def judgement_of(part: Trained) -> Judgement:
+    """The run's, if it is about exactly these weights."""
+    reason = "these weights have not been scored"
+    try:
+        if (found := read_judgement(part.run)) and [found.step] == part.steps:
+            return found
+    except UserError as error:
+        warn(f"{error}; the model card has no scores")
+    return Judgement(Verdict("not measured", reason))
+
+
+def history_entry(part: Trained, judgement: Judgement) -> dict[str, Any]:
+    return {
+        "module": part.module,
+        "base_model": part.base_name,
+        "steps": part.steps,
+        "lora": part.config.lora.enabled,
+        "verdict": judgement.verdict.sentence,
+    } | ({"dpo": True} if part.config.dpo.enabled else {})
+
+
+def earlier_history(base: Path) -> list[dict[str, Any]]:
+    """The runs behind a base that is itself an export."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        mark = json.loads((base / MARK).read_text(encoding="utf-8"))
+        first = {"module": "llm", "base_model": mark["base_model"], "steps": [mark["step"]], "lora": None}
+        entries = mark.get("history") or [first | {"verdict": ""}]
+        list(map(_history_row, entries))  # raises if one is damaged
+        return entries
+    return []
+
+
+def weights_of(parts: Sequence[Trained]) -> list[str]:
+    return [checkpoint.files[file_name(WEIGHT)] for part in parts for checkpoint in part.checkpoints]
+
+
+def update_card(export: Path, part: Trained) -> None:
+    """Put the run's newest scores into the card of its export, if that holds exactly these weights."""
+    if not export.is_dir():
+        return
+    judgement, updated = judgement_of(part), False
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        mark = json.loads((export / MARK).read_text(encoding="utf-8"))
+        if (card := mark["card"])["weights"] == weights_of([part]):
+            mark["history"][-1]["verdict"] = judgement.verdict.sentence
+            facts = mark["history"], card["voices"], card["remarks"], missing_files(export)
+            text = card_text(export.name, [(part, judgement)], *facts)
+            updated = revise_export(export, CARD, text, mark)
+    if updated:
+        say(f"The model card, {export / CARD}, has these scores now")
+    else:
+        command = shlex.join(["tunebook", "cosyvoice3", "export", "--checkpoint", str(part.run)])
+        say(f"{export / CARD} was edited or is about other weights, so it stays. `{command}` exports these anew.")
+
+
+def missing_files(export: Path) -> list[str]:
+    """Those that CosyVoice needs."""
+    return [name for name in SYNTHESIS_FILES if not (export / name).is_file()]
+
+
+def speaking_command(model: str, voices: Sequence[str]) -> str:
+    command = ["tunebook", "cosyvoice3", "synthesize", "--model.path", model]
+    if voices:
+        command += [f"--voice={voices[0]}"] if voices[0].startswith("-") else ["--voice", voices[0]]
+    else:
+        command += ["--prompt-audio", "reference.wav", "--prompt-text", "What the reference says."]
+    return shlex.join([*command, "--text", "Hello there.", "--output", "hello.wav"])
+
+
+def card_text(
+    name: str,
+    judged: Sequence[tuple[Trained, Judgement]],
+    history: Sequence[Mapping[str, Any]],
+    voices: Sequence[str],
+    remarks: Sequence[str],
+    missing: Sequence[str],
+) -> str:
+    """Write the card. Nothing is `judged` for checkpoints of CosyVoice's own trainer."""
+    history = shareable(history)
+    origin = history[0]["base_model"]
+    front = ["pipeline_tag: text-to-speech", "tags: [cosyvoice3, tunebook]"]
+    if hub := HUB_NAME.fullmatch(origin):
+        front.append(f"base_model: {hub[1]}")
+    verdict = judged[0][1].verdict if judged else Verdict("not measured", "these weights have not been scored")
+    if len(judged) > 1:
+        verdict = Verdict("not measured", "the two networks were trained apart, and have not been scored together")
+    layout = "The folder has the layout that CosyVoice loads."
+    if missing:
+        layout = f"CosyVoice cannot load the folder, as it lacks {', '.join(missing)}."
+    blocks = [
+        "\n".join(["---", *front, "---"]),
+        f"# {_text(name)}",
+        f"CosyVoice3, fine-tuned with {'tunebook' if judged else 'CosyVoice'} from {_text(origin)}.",
+        f"**{_text(verdict.sentence)}**",
+        "## Use",
+        _code("bash", speaking_command(f"./{name}", voices)),
+        f"Voices: {', '.join(map(_text, voices)) or 'none'}. {layout}",
+        "This model can imitate real people. Use it and share it only with the consent of the speakers, and within "
+        "the licences of the base model and the recordings. "
+        "`spk2info.pt` holds a clip of each voice, as a spectrogram.",
+        "## Training",
+        _table(["Network", "From", "Step", "Verdict"], [_history_row(entry) for entry in history]),
+        "\n".join(f"- {_text(remark)}" for remark in remarks),
+    ]
+    for part, judgement in judged:
+        blocks += _run_blocks(part, judgement)
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _history_row(entry: Mapping[str, Any]) -> list[str]:
+    steps = ", ".join(map(str, entry["steps"]))
+    network = _NETWORKS[entry["module"]] + (", LoRA" if entry["lora"] else "") + (", DPO" if entry.get("dpo") else "")
+    return [network, entry["base_model"], f"mean of {steps}" if len(entry["steps"]) > 1 else steps, entry["verdict"]]
+
+
+def _run_blocks(part: Trained, judgement: Judgement) -> Iterator[str]:
+    yield f"## The {_NETWORKS[part.module]} run"
+    scores = part.checkpoints[-1].progress.scores
+    losses = (
+        f"{scores[step]:.4f} {f'at step {step}' if step else 'for the base'}"
+        for step in [0, *part.steps]
+        if step in scores
+    )
+    if listed := ", ".join(losses):
+        yield f"{'Preference loss on held-out pairs' if part.config.dpo.enabled else 'Validation loss'}: {listed}."
+    for table in judgement.tables:
+        yield from (f"### {_text(table.title)}", _scores(table), _text(table.note))
+    yield from map(_text, judgement.notes)
+    yield from _settings_blocks(part.checkpoints[-1])
+
+
+def _settings_blocks(checkpoint: Checkpoint) -> Iterator[str]:
+    """Give the checkpoint's own settings, as the run may have gone on with others. Those that apply after training
+    are left out: the export and its scores may have been made again with other values."""
+    settings = read_document(checkpoint.path / CONFIG)
+    best_by = settings.get("evaluation", {}).get("best_by", "loss")
+    settings = {name: value for name, value in settings.items() if name not in ("sampling", "export")}
+    yield "### Settings"
+    if checkpoint.changes:
+        yield "These are the settings of the last steps. The run was resumed with changes:"
+        yield "\n".join(f"- {_text(str(change))}." for change in checkpoint.changes)
+    yield _code("yaml", dump_document(shareable(settings | {"evaluation": {"best_by": best_by}})))
+
+
+def _scores(table: ScoreTable) -> str:
+    rows = []
+    for row in table.rows:
+        cells = (column.cell(score) for column, score in zip(table.columns, row.scores, strict=True))
+        rows.append([row.label, *(f"{value} ({interval})" if interval else value for value, interval in cells)])
+    return _table(["", *(column.name for column in table.columns)], rows)
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    first, *rest = (f"| {' | '.join(map(_text, row))} |" for row in [head, *rows])
+    return "\n".join([first, "|---" * len(head) + "|", *rest])
+
+
+def _text(text: str) -> str:
+    """One line that Markdown shows as it is. Angle brackets are entities, which every dialect honours."""
+    escaped = re.sub(r"[\\`*_\[\]|~#$]|^[-+=]", r"\\\g<0>", " ".join(without_paths(str(text)).split()))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _code(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"

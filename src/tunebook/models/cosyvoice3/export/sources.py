@@ -1,0 +1,89 @@
+"""What an export is made from: checkpoints of the LM, of the flow or of both, and a base that fits them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebook.config.parse import read_saved
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.data.store import model_digests
+from tunebook.models.cosyvoice3.folder import ModelFolder, open_folder
+from tunebook.training.checkpoints import CONFIG, Checkpoint
+from tunebook.utils.files import digest
+from tunebook.utils.hub import absolute_model_name, use_revisions_of
+
+
+@dataclass(frozen=True)
+class Trained:
+    """One network of an export. Several checkpoints are of one run, and are averaged."""
+
+    checkpoints: Sequence[Checkpoint]
+    config: CosyVoice3Config
+    base_name: str
+    base: ModelFolder
+
+    @property
+    def module(self) -> str:
+        return self.config.model.train_module
+
+    @property
+    def run(self) -> Path:
+        return self.checkpoints[0].path.parent
+
+    @property
+    def steps(self) -> list[int]:
+        return [checkpoint.progress.step for checkpoint in self.checkpoints]
+
+    @property
+    def has_adapter(self) -> bool:
+        """A mean of merged adapters has a higher rank than they have."""
+        return self.config.lora.enabled and len(self.checkpoints) == 1
+
+
+def open_trained(
+    checkpoints: Sequence[Checkpoint], model_path: str = "", config: CosyVoice3Config | None = None
+) -> list[Trained]:
+    """One for each network, the LM first."""
+    groups: dict[str, tuple[CosyVoice3Config, list[Checkpoint]]] = {}
+    for checkpoint in sorted(checkpoints, key=lambda checkpoint: checkpoint.progress.step):
+        own = config or read_saved(CosyVoice3Config(), checkpoint.path / CONFIG)
+        _, group = groups.get(module := own.model.train_module, (own, []))
+        if any(other.path.resolve() == checkpoint.path.resolve() for other in group):
+            raise UserError(f"--checkpoint names {checkpoint.path} twice")
+        if group and group[0].path.parent.resolve() != checkpoint.path.parent.resolve():
+            raise UserError(
+                f"{group[0].path} and {checkpoint.path} are of two runs that both trained the {module}. "
+                "Give one LM run and one flow run; only checkpoints of the same run are averaged."
+            )
+        groups[module] = own, [*group, checkpoint]
+    parts = []
+    for own, group in (groups[module] for module in ("llm", "flow") if module in groups):
+        name = absolute_model_name(model_path or own.model.path)  # an adapter finds its base by this name
+        use_revisions_of(group[0].path.parent)
+        parts.append(Trained(group, own, name, open_folder(name)))
+    return parts
+
+
+def common_base(parts: Sequence[Trained]) -> Trained:
+    """The part whose base gives the export its other files. It must hold what both networks started from."""
+    lm, flow = parts[0], parts[-1]
+    if lm.base.root.resolve() == flow.base.root.resolve() and lm.base.flow_checkpoint == flow.base.flow_checkpoint:
+        return lm
+    ours, theirs = model_digests(lm.base), model_digests(flow.base)
+    other = [name for name in ours if ours[name] != theirs[name]]
+    if not other:
+        flows = lm.base.flow_weights, flow.base.flow_weights
+        if _same(*flows) and lm.base.section("flow") == flow.base.section("flow"):
+            return lm
+        if _same(lm.base.weights, flow.base.weights) and lm.base.lm_settings == flow.base.lm_settings:
+            return flow
+    raise UserError(
+        f"{lm.run} and {flow.run} cannot be combined, as they started from different models: {lm.base.root} and "
+        f"{flow.base.root} differ in their {' and '.join(other or ['LM', 'flow'])}. "
+        "Train the flow from the LM run's base, or from its export."
+    )
+
+
+def _same(first: Path, second: Path) -> bool:
+    return first.is_file() and second.is_file() and digest(first) == digest(second)

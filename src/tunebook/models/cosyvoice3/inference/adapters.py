@@ -1,0 +1,119 @@
+"""A LoRA adapter, as the export writes it, applied to its base network for synthesis."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunebook.config.sections import LoraConfig
+from tunebook.config.values import override
+from tunebook.config.yaml_io import read_document
+from tunebook.data.cache import key_of
+from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.folder import DEMO
+from tunebook.training.export import FORMAT, MARK
+from tunebook.utils.console import warn
+from tunebook.utils.files import atomic, cache_root
+from tunebook.utils.formats import check_format
+from tunebook.utils.hub import check_not_lfs_pointers, split_model_name, use_revisions_of
+
+_SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_MODULES = {"CosyVoice3LM": "llm", "Flow": "flow"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    root: Path
+    module: str
+    """llm or flow."""
+    base_model: str
+    """A hub name or a path; or only the last name of a local model that is not found."""
+    base_fingerprint: str | None
+    """None in the earliest adapters."""
+    settings: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: str | Path) -> "Adapter":
+        """`path` is the adapter's folder, or the output folder of its run."""
+        root = Path(path).expanduser()
+        if not root.is_dir():
+            raise UserError(f"--adapter {path} is not a folder")
+        if (root / "adapter" / _SETTINGS).is_file():
+            root /= "adapter"
+        if missing := [name for name in (_SETTINGS, _WEIGHTS, MARK) if not (root / name).is_file()]:
+            raise UserError(f"--adapter {path} lacks {', '.join(missing)}: give the adapter/ folder of a LoRA run")
+        check_not_lfs_pointers([root / _WEIGHTS])
+        mark, settings = read_document(root / MARK), read_document(root / _SETTINGS)
+        check_format(f"--adapter {path}", mark.get("format"), FORMAT)
+        mapping = settings.get("auto_mapping")
+        module = _MODULES.get(str(mapping.get("base_model_class"))) if isinstance(mapping, dict) else None
+        if module is None or settings.get("peft_type") != "LORA":
+            raise UserError(f"--adapter {path} is not a LoRA adapter of CosyVoice3's LM or flow")
+        base = _noted_base(str(mark.get("base_key")), root) or str(mark.get("base_model", ""))
+        return cls(root, module, base, mark.get("base_fingerprint"), settings)
+
+    def merge_into(self, network: Any, base_name: str) -> Any:
+        import peft
+        from safetensors.torch import load_file
+
+        from tunebook.models.cosyvoice3.modeling.weights import check_keys
+        from tunebook.training.lora import add_lora
+
+        complaint = f"--adapter {self.root} was made for {self.base_model}"
+        if self.base_fingerprint not in (None, network.fingerprint):
+            raise UserError(f"{complaint}, and {base_name} has other weights: give that base as --model.path")
+        # Not peft's own loader: its settings file can name a module to import.
+        names = {"rank": "r", "alpha": "lora_alpha", "target_modules": "target_modules"}
+        values = {ours: self.settings.get(theirs) for ours, theirs in names.items()}
+        config = override(LoraConfig(enabled=True), values, str(self.root / _SETTINGS))
+        try:
+            weights = load_file(self.root / _WEIGHTS)
+        except Exception as error:  # the Rust library has an error type of its own
+            raise UserError(f"{self.root / _WEIGHTS} is damaged ({first_line(error)}): copy it again") from error
+        if {len(tensor) for name, tensor in weights.items() if ".lora_A." in name} != {config.rank}:
+            raise UserError(f"the weights in {self.root} do not have the rank that {_SETTINGS} gives")
+        network = add_lora(network, config, self.settings.get("modules_to_save") or ())
+        wanted = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
+        check_keys(weights, wanted, f"{complaint}, and does not fit {base_name}")
+        if self.base_fingerprint is None and self.base_model != base_name:
+            warn(f"{complaint}, and is too old to tell whether {base_name} is the same: export it again to be sure")
+        peft.set_peft_model_state_dict(network, weights)
+        return network.merge_and_unload().eval()
+
+
+def base_of(adapters: Sequence[Adapter]) -> str:
+    """Where one run started from the other's export, the earlier base: the export has an adapter in it already."""
+    first = min(adapters, key=lambda adapter: (Path(adapter.base_model) / MARK).is_file())
+    if first.base_model != DEMO and "/" not in first.base_model:
+        raise UserError(
+            f"--adapter {first.root} was made for the local model {first.base_model}: give its folder as --model.path"
+        )
+    if (base := Path(split_model_name(first.base_model)[0])).is_absolute() and not base.exists():
+        raise UserError(f"--adapter {first.root} was made for {base}, which has gone: give that model as --model.path")
+    use_revisions_of(first.root.absolute().parent)
+    return first.base_model
+
+
+def note_base(name: str) -> str | None:
+    """Note a local base's path in the cache, and return the key to it. An adapter is shared, so it holds no path."""
+    if not Path(name).is_absolute() and not split_model_name(name)[1]:
+        return None
+    with contextlib.suppress(UserError), atomic(_note(key_of(name))) as temporary:  # no export fails for want of it
+        temporary.write_bytes(os.fsencode(name))
+    return key_of(name)
+
+
+def _noted_base(key: str, adapter: Path) -> str | None:
+    """Find the path that has this key: in the cache, or in the settings of the run that holds the adapter."""
+    names = []
+    with contextlib.suppress(OSError, ValueError):
+        names.append(os.fsdecode(_note(key).read_bytes()))
+    with contextlib.suppress(UserError, OSError, LookupError, TypeError):
+        names.append(read_document(adapter.absolute().parent / "config.yaml")["model"]["path"])
+    return next((name for name in names if key_of(name) == key), None)
+
+
+def _note(key: str) -> Path:
+    return cache_root() / "cosyvoice3" / "bases" / Path(key).name

@@ -1,0 +1,163 @@
+"""From prefixes to speech tokens: the LM in batches, with a key-value cache."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+
+from tunebook.device.cpu.few_rows import few_rows
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.inference.sampling import Sampling
+
+SILENT_TOKENS = frozenset({1, 2, 28, 29, 55, 248, 494, 2241, 2242, 2322, 2323})
+_LONGEST_SILENCE = 5
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to continue."""
+
+    input_ids: np.ndarray
+    is_speech: np.ndarray
+    min_tokens: int
+    max_tokens: int
+    seed: Sequence[int]
+    """Of its own generator, so that the rest of the batch does not change its draws."""
+
+
+@dataclass
+class Decoded:
+    """The speech tokens of one segment of text."""
+
+    tokens: list[int] = field(default_factory=list)
+    stop_id: int | None = None
+    """The id that ended it; None if it ran into the length limit."""
+
+    def add(self, token: int, first_stop: int) -> bool:
+        """Take the next id that was drawn. True if it is speech."""
+        if token < first_stop:
+            self.tokens.append(token)
+        else:
+            self.stop_id = token
+        return self.stop_id is None
+
+
+def decode(lm: Any, requests: Sequence[Request], sampling: Sampling, batch_size: int = 16) -> list[Decoded]:
+    """`lm` is a CosyVoice3LM, or peft's wrapper of one."""
+    results = [Decoded() for _ in requests]
+    # Texts of a like length end at about the same step, which keeps the batches full.
+    order = sorted(range(len(requests)), key=lambda index: -requests[index].max_tokens)
+    for start in range(0, len(order), batch_size):
+        batch = order[start : start + batch_size]
+        for row, token in steps(lm, [requests[index] for index in batch], sampling):
+            results[batch[row]].add(token, lm.config.speech_token_size)
+    return results
+
+
+def steps(lm: Any, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, int]]:
+    """Decode one batch. Yields a request's index and its next id as soon as that is drawn, stop ids included."""
+    first_stop = lm.config.speech_token_size
+    blocked = slice(first_stop, None) if sampling.blocked_ids is None else list(sampling.blocked_ids)
+    generators = [np.random.default_rng(request.seed) for request in requests]
+    histories: list[list[int]] = [[] for _ in requests]
+    batch, rows = CachedBatch(lm), list(range(len(requests)))
+    logits = batch.start(requests)
+    while True:
+        if not np.isfinite(logits).all():
+            raise UserError("the LM's scores are not finite: its weights are damaged, or its training diverged")
+        going = []
+        for place, (row, scores) in enumerate(zip(rows, logits, strict=True)):
+            request, history = requests[row], histories[row]
+            if len(history) < request.min_tokens:
+                scores[blocked] = -np.inf
+            history.append(sampling.draw(scores, history, generators[row]))
+            yield row, history[-1]
+            if history[-1] < first_stop and len(history) < request.max_tokens:
+                going.append(place)
+        if not going:
+            return
+        if len(going) < len(rows):
+            batch.keep(going)
+            rows = [rows[place] for place in going]
+        logits = batch.extend([histories[row][-1] for row in rows])
+
+
+class CachedBatch:
+    """Sequences, padded on the left, that grow by a token at a time. Each call returns the next logits by row."""
+
+    def __init__(self, lm: Any) -> None:
+        self._lm = lm.get_base_model() if hasattr(lm, "peft_config") else lm  # the adapters are inside its layers
+        self._device = next(lm.parameters()).device
+        self._cache = DynamicCache(config=self._lm.config)
+
+    def start(self, requests: Sequence[Request]) -> np.ndarray:
+        width = max(len(request.input_ids) for request in requests)
+
+        def padded(rows: Iterable[np.ndarray]) -> torch.Tensor:
+            return torch.from_numpy(np.stack([np.pad(row, (width - len(row), 0)) for row in rows])).to(self._device)
+
+        self._mask = padded(np.ones_like(request.is_speech) for request in requests)
+        return self._logits(padded(r.input_ids for r in requests), padded(r.is_speech for r in requests))
+
+    def extend(self, tokens: Sequence[int]) -> np.ndarray:
+        ids = torch.tensor(tokens, device=self._device)[:, None]
+        is_speech = torch.ones_like(ids, dtype=torch.bool)
+        # The mask covers the cache too. With one for the new position alone, the model babbles.
+        self._mask = torch.cat([self._mask, is_speech], 1)
+        return self._logits(ids, is_speech)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        index = torch.tensor(rows, device=self._device)
+        self._cache.batch_select_indices(index)
+        self._mask = self._mask[index]
+
+    def _logits(self, ids: torch.Tensor, is_speech: torch.Tensor) -> np.ndarray:
+        lm, positions = self._lm, (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
+        with evaluating(lm), _stock_attention(lm.model.config):
+            x = lm.embed(ids, is_speech)
+            with few_rows(x):
+                output = lm.model(
+                    inputs_embeds=x,
+                    attention_mask=self._mask,
+                    position_ids=positions,
+                    cache=self._cache,
+                    use_cache=True,
+                )
+                return lm.llm_decoder(output.last_hidden_state[:, -1]).float().cpu().numpy()
+
+
+@contextlib.contextmanager
+def evaluating(network: torch.nn.Module) -> Iterator[None]:
+    """No dropout and no gradients. A network in the middle of its training is left as it was."""
+    training = [module for module in network.modules() if module.training] if network.training else []
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextlib.contextmanager
+def _stock_attention(config: Any) -> Iterator[None]:
+    """Training's attention is for packed rows, and knows no cache."""
+    before, config._attn_implementation = config._attn_implementation, "sdpa"
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+def thin_silence(tokens: Iterable[int]) -> Iterator[int]:
+    """Only the start of each run of silent tokens."""
+    run = 0
+    for token in tokens:
+        run = run + 1 if token in SILENT_TOKENS else 0
+        if run <= _LONGEST_SILENCE:
+            yield token

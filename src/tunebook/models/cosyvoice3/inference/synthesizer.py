@@ -1,0 +1,273 @@
+"""From text to speech: the LM, the flow and the vocoder in a chain."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunebook.audio.features import MEL_RATE
+from tunebook.audio.griffin_lim import griffin_lim
+from tunebook.device.runtime import best_device
+from tunebook.errors import UserError, nearest
+from tunebook.models.cosyvoice3.folder import SETTINGS, VOCODER_WEIGHTS, VOICES, ModelFolder, open_folder
+from tunebook.models.cosyvoice3.hyperyaml import read_entry
+from tunebook.models.cosyvoice3.inference import decoding
+from tunebook.models.cosyvoice3.inference.adapters import Adapter
+from tunebook.models.cosyvoice3.inference.decoding import Decoded, evaluating, thin_silence
+from tunebook.models.cosyvoice3.inference.prompting import Prompter
+from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
+from tunebook.models.cosyvoice3.inference.voices import AudioSource, Voice, clone_voice, read_voices
+from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
+from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config, load_flow
+from tunebook.models.cosyvoice3.modeling.frontend import Frontend
+from tunebook.models.cosyvoice3.modeling.loading import load_model
+from tunebook.models.cosyvoice3.modeling.vocoder_loading import load_vocoder
+from tunebook.utils.console import warn
+
+_LONGEST_HOP = 4
+"""In the flow's chunks."""
+
+
+@dataclass(frozen=True)
+class Speech:
+    wave: np.ndarray
+    """float32, mono. Empty if the text yields no speech."""
+    rate: int
+    segments: list[Decoded]
+    """What the LM made of each part of the text."""
+
+    @property
+    def seconds(self) -> float:
+        return len(self.wave) / self.rate
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for segment in self.segments for token in segment.tokens]
+
+    @property
+    def hit_limit(self) -> bool:
+        """Whether the LM had to be stopped: the speech ran away, or is cut off."""
+        return any(segment.stop_id is None for segment in self.segments)
+
+
+class Synthesizer:
+    """Each network loads on first use. One that the caller hands in stays on its device, and in its mode."""
+
+    rate = MEL_RATE
+
+    def __init__(
+        self, folder: ModelFolder, lm: Any = None, flow: Any = None, device: str | torch.device = "auto"
+    ) -> None:
+        self.folder = folder
+        self.device = best_device(device) if device in ("auto", "npu", "cuda", "cpu") else torch.device(device)
+        self.sampling = folder_sampling(folder)
+        self._prompter = Prompter(folder)
+        self._adapters: dict[str, Adapter] = {}
+        if lm is not None:
+            self.lm = lm
+        if flow is not None:
+            self.flow = flow
+
+    @classmethod
+    def load(
+        cls, path: str | Path, adapter: str | Path | Sequence[str | Path] | None = None, device: str = "auto"
+    ) -> "Synthesizer":
+        """`path` is as for `--model.path`. `adapter` is the folder of a LoRA adapter, or one for each network."""
+        adapters = [Adapter.open(item) for item in ([adapter] if isinstance(adapter, str | Path) else adapter or ())]
+        if len({item.module for item in adapters}) < len(adapters):
+            raise UserError("--adapter takes at most one adapter of the LM and one of the flow")
+        synthesizer = cls(open_folder(str(path), "synthesize"), device=device)
+        for item in adapters:
+            name = "lm" if item.module == "llm" else "flow"
+            setattr(synthesizer, name, item.merge_into(getattr(synthesizer, name), str(path)))
+            synthesizer._adapters[item.module] = item
+        return synthesizer
+
+    @functools.cached_property
+    def lm(self) -> Any:
+        return load_model(self.folder).to(self.device).eval()
+
+    @functools.cached_property
+    def flow(self) -> Any:
+        return load_flow(self.folder).to(self.device)
+
+    @functools.cached_property
+    def vocoder(self) -> Callable[..., torch.Tensor]:
+        if (self.folder.root / VOCODER_WEIGHTS).is_file():
+            return load_vocoder(self.folder, self.device)
+        if read_entry(self.folder.root / SETTINGS, "hift"):  # a model that describes no vocoder is not missing one
+            _mention_griffin_lim()
+        return griffin_lim
+
+    @functools.cached_property
+    def voices(self) -> dict[str, Voice]:
+        """Those stored with the model and its adapters.
+
+        As in an export, a trained voice has the LM's instruction, so the flow's adapter never displaces one.
+        """
+        voices = read_voices(self.folder.root / VOICES)
+        added = {module: read_voices(adapter.root / VOICES) for module, adapter in self._adapters.items()}
+        trained = {name: voice for name, voice in voices.items() if voice.trained}
+        return voices | added.get("flow", {}) | trained | added.get("llm", {})
+
+    def clone(self, audio: AudioSource, text: str = "") -> Voice:
+        """The voice in a clip of at most 30 s. With its transcript, the manner of speaking is copied too."""
+        return clone_voice(audio, text, self._frontend, self._prompter.tokenizer)
+
+    def voice(self, name: str | None = None, reference: bool = False) -> Voice:
+        """A stored voice; with no name the only one, or an arbitrary one if none is stored.
+
+        For a trained voice the LM is prompted as in training, and only the flow hears the stored clip. With
+        `reference`, the LM continues that clip too.
+        """
+        if name is None and len(self.voices) > 1:
+            raise UserError(f"this model has several voices; give --voice and one of: {', '.join(sorted(self.voices))}")
+        if name is not None and name not in self.voices:
+            advice = nearest(name, self.voices) if self.voices else "It stores none: give a clip with --prompt-audio."
+            raise UserError(f"this model has no voice {name}. {advice}")
+        arbitrary = Voice(speaker=torch.zeros(self._flow_config.speaker_size))
+        voice = next(iter(self.voices.values()), arbitrary) if name is None else self.voices[name]
+        if reference and not voice.tokens:
+            raise UserError("--reference: no clip is stored with this voice; give one with --prompt-audio")
+        if voice.trained and not reference:  # with no transcript, the LM is not given the clip
+            return replace(voice, prompt=voice.parts(self._prompter.marker)[0])
+        return voice
+
+    def speak(
+        self,
+        texts: str | Sequence[str],
+        voice: Voice | Sequence[Voice],
+        *,
+        instruct: str | None = None,
+        seed: int = 0,
+        speed: float = 1.0,
+        sampling: Sampling | None = None,
+        clean: bool = True,
+        batch_size: int = 16,
+    ) -> list[Speech]:
+        """A result for each text, which does not depend on the other texts. `voice` is for all, or one for each."""
+        _check_speed(speed)
+        decoded = self.decode(
+            texts, voice, instruct=instruct, seed=seed, sampling=sampling, clean=clean, batch_size=batch_size
+        )
+        speeches = []
+        for segments, own in zip(decoded, self._per_text(voice, len(decoded)), strict=True):
+            waves = [self.render(segment.tokens, own, speed=speed) for segment in segments]
+            speeches.append(Speech(np.concatenate([np.zeros(0, np.float32), *waves]), self.rate, segments))
+        return speeches
+
+    def decode(
+        self,
+        texts: str | Sequence[str],
+        voice: Voice | Sequence[Voice],
+        *,
+        instruct: str | None = None,
+        seed: int = 0,
+        sampling: Sampling | None = None,
+        clean: bool = True,
+        batch_size: int = 16,
+    ) -> list[list[Decoded]]:
+        """The first half of `speak`: for each text, the speech tokens of its segments."""
+        if batch_size < 1:
+            raise UserError(f"--batch-size must be at least 1, not {batch_size}")
+        texts, sampling = [texts] if isinstance(texts, str) else texts, sampling or self.sampling
+        pairs = zip(texts, self._per_text(voice, len(texts)), strict=True)
+        requests = [self._prompter.requests(text, own, instruct, seed, sampling, clean) for text, own in pairs]
+        every = list(itertools.chain.from_iterable(requests))
+        results = iter(decoding.decode(self.lm, every, sampling, batch_size) if every else ())
+        return [list(itertools.islice(results, len(own))) for own in requests]
+
+    def render(self, tokens: Sequence[int], voice: Voice, *, speed: float = 1.0) -> np.ndarray:
+        """The second half of `speak`: the wave of one segment's tokens."""
+        mel = self.mel(tokens, voice, speed=speed)
+        return self.vocoder(mel).numpy() if mel.shape[1] else np.zeros(0, np.float32)
+
+    def mel(self, tokens: Sequence[int], voice: Voice, *, speed: float = 1.0) -> torch.Tensor:
+        """What `render` hands to the vocoder: [80, frames]."""
+        _check_speed(speed)
+        mel = self._generate(list(thin_silence(tokens)), voice)
+        if speed == 1 or not mel.shape[1]:
+            return mel
+        return torch.nn.functional.interpolate(mel[None], max(1, int(mel.shape[1] / speed)), mode="linear")[0]
+
+    def stream(
+        self,
+        text: str,
+        voice: Voice,
+        *,
+        instruct: str | None = None,
+        seed: int = 0,
+        sampling: Sampling | None = None,
+        clean: bool = True,
+    ) -> Iterator[Speech]:
+        """Pieces of the speech, while the LM is still decoding. The piece that ends a segment has it in `segments`."""
+        sampling = sampling or self.sampling
+        for request in self._prompter.requests(text, voice, instruct, seed, sampling, clean):
+            segment = Decoded()
+            for wave, final in self._pieces(self._drawn(request, sampling, segment), voice):
+                yield Speech(wave, self.rate, [segment] if final else [])
+
+    def _drawn(self, request: decoding.Request, sampling: Sampling, segment: Decoded) -> Iterator[int]:
+        for _, token in decoding.steps(self.lm, [request], sampling):
+            if segment.add(token, self.lm.config.speech_token_size):
+                yield token
+
+    def _pieces(self, tokens: Iterable[int], voice: Voice) -> Iterator[tuple[np.ndarray, bool]]:
+        """Each piece ends on one of the flow's chunks, counted from the prompt's start, so later tokens leave it be."""
+        chunk, lookahead = max(1, self._flow_config.chunk_frames // FRAMES_PER_TOKEN), self._flow_config.lookahead
+        hop, due = chunk, chunk + -len(voice.tokens) % chunk
+        tokens, ready = thin_silence(tokens), list[int]()
+        mel, wave, final = voice.mel.T[:, :0], torch.zeros(0), False
+        while not final:
+            ready += itertools.islice(tokens, due + lookahead - len(ready))
+            final, emitted = len(ready) < due + lookahead, len(wave)
+            if ready:
+                new = self._generate(ready, voice, chunked=not final, final=final)[:, mel.shape[1] :]
+                mel = torch.cat([mel, new], 1)
+                wave = self.vocoder(mel, final=final, known=wave)
+            yield wave[emitted:].numpy().copy(), final
+            hop = min(2 * hop, _LONGEST_HOP * chunk)
+            due += hop
+
+    def _generate(self, tokens: Sequence[int], voice: Voice, **options: bool) -> torch.Tensor:
+        config = self._flow_config
+        if len(voice.speaker) != config.speaker_size:
+            raise UserError(f"the voice's speaker vector has {len(voice.speaker)} values, not {config.speaker_size}")
+        if not all(0 <= token < config.vocab_size for token in (*voice.tokens, *tokens)):
+            raise UserError(f"speech tokens must be from 0 to {config.vocab_size - 1}")
+        if not len(tokens):
+            return voice.mel.T[:, :0]
+        with evaluating(self.flow):
+            mel = self.flow.generate(tokens, voice.tokens, voice.mel, voice.speaker, **options).cpu()
+        if not mel.isfinite().all():
+            raise UserError("the flow's output is not finite: its weights or the voice are damaged")
+        return mel
+
+    @functools.cached_property
+    def _flow_config(self) -> Any:
+        return self.flow.config if "flow" in vars(self) else flow_config(self.folder)
+
+    @functools.cached_property
+    def _frontend(self) -> Frontend:
+        return Frontend(self.folder, threads=torch.get_num_threads())
+
+    @staticmethod
+    def _per_text(voice: Voice | Sequence[Voice], count: int) -> Sequence[Voice]:
+        if not isinstance(voice, Voice) and len(voice) != count:
+            raise UserError(f"there are {count} texts and {len(voice)} voices: give one voice, or one for each text")
+        return [voice] * count if isinstance(voice, Voice) else voice
+
+
+def _check_speed(speed: float) -> None:
+    if not 0.25 <= speed <= 4:
+        raise UserError(f"--speed must be from 0.25 to 4, not {speed}")
+
+
+@functools.cache
+def _mention_griffin_lim() -> None:
+    warn(f"the model has no {VOCODER_WEIGHTS}, so Griffin-Lim stands in: add the published one for a cleaner sound")

@@ -1,0 +1,53 @@
+"""The demo's model and clips. The model is the real architecture, small and untrained."""
+
+import shutil
+from pathlib import Path
+
+from filelock import FileLock
+
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.folder import LM_WEIGHTS, ModelFolder
+from tunebook.utils.files import atomic, cache_root
+
+_SHIPPED = Path(__file__).parents[1] / "demo_files"
+
+
+def demo_clips() -> Path:
+    return _SHIPPED / "clips"
+
+
+def demo_model() -> Path:
+    """A model folder in the cache: the shipped files, and weights from a fixed seed, which need not be shipped."""
+    root = cache_root() / "cosyvoice3-demo-model-2"
+    try:
+        root.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{root}.lock"):
+            if not (root / LM_WEIGHTS).is_file():
+                from tunebook.models.cosyvoice3.modeling.flow_loading import write_random_flow
+
+                with atomic(root) as temporary:
+                    shutil.copytree(_SHIPPED / "model", temporary, copy_function=shutil.copyfile)
+                    write_random_weights(temporary)
+                    write_random_flow(temporary)
+    except OSError as error:
+        raise UserError(
+            f"cannot write to {root.parent} ({error.strerror}): set TUNEBOOK_CACHE to another folder"
+        ) from error
+    return root
+
+
+def write_random_weights(root: Path) -> None:
+    """An llm.pt of the sizes that the folder describes, the same in every release."""
+    import numpy as np
+    import torch
+
+    from tunebook.models.cosyvoice3.modeling.loading import empty_model
+    from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published
+
+    rng = np.random.RandomState(0)  # numpy promises that this stream never changes
+    state = {}
+    for name, like in sorted(empty_model(ModelFolder(root, root / LM_WEIGHTS)).state_dict().items()):
+        values = rng.uniform(-0.035, 0.035, like.shape) + name.endswith("norm.weight")
+        state[name] = torch.from_numpy(values.astype(np.float32))
+    with (root / LM_WEIGHTS).open("wb") as file:  # given a path, torch does not say why a write failed
+        torch.save(to_published(state), file)

@@ -1,0 +1,164 @@
+"""The flow's velocity network, a diffusion transformer. Its modules are named and nested as in `flow.pt`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import layer_norm, mish, silu
+from transformers import PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tunebook.models.cosyvoice3.modeling.flow_packing import ClipAttention, Clips
+
+MEL_BINS = 80
+_TIME_WIDTH = 256
+_POSITION_KERNEL = 31
+POSITION_GROUPS = 16
+
+
+class FlowConfig(PreTrainedConfig):
+    """The defaults are the published model's."""
+
+    model_type = "cosyvoice3_flow"
+
+    vocab_size: int = 6561
+    speaker_size: int = 192
+    lookahead: int = 3
+    lookahead_width: int = 1024
+    hidden_size: int = 1024
+    num_hidden_layers: int = 22
+    num_attention_heads: int = 16
+    head_dim: int = 64
+    intermediate_size: int = 2048
+    chunk_frames: int = 50
+    sigma_min: float = 1e-6
+    unconditional_rate: float = 0.2
+    guidance: float = 0.7
+    dropout: float = 0.0
+
+
+class Frames(Clips):
+    """A row of clips with what every block needs to know of it."""
+
+    def __init__(self, lengths: Sequence[int], chunks: Sequence[int], rotary: "Rotary", device: torch.device) -> None:
+        super().__init__(lengths, device)
+        self.attend = ClipAttention(self, chunks)
+        angles = self.put(self.positions.astype(np.float32))[:, None] * self.put(rotary.frequencies)
+        self.cos, self.sin = angles.cos(), angles.sin()
+
+    def rotate(self, x: torch.Tensor) -> torch.Tensor:
+        """As published, only the first head turns, in pairs of neighbouring channels. The arithmetic is fp32."""
+        first, others = x.split([1, x.shape[1] - 1], dim=1)
+        a, b = first[:, 0].float().unflatten(1, (-1, 2)).unbind(2)
+        turned = torch.stack([a * self.cos - b * self.sin, a * self.sin + b * self.cos], dim=2)
+        return torch.cat([turned.flatten(1)[:, None].to(x.dtype), others], dim=1)
+
+
+class Rotary(nn.Module):
+    inv_freq: torch.Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("inv_freq", 1 / 10000 ** (torch.arange(0, size, 2, device="cpu").float() / size))
+        self._remember()
+        self.register_load_state_dict_post_hook(Rotary._remember)
+
+    def _remember(self, *_: Any) -> None:
+        """DeepSpeed rounds buffers to 16 bits with the weights, so the network reads this copy."""
+        self.frequencies = self.inv_freq.float().cpu().numpy().copy()
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.time_mlp = nn.Sequential(nn.Linear(_TIME_WIDTH, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, time: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        half = _TIME_WIDTH // 2
+        rates = (torch.arange(half, device=time.device).float() * -(math.log(10000) / (half - 1))).exp()
+        angles = 1000 * time[:, None] * rates
+        return self.time_mlp(torch.cat([angles.sin(), angles.cos()], dim=1).to(dtype))
+
+
+class InputEmbedding(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.proj = nn.Linear(4 * MEL_BINS, width)
+        convs = {
+            name: nn.Sequential(nn.Conv1d(width, width, _POSITION_KERNEL, groups=POSITION_GROUPS))
+            for name in ("conv1", "conv2")
+        }
+        self.conv_pos_embed = nn.ModuleDict(convs)
+
+    def forward(self, inputs: torch.Tensor, frames: Frames) -> torch.Tensor:
+        hidden = position = self.proj(inputs)
+        for conv in self.conv_pos_embed.values():
+            position = mish(frames.convolve(conv, position, left=_POSITION_KERNEL - 1))
+        return hidden + position
+
+
+class Modulation(nn.Module):
+    """Vectors that depend on each clip's time, to shift, scale or gate its frames."""
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        self.linear, self.count = nn.Linear(width, count * width), count
+
+    def forward(self, time: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.linear(silu(time)).chunk(self.count, dim=1)
+
+
+def _modulated(hidden: torch.Tensor, shift: torch.Tensor, scale: torch.Tensor, frames: Frames) -> torch.Tensor:
+    normal = layer_norm(hidden, hidden.shape[1:], eps=1e-6)
+    return torch.addcmul(frames.spread(shift), normal, frames.spread(1 + scale))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: FlowConfig) -> None:
+        super().__init__()
+        self.heads = config.num_attention_heads
+        width, inner = config.hidden_size, self.heads * config.head_dim
+        self.to_q, self.to_k, self.to_v = (nn.Linear(width, inner) for _ in range(3))
+        self.to_out = nn.Sequential(nn.Linear(inner, width), nn.Dropout(config.dropout))
+
+    def forward(self, x: torch.Tensor, frames: Frames) -> torch.Tensor:
+        q, k, v = (layer(x).unflatten(1, (self.heads, -1)) for layer in (self.to_q, self.to_k, self.to_v))
+        return self.to_out(frames.attend(frames.rotate(q), frames.rotate(k), v).flatten(1))
+
+
+class FlowBlock(GradientCheckpointingLayer):
+    def __init__(self, config: FlowConfig) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.intermediate_size
+        self.attn_norm = Modulation(width, 6)
+        self.attn = Attention(config)
+        widen = nn.Sequential(nn.Linear(width, inner), nn.GELU(approximate="tanh"))
+        self.ff = nn.ModuleDict({"ff": nn.Sequential(widen, nn.Dropout(config.dropout), nn.Linear(inner, width))})
+
+    def forward(self, hidden: torch.Tensor, time: torch.Tensor, frames: Frames) -> torch.Tensor:
+        shift1, scale1, gate1, shift2, scale2, gate2 = self.attn_norm(time)
+        hidden = hidden.addcmul(frames.spread(gate1), self.attn(_modulated(hidden, shift1, scale1, frames), frames))
+        return hidden.addcmul(frames.spread(gate2), self.ff["ff"](_modulated(hidden, shift2, scale2, frames)))
+
+
+class Estimator(nn.Module):
+    def __init__(self, config: FlowConfig) -> None:
+        super().__init__()
+        self.time_embed = TimeEmbedding(config.hidden_size)
+        self.input_embed = InputEmbedding(config.hidden_size)
+        self.rotary_embed = Rotary(config.head_dim)
+        self.transformer_blocks = nn.ModuleList(FlowBlock(config) for _ in range(config.num_hidden_layers))
+        self.norm_out = Modulation(config.hidden_size, 2)
+        self.proj_out = nn.Linear(config.hidden_size, MEL_BINS)
+
+    def forward(self, x: torch.Tensor, conditions: torch.Tensor, time: torch.Tensor, frames: Frames) -> torch.Tensor:
+        """The velocity [frames, 80] at `x`. `conditions` joins known mel, tokens and speaker; `time` is per clip."""
+        time = self.time_embed(time, conditions.dtype)
+        hidden = self.input_embed(torch.cat([x.to(conditions.dtype), conditions], dim=1), frames)
+        for block in self.transformer_blocks:
+            hidden = block(hidden, time, frames)
+        scale, shift = self.norm_out(time)
+        return self.proj_out(_modulated(hidden, shift, scale, frames))

@@ -1,0 +1,63 @@
+"""This model's choices for the device and the ranks: fused operators, work to skip, and impossible degrees."""
+
+from typing import Any
+
+import numpy as np
+
+from tunebook.config.sections import ParallelismConfig
+from tunebook.data.samples import TrainingData
+from tunebook.device import converters, fused
+from tunebook.device.cpu.allocator import keep_freed_memory
+from tunebook.errors import UserError
+from tunebook.training.chunked_forward import choose_pass_tokens
+from tunebook.training.context import Run
+from tunebook.training.subset_embedding import UsedRows
+from tunebook.utils.console import say
+
+
+def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
+    """Both kinds of parallelism give each rank whole attention heads."""
+    query, shared = sizes.num_attention_heads, sizes.num_key_value_heads
+    for kind, degree in ("context", config.context_parallel_degree), ("tensor", config.tensor_parallel_degree):
+        if query % degree or shared % degree:
+            possible = [str(n) for n in range(1, shared + 1) if not query % n and not shared % n]
+            raise UserError(
+                f"--parallelism.{kind}-parallel-degree {degree} must divide the model's {query} query heads and "
+                f"{shared} key/value heads: it can be {' or '.join(possible)}"
+            )
+    if sizes.intermediate_size % config.tensor_parallel_degree:
+        raise UserError(
+            f"--parallelism.tensor-parallel-degree {config.tensor_parallel_degree} must divide the model's "
+            f"feed-forward size, {sizes.intermediate_size}"
+        )
+
+
+def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
+    """Swap in the device's fused operators, and skip work that cannot change the result. Adapters and the engine come
+    after this. With `data`, only the text rows that it uses are trained, and `state_dict` holds only those."""
+    config: Any = run.config
+    if run.device.type == "cpu":
+        keep_freed_memory()
+    if config.model.train_module == "flow":
+        return model
+    names = converters.choose_converters(config.model.converters, run.device, model.config)
+    kernels = converters.choose_kernels(config.model.compile, run.device, names)
+    if names:
+        converters.convert(model, names, kernels)
+        say(f"Converters: {', '.join(names)}{'' if kernels is fused.EAGER else ', compiled during the first step'}")
+    model.dpo = config.dpo
+    model.pass_tokens = choose_pass_tokens(config.model.pass_tokens, config, run.device)
+    # Under dropout equal inputs do not give equal outputs.
+    model.shares_prefixes = config.model.skip_work and not config.lora.dropout
+    # Weight decay moves every row.
+    narrows = config.model.skip_work and not config.lora.enabled and not config.optimizer.weight_decay
+    if narrows and data and (ids := _text_ids(data)) is not None:
+        model.model.embed_tokens = UsedRows(model.model.embed_tokens, ids)
+    return model
+
+
+def _text_ids(data: TrainingData) -> np.ndarray | None:
+    """Unknown if a source, such as a user's own, does not say which it holds."""
+    sources: list[Any] = list(data.train.values())
+    known = all(hasattr(source, "text_ids") for source in sources)
+    return np.concatenate([source.text_ids() for source in sources]) if known else None

@@ -1,0 +1,58 @@
+"""To and from the published `llm.pt`, strictly."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.modeling.weights import check_keys, some
+
+_BACKBONE_PREFIX = "llm.model."
+TEXT_TABLE = "llm.model.model.embed_tokens.weight"
+TEXT_HEAD = "llm.model.lm_head.weight"
+
+
+def published_name(name: str) -> str:
+    return _BACKBONE_PREFIX + name if name.startswith("model.") else name
+
+
+def to_published(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The text head shares the text table's storage, so the file holds it once."""
+    published = {published_name(name): tensor for name, tensor in state.items()}
+    return published | {TEXT_HEAD: published[TEXT_TABLE]}
+
+
+def from_published(
+    published: Mapping[str, torch.Tensor], like: Mapping[str, torch.Tensor], source: Path
+) -> dict[str, torch.Tensor]:
+    """Our state dict in fp32, if `published` has exactly the keys and shapes that `like` calls for."""
+    check_keys(published, to_published(like), f"{source} is not the LM that its folder describes")
+    head, table = published[TEXT_HEAD], published[TEXT_TABLE]
+    if not head.is_meta and head.data_ptr() != table.data_ptr() and not torch.equal(head, table):
+        raise UserError(f"{source}: {TEXT_HEAD} differs from {TEXT_TABLE}, but CosyVoice3 ties the two")
+    return {name: published[published_name(name)].float() for name in like}
+
+
+def read_published(path: Path, shapes_only: bool = False) -> dict[str, torch.Tensor]:
+    """No code in the file is run. CosyVoice's training checkpoints load too, less their two counters."""
+    try:
+        if not shapes_only and zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:  # torch does not check the checksums that it writes
+                if any(entry.CRC for entry in archive.infolist()) and (entry := archive.testzip()):
+                    raise ValueError(f"the checksum of {entry} is wrong")
+        content = torch.load(path, map_location="meta" if shapes_only else "cpu", weights_only=True)
+    except Exception as error:  # unpickling damaged bytes can raise anything
+        reason = (
+            "it is not a file of plain tensors" if "eights only" in str(error) else first_line(error).split(". ")[0]
+        )
+        raise UserError(f"{path} is damaged or cut short ({reason}): download or copy it again") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold weights by name")
+    if isinstance(content.get("module"), dict):  # as DeepSpeed saves them
+        content = content["module"]
+    weights = {key: value for key, value in content.items() if key not in ("epoch", "step")}
+    if others := [str(key) for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
+        raise UserError(f"{path} holds more than weights: {some(others)}")
+    return weights

@@ -1,0 +1,145 @@
+"""Several readings of each text: decoded in batches, then voiced and heard. Both steps are kept in shard caches, so
+ranks share them and nothing is done twice."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+import tunebook
+from tunebook.audio.decode import Audio
+from tunebook.audio.metrics.scores import ClipScore, cosine_similarity, score_clip
+from tunebook.data.cache import KEY, ShardCache, key_of
+from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
+from tunebook.models.cosyvoice3.data import extract
+from tunebook.models.cosyvoice3.data.filters import SHORTEST_SECONDS
+from tunebook.models.cosyvoice3.data.pair_dataset import TOKENS_PER_SECOND
+from tunebook.models.cosyvoice3.data.pipeline import cache_of
+from tunebook.models.cosyvoice3.data.store import SCHEMA
+from tunebook.models.cosyvoice3.data.transcripts import without_tags
+from tunebook.models.cosyvoice3.evaluation.examples import Trial
+from tunebook.models.cosyvoice3.evaluation.generate import folder_identity, speaker_vector
+from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.inference import decoding
+from tunebook.models.cosyvoice3.inference.prompting import length_limits
+from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
+from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
+from tunebook.models.cosyvoice3.inference.voices import Voice
+from tunebook.models.cosyvoice3.modeling.frontend import Frontend
+from tunebook.models.cosyvoice3.modeling.sequence import Layout
+
+_DECODED = pa.schema([SCHEMA.field("speech_tokens"), ("unfinished", pa.bool_())])
+_HEARD = pa.schema({"heard": pa.string(), "similarity": pa.float64(), "seconds": pa.float64()})
+_BATCHES_IN_A_SHARD = 4
+
+
+@dataclass(frozen=True)
+class Text:
+    """The LM gets just what training will give it, so that the pairs are its own readings under that prompt."""
+
+    trial: Trial
+    instruct_ids: list[int]
+    text_ids: list[int]
+    speaker: str
+    voice: Voice
+    """For the flow alone."""
+    real_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    tokens: np.ndarray
+    unfinished: bool
+    """The LM had to be stopped. Such a reading is the longest to voice and is sure to lose, so nobody hears it."""
+    score: ClipScore
+
+
+def make_candidates(
+    texts: Sequence[Text], settings: PairsSettings, folder: ModelFolder, listener: Listener, device: torch.device
+) -> list[list[Candidate]]:
+    """Every rank calls this, and gets them all."""
+    languages = listener.languages([text.trial for text in texts])
+    sampling = settings.sampling.applied_to(folder_sampling(folder))
+    cache, model = cache_of(settings.data), key_of(tunebook.__version__, folder_identity(folder))
+    # Texts of a like length fill their batches, and the longest show at once whether the memory is enough.
+    order = sorted(range(len(texts)), key=lambda index: -len(texts[index].text_ids))
+    owners, draws = np.repeat(order, settings.candidates), itertools.cycle(range(settings.candidates))
+
+    prompts = [key_of(text.instruct_ids, text.text_ids, text.speaker) for text in texts]
+    keys = [key_of(prompts[owner], settings.seed, draw) for owner, draw in zip(owners, draws, strict=False)]
+    shard_rows = max(ShardCache.shard_rows, _BATCHES_IN_A_SHARD * settings.batch_size)
+    store = ShardCache(cache / f"readings-{key_of(model, dataclasses.asdict(sampling))}", _DECODED, shard_rows)
+    rows = pa.table({KEY: keys, "text": owners})
+    decoded = store.map(_decoder(texts, Synthesizer(folder, device=device), sampling, settings), rows, "sampling")
+    tokens = [cell.values.to_numpy() for cell in decoded["speech_tokens"]]
+    unfinished = decoded["unfinished"].to_pylist()
+
+    voices = [key_of(np.asarray(text.voice.speaker).tobytes(), text.voice.tokens) for text in texts]
+    sounds = [  # readings that came out the same are heard once
+        None if stopped else key_of(speech.tobytes(), voices[owner], languages[owner])
+        for owner, speech, stopped in zip(owners, tokens, unfinished, strict=True)
+    ]
+    store = ShardCache(cache / f"hearings-{key_of(model, listener.key, extract.VERSION)}", _HEARD)
+    rows = pa.table({KEY: pa.array(sounds, pa.string()), "text": owners, "tokens": decoded["speech_tokens"]})
+    hearer = _hearer(texts, languages, Synthesizer(folder, device=device), listener)
+    results = store.map(hearer, rows, "listening").to_pylist()
+
+    found: list[list[Candidate]] = [[] for _ in texts]
+    for owner, speech, stopped, result in zip(owners, tokens, unfinished, results, strict=True):
+        text = texts[owner]
+        score = score_clip(
+            without_tags(text.trial.text),
+            language=languages[owner],
+            **{"heard": "", "similarity": 0.0, "seconds": len(speech) / TOKENS_PER_SECOND} if stopped else result,
+            real_seconds=text.real_seconds,
+            hit_limit=stopped,
+            spellings=listener.spellings,
+        )
+        found[owner].append(Candidate(speech, stopped, score))
+    return found
+
+
+_Step = Callable[[list[dict[str, Any]]], Iterator[dict[str, Any]]]
+
+
+def _decoder(texts: Sequence[Text], synthesizer: Synthesizer, sampling: Sampling, settings: PairsSettings) -> _Step:
+    layout = Layout(synthesizer.folder.speech_token_size)
+
+    def request(text: Text, key: str) -> decoding.Request:
+        row, limits = layout.build(text.instruct_ids, text.text_ids, ()), length_limits(sampling, len(text.text_ids))
+        return decoding.Request(row["input_ids"], row["is_speech"], *limits, seed=[int(key, 16)])
+
+    def decode(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        requests = [request(texts[row["text"]], row[KEY]) for row in rows]
+        for result in decoding.decode(synthesizer.lm, requests, sampling, settings.batch_size):
+            yield {"speech_tokens": result.tokens, "unfinished": result.stop_id is None}
+
+    return decode
+
+
+def _hearer(texts: Sequence[Text], languages: Sequence[str], synthesizer: Synthesizer, listener: Listener) -> _Step:
+    frontend = Frontend(synthesizer.folder, threads=torch.get_num_threads())
+
+    def hear(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        results = [{"heard": "", "similarity": 0.0, "seconds": 0.0} for _ in rows]
+        clips: dict[str, list[tuple[dict[str, Any], Audio]]] = {}
+        for row, result in zip(rows, results, strict=True):
+            voice = texts[row["text"]].voice
+            wave = np.nan_to_num(synthesizer.render(row["tokens"], voice))
+            if (seconds := len(wave) / synthesizer.rate) >= SHORTEST_SECONDS:
+                audio = Audio(wave[None], synthesizer.rate)
+                similarity = cosine_similarity(speaker_vector(frontend, audio), np.asarray(voice.speaker))
+                result |= {"seconds": seconds, "similarity": similarity}
+                clips.setdefault(languages[row["text"]], []).append((result, audio))
+        for language, group in clips.items():
+            for (result, _), words in zip(group, listener.transcribe([a for _, a in group], language), strict=True):
+                result["heard"] = words
+        return iter(results)
+
+    return hear

@@ -1,0 +1,117 @@
+"""The texts that `pairs` reads, from a corpus or from a file, and the prepared sets that take their pairs."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from tunebook.audio.clip import Clip
+from tunebook.audio.corpora.corpus import Corpus
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
+from tunebook.models.cosyvoice3.data.corpus import open_source, open_sources
+from tunebook.models.cosyvoice3.data.filters import examples
+from tunebook.models.cosyvoice3.data.pipeline import cached_set
+from tunebook.models.cosyvoice3.data.report import OpenSource, build_report, summarize
+from tunebook.models.cosyvoice3.data.store import PAIR_SCHEMA, model_digests
+from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, own_instruction, prompt_for
+from tunebook.models.cosyvoice3.evaluation.examples import Trial, corpus_trials, has_words
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
+from tunebook.models.cosyvoice3.inference.text_file import read_lines
+from tunebook.models.cosyvoice3.inference.voices import Voice
+from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config
+from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
+from tunebook.models.cosyvoice3.preference.candidates import Text
+from tunebook.models.cosyvoice3.preference.ranking import NO_GOOD, Choice
+from tunebook.utils.console import say, warn
+
+_FILE_SOURCE = "texts"
+
+
+class CorpusTexts:
+    """Each is read in its clip's own voice. The sets keep every clip, so they split and judge as the corpus does."""
+
+    def __init__(self, settings: PairsSettings, folder: ModelFolder) -> None:
+        self._sources = open_sources(settings.data, folder)
+        say(summarize(build_report(self._sources), settings.data))
+        self.texts: list[Text] = []
+        nobody = [0.0] * flow_config(folder).speaker_size
+        for source in self._sources:
+            vectors = source.prepared.speaker_vectors()
+            for trial in corpus_trials([source], _not_test, settings.max_texts or sys.maxsize, prompted=False):
+                [row] = source.clips.slice(trial.row, 1).to_pylist()
+                voice = Voice(speaker=torch.tensor(vectors[trial.row].as_py() or nobody))
+                ids = row["instruct_tokens"], row["text_tokens"]
+                self.texts.append(Text(trial, *ids, row["speaker"], voice, row["seconds"]))
+        if not self.texts:
+            raise UserError("no transcript in --data.path has a word to read")
+
+    def with_pairs(self, choices: Sequence[Choice]) -> list[OpenSource]:
+        made = {(text.trial.source, text.trial.row): choice for text, choice in zip(self.texts, choices, strict=True)}
+        return [_paired(s, [made.get((s.name, row)) for row in range(len(s.clips))]) for s in self._sources]
+
+
+class FileTexts:
+    """All are read in one stored voice. In the set, a text's best reading stands where a recording would, if it is
+    good: any preset may train on it."""
+
+    def __init__(self, settings: PairsSettings, folder: ModelFolder) -> None:
+        data = replace(settings.data, min_seconds=0, max_seconds=3600)  # those limits are for recordings
+        self._path, self._data, self._folder = Path(settings.text_file or "").expanduser(), data, folder
+        check_prompt_settings(data)
+        lines, tokenizer = read_lines(self._path, data.encoding), load_tokenizer(folder)
+        voice = Synthesizer(folder, device="cpu").voice(settings.voice)
+        own, _ = voice.parts(tokenizer.convert_tokens_to_ids(END_OF_PROMPT))
+        usual = None if data.instruct else tokenizer.decode(own[:-1], clean_up_tokenization_spaces=False) or None
+
+        found: dict[tuple[str, str], tuple[Text, Clip]] = {}
+        wordless = []
+        for line in lines:
+            try:
+                instruct, words = own_instruction(line.text, line.instruct)
+            except UserError as error:
+                raise UserError(f"{line.origin}: {error}") from error
+            prompt, ids = prompt_for(data, instruct := instruct or usual), tokenizer.encode(words)
+            if len(ids) > data.max_text_tokens:
+                limit = f"--data.max-text-tokens is {data.max_text_tokens}"
+                raise UserError(f"{line.origin} has {len(ids):,} tokens, and {limit}: divide it")
+            if not has_words(words):
+                wordless.append(line.origin)
+                continue
+            trial = Trial(id=line.name, source=_FILE_SOURCE, text=words, prompt=None, real=None)
+            clip = Clip(id=line.name, origin=line.origin, audio=None, text=words, instruct=instruct)
+            found.setdefault((prompt, words), (Text(trial, tokenizer.encode(prompt), ids, "", voice), clip))
+        if not found:
+            raise UserError(f"no text in {self._path} has a word to read")
+        if wordless:
+            warn(f"{len(wordless):,} texts have no word to read, and are left out: {examples(wordless)}")
+        if repeats := len(lines) - len(wordless) - len(found):
+            say(f"{repeats:,} texts repeat an earlier one, and are left out")
+        self.texts, self._clips = map(list, zip(*list(found.values())[: settings.max_texts], strict=True))
+        self._vector = np.asarray(voice.speaker).tolist()
+
+    def with_pairs(self, choices: Sequence[Choice]) -> list[OpenSource]:
+        clips = (
+            replace(clip, problem=NO_GOOD)
+            if choice.best is None
+            else replace(clip, speech_tokens=choice.candidates[choice.best].tokens, embedding=self._vector)
+            for clip, choice in zip(self._clips, choices, strict=True)
+        )
+        path, corpus = str(self._path), Corpus("text file", clips, [self._path])
+        found = cached_set(path, self._data, self._folder, model_digests(self._folder), corpus=corpus)
+        return [_paired(open_source(_FILE_SOURCE, path, found, self._data, self._folder), choices)]
+
+
+def _not_test(source: OpenSource) -> np.ndarray:
+    return np.union1d(source.selection.train, source.selection.validation)
+
+
+def _paired(source: OpenSource, choices: Sequence[Choice | None]) -> OpenSource:
+    rows: list[dict[str, Any]] = [choice.columns() if choice else {} for choice in choices]
+    return replace(source, prepared=replace(source.prepared, new_pairs=pa.Table.from_pylist(rows, PAIR_SCHEMA)))

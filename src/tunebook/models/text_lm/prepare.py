@@ -1,0 +1,41 @@
+"""`tunebook RECIPE prepare`: tokenise a corpus once, into a folder that `--data.path` opens."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebook.config.base import Settings
+from tunebook.config.parse import parse_flags
+from tunebook.text.config import Preparation
+from tunebook.utils.console import say
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareConfig(Preparation, Settings):
+    """Tokenise a corpus into OUTPUT/train.tok1. The same command again resumes, or does nothing if nothing changed."""
+
+    corpus: str = ""
+    """A .txt, .md, .json, .jsonl, .csv or .tsv file, or a folder with any number of them at any depth; or a
+    `datasets` set."""
+    output: str = ""
+    """The folder for the result."""
+
+    def problems(self) -> list[str]:
+        missing = [f"--{name} is needed" for name in ("corpus", "output") if not getattr(self, name)]
+        return missing + self.preparation_problems("")
+
+
+def run(recipe: str, argv: list[str]) -> None:
+    config = parse_flags(PrepareConfig(tokenizer="bpe"), argv, prog=f"tunebook {recipe} prepare")
+
+    from tunebook.text.prepare import sets
+    from tunebook.text.prepare.folder import describe
+    from tunebook.text.prepare.pipeline import check_folders, prepare, trained_tokenizer
+    from tunebook.text.tokenizers import open_tokenizer, size_to_train
+
+    corpus, output, name = Path(config.corpus).expanduser(), Path(config.output).expanduser(), config.tokenizer
+    corpus = sets.corpus_of(config.corpus) if sets.is_set(config.corpus) else corpus
+    check_folders(corpus, output)
+    tokenizer = trained_tokenizer(name, [corpus], config) if size_to_train(name) else open_tokenizer(name)
+    if not prepare(corpus, output, tokenizer, config):
+        say(f"{output} is up to date")
+    say(f"{describe(output)}\nTrain with --data.path {output}")

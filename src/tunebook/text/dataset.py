@@ -1,0 +1,271 @@
+"""Text sources as a recipe's training data."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunebook.config.launcher import Ranks
+from tunebook.config.sections import TrainingConfig
+from tunebook.data.cache import key_of
+from tunebook.data.sampler import check_budget
+from tunebook.data.samples import TrainingData
+from tunebook.errors import UserError
+from tunebook.text import tok1
+from tunebook.text.config import Preparation, TextDataConfig
+from tunebook.text.prepare.folder import TOKENIZER, read_manifest, summarize
+from tunebook.text.prepare.listing import MANIFEST, SCRATCH
+from tunebook.text.prepare.pipeline import check_corpus, prepare, trained_tokenizer
+from tunebook.text.prepare.writer import SAMPLES
+from tunebook.text.split import Split, hold_out, without_leaks
+from tunebook.text.tokenizers import CHARACTERS, TextTokenizer, open_tokenizer, size_to_train
+from tunebook.utils import files
+from tunebook.utils.console import say, warn
+
+
+@dataclass(frozen=True, eq=False)
+class TextSamples:
+    """The samples of a file that have these `numbers`, or with `others`, all that do not."""
+
+    file: tok1.Reader
+    numbers: np.ndarray
+    others: bool
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        lengths = np.delete(self.file.lengths, self.numbers) if self.others else self.file.lengths[self.numbers]
+        lengths -= 1  # the last token is only a target
+        return lengths
+
+    @property
+    def seconds(self) -> np.ndarray:
+        return np.broadcast_to(np.float32(0), self.lengths.shape)
+
+    @property
+    def hashes(self) -> np.ndarray:
+        return np.delete(self.file.hashes, self.numbers) if self.others else self.file.hashes[self.numbers]
+
+    def name(self, index: int) -> str:
+        return f"sample {self._number(index) + 1:,} of {self.file.path}"
+
+    def tokens(self, index: int) -> np.ndarray:
+        return self.file[self._number(index)]
+
+    def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        ids = self.tokens(index)
+        return {"input_ids": ids[:-1], "labels": ids[1:]}
+
+    def _number(self, index: int) -> int:
+        return index + int(self._kept_before.searchsorted(index, "right")) if self.others else int(self.numbers[index])
+
+    @cached_property
+    def _kept_before(self) -> np.ndarray:
+        return self.numbers - np.arange(len(self.numbers))
+
+
+def check_paths(config: TextDataConfig) -> None:
+    """The quick checks: every source is there, and no setting is for a corpus when none is given."""
+    paths = _paths(config)
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise UserError("--data.path names a source twice; --data.weights gives one a larger share")
+    if all([_tok1_file(path) for path in paths]):  # noqa: C419 (each path is checked on the way)
+        reason = "on data that is already tokenised"
+        if found := config.without_effect("data", "workers", "prepared_dir", reason=reason):
+            raise UserError(found[0])
+
+
+def choose_tokenizer(config: TextDataConfig, default: str = "bpe") -> TextTokenizer:
+    """The one that the settings name; else `default`, where a prepared source's own wins over training a new one."""
+    name, paths = config.tokenizer or default, _paths(config)
+    tokenised = [file for path in paths if (file := _tok1_file(path))]
+    if size := size_to_train(name):
+        if own := [file.parent / TOKENIZER for file in tokenised if file.name == SAMPLES and _has_manifest(file)]:
+            tokenizer = open_tokenizer(str(own[0]))
+            if config.tokenizer and ":" in name and tokenizer.vocab_size > size:
+                raise UserError(f"the tokenizer is to be {name}, but {own[0]} has {tokenizer.vocab_size} tokens")
+            return tokenizer
+        if tokenised:
+            raise UserError(f"{tokenised[0]} holds only ids: name the tokenizer that made it with --data.tokenizer")
+        _let_first_rank_lead()
+        return trained_tokenizer(name, paths, config)
+    tokenizer = open_tokenizer(name)
+    foreign = [file for file in tokenised if not _has_manifest(file)]
+    if tokenizer.declared_size and foreign and not name.startswith(CHARACTERS) and _is_spelled(foreign[0], tokenizer):
+        say(f"{foreign[0]} has one id per character, so the merges of {name} are left out")
+        return open_tokenizer(CHARACTERS + name)
+    return tokenizer
+
+
+def load_text_data(
+    config: TextDataConfig,
+    tokenizer: TextTokenizer,
+    training: TrainingConfig,
+    max_positions: int | None = None,
+    resumed: str | None = None,
+) -> TrainingData:
+    """Prepare the corpora that need it, and split them. Every rank calls this. `max_positions` is the model's limit,
+    if it has one, and `resumed` the data's fingerprint in the checkpoint that the run goes on from."""
+    check_paths(config)
+    paths = _paths(config)
+    if max_positions and config.max_seq_len - 1 > max_positions and not all(map(_tok1_file, paths)):
+        raise UserError(f"--data.max-seq-len is {config.max_seq_len}, but the model has {max_positions} positions")
+    readers, reports, drawn, units = [], [], [], []
+    for path in paths:
+        file, report = _open(path, config, tokenizer)
+        if max_positions and (longest := int(file.lengths.max(initial=0))) - 1 > max_positions:
+            raise UserError(f"{file.path} has samples of {longest} tokens, but the model has {max_positions} positions")
+        held, unit = hold_out(file.opens, config.validation_fraction, config.validation_limit)
+        readers.append(file)
+        reports.append(report)
+        drawn.append(held[file.lengths[held] >= 2])
+        units.append(unit)
+    splits = [Split(held) for held in drawn]
+    # A run that began with the copies in training goes on so, and its verdict leaves out what they leak.
+    if any(map(len, drawn)) and _fingerprint(readers, splits) != resumed:
+        splits = without_leaks([file.hashes for file in readers], drawn)
+
+    train, validation, sources = {}, {}, []
+    for name, path, file, report, (held, copies), unit in zip(
+        _names(paths), paths, readers, reports, splits, units, strict=True
+    ):
+        short, label = np.flatnonzero(file.lengths < 2), f"  {name}: " if len(paths) > 1 else "  "
+        train[name] = TextSamples(file, np.unique(np.concatenate([held, copies, short])), others=True)
+        if not len(train[name].lengths):
+            raise UserError(f"{file.path} has no samples of two tokens or more to train on")
+        check_budget(train[name], training)
+        if len(held):
+            validation[name] = TextSamples(file, held, others=False)
+            check_budget(validation[name], training)
+            say(f"{label}{len(held):,} samples are held out" + ("" if unit == "sample" else f", as whole {unit}s"))
+        for reason, numbers, why in (
+            ("too_short", short, "shorter than two tokens"),
+            ("held_out_copy", copies, "copies of held-out ones"),
+        ):
+            if len(numbers):
+                say(f"{label}{len(numbers):,} sample(s) left out as {why}")
+                report["dropped"][reason] = [f"sample {number + 1}" for number in numbers[:1000].tolist()]
+        counts = {"train": len(train[name].lengths), "validation": len(held)}
+        counts = {"kept": sum(counts.values()), **counts}
+        sources.append({"name": name, "path": str(path), **report, **counts, "split_by": unit})
+    if config.validation_fraction and not validation:
+        warn("there are too few samples to hold any out, so this run has no validation")
+    dropped: dict[str, list[str]] = {}
+    for source in sources:
+        for reason, names in source["dropped"].items():
+            dropped.setdefault(reason, []).extend(f"{source['name']}/{n}" if len(sources) > 1 else n for n in names)
+    totals = {key: sum(source[key] for source in sources) for key in ("kept", "train", "validation", "tokens")}
+    return TrainingData(
+        train=train,
+        validation=validation,
+        fingerprint=_fingerprint(readers, splits),
+        report={**totals, "dropped": dropped, "vocab_size": tokenizer.vocab_size, "sources": sources},
+    )
+
+
+def _fingerprint(readers: list[tok1.Reader], splits: list[Split]) -> str:
+    return key_of(
+        [
+            key_of(file.checksum, len(file), held.tobytes(), *[copies.tobytes()] * bool(len(copies)))
+            for file, (held, copies) in zip(readers, splits, strict=True)
+        ]
+    )
+
+
+def _paths(config: TextDataConfig) -> list[Path]:
+    return [Path(name).expanduser() for name in config.path]
+
+
+def _names(paths: list[Path]) -> list[str]:
+    names = [path.resolve().stem or "text" for path in paths]
+    while len(set(names)) < len(names):  # a numbered name may be a third source's own
+        names = [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
+    return names
+
+
+def _tok1_file(path: Path) -> Path | None:
+    """None for a corpus."""
+    if (path / SAMPLES).is_file():
+        return path / SAMPLES
+    if (path / SCRATCH).exists() or (path / MANIFEST).exists():
+        raise UserError(f"{path} is only partly prepared. Run the command that began it again, to finish it.")
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                if path.suffix.lower() == ".tok1" or file.read(6) == tok1.MAGIC + b"\1\0":
+                    return path
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    check_corpus(path)
+    return None
+
+
+def _has_manifest(file: Path) -> bool:
+    return file.name == SAMPLES and (file.parent / MANIFEST).is_file()
+
+
+def _let_first_rank_lead() -> None:
+    """Whoever takes the lock does the work, and only the first rank shows progress."""
+    if Ranks.from_environment().rank:
+        time.sleep(0.2)
+
+
+def _open(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -> tuple[tok1.Reader, dict[str, Any]]:
+    if not (location := _tok1_file(path)):
+        root = Path(config.prepared_dir).expanduser() if config.prepared_dir else files.cache_root() / "text"
+        key = key_of(str(path.resolve()), config.reading(), tokenizer.fingerprint)
+        location = root / f"{path.resolve().stem[:40]}-{key[:16]}" / SAMPLES
+        _let_first_rank_lead()
+        prepare(path, location.parent, tokenizer, config, "--data.")
+    file = tok1.Reader(location)
+    manifest = read_manifest(location.parent) if _has_manifest(location) else None
+    if manifest and manifest["checksum"] == file.checksum:
+        if manifest["tokenizer"] != tokenizer.fingerprint:
+            raise UserError(
+                f"{path} was prepared with another tokenizer than this run's. Use {location.parent / TOKENIZER}, "
+                "or prepare the corpus again."
+            )
+        _check_settings(config, manifest["settings"], file)
+        say(summarize(manifest["report"], location.parent, "--data."))
+        return file, manifest["report"]
+    backend = tokenizer.backend
+    sizes = tokenizer.vocab_size, tokenizer.declared_size, backend.get_vocab_size(with_added_tokens=False)
+    # A vocabulary with gaps in its ids may have been counted by its entries.
+    plausible = file.vocab_size in sizes or (tokenizer.declared_size and file.vocab_size == _entries(tokenizer))
+    if not plausible or file.top_id >= tokenizer.vocab_size:
+        raise UserError(
+            f"{location} was made with a vocabulary of {file.vocab_size:,} (its ids reach {file.top_id:,}), "
+            f"but this run's tokenizer has {tokenizer.vocab_size:,}"
+        )
+    _check_settings(config, {"max_seq_len": file.max_seq_len}, file)
+    tokens = int(file.lengths.sum(dtype=np.int64))
+    say(f"{location}: {len(file):,} samples, {tokens:,} tokens")
+    return file, {"tokens": tokens, "dropped": {}}
+
+
+def _check_settings(config: TextDataConfig, used: dict[str, Any], file: tok1.Reader) -> None:
+    """Tokenised data is taken as it is. A setting is refused if it was changed, and the data does not meet it."""
+    defaults, given = Preparation().reading(), config.reading()
+    met = {
+        "max_seq_len": file.max_seq_len <= config.max_seq_len,
+        "max_samples": len(file) <= (config.max_samples or len(file)),
+    }
+    for name, value in given.items():
+        if value not in (defaults[name], used.get(name)) and not met.get(name):
+            raise UserError(
+                f"--data.{name.replace('_', '-')} {value} cannot apply to {file.path}, which is already tokenised. "
+                "Leave it out, or give the corpus as --data.path."
+            )
+
+
+def _entries(tokenizer: TextTokenizer) -> int:
+    return sum(not token.startswith("<unused ") for token in tokenizer.backend.get_vocab())
+
+
+def _is_spelled(path: Path, tokenizer: TextTokenizer) -> bool:
+    """Whether the file's first samples hold no token longer than a character."""
+    file = tok1.Reader(path)
+    ids = {id_ for index in range(min(len(file), 1000)) for id_ in file[index].tolist() if id_ > 3}
+    return all(len(tokenizer.backend.id_to_token(id_) or "") <= 1 for id_ in ids)

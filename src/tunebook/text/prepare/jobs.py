@@ -1,0 +1,183 @@
+"""A corpus cut into jobs, and the processes that turn each into TOK1 samples.
+
+The cuts depend on the corpus and the settings alone, so any number of workers gives the same bytes.
+"""
+
+import collections
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+
+from tunebook.device.cpu import cores
+from tunebook.errors import UserError
+from tunebook.text import tok1
+from tunebook.text.prepare.reading import Account, TextReader
+from tunebook.text.tokenizers import TextTokenizer
+
+JOB_BYTES = 1 << 18
+_MAX_FILES = 1000
+_STREAMED = 16  # a file of this many jobs' size is read by the main process, and its texts are handed out
+_ENTRY = struct.Struct("<HB")
+
+
+@dataclass
+class Job:
+    group: int
+    start: tuple[int, int]
+    """The number of its first file, and of the job within that file."""
+    end: tuple[int, int]
+    size: int
+    names: list[str] = field(default_factory=list)
+    texts: list[tuple[str, int]] = field(default_factory=list)
+    account: Account = field(default_factory=Account)
+
+
+@dataclass
+class Result:
+    samples: bytes
+    entries: bytes
+    account: Account
+
+
+def cut_jobs(
+    group: int, files: Iterable[tuple[int, str, int]], skip: int, job_bytes: int, reader: TextReader
+) -> Iterator[Job]:
+    """`skip` jobs of the first file are done already."""
+    job = None
+    for number, name, size in files:
+        streamed = size > _STREAMED * job_bytes
+        if job and (streamed or job.size >= job_bytes or len(job.names) >= _MAX_FILES):
+            yield job
+            job = None
+        if streamed:
+            yield from (part for part in _parts(group, number, name, job_bytes, reader) if part.start[1] >= skip)
+        else:
+            job = job or Job(group, (number, 0), (number, 0), 0)
+            job.names.append(name)
+            job.end, job.size = (number + 1, 0), job.size + size
+        skip = 0
+    if job:
+        yield job
+
+
+def _parts(group: int, number: int, name: str, job_bytes: int, reader: TextReader) -> Iterator[Job]:
+    job, characters, position = Job(group, (number, 0), (number, 1), 0), 0, 0
+
+    def advance(now: int) -> None:
+        nonlocal position
+        job.size, position = job.size + now - position, now
+
+    reader.take_account()  # what a file that was left half read still had there
+    for text in reader.texts(name, advance):
+        job.texts.append(text)
+        if (characters := characters + len(text[0]) + 8) >= job_bytes:
+            job.account = reader.take_account()
+            yield job
+            job, characters = Job(group, job.end, (number, job.end[1] + 1), 0), 0
+    job.account, job.end = reader.take_account(), (number + 1, 0)
+    yield job
+
+
+@dataclass(frozen=True)
+class Worker:
+    reader: TextReader
+    tokenizer: TextTokenizer
+    max_seq_len: int
+
+    def __call__(self, job: Job) -> Result:
+        texts, account = job.texts, job.account
+        if job.names:
+            texts = [text for name in job.names for text in self.reader.texts(name)]
+            account = self.reader.take_account()
+        tokenizer, longest = self.tokenizer, self.max_seq_len
+        before, after = ([] if mark is None else [mark] for mark in (tokenizer.bos_id, tokenizer.eos_id))
+        unk_id = tokenizer.unk_id if getattr(tokenizer.backend.model, "unk_token", True) else None  # never, over bytes
+        samples, entries, unknown = [], [], 0
+        for first in range(0, len(texts), 256):
+            batch = texts[first : first + 256]
+            encodings = tokenizer.backend.encode_batch_fast([text for text, _ in batch], add_special_tokens=False)
+            for encoding, (_, opens) in zip(encodings, batch, strict=True):
+                ids = encoding.ids
+                unknown += 0 if unk_id is None else ids.count(unk_id)
+                ids = before + ids + after
+                # Windows overlap by one token, so that each token is a target exactly once.
+                for start in range(0, len(ids) - 1, longest - 1):
+                    window = ids[start : start + longest]
+                    samples.append(tok1.pack(window))
+                    entries.append(_ENTRY.pack(len(window), tok1.WINDOW if start else opens))
+        account.counts["unknown_tokens"] += unknown
+        return Result(b"".join(samples), b"".join(entries), account)
+
+
+Mapper = Callable[[Iterable[Job]], Iterator[tuple[Job, Result]]]
+_worker: Worker
+_thread: ThreadPoolExecutor
+
+
+@contextlib.contextmanager
+def working(worker: Worker, processes: int) -> Iterator[Mapper]:
+    """A function from jobs to their results, in order, which reads only a few jobs ahead.
+
+    Jobs always run in a new thread, which gets a new heap. In the main one the tokenizer's many small allocations
+    would go to the holes that loading it left. That is slower, and makes a worker copy pages that it could share.
+    """
+    pool: Executor
+    work: Callable[[Job], Result]
+
+    def in_pool(jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
+        pending: collections.deque[tuple[Job, Future[Result]]] = collections.deque()
+        for job in jobs:
+            pending.append((job, pool.submit(work, job)))
+            if len(pending) > 3 * processes:
+                yield pending[0][0], pending.popleft()[1].result()
+        while pending:
+            yield pending[0][0], pending.popleft()[1].result()
+
+    with contextlib.ExitStack() as stack:
+        # Each worker is one thread. Unless this is set before the fork, the library also prints a warning in each.
+        stack.callback(_set_parallelism, os.environ.get("TOKENIZERS_PARALLELISM"))
+        _set_parallelism("false")
+        if processes == 1:
+            pool, work = ThreadPoolExecutor(1), worker
+        else:
+            context = multiprocessing.get_context("fork")
+            pool, work = ProcessPoolExecutor(processes, context, _start, (worker, os.getpid())), _work
+        stack.callback(pool.shutdown, cancel_futures=True)
+        try:
+            yield in_pool
+        except BrokenProcessPool:
+            raise UserError("a worker was killed, perhaps for lack of memory. The same command resumes.") from None
+
+
+def _set_parallelism(value: str | None) -> None:
+    os.environ.pop("TOKENIZERS_PARALLELISM", None)
+    if value is not None:
+        os.environ["TOKENIZERS_PARALLELISM"] = value
+
+
+def _start(worker: Worker, parent: int) -> None:
+    global _worker, _thread
+    gc.freeze()  # a collection would write to, and so copy, all the parent's objects
+    _worker, _thread = worker, ThreadPoolExecutor(1)
+    cores.spread_out()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def follow_parent() -> None:  # an orphan would hold the output folder's lock for ever
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _work(job: Job) -> Result:
+    return _thread.submit(_worker, job).result()

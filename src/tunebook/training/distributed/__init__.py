@@ -1,0 +1,1 @@
+"""Ranks, and the engines' state across them."""

@@ -1,0 +1,15 @@
+"""The recipes and launcher files: inside the package when installed from a wheel, else in the checkout."""
+
+from pathlib import Path
+
+
+def bundled_root() -> Path:
+    package = Path(__file__).parents[1]
+    return package / "bundled" if (package / "bundled").is_dir() else package.parents[1]
+
+
+def find_file(name: str) -> Path:
+    """`name` as the user gave it, or else the shipped file of that name, so `ds_configs/zero3.json` works anywhere."""
+    path = Path(name).expanduser()
+    shipped = bundled_root() / path
+    return (shipped if not path.exists() and shipped.is_file() else path).absolute()

@@ -1,0 +1,136 @@
+"""Each way of skipping or splitting work against the model that does it all at once."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.ranks import assert_same_run, assert_same_tensors, refusal, train, zero
+from tunebook.data.packing import pack
+from tunebook.device.converters import PORTABLE, convert
+from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM, CosyVoice3LMConfig
+from tunebook.models.cosyvoice3.modeling.sequence import Layout
+from tunebook.training.chunked_forward import passes_of
+from tunebook.training.subset_embedding import UsedRows
+
+TABLE = "model.embed_tokens.weight"
+# So few ids that samples share instructions, words and targets, and some are equal or the start of another.
+ids = st.lists(st.integers(0, 1), max_size=4)
+rows = st.lists(st.tuples(ids, ids, ids, st.booleans()), min_size=1, max_size=6)
+
+
+def lm():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return CosyVoice3LM(
+        CosyVoice3LMConfig(vocab_size=9, speech_token_size=5, num_hidden_layers=2, initializer_range=0.3, **sizes)
+    )
+
+
+def fast_lm():
+    model = lm()
+    convert(model, list(PORTABLE))
+    model.shares_prefixes, model.pass_tokens = True, 20
+    model.model.embed_tokens = UsedRows(model.model.embed_tokens, np.array([1, 0, 1]))
+    return model
+
+
+def packed(row):
+    return pack([Layout(5, (1, 2)).build(*sample) for sample in row])
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(rows)
+def test_logits_and_gradients_equal_the_plain_path(row):
+    def results(model):
+        outputs = [model(**x, num_items_in_batch=7, with_logits=True) for x in passes_of(model, packed(row))]
+        sum(output.loss for output in outputs).backward()
+        return {name: p.grad for name, p in model.named_parameters()} | {"": torch.cat([x.logits for x in outputs])}
+
+    model = fast_lm()
+    found, expected = results(model), results(lm())
+    found[TABLE] = model.model.embed_tokens.widen(found[TABLE], is_weight=False)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(rows)
+def test_each_distinct_start_is_computed_once(row):
+    samples = [Layout(5, (1, 2)).build(*sample) for sample in row]
+    sequences = [tuple(zip(sample["input_ids"], sample["is_speech"], strict=True)) for sample in samples]
+    assert pack(samples)["segments"].computed == len({x[: n + 1] for x in sequences for n in range(len(x))})
+
+
+def test_the_layers_see_only_those_positions_and_the_host_reads_no_value():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags} or (
+                operator is torch.ops.aten.index.Tensor and all(x is None or x.dtype != torch.bool for x in args[1])
+            ), operator
+            return operator(*args, **kwargs or {})
+
+    model, inputs, seen = fast_lm(), packed([([1, 1], [0], [3], False), ([1, 1], [1], [3], False)]), []
+    model.model.layers[0].register_forward_hook(lambda _module, _inputs, output: seen.append(output.shape[1]))
+    with Watch():
+        output = model(**inputs, num_items_in_batch=4)
+        output.loss.backward()
+    assert (seen, output.logits) == ([12 - 3], None)
+    with pytest.raises(AssertionError), Watch():
+        output.loss.item()
+
+
+def test_a_narrowed_table_looks_up_every_id_and_never_trains_the_padding_row():
+    table, everything = torch.nn.Embedding(9, 4, padding_idx=2), torch.arange(9)
+    narrowed = UsedRows(table, np.array([7, 2, 4]))
+    assert narrowed.weight.shape == (2, 4)
+    assert narrowed(everything).equal(table(everything))
+
+
+# Much of the key bias's gradient is only rounding, which Adam's default epsilon would magnify.
+SHORT = ["--optimizer.eps", 1e-5, "--training.steps", 3, "--training.micro-batch-size", 4, "--training.report-to"]
+PLAIN = ["--model.no-skip-work", "--model.pass-tokens", 0, "--model.converters"]
+PASSES = ["--model.pass-tokens", 60]
+
+
+def print_passes():
+    def note(module, _inputs):
+        if isinstance(module, CosyVoice3LM) and module.training:
+            print(f"pass with {len(module.model.embed_tokens.weight)} rows", flush=True)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(note)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("plain") / "out", *SHORT, *PLAIN, before=print_passes)
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(("ranks", "engine"), [(1, []), (1, zero(2)), (2, []), (2, zero(1))], ids=str)
+def test_a_run_and_its_whole_checkpoint_equal_the_plain_ones(tmp_path, plain, ranks, engine):
+    flags = [*SHORT, *PASSES, *engine, "--training.micro-batch-size", 4 // ranks]
+    result = train(tmp_path / "out", *flags, ranks=ranks, before=print_passes)
+    assert_same_run(result, plain)
+    for moment in "optimizer.exp_avg", "optimizer.exp_avg_sq":
+        assert_same_tensors(result.tensors(moment), plain.tensors(moment), 1e-3)
+    for name in "accuracy", "eval_loss":
+        assert result.metric(name) == pytest.approx(plain.metric(name), rel=1e-4)
+    whole = f"pass with {len(plain.tensors()[TABLE])} rows"
+    assert (plain.output.count(whole), result.output.count(whole)) == (3, 0)
+    assert result.output.count("pass with") > 3 * ranks
+
+
+@pytest.mark.launch
+def test_weight_decay_reaches_unused_rows_and_a_resume_without_it_keeps_them(tmp_path, plain):
+    train(tmp_path / "out", *SHORT, "--training.steps", 2, "--optimizer.weight-decay", 10)
+    result = train(tmp_path / "out", *SHORT)
+    unused = ~plain.tensors("optimizer.exp_avg_sq")[TABLE].any(1)
+    assert 0 < unused.sum() < len(unused)
+    torch.testing.assert_close(result.tensors()[TABLE][unused], plain.tensors()[TABLE][unused] * (1 - 2e-3 * 10) ** 2)
+
+
+@pytest.mark.launch
+def test_passes_are_refused_where_ranks_keep_in_step(tmp_path):
+    assert "--training.token-budget" in refusal(tmp_path / "out", *PASSES, *zero(3), ranks=2)

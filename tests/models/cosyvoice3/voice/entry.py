@@ -1,0 +1,69 @@
+"""`tunebook cosyvoice3 voice` for a forked job, with stand-ins for the slow networks, and the faults asked for."""
+
+import os
+import signal
+import sys
+import zlib
+from pathlib import Path
+
+from tests.models.cosyvoice3.evaluation import hearing
+from tunebook import cli
+from tunebook.audio import transcribe
+from tunebook.models.cosyvoice3.evaluation import run_models
+from tunebook.models.cosyvoice3.export import writer
+from tunebook.models.cosyvoice3.inference import synthesizer
+from tunebook.models.cosyvoice3.voice import sizing, timing
+from tunebook.training.callbacks.step import StepCallback
+from tunebook.training.memory import auto_batch, estimate
+
+_, _, output, *flags = sys.argv
+fault = os.environ.get("FAULT", "")
+
+
+class Whisper:
+    batch_size = 4
+
+    def __init__(self, name, *_, **__):
+        print(f"loaded Whisper {name}", flush=True)
+
+    def __call__(self, clips):
+        return [f"take {zlib.crc32(clip.samples.tobytes()) % 10_000}" for clip in clips]
+
+
+def before(owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapped(*args, **kwargs):
+        action(*args)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def send(number, condition=True):
+    if condition:
+        os.kill(os.getpid(), number)
+
+
+transcribe.Transcriber = Whisper
+hearing.install()
+# Griffin-Lim would take most of these runs' time.
+run_models.griffin_lim = synthesizer.griffin_lim = lambda mel: mel.T.repeat(1, 6).flatten().sin() / 2
+if fault == "kill in transcription":  # with eight clips in the journal, and more on the disk
+    before(Whisper, "__call__", lambda *_: send(signal.SIGKILL, len([*Path(output).rglob("0*.flac")]) > 8))
+if fault == "interrupt in training":
+    before(
+        StepCallback,
+        "on_step_begin",
+        lambda _self, _args, state, *_: send(signal.SIGINT, state.global_step == 2),
+    )
+if fault == "kill in export":
+    before(writer, "_check", lambda *_: send(signal.SIGKILL))
+timing._ENOUGH_SECONDS = 0
+if megabytes := os.environ.get("MEGABYTES"):
+    estimate.held_memory = auto_batch.held_memory = lambda device: 0
+    estimate._HOST_LIBRARIES = 0
+    auto_batch.free_memory = lambda device, ranks: int(float(megabytes) * 1e6)
+else:  # tracing takes seconds
+    sizing.estimate = lambda *_: auto_batch.Estimate(1, 2, 100, step_seconds=0.1, steps=6, samples_per_step=4)
+cli.main(["cosyvoice3", "voice", *flags, "--output", output])

@@ -1,0 +1,302 @@
+import csv
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.models.cosyvoice3.evaluation.hearing import recordings
+from tests.ranks import Job
+from tunebook import cli
+from tunebook.audio.metrics.verdict import FEWEST_CLIPS
+from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.data import store
+from tunebook.models.cosyvoice3.inference.voices import read_voices
+from tunebook.models.cosyvoice3.modeling.demo import demo_clips
+from tunebook.models.cosyvoice3.voice import timing
+from tunebook.models.cosyvoice3.voice.request import parse_request
+from tunebook.models.cosyvoice3.voice.sizing import CLIPS_FOR_A_VERDICT, choices, sizes_for
+from tunebook.models.cosyvoice3.voice.state import VoiceFolder
+
+NAME = "Zoë O'Neil"
+SMALL = "--model.path", "builtin:demo", "--training.steps", 6, "--training.report-to"
+SILENT = "--evaluation.scores", "off", "--evaluation.samples", 0
+
+
+def voice(output, source, *flags, status=0, name=NAME, **env):
+    job = Job(output, source, "--name", name, *SMALL, *flags, env=env, script=Path(__file__).with_name("entry.py"))
+    result = job.finish()
+    assert result.statuses == [status], result.output
+    assert "Traceback" not in result.output
+    return result
+
+
+def join(path, clips):
+    """With pauses so long that each clip is cut apart again."""
+    parts = [part for _, samples, rate in clips for part in (samples, np.zeros(3 * rate, np.float32))]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, np.concatenate(parts), clips[0][2])
+
+
+def stamps(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(".lock"))
+    return {path: path.stat().st_mtime_ns for path in files}
+
+
+def stages(result):
+    return re.findall(r"(?m)^  \d\. (\w+) +[\d.]+ (?:s|min|h) ", result.output)
+
+
+def texts(output):
+    return store.map_table(output / "data" / store.CLIPS)["text"].to_pylist()[:-1]  # less the damaged file
+
+
+@pytest.mark.launch
+def test_from_recordings_to_a_voice_through_stops_and_corrections(tmp_path, monkeypatch):
+    source, out, clips = tmp_path / "takes", tmp_path / "my voice", list(recordings().values())
+    join(source / "monday/a.flac", clips[:18])
+    join(source / "tuesday/b.wav", clips[18:])
+    (source / "tuesday/c.flac").write_bytes((source / "monday/a.flac").read_bytes()[:9000])  # cut short
+    originals, flags = stamps(source), ("--data.test-fraction", 0.3, "--data.whisper-model", "small")
+
+    killed = voice(out, source, *flags, status=-signal.SIGKILL, FAULT="kill in transcription")
+    assert stages(killed) == ["transcribe", "check", "train", "judge", "export"]
+    assert killed.output.index(" in all") < killed.output.index("cutting it at pauses")
+    [journal] = out.rglob("journal")
+    heard = [name for line in journal.read_text().split("\n")[1:] for name in json.loads(line)]
+    begun = {path: stamp for path, stamp in stamps(journal.parent).items() if path.name in heard}
+    assert len(begun) == 8
+
+    paused = voice(out, source, *flags, "--stop-after", "transcription")
+    assert begun.items() <= stamps(out).items()
+    assert not (out / "data" / store.CLIPS).exists()
+    assert "--stop-after" not in paused.output.splitlines()[-1]
+    [table] = out.rglob("metadata.csv")
+    assert str(table) in paused.output
+    head, first, _deleted, *rest = csv.reader(table.read_text("utf-8-sig").splitlines())
+    assert len(rest) == len(clips) - 2
+    first[1] = "Ça va; très bien, merci."
+    with table.open("w", encoding="utf-16", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([head, first, *rest])
+    corrected = table.read_bytes()
+
+    stopped = voice(out, source, *flags, status=130, FAULT="interrupt in training")
+    assert stages(stopped)[-4:] == ["check", "train", "judge", "export"]
+    assert "dropped 1 corrupt_audio" in stopped.output
+    assert texts(out) == [row[1] for row in (first, *rest)]
+    assert stopped.checkpoints() == [3]
+    assert "Listen" not in stopped.output
+
+    exporting = voice(out, source, *flags, status=-signal.SIGKILL, FAULT="kill in export")
+    assert stages(exporting) == ["train", "judge", "export"]
+    assert (exporting.run["resumed_from_step"], list(exporting.metric("loss"))) == (3, [1, 2, 3, 4, 5, 6])
+    assert not (out / "export").exists()
+    work = {path: stamp for path, stamp in stamps(out).items() if path.suffix in (".wav", ".flac", ".arrow", ".jsonl")}
+
+    done = voice(out, source, *flags)
+    assert work.items() <= stamps(out).items()
+    scores = {step: loss for step, loss in done.metric("eval_loss").items() if step}
+    assert json.loads((out / "export/tunebook.json").read_text())["step"] == min(scores, key=scores.get)
+    assert list(read_voices(out / "export/spk2info.pt")) == [NAME]
+    verdict = json.loads((out / "judgement.json").read_text())["verdict"]
+    assert verdict["outcome"] != "not measured"
+    assert verdict["reason"][:30] in (out / "report.html").read_text()
+    assert "consent" in (out / "export/README.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    program, *words = shlex.split(done.output.splitlines()[-1])
+    cli.main(words)
+    assert (program, soundfile.info("hello.wav").frames > 0) == ("tunebook", True)
+
+    finished = stamps(out)
+    again = voice(out, source, *flags)
+    assert stamps(out) == finished
+    assert "loaded Whisper" not in again.output
+    assert verdict["reason"] in again.output
+    assert again.output.splitlines()[-1] == done.output.splitlines()[-1]
+    assert (table.read_bytes(), stamps(source)) == (corrected, originals)
+
+    # A later correction, with the recordings moved meanwhile.
+    table.write_text(table.read_text("utf-16").replace("merci", "madame"), "utf-8")
+    anew = voice(out, source.rename(tmp_path / "moved"), *flags, *SILENT)
+    assert "loaded Whisper" not in anew.output
+    assert texts(out) == ["Ça va; très bien, madame.", *(row[1] for row in rest)]
+    assert (anew.run["resumed_from_step"], anew.run["ended"]) == (None, "finished")
+    assert (out / "earlier-1/checkpoint-6").is_dir()
+    assert stamps(out)[out / "export/llm.pt"] > finished[out / "export/llm.pt"]
+
+
+@pytest.mark.launch
+def test_a_corpus_with_transcripts_on_little_memory_and_then_with_other_settings(tmp_path):
+    out, corpus = tmp_path / "out", shutil.copytree(demo_clips(), tmp_path / "clips")
+    rows = [f'{path.name},"{text}",take-{n % 2}' for n, (text, (path, *_)) in enumerate(recordings().items())]
+    (corpus / "metadata.csv").write_text("\n".join(["file_name,text,speaker", *rows]))
+    assert "2 speakers (take-0, take-1)" in voice(out, corpus, status=2).output
+    assert not out.exists()
+
+    flags = *SILENT, "--merge-speakers"
+    tight = voice(out, corpus, *flags, MEGABYTES="14")
+    config = yaml.safe_load((out / "config.yaml").read_text())
+    size, passes = (config["training"][name] for name in ("micro_batch_size", "gradient_accumulation_steps"))
+    assert (size < 4, size * passes, config["lora"]["rank"], config["lora"]["alpha"]) == (True, 4, 8, 16)
+    assert stages(tight) == ["check", "train", "export"]
+    assert list(read_voices(out / "export/spk2info.pt")) == [NAME]
+
+    assert "nothing is left to do" in voice(out, corpus, *flags, "--dry-run").output
+    other = shutil.copytree(out / "export", tmp_path / "other")
+    assert "is not the model that it started from" in voice(out, corpus, *flags, "--model.path", other, status=2).output
+
+    flags += "--optimizer.lr", 0.001
+    refused = voice(out, corpus, *flags, status=2).output
+    assert "(--optimizer.lr was 0.0001, is 0.001). Restore them, or add --retrain" in refused
+    roomy = voice(out, corpus, *flags, "--retrain", name="Ann")
+    assert set(roomy.metric("lr").values()) == {0.001}
+    assert yaml.safe_load((out / "config.yaml").read_text())["training"]["micro_batch_size"] == 4
+    assert list(read_voices(out / "export/spk2info.pt")) == ["Ann"]
+    # The first step sees the same clips and weights, so passes must give the loss that one row gives.
+    earlier = json.loads(next(x for x in (out / "earlier-1/metrics.jsonl").read_text().splitlines() if '"loss"' in x))
+    assert earlier["loss"] == pytest.approx(roomy.metric("loss")[1], rel=1e-5)
+    assert list(read_voices(out / "export.old-1/spk2info.pt")) == [NAME]
+
+    for checkpoint in out.glob("checkpoint-*"):
+        shutil.rmtree(checkpoint)
+    assert "as its checkpoints were deleted" in voice(out, corpus, *flags, "--lora.rank", 2, name="Ann").output
+    assert list(read_voices(out / "export.old-2/spk2info.pt")) == ["Ann"]
+
+
+@pytest.mark.launch
+def test_what_cannot_work_is_refused_before_whisper_loads_and_a_dry_run_writes_nothing(tmp_path):
+    out, long = tmp_path / "out", tmp_path / "in/long.wav"
+    join(long, list(recordings().values())[:4])
+    dry = voice(out, long, "--dry-run", *SILENT, MEGABYTES="1000")
+    assert stages(dry) == ["transcribe", "check", "train", "export"]
+    assert "about 4 clips" in dry.output
+    assert "of 1.0 GB" in dry.output
+    assert not out.exists()
+    pinned = "--merge-speakers", "--training.micro-batch-size", 2, "--training.no-recompute"
+    for source, flags, env, words in (
+        (long, ["--lora.target-modules", "q_prj"], {}, "q_prj"),
+        (long, ["--data.min-sample-rate", 96000], {}, "all of it would be dropped"),
+        (demo_clips(), ["--stop-after", "transcription"], {}, "has transcripts"),
+        (demo_clips(), pinned, {"MEGABYTES": "0.1"}, "run out"),
+    ):
+        refused = voice(out, source, *flags, status=2, **env).output
+        assert (words in refused, "loaded Whisper" in refused) == (True, False), refused
+
+
+def request(*flags):
+    return parse_request(["takes", "--name", "ann", "--output", "out", *map(str, flags)])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--name a --output o", "RECORDINGS is needed"),
+        ("a.wav b.wav --name a --output o", "one file or folder, not 2"),
+        ("a.wav --output o", "--name"),
+        ("a.wav --name ' ' --output o", "--name is empty"),
+        ("a.wav --name None --output o", "--name cannot be"),
+        ("a.wav --name a --output o --preset full", "--preset has no effect"),
+        ("a.wav --name a --output o --stop-after train", "invalid choice"),
+        ("a.wav --name a --output o --dpo.enabled", "needs pairs"),
+        ("a.wav --name a --output o --lr 1", "Did you mean --optimizer.lr"),
+        ("a.wav --name a --output o --lora.rank 0", "--lora.rank must be"),
+    ],
+)
+def test_mistakes_in_the_command_line(words, message):
+    with pytest.raises(UserError, match=message):
+        parse_request(shlex.split(words))
+
+
+def test_help_needs_no_torch():
+    code = "import sys, atexit, tunebook.cli; atexit.register(lambda: print('torch' in sys.modules))\n"
+    code += "tunebook.cli.main(['cosyvoice3', 'voice', '--help'])"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert ("consent" in shown, shown.split()[-1]) == (True, "False")
+
+
+def test_the_users_settings_win_and_never_clash_with_the_chosen_ones(tmp_path):
+    def config(*flags):
+        asked = request(*flags)
+        (settled := asked.config(choices(asked, sizes_for(np.full(225, 7.0)), can_speak=True))).check()
+        return settled
+
+    usual = config()
+    assert (usual.lora.rank, usual.lora.alpha, usual.training.epochs, usual.evaluation.scores) == (8, 16, 20, "on")
+    (file := tmp_path / "mine.yaml").write_text("lora: {rank: 4}\ntraining: {steps: 9, output_dir: elsewhere}")
+    mine = config("--config", file, "--training.steps", 7)
+    assert (mine.lora.alpha, mine.training.steps, mine.training.epochs) == (8, 7, None)
+    assert mine.training.output_dir == usual.training.output_dir
+    assert config("--lora.no-enabled").optimizer.lr == 1e-5
+    assert config("--data.test-fraction", 0).evaluation.scores == "auto"
+    assert config("--data.validation-fraction", 0).evaluation.scores == "on"
+
+
+def test_a_corpus_with_transcripts_leaves_whisper_to_the_verdict():
+    config = replace(request("--data.whisper-model", "small", "--data.language", "de"), transcribed=True).config()
+    assert (config.evaluation.whisper_model, config.evaluation.language, config.data.language) == ("small", "de", None)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.integers(1, 60) | st.integers(1, 20_000), st.floats(1, 30))
+def test_any_amount_of_speech_leaves_most_to_train_and_a_verdict_where_promised(count, seconds):
+    sizes = sizes_for(np.full(count, seconds))
+    validation, test = (round(sizes[f"data.{name}_fraction"] * count) for name in ("validation", "test"))
+    assert validation + test <= 0.4 * count
+    assert test >= FEWEST_CLIPS or count < CLIPS_FOR_A_VERDICT
+    assert sizes["lora.rank"] <= sizes_for(np.full(2 * count, seconds))["lora.rank"]
+
+
+@pytest.mark.parametrize(("fixed", "each"), [(0.001, 0.0001), (0.2, 0.05), (2, 1)])
+def test_a_small_sample_gives_the_time_of_the_whole(monkeypatch, fixed, each):
+    clock = [0.0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+
+    def work(size):
+        clock[0] += fixed + each * size
+
+    assert timing._scaled(work, 400) == pytest.approx(fixed + each * 400)
+    assert clock[0] < max(1, (fixed + each * 400) / 4)
+
+
+def test_a_folder_of_something_else_is_refused(tmp_path):
+    with VoiceFolder(tmp_path / "out", "a.wav", "ann").claimed():
+        (home := tmp_path / "out/data/recordings/a-1").mkdir(parents=True)
+        with (
+            pytest.raises(UserError, match="another `voice` command"),
+            VoiceFolder(tmp_path / "out", "a.wav", "ann").claimed(),
+        ):
+            pass
+    with pytest.raises(UserError, match="holds the voice ann"):
+        VoiceFolder(tmp_path / "out", "b.wav", "bob")
+    (tmp_path / "run/checkpoint-3").mkdir(parents=True)
+    with pytest.raises(UserError, match="holds checkpoint-3"):
+        VoiceFolder(tmp_path / "run", "a.wav", "ann")
+    with pytest.raises(UserError, match="one inside the other"):
+        VoiceFolder(tmp_path / "out", str(tmp_path), "ann")
+    for age, name in (200, "metadata.csv"), (100, "metadata.xlsx"):
+        (home / name).touch()
+        os.utime(home / name, (1000 - age, 1000 - age))
+    with pytest.raises(UserError, match=r"metadata\.xlsx is newer"):
+        VoiceFolder(tmp_path / "out", "a.wav", "ann").check_table()
+
+
+def test_a_run_that_was_half_set_aside_is_never_resumed(tmp_path):
+    with VoiceFolder(tmp_path, "a.wav", "ann").claimed():
+        for name in ".earlier/checkpoint-2", "checkpoint-5", "export", "notes":
+            (tmp_path / name).mkdir(parents=True)
+        (tmp_path / ".tunebook").touch()
+    with VoiceFolder(tmp_path, "a.wav", "ann").claimed():
+        folders = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_dir()}
+    assert folders == {"earlier-1", "earlier-1/checkpoint-2", "earlier-1/checkpoint-5", "export", "notes"}
