@@ -22,8 +22,8 @@ import psutil
 import pyarrow as pa
 import torch
 
-from tunebook.data.loader import Rows, data_loader
-from tunebook.data.sampler import BatchPlan, Position
+from tunebook.data.loader import PackedDataset, data_loader
+from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.models.cosyvoice3.config import presets
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.dataset import load_data
@@ -98,9 +98,11 @@ def loader_speed(folder: ModelFolder, data: Path, workers: int, steps: int = 150
     config = replace(config, data=replace(config.data, path=(str(data),)))
     with contextlib.redirect_stdout(sys.stderr):
         sources = list(load_data(config, folder).train.values())
-    plan = BatchPlan(sources, config.training, replace(config.loader, num_workers=workers))
+    plan = GlobalBatchSampler(sources, config.training, replace(config.loader, num_workers=workers))
     start = time.perf_counter()
-    tokens = sum(batch["row"].tokens for batch in data_loader(Rows(plan, Position(), steps), torch.device("cpu")))
+    tokens = sum(
+        batch["row"].tokens for batch in data_loader(PackedDataset(plan, SamplerState(), steps), torch.device("cpu"))
+    )
     return tokens / (time.perf_counter() - start)
 
 

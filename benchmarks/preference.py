@@ -19,9 +19,9 @@ from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.data.corpus import open_sources
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
 from tunebook.models.cosyvoice3.evaluation.examples import corpus_trials
-from tunebook.models.cosyvoice3.evaluation.generate import BASE, Stage, System, folder_identity
+from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity
 from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
-from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.folder import open_folder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.report import write_report
@@ -70,13 +70,13 @@ def judge(models: dict[str, Path], data: Path, scoring: ScoringConfig, count: in
     """As `evaluate` does, but for the real recordings, which would take a quarter of the time."""
     folders = {name: open_folder(str(path), "synthesize") for name, path in models.items()}
     systems = [
-        System(name, folder_identity(folder), functools.partial(Synthesizer, folder))
+        EvalModel(name, folder_identity(folder), functools.partial(Synthesizer, folder))
         for name, folder in folders.items()
     ]
     sources = open_sources(SpeechDataConfig(path=(str(data),)), folders[BASE])
     trials = corpus_trials(sources, lambda source: source.selection.kept, count)
-    stage = Stage(scoring, folders[BASE], out / "scores" / FOLDER)
-    result = compare(stage, systems, trials, Listener(scoring, best_device()), real=False)
+    stage = EvalContext(scoring, folders[BASE], out / "scores" / FOLDER)
+    result = compare(stage, systems, trials, SpeechScorer(scoring, best_device()), real=False)
     publish(out / "scores", result, "anchored", result.verdict("anchored"))
     print(f"The report is {write_report(out / 'scores')}")
 

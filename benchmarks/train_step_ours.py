@@ -18,7 +18,7 @@ from transformers import TrainerCallback
 
 from tunebook import training
 from tunebook.config.values import override
-from tunebook.data.sampler import BatchPlan
+from tunebook.data.sampler import GlobalBatchSampler
 from tunebook.data.samples import TrainingData
 from tunebook.errors import exit_on_user_error
 from tunebook.models import cosyvoice3
@@ -50,10 +50,10 @@ class Samples:
         return self.utterances[index].arrays()
 
 
-class GivenRows(BatchPlan):
+class GivenRows(GlobalBatchSampler):
     """Cuts the rows where the baseline's batches end."""
 
-    def __init__(self, plan: BatchPlan, batches: Sequence[Batch]) -> None:
+    def __init__(self, plan: GlobalBatchSampler, batches: Sequence[Batch]) -> None:
         super().__init__(plan.sources, plan.training, plan.loader, replicas=plan.replicas, balance=False)
         self.ends = list(itertools.accumulate(map(len, batches)))
 

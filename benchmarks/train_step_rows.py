@@ -22,7 +22,7 @@ from train_step_jobs import LORA_RANK, Job, Outcome, run_job
 from train_step_limit import Limit
 
 from tunebook.config.sections import LoaderConfig, TrainingConfig
-from tunebook.data.sampler import BatchPlan, Position
+from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.device.runtime import available_cores, best_device, resolve_precision
 from tunebook.models.cosyvoice3.modeling import demo
 
@@ -99,8 +99,8 @@ class Bench:
         settings = TrainingConfig(
             micro_batch_size=None, token_budget=ROW_TOKENS, gradient_accumulation_steps=job.accumulation
         )
-        plan = BatchPlan([train_step_ours.Samples(corpus)], settings, LoaderConfig(), replicas=2)
-        steps = zip(range(self.options.steps or 2), plan.steps(Position()), strict=False)
+        plan = GlobalBatchSampler([train_step_ours.Samples(corpus)], settings, LoaderConfig(), replicas=2)
+        steps = zip(range(self.options.steps or 2), plan.steps(SamplerState()), strict=False)
         rows = [[corpus[n] for n in plan.order(step.epoch)[row]] for _, step in steps for row in step.rows]
         one = dataclasses.replace(job, batches=rows[::2])
         zero2 = job.settings | {"deepspeed": str(ROOT / "ds_configs/zero2.json")}

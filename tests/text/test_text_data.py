@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models
 
 from tests.text.helpers import byte_tokenizer, run, sentences, tok1_bytes, tok1_samples, write
 from tunebook.config.sections import TrainingConfig
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.text_lm.perplexity import unseen_samples
 from tunebook.text.config import Preparation, TextDataConfig
@@ -78,7 +78,7 @@ def test_a_run_that_trained_on_copies_resumes_and_is_not_judged_on_them(tmp_path
     config = TextDataConfig(path=(str(tmp_path / "d"),), validation_fraction=0.1)
     file = load(tmp_path / "d").train["d"].file
     held, _ = hold_out(file.opens, 0.1, config.validation_limit)
-    stored = key_of([key_of(file.checksum, len(file), held.tobytes())])  # as a checkpoint of format 1 has it
+    stored = hash_key([hash_key(file.checksum, len(file), held.tobytes())])  # as a checkpoint of format 1 has it
     data = load_text_data(config, byte_tokenizer(), TrainingConfig(), resumed=stored)
     assert (data.fingerprint, data.report["train"]) == (stored, 300 - len(held))
     [judged] = unseen_samples(data.validation, [data.train["d"].hashes]).values()

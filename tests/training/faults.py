@@ -100,7 +100,7 @@ def count_workers_at_the_end():
         return group
 
     def counting(topology, error):
-        tasks = threads[id(topology._host)] | threads[id(topology._patient)]
+        tasks = threads[id(topology._host)] | threads[id(topology._long_timeout_group)]
         close(topology, error)
         deadline = time.monotonic() + 5  # a joined thread stays listed for a moment
         while any(map(Path.exists, tasks)) and time.monotonic() < deadline:

@@ -6,7 +6,7 @@ from pathlib import Path
 from tunebook.errors import UserError
 from tunebook.report.judgement import JUDGEMENT
 from tunebook.report.page import write_report
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 
 def main(argv: list[str]) -> None:
@@ -15,4 +15,4 @@ def main(argv: list[str]) -> None:
     folder = parser.parse_args(argv).folder.expanduser()
     if not any((folder / name).is_file() for name in ("metrics.jsonl", JUDGEMENT)):
         raise UserError(f"{folder} is not the output of a run or an evaluation: it has no metrics.jsonl or {JUDGEMENT}")
-    say(f"Wrote {write_report(folder)}")
+    log_info(f"Wrote {write_report(folder)}")

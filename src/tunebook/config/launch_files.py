@@ -151,10 +151,10 @@ class LaunchSettings(Generic[C]):
     def _split_batch(self, json: zero.DeepSpeedJson, total: int, world_size: int) -> None:
         """Meet train_batch_size with whichever of the row size and the accumulation nobody gave."""
         training, replicas = self.config.training, self.config.parallelism.replicas(world_size)
-        size, passes, share = training.samples_per_row or 1, training.gradient_accumulation_steps, total // replicas
+        size, passes, share = training.samples_per_batch or 1, training.gradient_accumulation_steps, total // replicas
         if min(size, passes) < 1:
             return  # the settings' own check says so
-        size_is_free = training.samples_per_row and not self._given(_SIZE)
+        size_is_free = training.samples_per_batch and not self._given(_SIZE)
         if size_is_free and size * passes != share:
             if self._given(_ACCUMULATION):
                 size = max(1, share // passes)

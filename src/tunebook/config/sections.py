@@ -139,7 +139,7 @@ class TrainingConfig(Section):
         return next((name for name in ("micro_batch_size", "token_budget") if getattr(self, name) == "auto"), None)
 
     @property
-    def samples_per_row(self) -> int:
+    def samples_per_batch(self) -> int:
         """0 if rows are not sized by a count, or not yet."""
         return self.micro_batch_size if isinstance(self.micro_batch_size, int) else 0
 

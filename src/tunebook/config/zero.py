@@ -104,7 +104,7 @@ def read_json(name: str) -> DeepSpeedJson:
 def resolve(file: DeepSpeedJson, config: RecipeConfig, world_size: int, precision: str | None) -> dict[str, Any]:
     """Write the settings into what DeepSpeed gets. `precision` is what `auto` came to, once that is known."""
     training, parallelism = config.training, config.parallelism
-    count, accumulation = training.samples_per_row or 1, training.gradient_accumulation_steps
+    count, accumulation = training.samples_per_batch or 1, training.gradient_accumulation_steps
     values: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": count,
         "gradient_accumulation_steps": accumulation,

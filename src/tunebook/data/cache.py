@@ -33,7 +33,7 @@ ShardFunction = Callable[[list[dict[str, Any]]], Iterable[dict[str, Any]]]
 """From a shard's rows to a result for each. A column that a result leaves out is null."""
 
 
-def key_of(*parts: object) -> str:
+def hash_key(*parts: object) -> str:
     """A digest of plain values: strings, bytes, numbers, None, and tuples, lists and dicts of them."""
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
@@ -138,7 +138,7 @@ class ShardCache:
 
 
 def _name(keys: pa.Array | pa.ChunkedArray) -> str:
-    return f"{key_of(keys.to_pylist())}.arrow"
+    return f"{hash_key(keys.to_pylist())}.arrow"
 
 
 _Shard = tuple[Path, np.ndarray]

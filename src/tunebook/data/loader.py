@@ -13,26 +13,26 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tunebook.data.packing import IGNORE, blank, pack
-from tunebook.data.sampler import BatchPlan, Position
+from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 @dataclass(frozen=True)
-class Row:
+class MicroBatchInfo:
     """What a micro-batch holds, before it is split for context parallelism. It travels under the key `row`."""
 
     samples: tuple[int, ...]
     tokens: int
     targets: int
     seconds: float
-    end: Position
+    end: SamplerState
     """The position after the step that it belongs to."""
 
 
-class Rows(IterableDataset):
+class PackedDataset(IterableDataset):
     def __init__(
-        self, plan: BatchPlan, start: Position, steps: int, replica: int = 0, part: int = 0, parts: int = 1
+        self, plan: GlobalBatchSampler, start: SamplerState, steps: int, replica: int = 0, part: int = 0, parts: int = 1
     ) -> None:
         """`part` of `parts` is this rank's slice of each row."""
         self.plan, self.start, self.steps = plan, start, steps
@@ -46,7 +46,7 @@ class Rows(IterableDataset):
         for step, places in itertools.islice(rows, worker.id, None, worker.num_workers) if worker else rows:
             numbers = plan.order(step.epoch)[places]
             samples = [self._build(n, step.epoch, p) for n, p in zip(numbers.tolist(), places.tolist(), strict=True)]
-            row = Row(
+            row = MicroBatchInfo(
                 samples=tuple(numbers.tolist()),
                 tokens=sum(len(sample["labels"]) for sample in samples),
                 targets=sum(int(np.count_nonzero(sample["labels"] != IGNORE)) for sample in samples),
@@ -60,7 +60,7 @@ class Rows(IterableDataset):
         return source.build(index, np.random.default_rng([self.plan.training.seed, 1, epoch, place]))
 
 
-def data_loader(rows: Rows, device: torch.device) -> Iterator[dict[str, Any]]:
+def data_loader(rows: PackedDataset, device: torch.device) -> Iterator[dict[str, Any]]:
     config = rows.plan.loader
     loader = DataLoader(
         rows,

@@ -12,7 +12,7 @@ from tunebook.errors import UserError
 
 
 @dataclass(frozen=True)
-class Position:
+class SamplerState:
     """How far a run has read. It counts samples, so it means the same on any layout and with any batch size."""
 
     epoch: int = 0
@@ -25,10 +25,10 @@ class Step:
     rows: list[np.ndarray]
     """For each micro-batch, its places in the epoch's order. Replica r takes rows r, r + replicas, and so on.
     At an epoch's end some may be empty."""
-    end: Position
+    end: SamplerState
 
 
-class BatchPlan:
+class GlobalBatchSampler:
     def __init__(
         self,
         sources: Sequence[Samples],
@@ -64,42 +64,42 @@ class BatchPlan:
         source = int(self._starts.searchsorted(sample, side="right")) - 1
         return self.sources[source], int(sample - self._starts[source])
 
-    def steps(self, start: Position) -> Iterator[Step]:
+    def steps(self, start: SamplerState) -> Iterator[Step]:
         """The steps from `start` on, without end."""
         for epoch, cuts, end in self._cuts(start):
             rows = [np.arange(first, last) for first, last in itertools.pairwise(cuts)]
             rows += [np.arange(0)] * (self._slots - len(rows))
-            if self.balance and self.training.samples_per_row:
-                rows = self._dealt(np.concatenate(rows), epoch)
+            if self.balance and self.training.samples_per_batch:
+                rows = self._balance_by_length(np.concatenate(rows), epoch)
             yield Step(epoch, rows, end)
 
-    def count_steps(self, start: Position, until_epochs: float) -> int:
+    def count_steps(self, start: SamplerState, until_epochs: float) -> int:
         count, position, cuts = 0, start, self._cuts(start)
         while self.epochs_at(position) < until_epochs:
             count, position = count + 1, next(cuts)[2]
         return count
 
-    def epochs_at(self, position: Position) -> float:
+    def epochs_at(self, position: SamplerState) -> float:
         return position.epoch + position.offset / self.epoch_size
 
     @property
     def _slots(self) -> int:
         return self.replicas * self.training.gradient_accumulation_steps
 
-    def _cuts(self, start: Position) -> Iterator[tuple[int, list[int], Position]]:
+    def _cuts(self, start: SamplerState) -> Iterator[tuple[int, list[int], SamplerState]]:
         """For each step: its epoch, the bounds of its rows, and the position after it."""
         for epoch in itertools.count(start.epoch):
             offset = start.offset if epoch == start.epoch else 0
             ends = self._row_ends(epoch, offset)
             while cuts := list(itertools.islice(ends, self._slots)):
-                end = Position(epoch, cuts[-1]) if cuts[-1] < self.epoch_size else Position(epoch + 1)
+                end = SamplerState(epoch, cuts[-1]) if cuts[-1] < self.epoch_size else SamplerState(epoch + 1)
                 yield epoch, [offset, *cuts], end
                 offset = cuts[-1]
 
     def _row_ends(self, epoch: int, offset: int) -> Iterator[int]:
         training, size = self.training, self.epoch_size
-        if training.samples_per_row:
-            yield from range(offset + training.samples_per_row, size, training.samples_per_row)
+        if training.samples_per_batch:
+            yield from range(offset + training.samples_per_batch, size, training.samples_per_batch)
         elif training.tokens_per_row:
             before = np.concatenate([[0], self.lengths[self.order(epoch)].cumsum()])
             while (offset := int(before.searchsorted(before[offset] + training.tokens_per_row, "right")) - 1) < size:
@@ -113,7 +113,7 @@ class BatchPlan:
                     offset, longest = place, seconds
         yield size
 
-    def _dealt(self, places: np.ndarray, epoch: int) -> list[np.ndarray]:
+    def _balance_by_length(self, places: np.ndarray, epoch: int) -> list[np.ndarray]:
         """Deal longest first, there and back again, so that no rank waits long for another."""
         places = places[np.argsort(-self.lengths[self.order(epoch)[places]], kind="stable")]
         lap, seat = np.divmod(np.arange(len(places)), self._slots)

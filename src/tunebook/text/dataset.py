@@ -10,7 +10,7 @@ import numpy as np
 
 from tunebook.config.launcher import Ranks
 from tunebook.config.sections import TrainingConfig
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.data.sampler import check_budget
 from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError
@@ -23,7 +23,7 @@ from tunebook.text.prepare.writer import SAMPLES
 from tunebook.text.split import Split, hold_out, without_leaks
 from tunebook.text.tokenizers import CHARACTERS, TextTokenizer, open_tokenizer, size_to_train
 from tunebook.utils import files
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ def choose_tokenizer(config: TextDataConfig, default: str = "bpe") -> TextTokeni
     tokenizer = open_tokenizer(name)
     foreign = [file for file in tokenised if not _has_manifest(file)]
     if tokenizer.declared_size and foreign and not name.startswith(CHARACTERS) and _is_spelled(foreign[0], tokenizer):
-        say(f"{foreign[0]} has one id per character, so the merges of {name} are left out")
+        log_info(f"{foreign[0]} has one id per character, so the merges of {name} are left out")
         return open_tokenizer(CHARACTERS + name)
     return tokenizer
 
@@ -139,13 +139,13 @@ def load_text_data(
         if len(held):
             validation[name] = TextSamples(file, held, others=False)
             check_budget(validation[name], training)
-            say(f"{label}{len(held):,} samples are held out" + ("" if unit == "sample" else f", as whole {unit}s"))
+            log_info(f"{label}{len(held):,} samples are held out" + ("" if unit == "sample" else f", as whole {unit}s"))
         for reason, numbers, why in (
             ("too_short", short, "shorter than two tokens"),
             ("held_out_copy", copies, "copies of held-out ones"),
         ):
             if len(numbers):
-                say(f"{label}{len(numbers):,} sample(s) left out as {why}")
+                log_info(f"{label}{len(numbers):,} sample(s) left out as {why}")
                 report["dropped"][reason] = [f"sample {number + 1}" for number in numbers[:1000].tolist()]
         counts = {"train": len(train[name].lengths), "validation": len(held)}
         counts = {"kept": sum(counts.values()), **counts}
@@ -166,9 +166,9 @@ def load_text_data(
 
 
 def _fingerprint(readers: list[tok1.Reader], splits: list[Split]) -> str:
-    return key_of(
+    return hash_key(
         [
-            key_of(file.checksum, len(file), held.tobytes(), *[copies.tobytes()] * bool(len(copies)))
+            hash_key(file.checksum, len(file), held.tobytes(), *[copies.tobytes()] * bool(len(copies)))
             for file, (held, copies) in zip(readers, splits, strict=True)
         ]
     )
@@ -215,7 +215,7 @@ def _let_first_rank_lead() -> None:
 def _open(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -> tuple[tok1.Reader, dict[str, Any]]:
     if not (location := _tok1_file(path)):
         root = Path(config.prepared_dir).expanduser() if config.prepared_dir else files.cache_root() / "text"
-        key = key_of(str(path.resolve()), config.reading(), tokenizer.fingerprint)
+        key = hash_key(str(path.resolve()), config.reading(), tokenizer.fingerprint)
         location = root / f"{path.resolve().stem[:40]}-{key[:16]}" / SAMPLES
         _let_first_rank_lead()
         prepare(path, location.parent, tokenizer, config, "--data.")
@@ -228,7 +228,7 @@ def _open(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -> tuple
                 "or prepare the corpus again."
             )
         _check_settings(config, manifest["settings"], file)
-        say(summarize(manifest["report"], location.parent, "--data."))
+        log_info(summarize(manifest["report"], location.parent, "--data."))
         return file, manifest["report"]
     backend = tokenizer.backend
     sizes = tokenizer.vocab_size, tokenizer.declared_size, backend.get_vocab_size(with_added_tokens=False)
@@ -241,7 +241,7 @@ def _open(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -> tuple
         )
     _check_settings(config, {"max_seq_len": file.max_seq_len}, file)
     tokens = int(file.lengths.sum(dtype=np.int64))
-    say(f"{location}: {len(file):,} samples, {tokens:,} tokens")
+    log_info(f"{location}: {len(file):,} samples, {tokens:,} tokens")
     return file, {"tokens": tokens, "dropped": {}}
 
 

@@ -103,15 +103,15 @@ class Reader:
     @functools.cached_property
     def hashes(self) -> np.ndarray:
         """Hash each sample's tokens. Those of a large file are kept in the cache, and all ranks map that one copy."""
-        from tunebook.data.cache import key_of, locked
+        from tunebook.data.cache import hash_key, locked
 
         if len(self) < _CACHED_HASHES:
             return np.fromiter(self._each_hash(), np.uint64, len(self))
-        key = key_of(self.checksum, len(self), len(self._map), bool(self.opens[0]))
+        key = hash_key(self.checksum, len(self), len(self._map), bool(self.opens[0]))
         path = files.cache_root() / "text" / "indexes" / f"{key}.hashes"
         with locked(path.with_suffix(".lock")):
             if not path.is_file() or path.stat().st_size != 8 * len(self):
-                console.say(f"Looking for repeated texts in {self.path}")
+                console.log_info(f"Looking for repeated texts in {self.path}")
                 with files.atomic(path) as temporary:
                     np.fromiter(self._each_hash(), np.uint64, len(self)).tofile(temporary)
         return np.memmap(path, np.uint64, "r")
@@ -158,10 +158,10 @@ class Reader:
         return bool(end == len(self._map))
 
     def _open_cached_index(self, file: BinaryIO) -> None:
-        from tunebook.data.cache import key_of, locked
+        from tunebook.data.cache import hash_key, locked
 
         status = os.fstat(file.fileno())
-        key = key_of(str(self.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        key = hash_key(str(self.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         path = files.cache_root() / "text" / "indexes" / f"{key}.index"
         with locked(path.with_suffix(".lock")):
             if not self._open_index(path, file):

@@ -20,7 +20,7 @@ def training_arguments(run: Run, total_steps: int, steps_per_epoch: int, validat
         output_dir=str(run.output_dir),
         max_steps=total_steps,
         seed=training.seed,
-        per_device_train_batch_size=training.samples_per_row or 1,
+        per_device_train_batch_size=training.samples_per_batch or 1,
         gradient_accumulation_steps=training.gradient_accumulation_steps,
         max_grad_norm=_engine_clipping(run),
         learning_rate=optimizer.lr,

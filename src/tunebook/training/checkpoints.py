@@ -18,8 +18,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tunebook.config.base import flag
-from tunebook.data.cache import key_of
-from tunebook.data.sampler import Position
+from tunebook.data.cache import hash_key
+from tunebook.data.sampler import SamplerState
 from tunebook.errors import UserError, first_line
 from tunebook.utils.console import warn
 from tunebook.utils.files import atomic, digest, discard
@@ -43,7 +43,7 @@ class Progress:
     step: int = 0
     updates: int = 0
     """The steps that were not skipped."""
-    position: Position = field(default_factory=Position)
+    position: SamplerState = field(default_factory=SamplerState)
     scores: dict[int, float] = field(default_factory=dict)
     """Validation loss by step; step 0 is the base model."""
     loss_scale: float | None = None
@@ -96,12 +96,12 @@ class Checkpoint:
             values = manifest["progress"]
             for name, by_step in ("scores", values["scores"]), ("costs", values.get("costs", {})):
                 values[name] = {int(step): float(score) for step, score in by_step.items()}
-            progress = Progress(**values | {"position": Position(**values["position"])})
+            progress = Progress(**values | {"position": SamplerState(**values["position"])})
             counts = progress.step, progress.updates, progress.position.epoch, progress.position.offset
             if not all(type(count) is int and 0 <= count < 1 << 63 for count in counts):
                 raise ValueError(counts)
             identity, files = dict(manifest["identity"]), dict(manifest["files"])
-            job = str(manifest.get("job") or key_of(identity, files.get(CONFIG)))  # the first release stored none
+            job = str(manifest.get("job") or hash_key(identity, files.get(CONFIG)))  # the first release stored none
             changes = [Change(**change) for change in manifest.get("changes", ())]
             callbacks = {name: dict(state) for name, state in dict(manifest.get("callbacks", {})).items()}
             return cls(path, progress, identity, files, job=job, changes=changes, callbacks=callbacks)

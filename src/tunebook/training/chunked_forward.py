@@ -37,7 +37,7 @@ def choose_pass_tokens(wanted: int | None, config: RecipeConfig, device: torch.d
     return max(_LEAST_TOKENS, _TOKENS_PER_THREAD * torch.get_num_threads())
 
 
-def passes_of(model: Any, inputs: dict[str, Any]) -> list[dict[str, Any]]:
+def split_into_chunks(model: Any, inputs: dict[str, Any]) -> list[dict[str, Any]]:
     """The row from `pack` as rows of whole sequences and about equal length, on average within the model's limit."""
     lengths = np.array(inputs["segments"].lengths)
     owners = pass_numbers(model, lengths)

@@ -10,7 +10,7 @@ from tunebook.errors import UserError, first_line
 from tunebook.report import write_report
 from tunebook.training.checkpoints import Checkpoint, list_checkpoints
 from tunebook.training.context import StopRun
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import write_json
 
 
@@ -45,7 +45,7 @@ def _conclude(folder: Path, ended: str, error: str | None = None) -> None:
             description = json.loads((folder / "run.json").read_text(encoding="utf-8"))
             description |= {"ended": ended, "error": error} | _from_checkpoints(folder)
             write_json(folder / "run.json", description)
-        say(f"The report is {write_report(folder)}")
+        log_info(f"The report is {write_report(folder)}")
     except UserError as problem:  # it must not hide the run's own error, or fail a run that has been exported
         warn(f"{problem}; `tunebook report {folder}` tries again")
 

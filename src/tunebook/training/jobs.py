@@ -9,13 +9,13 @@ from tunebook.config.base import flag
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import to_mapping
 from tunebook.config.yaml_io import read_document
-from tunebook.data.cache import key_of
-from tunebook.data.sampler import Position
+from tunebook.data.cache import hash_key
+from tunebook.data.sampler import SamplerState
 from tunebook.errors import UserError
 from tunebook.report.judgement import JUDGEMENT
 from tunebook.training.checkpoints import CONFIG, Change, Checkpoint
 from tunebook.training.export import jobs_of
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 if TYPE_CHECKING:
     from tunebook.training.context import Run
@@ -31,7 +31,7 @@ def job_of(run: "Run", identity: Mapping[str, Any]) -> str:
     if run.resume:
         return run.resume.job
     settings = {key: value for key, value in _values(run.config).items() if _shapes_weights(run.config, key)}
-    return key_of(identity, settings, run.topology.replicas)
+    return hash_key(identity, settings, run.topology.replicas)
 
 
 def changed_settings(config: RecipeConfig, checkpoint: Checkpoint) -> dict[str, str]:
@@ -59,10 +59,10 @@ def resumed(config: RecipeConfig, checkpoint: Checkpoint, folder: Path) -> Check
     if is_at_end or progress.out_of_patience(config.validation.patience):
         _check_finished(config, checkpoint)
     if changed:
-        say(f"Changed since the checkpoint: {'; '.join(changed.values())}")
+        log_info(f"Changed since the checkpoint: {'; '.join(changed.values())}")
     changes, job = _changes(config, checkpoint), checkpoint.job
     if checkpoint.path.parent != folder and any(change.setting not in _LENGTH for change in changes):
-        job = key_of(job, changes)  # a branch of the run in the other folder
+        job = hash_key(job, changes)  # a branch of the run in the other folder
     return dataclasses.replace(checkpoint, job=job, changes=[*checkpoint.changes, *changes])
 
 
@@ -99,7 +99,7 @@ def check_job(run: "Run", identity: Mapping[str, Any], steps: int) -> None:
 def _check_finished(config: RecipeConfig, checkpoint: Checkpoint) -> None:
     """Refuse changes that no step is left to use. A length that ends just at the checkpoint is true of it."""
     training, progress = config.training, checkpoint.progress
-    whole_epochs = Position(int(training.epochs)) if training.epochs and training.epochs % 1 == 0 else None
+    whole_epochs = SamplerState(int(training.epochs)) if training.epochs and training.epochs % 1 == 0 else None
     is_exact = training.steps == progress.step or progress.position == whole_epochs
     idle = [change for change in _changes(config, checkpoint) if not (is_exact and change.setting in _LENGTH)]
     if idle:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tunebook.config.sections import RecipeConfig
-from tunebook.data.loader import Row
+from tunebook.data.loader import MicroBatchInfo
 from tunebook.errors import UserError
 from tunebook.training.distributed.topology import Topology
 from tunebook.utils.files import write_text
@@ -23,7 +23,7 @@ METRICS = "metrics.jsonl"
 
 @dataclass
 class StepRecord:
-    rows: Sequence[Row] = ()
+    rows: Sequence[MicroBatchInfo] = ()
     """This rank's. The five counts below are those of all ranks."""
     filled_rows: float = 0
     samples: float = 0
@@ -46,11 +46,11 @@ class StepRecord:
     _arrival: Any = None
 
     @classmethod
-    def start(cls, rows: Sequence[Row], topology: Topology) -> "StepRecord":
+    def start(cls, rows: Sequence[MicroBatchInfo], topology: Topology) -> "StepRecord":
         counts = [(bool(row.samples), len(row.samples), row.tokens, row.targets, row.seconds) for row in rows]
-        totals = topology.total([sum(column) for column in zip(*counts, strict=True)])
-        team = topology.world_size // topology.replicas
-        filled_rows, samples, tokens, targets, seconds = (total / team for total in totals)
+        totals = topology.all_reduce_sum([sum(column) for column in zip(*counts, strict=True)])
+        model_parallel_size = topology.world_size // topology.replicas
+        filled_rows, samples, tokens, targets, seconds = (total / model_parallel_size for total in totals)
         return cls(rows, filled_rows, samples, tokens, targets, seconds)
 
     @property
@@ -86,7 +86,7 @@ class StepRecord:
         sums, values = values[: len(self.sums)], values[len(self.sums) :]
         if len(values) > rows + counts:
             self.grad_norm = values.pop()
-        loss, correct, stops, *sums = topology.total(
+        loss, correct, stops, *sums = topology.all_reduce_sum(
             [sum(values[:rows]), sum(values[rows:]) if counts else math.nan, stopping, *sums]
         )
         self.total_sums = {name: total / topology.tensor_degree for name, total in zip(self.sums, sums, strict=True)}

@@ -25,7 +25,7 @@ from tunebook.training.context import MEMORY_ADVICE, Run, StopRun
 from tunebook.training.notices import hide_notices, is_disk_full
 from tunebook.training.signals import StopRequest
 from tunebook.utils import hub
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import check_writable, write_json
 
 if TYPE_CHECKING:
@@ -101,19 +101,19 @@ def start_run(
         summary += f", with {config.deepspeed}"
     if config.dry_run:
         output.check_output(folder, recipe=type(config))
-        say(f"{dump_config(config)}# Would run as {summary}")
+        log_info(f"{dump_config(config)}# Would run as {summary}")
         for line in run.from_files:
-            say(f"# {line}")
+            log_info(f"# {line}")
         if engine.deepspeed is not None:
-            say(f"# The JSON resolves to {json.dumps(engine.deepspeed)}")
+            log_info(f"# The JSON resolves to {json.dumps(engine.deepspeed)}")
         if run.topology.is_main:
             _forecast(run, sketch)
         raise SystemExit(0)
 
     for line in f"Running as {summary}", *run.from_files:
-        say(line)
+        log_info(line)
     if device.type == "cpu":
-        say(f"Using {cpus.describe()}")
+        log_info(f"Using {cpus.describe()}")
     if (workers := config.loader.num_workers) > (cores := available_cores()):
         warn(f"--loader.num-workers is {workers} on {cores} cores; one worker is enough for any rank")
     topology = Topology(config, device, needs_group=engine.deepspeed is not None)
@@ -155,12 +155,12 @@ def _forecast(run: Run[C], sketch: "Callable[[Run[C]], Sketch] | None") -> None:
     from tunebook.training.memory.auto_batch import forecast
 
     if sketch is None:
-        say("# No estimate of memory or time, as this train.py gives start_run no sketch")
+        log_info("# No estimate of memory or time, as this train.py gives start_run no sketch")
         return
     with contextlib.redirect_stdout(io.StringIO()):  # what a real run would say as it loads
         drawn = sketch(run)
     for line in forecast(run, drawn):
-        say(f"# {' '.join(line.split())}")
+        log_info(f"# {' '.join(line.split())}")
 
 
 @contextlib.contextmanager

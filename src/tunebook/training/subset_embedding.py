@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 
-class UsedRows(nn.Embedding):
+class SubsetEmbedding(nn.Embedding):
     """Stands in for a table and looks up any of its ids, but `weight` holds only the rows that are trained."""
 
     frozen: torch.Tensor
@@ -46,6 +46,6 @@ class UsedRows(nn.Embedding):
         return whole[self._used]
 
 
-def narrowed_tables(model: nn.Module) -> dict[str, UsedRows]:
+def narrowed_tables(model: nn.Module) -> dict[str, SubsetEmbedding]:
     """By the names of their weights."""
-    return {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, UsedRows)}
+    return {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, SubsetEmbedding)}

@@ -16,8 +16,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from tunebook.config.sections import LoaderConfig
-from tunebook.data.loader import Row, Rows, data_loader
-from tunebook.data.sampler import BatchPlan, Position
+from tunebook.data.loader import MicroBatchInfo, PackedDataset, data_loader
+from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.data.samples import Samples, TrainingData
 from tunebook.device.runtime import dtype_of
 from tunebook.errors import UserError
@@ -31,11 +31,11 @@ from tunebook.training.callbacks.step import StepCallback
 from tunebook.training.callbacks.validation import ValidationCallback
 from tunebook.training.checkpoint_state import gather_weights
 from tunebook.training.checkpoints import Progress, adopt
-from tunebook.training.chunked_forward import passes_of
+from tunebook.training.chunked_forward import split_into_chunks
 from tunebook.training.context import Run
 from tunebook.training.distributed import expert_parallel
 from tunebook.training.jobs import check_job
-from tunebook.training.memory.auto_batch import check_host_memory, plan_of, total_steps, with_fitted_rows
+from tunebook.training.memory.auto_batch import build_sampler, check_host_memory, resolve_auto_batch_size, total_steps
 from tunebook.training.metrics import StepRecord, validation_metrics
 from tunebook.training.optimizers import build_optimizer, rate_factor
 from tunebook.training.outcome import conclude_training
@@ -46,7 +46,7 @@ from tunebook.training.unsupported import refuse_arguments, refuse_method
 def checked_identity(run: Run, model_fingerprint: str, data: TrainingData) -> dict[str, str]:
     """What must be the same on every rank, and in the checkpoint that is resumed."""
     identity = {"model weights": model_fingerprint, "data": data.fingerprint}
-    if any(other != identity for other in run.topology.collect(identity)):
+    if any(other != identity for other in run.topology.all_gather_object(identity)):
         raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
     if run.resume:
         check_identity(run.resume, identity)
@@ -77,8 +77,8 @@ class RecipeTrainer(Trainer):
         refuse_arguments(unsupported)
         topology = run.topology
         identity = checked_identity(run, model_fingerprint, data)
-        self.run = run = with_fitted_rows(run, model, data)
-        sampler, progress = plan_of(run, data), copy.deepcopy(run.resume.progress) if run.resume else Progress()
+        self.run = run = resolve_auto_batch_size(run, model, data)
+        sampler, progress = build_sampler(run, data), copy.deepcopy(run.resume.progress) if run.resume else Progress()
         self.data, self.loop = data, LoopState(run, sampler, progress, identity)
         self._validation_samplers = {name: self._scoring_sampler(samples) for name, samples in data.validation.items()}
         steps = total_steps(sampler, progress)
@@ -88,7 +88,7 @@ class RecipeTrainer(Trainer):
         check_host_memory(run, model, sampler, progress, steps)
         if topology.expert_degree > 1:
             expert_parallel.tell_engine(model, run.engine.name, topology)
-        arguments = training_arguments(run, steps, sampler.count_steps(Position(), 1), bool(data.validation))
+        arguments = training_arguments(run, steps, sampler.count_steps(SamplerState(), 1), bool(data.validation))
         own = [callback() if isinstance(callback, type) else callback for callback in callbacks or ()]
         super().__init__(
             model, arguments, eval_dataset=data.validation or None, processing_class=processing_class, callbacks=own
@@ -166,7 +166,7 @@ class RecipeTrainer(Trainer):
         return batches, None
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
-        *early, last = passes_of(self.model, inputs)
+        *early, last = split_into_chunks(self.model, inputs)
         accelerator, losses = self.accelerator, self.record.losses
         updating = accelerator.sync_gradients
         for piece in early:
@@ -298,17 +298,17 @@ class RecipeTrainer(Trainer):
             inputs["context_group"] = group
         return model(**inputs, num_items_in_batch=divisor)
 
-    def _scoring_sampler(self, samples: Samples) -> BatchPlan:
+    def _scoring_sampler(self, samples: Samples) -> GlobalBatchSampler:
         """The same draws at every validation, whatever the run's seed."""
         if not hasattr(samples, "build"):
             raise UserError(f"evaluate() takes tunebook.data.samples.Samples, not a {type(samples).__name__}")
         training = dataclasses.replace(self.run.config.training, seed=0, gradient_accumulation_steps=1)
-        return BatchPlan([samples], training, LoaderConfig(shuffle=False), replicas=self.run.topology.replicas)
+        return GlobalBatchSampler([samples], training, LoaderConfig(shuffle=False), replicas=self.run.topology.replicas)
 
-    def _score(self, plan: BatchPlan) -> StepRecord:
-        rows: list[Row] = []
+    def _score(self, plan: GlobalBatchSampler) -> StepRecord:
+        rows: list[MicroBatchInfo] = []
         record = StepRecord()
-        for batch in self._rows(plan, Position(), plan.count_steps(Position(), 1)):
+        for batch in self._rows(plan, SamplerState(), plan.count_steps(SamplerState(), 1)):
             rows.append(batch["row"])
             record.add(self._forward(self.model_wrapped, self._prepare_inputs(batch), 1))
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
@@ -316,6 +316,6 @@ class RecipeTrainer(Trainer):
         record.finish(self.run.topology)
         return dataclasses.replace(record, targets=counts.targets, samples=counts.samples)
 
-    def _rows(self, plan: BatchPlan, start: Position, steps: int) -> Rows:
+    def _rows(self, plan: GlobalBatchSampler, start: SamplerState, steps: int) -> PackedDataset:
         topology = self.run.topology
-        return Rows(plan, start, steps, topology.replica, topology.context_rank, topology.context_degree)
+        return PackedDataset(plan, start, steps, topology.replica, topology.context_rank, topology.context_degree)

@@ -14,7 +14,7 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def say(message: str) -> None:
+def log_info(message: str) -> None:
     _write(message, sys.stdout)
 
 

@@ -10,7 +10,7 @@ from tunebook.audio.corpora import embedded
 from tunebook.audio.corpora.corpus import Corpus, labelled, split_of, usable_splits
 from tunebook.audio.corpora.locate import AudioFolder
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line, nearest
 from tunebook.utils import files
 from tunebook.utils.hub import ask_hub, explaining
@@ -22,7 +22,7 @@ _WHOLE = ""
 def fetch(name: str, config: CorpusConfig) -> Corpus | Path:
     """The corpus, if the set is in Parquet or Arrow; otherwise the folder that its files were downloaded to."""
     # `datasets` cannot list a set's files without the hub, so each finished download leaves a list of them.
-    listing = files.cache_root() / "speech-sets" / f"{key_of(name, config.subset, config.split)}.json"
+    listing = files.cache_root() / "speech-sets" / f"{hash_key(name, config.subset, config.split)}.json"
     try:
         unreachable = ask_hub(name, "dataset")[1]
         with explaining(unreachable):

@@ -31,7 +31,7 @@ from tunebook.audio.decode import AudioError, probe
 from tunebook.data.tables import protect, unprotect
 from tunebook.errors import UserError
 from tunebook.utils import files
-from tunebook.utils.console import progress, say, warn
+from tunebook.utils.console import log_info, progress, warn
 
 _VERSION = 1
 _COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds")
@@ -49,7 +49,7 @@ def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Pat
         raise UserError(f"cannot work in {home}: {error.strerror or error}") from error
     table = home / "metadata.csv"
     if clips:
-        say(f"The transcripts of {source} are in {table}. Correct or delete rows there; your edits are kept.")
+        log_info(f"The transcripts of {source} are in {table}. Correct or delete rows there; your edits are kept.")
     return Corpus("raw recordings", iter([*clips, *failed]), [table] if table.exists() else [])
 
 
@@ -146,7 +146,7 @@ def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfi
     def transcriber() -> Any:
         from tunebook.audio.transcribe import Transcriber
 
-        say(f"{source} has no transcripts: cutting it at pauses and transcribing with {config.whisper_model}")
+        log_info(f"{source} has no transcripts: cutting it at pauses and transcribing with {config.whisper_model}")
         return Transcriber(config.whisper_model, config.language, only_speech=True)
 
     digests = _digests(home, config)

@@ -40,7 +40,7 @@ class Balancer(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         own = torch.stack(self._loads).sum(0).flatten().tolist()
-        loss, *totals = self.run.topology.total([float(sum(self._losses)), *own])
+        loss, *totals = self.run.topology.all_reduce_sum([float(sum(self._losses)), *own])
         predicts = bool(self._losses)
         self._loads, self._losses = [], []
         if self.trainer.record.skipped:

@@ -12,7 +12,7 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock
 
 from tunebook.device import converters, float8, fused, npu_kernels
 from tunebook.device.converters import CONVERTERS, PORTABLE, Converter, Offer, forward_by, portable_forward
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 if TYPE_CHECKING:
     from tunebook.training.context import Run
@@ -31,11 +31,11 @@ def convert_model(model: Any, run: "Run") -> None:
     if not names:
         return
     converters.convert(model, names, offer=offer_on(run.device))
-    say(f"Converters: {', '.join(names)}")
+    log_info(f"Converters: {', '.join(names)}")
     if LINEAR_FLOAT8 in names and (left := float8.plain_layers(model.model.layers)):
-        say(f"Not in 8 bits, as their sizes are no multiples of {float8.MULTIPLE}: {', '.join(left)}")
+        log_info(f"Not in 8 bits, as their sizes are no multiples of {float8.MULTIPLE}: {', '.join(left)}")
     if run.device.type == "cpu" and {LINEAR_FLOAT8, GROUPED_FLOAT8} & set(names):
-        say("On a CPU, 8-bit products are emulated: they round as on a GPU, and are slower than plain ones")
+        log_info("On a CPU, 8-bit products are emulated: they round as on a GPU, and are slower than plain ones")
 
 
 def _attention(

@@ -7,7 +7,7 @@ from tunebook.models.deepseek_v3.data import looking_ahead
 from tunebook.models.deepseek_v3.model import empty_model
 from tunebook.models.deepseek_v3.parallelize import adapt_model
 from tunebook.models.deepseek_v3.source import open_source
-from tunebook.models.text_lm.data import full_samples, sketch_data
+from tunebook.models.text_lm.data import dummy_data, full_samples
 from tunebook.models.text_lm.source import Source
 from tunebook.text.config import DEMO
 from tunebook.training.context import Run
@@ -37,7 +37,7 @@ def sketch_run(run: Run) -> Sketch:
     if config.parallelism.world_size and config.data.path == (DEMO,) and source.rows:  # a few pages fill no cluster
         data, words, assumption = full_samples(config.data), source.rows, "that every sample is full"
     else:
-        data, words, assumption = sketch_data(run, source)
+        data, words, assumption = dummy_data(run, source)
     model = unweighted(source, words, held_experts(source.config.n_routed_experts, run.topology))
     facts = _count(model, run.topology.expert_degree)
     built, saved = host_bytes(unweighted(source, words), config)

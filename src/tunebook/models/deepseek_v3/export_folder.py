@@ -25,7 +25,7 @@ from tunebook.training import export, lora
 from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
 from tunebook.training.export import MARK, check_target, new_export
 from tunebook.training.pretrained import open_config, quietly
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 from tunebook.utils.formats import check_format
 from tunebook.utils.hub import use_revisions_of
 
@@ -79,9 +79,11 @@ def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: 
     whole = copy.deepcopy(config)
     whole.num_mtp_layers = max(config.num_mtp_layers, base_depth)  # layers that were not trained are passed on
     _write(output, whole, functools.partial(_trained_part, held, base, recipe.lora), files, description, settings)
-    say(f"Exported {checkpoint.path.name} to {' and '.join(map(str, targets))}")
+    log_info(f"Exported {checkpoint.path.name} to {' and '.join(map(str, targets))}")
     if untrained := whole.num_mtp_layers - config.num_mtp_layers:
-        say(f"{untrained} multi-token layer(s) are the base model's, untrained; --training.num-mtp-modules trains them")
+        log_info(
+            f"{untrained} multi-token layer(s) are the base model's, untrained; --training.num-mtp-modules trains them"
+        )
 
 
 def export_saved(settings: ExportSettings) -> None:
@@ -100,7 +102,7 @@ def export_saved(settings: ExportSettings) -> None:
 
     description = {"base_model": saved.name, "jobs": jobs}
     _write(output, config, read, _extras(saved), description, settings, own_tokenizer(saved.name))
-    say(f"Exported {saved.name} to {output}")
+    log_info(f"Exported {saved.name} to {output}")
 
 
 def _write(

@@ -16,7 +16,7 @@ from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.export import ExportSettings
 from tunebook.models.deepseek_v3.loading import INDEX, ROUTING, SINGLE
 from tunebook.models.deepseek_v3.state_dict_adapter import BLOCK, Part
-from tunebook.utils.console import progress_if_slow, say, warn
+from tunebook.utils.console import log_info, progress_if_slow, warn
 from tunebook.utils.files import write_json
 
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(BLOCK)}
@@ -54,7 +54,7 @@ def _choose_fp8(parts: list[Part], partial_blocks: bool) -> tuple[set[Part], dic
         return set(projections), _FP8
     if len(partial) == len(projections):
         raise UserError("no projection of this model has sizes that are multiples of 128: add --partial-blocks")
-    say(f"In bf16, as their sizes are no multiples of 128: {len(partial):,} matrices of the kinds {kinds}")
+    log_info(f"In bf16, as their sizes are no multiples of 128: {len(partial):,} matrices of the kinds {kinds}")
     modules = sorted({adapter.stacked_key(part).rpartition(".")[0] for part in partial})
     return set(projections) - set(partial), _FP8 | {"modules_to_not_convert": ["lm_head", *modules]}
 

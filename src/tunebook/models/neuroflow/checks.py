@@ -9,7 +9,7 @@ from tunebook.models.neuroflow.config import TextRecipeConfig
 from tunebook.models.neuroflow.nfv1 import FINAL, read_nfv1
 from tunebook.models.text_lm.data import check_named_tokenizer, check_sources
 from tunebook.training.preflight import check_base_is_safe
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 from tunebook.utils.hub import check_model_name
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def check_inputs(config: TextRecipeConfig) -> None:
             raise UserError("--lora.enabled would freeze random weights: give a trained model as --model.path")
         _check_lora(model, config)
     if config.model.memory_slots and config.model.memory_slots != source.config.memory_slots:
-        say(f"The model keeps the {source.config.memory_slots} memory slots of {source.name}")
+        log_info(f"The model keeps the {source.config.memory_slots} memory slots of {source.name}")
     if missing:
         warn(f"NeuroFlow did not save {', '.join(missing)} in {source.name}, so those start from new values")
 

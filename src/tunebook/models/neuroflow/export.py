@@ -22,7 +22,7 @@ from tunebook.training.export import (
     with_trained_weights,
 )
 from tunebook.training.pretrained import quietly
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 
 
 def export_checkpoint(path: Path, run: Run, source: Source, tokenizer: TextTokenizer) -> None:
@@ -54,4 +54,4 @@ def export_checkpoint(path: Path, run: Run, source: Source, tokenizer: TextToken
         else:
             written.append(run.output_dir / FINAL)
             write_nfv1(written[-1], tensors, describe_for_nfv1(model.config, tokenizer))
-    say(f"Exported {path.name} to {' and '.join(map(str, written))}")
+    log_info(f"Exported {path.name} to {' and '.join(map(str, written))}")

@@ -8,7 +8,7 @@ from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.errors import UserError
-from tunebook.models.text_lm.generation import continue_text
+from tunebook.models.text_lm.generation import generate
 from tunebook.utils.console import warn
 from tunebook.utils.hub import check_model_name
 
@@ -84,7 +84,7 @@ def main(argv: list[str]) -> None:
     model = load_model(source, tokenizer).eval().to(device)
     torch.manual_seed(settings.seed)
     count = min(room, settings.max_new_tokens)
-    new = continue_text(model, tokenizer, ids, count, settings.temperature, settings.top_k, settings.top_p)
+    new = generate(model, tokenizer, ids, count, settings.temperature, settings.top_k, settings.top_p)
     print(tokenizer.decode(ids + new))
     if len(new) == room < settings.max_new_tokens:
         warn(f"the text ends at the model's {source.positions:,} positions: shorten --prompt or --max-new-tokens")

@@ -9,7 +9,7 @@ from tunebook.device.cpu.allocator import keep_freed_memory
 from tunebook.errors import UserError
 from tunebook.training.causal_lm import has_plain_attention, pack_causal_lm
 from tunebook.training.context import Run
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 
 def choose_converters(names: tuple[str, ...], device: torch.device, config: Any) -> list[str]:
@@ -22,10 +22,10 @@ def choose_converters(names: tuple[str, ...], device: torch.device, config: Any)
 
 def adapt_model(model: Any, run: Run) -> Any:
     """Adapters and the engine come after this."""
-    say(f"Model: {model.config.model_type}, with {pack_causal_lm(model)}")
+    log_info(f"Model: {model.config.model_type}, with {pack_causal_lm(model)}")
     if names := choose_converters(run.config.model.converters, run.device, model.config):
         converters.convert(model, names)
-        say(f"Converters: {', '.join(names)}")
+        log_info(f"Converters: {', '.join(names)}")
     if run.device.type == "cpu":
         keep_freed_memory()
     return model

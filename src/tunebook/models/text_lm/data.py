@@ -37,7 +37,7 @@ def load_data(run: "Run", source: "Source") -> tuple[TrainingData, TextTokenizer
     resumed = run.resume.identity.get("data") if run.resume else None
     data = load_text_data(settings, tokenizer, config.training, source.positions, resumed)
     if not config.dry_run:
-        run.topology.collect(None)  # a wait with no time limit, as another machine may still be preparing
+        run.topology.all_gather_object(None)  # a wait with no time limit, as another machine may still be preparing
     return data, tokenizer
 
 
@@ -66,7 +66,7 @@ def check_sources(settings: TextDataConfig) -> None:
         check_paths(with_demo_text(replace(settings, path=corpora, **unused)))
 
 
-def sketch_data(run: "Run", source: "Source") -> tuple[TrainingData, int, str]:
+def dummy_data(run: "Run", source: "Source") -> tuple[TrainingData, int, str]:
     """The samples, the tokenizer's size, and what has been assumed. Reads data that is already tokenised, but no
     corpus of the user's."""
     config: Any = run.config

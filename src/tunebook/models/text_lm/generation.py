@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from tunebook.text.tokenizers import TextTokenizer
 
 
-def continue_text(
+def generate(
     model: Any, tokenizer: "TextTokenizer", ids: list[int], count: int, temperature: float, top_k: int, top_p: float = 1
 ) -> list[int]:
     """Up to `count` new tokens."""

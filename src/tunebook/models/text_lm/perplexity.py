@@ -13,13 +13,13 @@ from tunebook import report
 from tunebook.data.packing import pack
 from tunebook.data.samples import TrainingData
 from tunebook.data.seen import is_seen, read_seen, write_seen
-from tunebook.models.text_lm.generation import continue_text
+from tunebook.models.text_lm.generation import generate
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.causal_lm import pack_causal_lm
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.context import Run
 from tunebook.training.export import MARK
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 BLOCKS, FEWEST_BLOCKS = 32, 8
 """Held-out samples are compared in blocks of neighbours, as those of one document are not independent."""
@@ -44,7 +44,7 @@ def judge_text(
     if not judged:
         verdict = report.Verdict("not measured", f"no held-out sample is left to judge on, as {_SEEN}")
         report.write_judgement(run.output_dir, report.Judgement(verdict, step=step))
-        say(verdict.sentence)
+        log_info(verdict.sentence)
         return
     if left_out := sum(len(s.lengths) for s in data.validation.values()) - sum(map(len, judged.values())):
         caveats.append(f"Left out: {left_out:,} of the held-out samples, as they repeat another, or {_SEEN}.")
@@ -58,7 +58,7 @@ def judge_text(
         model = load().eval().to(run.device)
         for ids, own in zip(texts, takes, strict=True):
             count = min(_CONTINUATION, len(ids) - _PROMPT)
-            new = continue_text(model, tokenizer, ids[:_PROMPT].tolist(), count, temperature=0.8, top_k=40)
+            new = generate(model, tokenizer, ids[:_PROMPT].tolist(), count, temperature=0.8, top_k=40)
             own.append(report.Take(label, tokenizer.decode(new)))
         losses[label] = _score(model, blocks, run)
         del model
@@ -85,7 +85,7 @@ def judge_text(
     ]
     table = report.ScoreTable("Held-out perplexity", [report.Column(name) for name in parts], rows)
     report.write_judgement(run.output_dir, report.Judgement(verdict, [table], examples, notes=notes, step=step))
-    say(verdict.sentence)
+    log_info(verdict.sentence)
 
 
 def unseen_samples(validation: Mapping[str, Any], seen: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
@@ -165,7 +165,7 @@ def _by_block(blocks: Mapping[str, list[Block]], measure: Callable[[Block], floa
 @torch.no_grad()
 def _score(model: Any, blocks: Mapping[str, list[Block]], run: Run) -> dict[str, np.ndarray]:
     pack_causal_lm(model)
-    size = min(8, run.config.training.samples_per_row or 1)
+    size = min(8, run.config.training.samples_per_batch or 1)
 
     def loss(samples: Block) -> float:
         row = pack([{"input_ids": ids[:-1], "labels": ids[1:]} for ids in samples])

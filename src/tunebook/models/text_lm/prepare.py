@@ -6,7 +6,7 @@ from pathlib import Path
 from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
 from tunebook.text.config import Preparation
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,5 +37,5 @@ def run(recipe: str, argv: list[str]) -> None:
     check_folders(corpus, output)
     tokenizer = trained_tokenizer(name, [corpus], config) if size_to_train(name) else open_tokenizer(name)
     if not prepare(corpus, output, tokenizer, config):
-        say(f"{output} is up to date")
-    say(f"{describe(output)}\nTrain with --data.path {output}")
+        log_info(f"{output} is up to date")
+    log_info(f"{describe(output)}\nTrain with --data.path {output}")

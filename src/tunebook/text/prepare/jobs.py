@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from tunebook.device.cpu import cores
 from tunebook.errors import UserError
 from tunebook.text import tok1
-from tunebook.text.prepare.reading import Account, TextReader
+from tunebook.text.prepare.reading import ReadStats, TextReader
 from tunebook.text.tokenizers import TextTokenizer
 
 JOB_BYTES = 1 << 18
@@ -38,14 +38,14 @@ class Job:
     size: int
     names: list[str] = field(default_factory=list)
     texts: list[tuple[str, int]] = field(default_factory=list)
-    account: Account = field(default_factory=Account)
+    account: ReadStats = field(default_factory=ReadStats)
 
 
 @dataclass
 class Result:
     samples: bytes
     entries: bytes
-    account: Account
+    account: ReadStats
 
 
 def cut_jobs(

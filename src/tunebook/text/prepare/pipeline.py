@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunebook.data.cache import key_of, locked
+from tunebook.data.cache import hash_key, locked
 from tunebook.device.runtime import available_cores
 from tunebook.errors import UserError
 from tunebook.text import tok1
@@ -18,7 +18,7 @@ from tunebook.text.prepare import jobs
 from tunebook.text.prepare.folder import FORMAT, REPORT, TOKENIZER, build_report, read_manifest, summarize
 from tunebook.text.prepare.listing import MANIFEST, SCRATCH, Listing, Survey, check_files, fair_shares, list_files
 from tunebook.text.prepare.reading import SUFFIXES, TextReader, suffix_of
-from tunebook.text.prepare.writer import INDEX, PROBLEMS, SAMPLES, Cursor, Draft, State
+from tunebook.text.prepare.writer import INDEX, PROBLEMS, SAMPLES, Cursor, State, Tok1Writer
 from tunebook.text.tokenizers import TextTokenizer, open_tokenizer
 from tunebook.utils import console, files
 
@@ -44,7 +44,7 @@ def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Prep
         return False
     with contextlib.ExitStack() as stack:
         if not stack.enter_context(locked(output / ".lock", wait=False)):
-            console.say(f"Waiting for another process, which is preparing {output}")
+            console.log_info(f"Waiting for another process, which is preparing {output}")
             stack.enter_context(locked(output / ".lock"))
             if _is_current(corpus, output, wanted):
                 return False
@@ -54,10 +54,10 @@ def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Prep
             files.remove_leftovers(output)
             listing = stack.enter_context(list_files(corpus, scratch, settings.max_samples is not None))
             manifest = {"format": FORMAT, "inputs": f"{listing.survey.digest:x}", **wanted}
-            fresh = State(key_of(manifest, jobs.JOB_BYTES), [Cursor(numbers.start) for _, numbers in listing.groups])
-            draft = Draft(scratch, fresh, stack)
+            fresh = State(hash_key(manifest, jobs.JOB_BYTES), [Cursor(numbers.start) for _, numbers in listing.groups])
+            draft = Tok1Writer(scratch, fresh, stack)
             if draft.state is not fresh:
-                console.say(f"Resuming after {draft.state.counts['samples']:,} samples")
+                console.log_info(f"Resuming after {draft.state.counts['samples']:,} samples")
             _fill(draft, listing, tokenizer, settings)
             paths, checksum = draft.finish(tokenizer.vocab_size, settings.max_seq_len)
             report = build_report(listing, draft.state, paths[PROBLEMS])
@@ -96,7 +96,7 @@ def _is_current(corpus: Path, output: Path, wanted: dict[str, Any]) -> bool:
     return whole and manifest["inputs"] == f"{Survey.of(corpus).digest:x}"
 
 
-def _fill(draft: Draft, listing: Listing, tokenizer: TextTokenizer, settings: Preparation) -> None:
+def _fill(draft: Tok1Writer, listing: Listing, tokenizer: TextTokenizer, settings: Preparation) -> None:
     """Under a cap it goes in rounds: what the folders that ran out could not take is shared among the others."""
     state, survey, cap = draft.state, listing.survey, settings.max_samples or _NO_CAP
     groups = list(zip(listing.groups, state.cursors, strict=True))
@@ -152,11 +152,11 @@ def _publish(output: Path, paths: dict[str, Path], tokenizer: TextTokenizer, man
 def trained_tokenizer(name: str, corpora: Sequence[Path], settings: Preparation) -> TextTokenizer:
     """The BPE that `name` asks for. It is trained once for these corpora, and then comes from the cache."""
     reading = settings.min_text_len, settings.text_fields, settings.encoding
-    key = key_of(FORMAT, name, reading, [Survey.of(corpus).digest for corpus in corpora])
+    key = hash_key(FORMAT, name, reading, [Survey.of(corpus).digest for corpus in corpora])
     folder = files.cache_root() / "text" / "tokenizers" / key
     with locked(folder.with_suffix(".lock")):
         if not folder.exists():
-            console.say(f"Training the tokenizer {name}")
+            console.log_info(f"Training the tokenizer {name}")
             share = TRAINING_CHARACTERS // len(corpora)
             texts = [text for corpus in corpora for text in _spread_texts(corpus, settings, share, folder.parent)]
             with files.atomic(folder) as temporary:

@@ -37,7 +37,7 @@ def suffix_of(name: str) -> str:
 
 
 @dataclass
-class Account:
+class ReadStats:
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     problems: list[tuple[str, str, str]] = field(default_factory=list)
     """The kind, the file and the cause."""
@@ -47,11 +47,11 @@ class TextReader:
     def __init__(self, root: str, settings: Preparation) -> None:
         self.root, self.encoding, self.shortest = root, settings.encoding, max(1, settings.min_text_len)
         self.fields = Fields.named(settings.text_fields)
-        self.account = Account()
+        self.account = ReadStats()
 
-    def take_account(self) -> Account:
+    def take_account(self) -> ReadStats:
         """What has been met since the last call."""
-        account, self.account = self.account, Account()
+        account, self.account = self.account, ReadStats()
         return account
 
     def texts(self, name: str, on_block: Callable[[int], None] | None = None) -> Iterator[tuple[str, int]]:

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tunebook.data.cache import key_of, locked
+from tunebook.data.cache import hash_key, locked
 from tunebook.errors import UserError, first_line
 from tunebook.text.prepare.records import Documents, Fields
 from tunebook.utils import files
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 from tunebook.utils.hub import ask_hub, explaining, is_hub_name
 from tunebook.utils.outputs import is_output
 
@@ -41,7 +41,7 @@ def corpus_of(name: str) -> Path:
     shards = [Path(file).resolve() for file in _training_files(name)]
     path = Path(name).expanduser()
     stem = (path.resolve() if path.exists() else Path(name.partition(":")[0])).stem or "set"
-    folder = files.cache_root() / "text" / "sets" / key_of(list(map(str, shards))) / stem
+    folder = files.cache_root() / "text" / "sets" / hash_key(list(map(str, shards))) / stem
     with locked(folder.parent.with_suffix(".lock")):
         if not folder.exists():
             with files.atomic(folder) as temporary:
@@ -120,7 +120,7 @@ def _training_files(name: str) -> list[str]:
     if "train" not in splits and len(splits) != 1:
         raise UserError(f"{name} has no split named train, but {', '.join(splits)}: give the files of one")
     if len(splits) > 1:
-        say(f"{name}: reading the split train, and not {', '.join(split for split in splits if split != 'train')}")
+        log_info(f"{name}: reading the split train, and not {', '.join(split for split in splits if split != 'train')}")
     return list(splits["train"] if "train" in splits else next(iter(splits.values())))
 
 

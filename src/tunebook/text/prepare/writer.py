@@ -47,7 +47,7 @@ class State:
     sizes: dict[str, int] = field(default_factory=_EMPTY_SIZES.copy)
 
 
-class Draft:
+class Tok1Writer:
     def __init__(self, folder: Path, fresh: State, stack: contextlib.ExitStack) -> None:
         """Goes on from the state in `folder` if that has the key of `fresh`."""
         self.folder, self.state = folder, _saved_state(folder, fresh.key) or fresh

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl
 
-from tunebook.data.sampler import BatchPlan
+from tunebook.data.sampler import GlobalBatchSampler
 from tunebook.training.checkpoints import Progress
 from tunebook.training.context import Run
 from tunebook.training.distributed.engines import EngineState
@@ -17,7 +17,7 @@ class LoopState:
     """Holds what Trainer's own `state` has no place for."""
 
     run: Run
-    sampler: BatchPlan
+    sampler: GlobalBatchSampler
     progress: Progress
     identity: dict[str, str]
     """The fingerprints of the starting weights and of the data."""

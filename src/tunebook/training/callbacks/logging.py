@@ -13,7 +13,7 @@ from tunebook.config.parse import dump_config
 from tunebook.training.callbacks.base import ActionCallback, LoopState
 from tunebook.training.metrics import METRICS, StepRecord, append_metrics, screen_line, summarise, write_metrics
 from tunebook.training.output import RUN_FORMAT
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 from tunebook.utils.files import write_json, write_text
 
 
@@ -30,7 +30,7 @@ class LoggingCallback(ActionCallback):
         weights = self.loop.engine_state
         parts = dict.fromkeys(weights.split, self.topology.expert_degree)
         trained = sum(shape.numel() * parts.get(name, 1) for name, shape in weights.shapes.items())
-        say(f"Training {trained:,} parameters for {args.max_steps} steps; results go to {self.run.output_dir}")
+        log_info(f"Training {trained:,} parameters for {args.max_steps} steps; results go to {self.run.output_dir}")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._unlogged.append(record := self.loop.record)
@@ -50,7 +50,7 @@ class LoggingCallback(ActionCallback):
         state.log_history[-1] |= logs  # with what other callbacks have added
         if self.topology.is_main and "train_runtime" not in logs:
             append_metrics(self.run.output_dir / METRICS, {"step": state.global_step, **logs})
-            say(screen_line(state.global_step, args.max_steps, logs))
+            log_info(screen_line(state.global_step, args.max_steps, logs))
 
     def totals(self, seconds: float) -> dict[str, float]:
         """Sum up this process's steps, under the names that Trainer gives its last line."""

@@ -14,7 +14,7 @@ from tunebook.device.cpu.allocator import release_freed_memory
 from tunebook.errors import UserError
 from tunebook.training.context import Run
 from tunebook.training.metrics import peak_memory
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import atomic
 
 _CLEAR_REFS = Path("/proc/self/clear_refs")
@@ -30,7 +30,7 @@ def profiling_callbacks(run: Run, total_steps: int) -> list[TrainerCallback]:
     ):
         # No error: the command that began a run must also resume it.
         if wanted and run.resume and run.resume.progress.step >= window.last:
-            say(f"The {kind.NAME} ends at step {window.last}, which this run has passed, so none is recorded.")
+            log_info(f"The {kind.NAME} ends at step {window.last}, which this run has passed, so none is recorded.")
         elif wanted and window.has_rank(rank):
             callbacks.append(kind(run, window, Path(folder).expanduser() if folder else run.output_dir / "profiling"))
     return callbacks
@@ -197,7 +197,7 @@ class StepPeaks(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if self._peaks:
-            by_rank = self.topology.collect(self._peaks)
+            by_rank = self.topology.all_gather_object(self._peaks)
             logs |= {name: max(peaks[name] for peaks in by_rank) for name in self._peaks}
             self._peaks = {}
 

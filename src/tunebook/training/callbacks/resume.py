@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
-from tunebook.data.sampler import Position
+from tunebook.data.sampler import SamplerState
 from tunebook.errors import UserError
 from tunebook.training import workarounds
 from tunebook.training.callbacks.base import LoopCallback, LoopState
@@ -17,7 +17,7 @@ from tunebook.training.distributed.expert_parallel import split_names
 from tunebook.training.lora import trained_buffers, trained_parameters
 from tunebook.training.metrics import METRICS, read_metrics
 from tunebook.training.subset_embedding import narrowed_tables
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 
 class ResumeCallback(LoopCallback):
@@ -45,13 +45,13 @@ class ResumeCallback(LoopCallback):
         elif self._exact:
             self.loop.engine_state.load(lambda name, _key: self._exact.pop(name), updates=0)
         state.global_step, state.epoch = self.progress.step, sampler.epochs_at(self.progress.position)
-        epochs = run.config.training.epochs or args.max_steps / sampler.count_steps(Position(), 1)
+        epochs = run.config.training.epochs or args.max_steps / sampler.count_steps(SamplerState(), 1)
         state.num_train_epochs = math.ceil(epochs)
         self.loop.report_best(args, state)
 
     def _resume(self, checkpoint: Checkpoint, state: Any) -> None:
         trainer, progress = self.trainer, self.progress
-        say(f"Resuming from {checkpoint.path}")
+        log_info(f"Resuming from {checkpoint.path}")
         load_state(self.run, self.loop.engine_state, checkpoint)
         if progress.loss_scale and (owner := workarounds.loss_scale_owner(trainer.accelerator, trainer.model_wrapped)):
             setattr(*owner, progress.loss_scale)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunebook.data.loader import Row
+from tunebook.data.loader import MicroBatchInfo
 from tunebook.errors import UserError
 from tunebook.training.callbacks.base import LoopCallback
 from tunebook.training.metrics import METRICS, StepRecord, append_metrics
@@ -70,7 +70,7 @@ class StepCallback(LoopCallback):
                 "--training.precision fp32."
             )
 
-    def _sample_names(self, rows: Sequence[Row]) -> list[str]:
+    def _sample_names(self, rows: Sequence[MicroBatchInfo]) -> list[str]:
         located = [self.loop.sampler.locate(sample) for row in rows for sample in row.samples]
-        by_rank = self.topology.collect([source.name(index) for source, index in located])
+        by_rank = self.topology.all_gather_object([source.name(index) for source, index in located])
         return sorted({name for names in by_rank for name in names})

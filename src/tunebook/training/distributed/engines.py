@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tunebook.training import workarounds
 from tunebook.training.checkpoints import WEIGHT
 from tunebook.training.optimizers import state_keys
-from tunebook.training.subset_embedding import UsedRows
+from tunebook.training.subset_embedding import SubsetEmbedding
 
 Reader = Callable[[str, str], torch.Tensor]
 """(parameter name, key) to the whole tensor."""
@@ -36,7 +36,7 @@ class EngineState:
         parameters: Mapping[str, Any],
         shapes: Mapping[str, torch.Size],
         optimizer: Any,
-        tables: Mapping[str, UsedRows] | None = None,
+        tables: Mapping[str, SubsetEmbedding] | None = None,
         buffers: Mapping[str, torch.Tensor] | None = None,
         split: Collection[str] = (),
     ) -> None:

@@ -16,7 +16,7 @@ from tunebook.training.distributed.watchdog import Watchdog
 
 T = TypeVar("T")
 
-_PATIENT = timedelta(days=7)
+_LONG_TIMEOUT = timedelta(days=7)
 
 
 class Topology:
@@ -29,8 +29,8 @@ class Topology:
         self.context_degree = config.parallelism.context_parallel_degree
         self.tensor_degree = config.parallelism.tensor_parallel_degree
         # Neighbouring ranks split a row or a layer between them; each such team is one replica.
-        team = self.context_degree * self.tensor_degree
-        self.replica, self.replicas = self.rank // team, self.world_size // team
+        model_parallel_size = self.context_degree * self.tensor_degree
+        self.replica, self.replicas = self.rank // model_parallel_size, self.world_size // model_parallel_size
         self.context_rank = self.rank % self.context_degree
         self.context_group: Any = None
         self.expert_group: Any = None
@@ -46,7 +46,7 @@ class Topology:
         if self.world_size > 1:
             # Host groups never wait for a device. The patient one covers preparing data, saving and exporting.
             self._host = dist.new_group(backend="gloo", timeout=timeout)
-            self._patient = dist.new_group(backend="gloo", timeout=_PATIENT)
+            self._long_timeout_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
             self._watchdog = Watchdog(dist.new_group(backend="gloo", timeout=timedelta(days=365)))
         if self.context_degree > 1:
             self.context_group, _ = dist.new_subgroups(self.context_degree, timeout=timeout)
@@ -60,7 +60,7 @@ class Topology:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def total(self, values: Sequence[float]) -> list[float]:
+    def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
         """Each value summed over all ranks."""
         if self.world_size == 1:
             return list(values)
@@ -68,11 +68,11 @@ class Topology:
         dist.all_reduce(sums, group=self._host)
         return sums.tolist()
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, however long the slowest takes to bring its own."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value, group=self._patient)
+            dist.all_gather_object(values, value, group=self._long_timeout_group)
         return values
 
     def on_main(self, action: Callable[[], T]) -> T:
@@ -84,7 +84,7 @@ class Topology:
                     outcome = action()
             except UserError as error:
                 outcome = error
-        outcome = self.collect(outcome)[0]
+        outcome = self.all_gather_object(outcome)[0]
         if isinstance(outcome, UserError):
             raise outcome
         return outcome
@@ -107,8 +107,8 @@ class Topology:
         """A gloo worker frees an exchange's tensors after the caller has gone on, and aborts the process if Python is
         shutting down by then. Only dropping the last reference to a group waits for its workers."""
         dist.destroy_process_group(self._host)
-        dist.destroy_process_group(self._patient)
-        del self._host, self._patient
+        dist.destroy_process_group(self._long_timeout_group)
+        del self._host, self._long_timeout_group
 
 
 def _pose_as_launcher() -> None:

@@ -14,20 +14,20 @@ from tunebook.config.base import flag
 from tunebook.config.engine import choose_engine
 from tunebook.config.launcher import Ranks
 from tunebook.config.yaml_io import read_document
-from tunebook.data.sampler import BatchPlan, Position
+from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.data.samples import TrainingData
 from tunebook.device.memory import free_memory, held_memory
 from tunebook.errors import UserError
 from tunebook.training.checkpoints import CONFIG, Progress
 from tunebook.training.context import MEMORY_ADVICE, Run
 from tunebook.training.memory.estimate import CannotEstimate, Estimator, surveyed_rows
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 
 USABLE_SHARE = 0.85
 """Of the memory at hand, what `auto` plans to use. The rest is for the estimate's error."""
 STEPS_PER_EPOCH, SMALL_UPDATE = 32, 16
 """`auto` leaves an epoch this many steps, unless an update would then have fewer than this many samples."""
-CERTAIN = 1.25
+OOM_REFUSAL_RATIO = 1.25
 """A run is refused, not only warned, when its estimate is this many times the memory at hand."""
 
 
@@ -61,34 +61,34 @@ class Estimate:
         return _against(self.need, self.room)
 
 
-def plan_of(run: Run, data: TrainingData) -> BatchPlan:
+def build_sampler(run: Run, data: TrainingData) -> GlobalBatchSampler:
     config, sources = run.config, list(data.train.values())
     options: dict[str, Any] = {"weights": config.data.weights, "balance": not config.loss.mean_of_means}
-    return BatchPlan(sources, config.training, config.loader, replicas=run.topology.replicas, **options)
+    return GlobalBatchSampler(sources, config.training, config.loader, replicas=run.topology.replicas, **options)
 
 
-def total_steps(plan: BatchPlan, progress: Progress) -> int:
+def total_steps(plan: GlobalBatchSampler, progress: Progress) -> int:
     return plan.training.steps or progress.step + plan.count_steps(progress.position, plan.training.epochs or 0)
 
 
-def with_fitted_rows(run: Run, model: Any, data: TrainingData) -> Run:
+def resolve_auto_batch_size(run: Run, model: Any, data: TrainingData) -> Run:
     """`run` with a number in place of `auto`. The first rank decides, for the rank that has the least memory."""
     if (name := run.config.training.automatic_size) is None:
         return run
     if run.resume and isinstance(size := read_document(run.resume.path / CONFIG)["training"].get(name), int):
-        say(f"{flag('training', name)} auto is {size:,}, as in {run.resume.path.name}")
+        log_info(f"{flag('training', name)} auto is {size:,}, as in {run.resume.path.name}")
         return _sized(run, name, size)
-    room = min(run.topology.collect(_room(run)))
+    room = min(run.topology.all_gather_object(_room(run)))
     size, reason = run.topology.on_main(lambda: _choose(Estimator(run, model), data, name, room))
-    say(reason)
+    log_info(reason)
     return _sized(run, name, size)
 
 
-def check_host_memory(run: Run, model: Any, plan: BatchPlan, progress: Progress, steps: int) -> None:
+def check_host_memory(run: Run, model: Any, plan: GlobalBatchSampler, progress: Progress, steps: int) -> None:
     """An accelerator raises an error when it is full, but on the host the kernel kills the process without a word."""
     if run.device.type != "cpu" or steps <= progress.step:
         return
-    room = min(run.topology.collect(_room(run)))
+    room = min(run.topology.all_gather_object(_room(run)))
 
     def check() -> None:
         estimator, rows = Estimator(run, model), surveyed_rows(plan, progress)
@@ -97,7 +97,7 @@ def check_host_memory(run: Run, model: Any, plan: BatchPlan, progress: Progress,
         with contextlib.suppress(CannotEstimate):
             need = estimator.peak(plan, rows)
             message = f"rows of up to {tokens:,} tokens need {_against(need, room)}. {MEMORY_ADVICE}"
-            if need > CERTAIN * (room + psutil.swap_memory().free):
+            if need > OOM_REFUSAL_RATIO * (room + psutil.swap_memory().free):
                 raise UserError(f"the memory would run out: {message}")
             if need > room:
                 warn(f"the memory may run out, and the system would then kill this run: {message}")
@@ -118,7 +118,7 @@ def forecast(run: Run, sketch: Sketch) -> list[str]:
         if planned:  # this machine's memory and speed say nothing about those ranks
             return [
                 *lines,
-                _planned_memory(estimator, plan_of(run, sketch.data), "accelerators" if elsewhere else "ranks"),
+                _planned_memory(estimator, build_sampler(run, sketch.data), "accelerators" if elsewhere else "ranks"),
             ]
         found = _estimate(run, estimator, sketch.data, room)
     except CannotEstimate as error:
@@ -139,16 +139,16 @@ def estimate(run: Run, sketch: Sketch) -> Estimate:
 
 
 def _estimate(run: Run, estimator: Estimator, data: TrainingData, room: int) -> Estimate:
-    plan = plan_of(run, data)
+    plan = build_sampler(run, data)
     rows = surveyed_rows(plan, Progress())
     tokens = np.array([plan.lengths[row].sum() for row in rows])
     typical = int(np.abs(tokens - tokens.mean()).argmin())
     need, cost = estimator.peak(plan, rows), estimator.cost(plan, rows[typical].tolist())
-    seconds, samples = estimator.step_seconds(cost), plan.epoch_size / plan.count_steps(Position(), 1)
+    seconds, samples = estimator.step_seconds(cost), plan.epoch_size / plan.count_steps(SamplerState(), 1)
     return Estimate(need, room, int(tokens[-1]), seconds, total_steps(plan, Progress()), samples)
 
 
-def _planned_memory(estimator: Estimator, plan: BatchPlan, kind: str) -> str:
+def _planned_memory(estimator: Estimator, plan: GlobalBatchSampler, kind: str) -> str:
     rows, ranks = surveyed_rows(plan, Progress()), estimator.run.topology.world_size
     return (
         f"Estimated memory: about {estimator.peak(plan, rows) / 1e9:,.2f} GB on each of {ranks:,} {kind}, "
@@ -162,14 +162,14 @@ def _choose(estimator: Estimator, data: TrainingData, name: str, room: int) -> t
     run, by_count = estimator.run, name == "micro_batch_size"
     sources = [*data.train.values(), *data.validation.values()]
     least = 1 if by_count else max(int(source.lengths.max()) for source in sources)
-    plan = plan_of(_sized(run, name, least), data)
+    plan = build_sampler(_sized(run, name, least), data)
     slots = run.topology.replicas * run.config.training.gradient_accumulation_steps
     samples = max(SMALL_UPDATE, plan.epoch_size / STEPS_PER_EPOCH) / slots
     most = max(least, int(samples if by_count else samples * plan.lengths.mean()))
     needs: dict[int, int] = {}
 
     def need(size: int) -> int:
-        sized = plan_of(_sized(run, name, size), data)
+        sized = build_sampler(_sized(run, name, size), data)
         needs[size] = estimator.peak(sized, surveyed_rows(sized, Progress()))
         return needs[size]
 
@@ -182,8 +182,8 @@ def _choose(estimator: Estimator, data: TrainingData, name: str, room: int) -> t
             f"{flag('training', name)} auto finds no size that fits: even the longest sample alone needs "
             f"{_against(needs[size], room)}. Try --training.recompute, --lora.enabled or shorter samples."
         )
-    plan = plan_of(_sized(run, name, size), data)
-    steps = plan.count_steps(Position(), 1)
+    plan = build_sampler(_sized(run, name, size), data)
+    steps = plan.count_steps(SamplerState(), 1)
     limit = "Larger rows would leave an epoch too few steps" if size == most else "Larger rows would not be safe"
     return size, (
         f"{flag('training', name)} auto is {size:,}, which needs {_against(needs[size], room)}. {limit}. "

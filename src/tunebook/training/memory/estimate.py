@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from tunebook.data.packing import pack
-from tunebook.data.sampler import BatchPlan
+from tunebook.data.sampler import GlobalBatchSampler
 from tunebook.device.memory import held_memory
 from tunebook.device.runtime import dtype_of
 from tunebook.errors import first_line
 from tunebook.training.checkpoints import Progress
-from tunebook.training.chunked_forward import pass_numbers, passes_of
+from tunebook.training.chunked_forward import pass_numbers, split_into_chunks
 from tunebook.training.context import Run
 from tunebook.training.distributed.expert_parallel import split_parameters
 from tunebook.training.memory.tracing import PassCost, Tracer
@@ -52,7 +52,7 @@ class Estimator:
         self._autocast = run.precision != "fp32" and run.engine.name in ("single", "ddp")
         self._width = 4 if self._autocast else dtype_of(run.precision).itemsize
 
-    def peak(self, plan: BatchPlan, rows: Sequence[np.ndarray]) -> int:
+    def peak(self, plan: GlobalBatchSampler, rows: Sequence[np.ndarray]) -> int:
         """A rank's peak in bytes over these rows of the plan."""
         return max(self.memory(self.cost(plan, row.tolist())) for row in heaviest_rows(self.model, plan.lengths, rows))
 
@@ -92,11 +92,11 @@ class Estimator:
         update = 4 * self.trained * (6 + 2 * _MOMENTS[run.config.optimizer.name]) / byte_rate
         return training.gradient_accumulation_steps * one_pass + update
 
-    def cost(self, plan: BatchPlan, row: Sequence[int]) -> PassCost:
+    def cost(self, plan: GlobalBatchSampler, row: Sequence[int]) -> PassCost:
         """Of a pass over these samples of the plan."""
         rng = np.random.default_rng(0)
         samples = [source.build(index, rng) for source, index in map(plan.locate, row)]
-        passes = passes_of(self.model, pack(samples))
+        passes = split_into_chunks(self.model, pack(samples))
         sizes = [inputs["labels"].shape[1] for inputs in passes]
         inputs = passes[sizes.index(max(sizes))]
         try:
@@ -169,7 +169,7 @@ def heaviest_rows(model: Any, lengths: np.ndarray, rows: Sequence[np.ndarray]) -
     return [row for _, row in heaviest.values()]
 
 
-def surveyed_rows(plan: BatchPlan, progress: Progress) -> list[np.ndarray]:
+def surveyed_rows(plan: GlobalBatchSampler, progress: Progress) -> list[np.ndarray]:
     """The samples in each row of the coming steps, from the smallest row to the largest."""
     training, rows = plan.training, []
     for number, step in enumerate(plan.steps(progress.position), 1):
@@ -179,8 +179,8 @@ def surveyed_rows(plan: BatchPlan, progress: Progress) -> list[np.ndarray]:
         if plan.epochs_at(step.end) >= (training.epochs or math.inf):
             break
         if number == _SURVEYED_STEPS:
-            if training.samples_per_row and (plan.loader.sort_window or not plan.loader.shuffle):
-                rows.append(np.argsort(plan.lengths)[-training.samples_per_row :])  # they may come together later
+            if training.samples_per_batch and (plan.loader.sort_window or not plan.loader.shuffle):
+                rows.append(np.argsort(plan.lengths)[-training.samples_per_batch :])  # they may come together later
             break
     return sorted(rows, key=lambda row: plan.lengths[row].sum())
 

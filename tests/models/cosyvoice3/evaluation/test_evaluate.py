@@ -10,9 +10,9 @@ from tunebook.audio.metrics.scores import score_clip
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.evaluation.comparison import Comparison, compare
-from tunebook.models.cosyvoice3.evaluation.examples import Prompt, Trial
-from tunebook.models.cosyvoice3.evaluation.generate import Stage
-from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
+from tunebook.models.cosyvoice3.evaluation.generate import EvalContext
+from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.evaluation.seed_tts import list_trials
 from tunebook.models.cosyvoice3.folder import DEMO, open_folder
 from tunebook.models.cosyvoice3.inference.decoding import Decoded
@@ -105,7 +105,7 @@ def test_the_verdict_names_a_source_that_got_worse():
         return [score_clip("red green blue", words, "en", seconds=1, similarity=0)] * count
 
     sources = ["new"] * 30 + ["old"] * 10
-    trials = [Trial(id="", source=source, text="", prompt=None, real=None) for source in sources]
+    trials = [EvalExample(id="", source=source, text="", prompt=None, real=None) for source in sources]
     scores = {"base": heard("no no no", 30) + heard("red green blue", 10)}
     scores["tuned"] = heard("red green blue", 30) + heard("pink green blue", 10)
     outcome, reason = Comparison(None, trials, {}, scores=scores).verdict("tuned")
@@ -120,9 +120,11 @@ def test_the_verdict_names_a_source_that_got_worse():
 def test_whisper_finds_the_language_and_understands_real_speech(prompts_en, tmp_path):
     clip = AudioRef(str(prompts_en / "audio/agent-pass.flac"))
     text = "Please enter your [breath] password, followed by the pound key."
-    trials = [Trial(id="a", source="s", text=text, prompt=Prompt("a", text, clip), real=clip)]
+    trials = [EvalExample(id="a", source="s", text=text, prompt=Prompt("a", text, clip), real=clip)]
     config = ScoringConfig(whisper_model="openai/whisper-tiny")
-    result = compare(Stage(config, open_folder(DEMO), tmp_path), [], trials, Listener(config, torch.device("cpu")))
+    result = compare(
+        EvalContext(config, open_folder(DEMO), tmp_path), [], trials, SpeechScorer(config, torch.device("cpu"))
+    )
     [score] = result.clips("real")
     assert (result.languages, score.units, score.similarity) == (["en"], 9, pytest.approx(1))
     assert score.errors <= 1

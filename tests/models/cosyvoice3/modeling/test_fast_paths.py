@@ -12,8 +12,8 @@ from tunebook.data.packing import pack
 from tunebook.device.converters import PORTABLE, convert
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
-from tunebook.training.chunked_forward import passes_of
-from tunebook.training.subset_embedding import UsedRows
+from tunebook.training.chunked_forward import split_into_chunks
+from tunebook.training.subset_embedding import SubsetEmbedding
 
 TABLE = "model.embed_tokens.weight"
 # So few ids that samples share instructions, words and targets, and some are equal or the start of another.
@@ -33,7 +33,7 @@ def fast_lm():
     model = lm()
     convert(model, list(PORTABLE))
     model.shares_prefixes, model.pass_tokens = True, 20
-    model.model.embed_tokens = UsedRows(model.model.embed_tokens, np.array([1, 0, 1]))
+    model.model.embed_tokens = SubsetEmbedding(model.model.embed_tokens, np.array([1, 0, 1]))
     return model
 
 
@@ -45,7 +45,7 @@ def packed(row):
 @given(rows)
 def test_logits_and_gradients_equal_the_plain_path(row):
     def results(model):
-        outputs = [model(**x, num_items_in_batch=7, with_logits=True) for x in passes_of(model, packed(row))]
+        outputs = [model(**x, num_items_in_batch=7, with_logits=True) for x in split_into_chunks(model, packed(row))]
         sum(output.loss for output in outputs).backward()
         return {name: p.grad for name, p in model.named_parameters()} | {"": torch.cat([x.logits for x in outputs])}
 
@@ -83,7 +83,7 @@ def test_the_layers_see_only_those_positions_and_the_host_reads_no_value():
 
 def test_a_narrowed_table_looks_up_every_id_and_never_trains_the_padding_row():
     table, everything = torch.nn.Embedding(9, 4, padding_idx=2), torch.arange(9)
-    narrowed = UsedRows(table, np.array([7, 2, 4]))
+    narrowed = SubsetEmbedding(table, np.array([7, 2, 4]))
     assert narrowed.weight.shape == (2, 4)
     assert narrowed(everything).equal(table(everything))
 

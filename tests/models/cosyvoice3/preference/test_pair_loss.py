@@ -17,7 +17,7 @@ from tunebook.models.cosyvoice3.modeling.dpo_loss import preference_loss
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import published_name
-from tunebook.training.chunked_forward import passes_of
+from tunebook.training.chunked_forward import split_into_chunks
 
 INSTRUCT = [5, 6, 7]
 PAIRS = [
@@ -103,7 +103,7 @@ def test_a_pair_shares_its_start_and_is_never_parted_by_passes(model):
 
     whole = model(**pack(row), num_items_in_batch=3)
     model.pass_tokens = 4
-    parts = [model(**inputs, num_items_in_batch=3) for inputs in passes_of(model, pack(row))]
+    parts = [model(**inputs, num_items_in_batch=3) for inputs in split_into_chunks(model, pack(row))]
     assert [len(part.log_probs) for part in parts] == [1, 1, 1]
     torch.testing.assert_close(sum(part.loss for part in parts), whole.loss)
 

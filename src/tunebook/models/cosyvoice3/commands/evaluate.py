@@ -16,13 +16,13 @@ from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS, ScoringConfig
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, SamplingConfig
 from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, ModelFolder, check_local_folder, open_folder
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 from tunebook.utils.files import check_writable
 from tunebook.utils.hub import use_revisions_of
 
 if TYPE_CHECKING:
-    from tunebook.models.cosyvoice3.evaluation.examples import Trial
-    from tunebook.models.cosyvoice3.evaluation.generate import System
+    from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
+    from tunebook.models.cosyvoice3.evaluation.generate import EvalModel
 
 _PROGRAM = "tunebook cosyvoice3 evaluate"
 
@@ -114,7 +114,7 @@ def main(argv: list[str]) -> None:
 
     from tunebook.report import write_report
 
-    say(f"The report is {write_report(output)}")
+    log_info(f"The report is {write_report(output)}")
 
 
 def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> None:
@@ -132,9 +132,9 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
     )
 
     from tunebook.models.cosyvoice3.evaluation.run_models import RunSystems
-    from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+    from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
     from tunebook.models.cosyvoice3.export.model_card import update_card
-    from tunebook.models.cosyvoice3.export.sources import Trained
+    from tunebook.models.cosyvoice3.export.sources import ExportSource
     from tunebook.training.checkpoints import Checkpoint, best_checkpoint, list_checkpoints, newest_whole
 
     with _claimed(output, "--run"):
@@ -150,8 +150,8 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
                 f"{run.why_no_trials}. Score its export on other clips, with --model.path, --base and --data.path"
             )
         others = [Checkpoint.open(path) for path in paths if path != best.path]
-        run.judge(trials, Listener(run.scoring, run.device), best, others)
-        update_card(output / "export", Trained([best], trained, trained.model.path, folder))
+        run.judge(trials, SpeechScorer(run.scoring, run.device), best, others)
+        update_card(output / "export", ExportSource([best], trained, trained.model.path, folder))
 
 
 def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
@@ -165,9 +165,9 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
         check_local_folder(settings.base, "--base")
 
     from tunebook.models.cosyvoice3.evaluation.comparison import compare
-    from tunebook.models.cosyvoice3.evaluation.generate import BASE, Stage
+    from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext
     from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
-    from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+    from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
     from tunebook.models.cosyvoice3.evaluation.seed_tts import list_trials
     from tunebook.training.output import check_output
 
@@ -184,20 +184,20 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
     if base := settings.base or (paths[0] if settings.adapter else None):
         systems.insert(0, _system(BASE, base, (), device.type, "--base"))
         notes.append(f"The base is {base}, and the verdict is about {names[0]}.")
-    listener = Listener(scoring, device)
+    listener = SpeechScorer(scoring, device)
     seen = 0
     if not settings.seed_tts:
         trials, seen = _corpus_trials(settings, folder, [*paths, *filter(None, [base])], notes)
     with _claimed(output, "--output"):
         sampling = {key: value for key, value in dataclasses.asdict(settings.sampling).items() if value is not None}
-        result = compare(Stage(scoring, folder, output / FOLDER, sampling, voice), systems, trials, listener)
+        result = compare(EvalContext(scoring, folder, output / FOLDER, sampling, voice), systems, trials, listener)
         result.seen = seen
         publish(output, result, names[0], result.verdict(names[0]), notes, seed_tts=bool(settings.seed_tts))
 
 
 def _corpus_trials(
     settings: EvaluateSettings, folder: ModelFolder, models: list[str], notes: list[str]
-) -> tuple[list["Trial"], int]:
+) -> tuple[list["EvalExample"], int]:
     """Draw the clips to judge, and count those that a model has seen. Adds what was left out to `notes`."""
     from tunebook.models.cosyvoice3.data.corpus import open_sources
     from tunebook.models.cosyvoice3.evaluation.examples import corpus_trials
@@ -206,7 +206,7 @@ def _corpus_trials(
 
     sources, seen = open_sources(settings.data, folder), []
     if dropped := sum(len(rows) for source in sources for rows in source.selection.dropped.values()):
-        say(f"{dropped:,} clips are left out, as in training; `tunebook cosyvoice3 prepare` says why")
+        log_info(f"{dropped:,} clips are left out, as in training; `tunebook cosyvoice3 prepare` says why")
     roots = {path: open_folder(path, "synthesize").root for path in models}
     for path, root in (roots | {path: Adapter.open(path).root for path in settings.adapter}).items():
         hashes, complete = seen_by_model(root, sources)
@@ -219,23 +219,23 @@ def _corpus_trials(
     if settings.clips in ("all", "test") and left_out and any(map(len, new.values())):
         rows = new
         notes.append(f"Left out: {left_out:,} of the clips, as a model has trained or validated on them.")
-        say(notes[-1])
+        log_info(notes[-1])
     most = settings.evaluation.max_clips or USUAL_CLIPS
     if not (trials := corpus_trials(sources, lambda source: rows[source.name], most, not settings.voice)):
         raise UserError(f"--data.path has no clip to judge among --clips {settings.clips}")
     return trials, sum(trial.row not in new[trial.source] for trial in trials)
 
 
-def _system(name: str, path: str, adapters: tuple[str, ...], device: str, flag: str = "--model.path") -> "System":
-    from tunebook.data.cache import key_of
-    from tunebook.models.cosyvoice3.evaluation.generate import System, folder_identity
+def _system(name: str, path: str, adapters: tuple[str, ...], device: str, flag: str = "--model.path") -> "EvalModel":
+    from tunebook.data.cache import hash_key
+    from tunebook.models.cosyvoice3.evaluation.generate import EvalModel, folder_identity
     from tunebook.models.cosyvoice3.inference.adapters import Adapter
     from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
     from tunebook.utils.files import digest
 
     parts = [file for adapter in adapters for file in sorted(Adapter.open(adapter).root.glob("adapter_*"))]
-    identity = key_of(folder_identity(open_folder(path, "synthesize", flag)), digest(*parts))
-    return System(name, identity, lambda: Synthesizer.load(path, adapters, device))
+    identity = hash_key(folder_identity(open_folder(path, "synthesize", flag)), digest(*parts))
+    return EvalModel(name, identity, lambda: Synthesizer.load(path, adapters, device))
 
 
 def _names(paths: tuple[str, ...]) -> list[str]:

@@ -107,7 +107,7 @@ def main(argv: list[str]) -> None:
     from tunebook.models.cosyvoice3.data.prepare_output import claimed, publish
     from tunebook.models.cosyvoice3.data.report import build_report
     from tunebook.models.cosyvoice3.data.store import read_manifest
-    from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+    from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
     from tunebook.models.cosyvoice3.preference.candidates import make_candidates
     from tunebook.models.cosyvoice3.preference.ranking import REPORT, choose, describe, summarize
     from tunebook.models.cosyvoice3.preference.texts import CorpusTexts, FileTexts
@@ -118,17 +118,17 @@ def main(argv: list[str]) -> None:
         if not read_manifest(output).get("unfinished") and not (output / REPORT).exists():
             raise UserError(f"--output {output} holds a set from `prepare`, which would be lost. Give another folder.")
         origin = CorpusTexts(settings, folder) if settings.text_file is None else FileTexts(settings, folder)
-        listener = Listener(scoring, device)  # now, as it must not fail to load after hours of sampling
+        listener = SpeechScorer(scoring, device)  # now, as it must not fail to load after hours of sampling
         readings = make_candidates(origin.texts, settings, folder, listener, device)
         if not console.is_main_process():
             return
         choices = [choose(candidates, settings) for candidates in readings]
         report = describe(origin.texts, choices, settings, listener.name)
-        console.say(summarize(report))
+        console.log_info(summarize(report))
         sources = origin.with_pairs(choices)
     write_json(output / REPORT, report)
     publish(output, sources, build_report(sources))
-    console.say(f"What Whisper heard is in {output / REPORT}. Train with {_training_flags(settings, output)}")
+    console.log_info(f"What Whisper heard is in {output / REPORT}. Train with {_training_flags(settings, output)}")
 
 
 def _training_flags(settings: PairsSettings, output: Path) -> str:

@@ -54,7 +54,7 @@ def main(argv: list[str]) -> None:
     if not console.is_main_process():
         return
     report = build_report(sources)
-    console.say(summarize(report, config.data))
+    console.log_info(summarize(report, config.data))
     publish(output, sources, report)
     if config.parquet:
         from tunebook.models.cosyvoice3.data.parquet import write_parquet
@@ -62,7 +62,7 @@ def main(argv: list[str]) -> None:
         write_parquet(sources, output / PARQUET)
         if any(source.prepared.pairs() is not None for source in sources):
             console.warn("the parquet shards hold the recordings only; the pairs are in the prepared set")
-        console.say(f"CosyVoice's shards are listed in {output / PARQUET / 'data.list'}")
+        console.log_info(f"CosyVoice's shards are listed in {output / PARQUET / 'data.list'}")
     elif (output / PARQUET).exists():
         console.warn(f"{output / PARQUET} is from an earlier run; --parquet writes it again")
-    console.say(f"The full report is {output / 'data_report.json'}. Train with --data.path {output}")
+    console.log_info(f"The full report is {output / 'data_report.json'}. Train with --data.path {output}")

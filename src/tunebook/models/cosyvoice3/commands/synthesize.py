@@ -154,7 +154,7 @@ def _speak_text(settings: SynthesizeSettings, text: str, output: Path) -> None:
         raise UserError(_fault(segments))
     if fault := _fault(segments):
         console.warn(fault)
-    console.say(f"Wrote {samples / synthesizer.rate:.1f} s to {output}")
+    console.log_info(f"Wrote {samples / synthesizer.rate:.1f} s to {output}")
 
 
 def _speak_file(settings: SynthesizeSettings, path: Path, output: Path, inputs: Sequence[Path]) -> None:
@@ -183,7 +183,7 @@ def _speak_file(settings: SynthesizeSettings, path: Path, output: Path, inputs: 
         folder.save()
     if silent == len(lines):
         raise UserError(f"no text in {path} yields speech")
-    console.say(f"Wrote {len(lines) - silent:,} of {len(lines):,} texts to {output}")
+    console.log_info(f"Wrote {len(lines) - silent:,} of {len(lines):,} texts to {output}")
 
 
 def _check_text(text: str, instruct: str | None, origin: str, own_instruct: str = "") -> str:
@@ -228,7 +228,9 @@ def _set_up(settings: SynthesizeSettings) -> tuple[Any, Any, dict[str, Any]]:
     else:
         voice = synthesizer.voice(settings.voice, settings.reference)
         if not synthesizer.voices:
-            console.say("This model stores no voice, so the speaker is arbitrary; --prompt-audio CLIP chooses one.")
+            console.log_info(
+                "This model stores no voice, so the speaker is arbitrary; --prompt-audio CLIP chooses one."
+            )
     sampling = settings.sampling.applied_to(synthesizer.sampling)
     options = {"instruct": settings.instruct, "seed": settings.seed, "sampling": sampling, "clean": settings.clean}
     return synthesizer, voice, options

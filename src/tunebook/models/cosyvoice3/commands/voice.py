@@ -5,7 +5,7 @@ import contextlib
 from tunebook.models.cosyvoice3.checks import check_inputs
 from tunebook.models.cosyvoice3.voice.request import parse_request
 from tunebook.training.setup import checked_run
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 
 def main(argv: list[str]) -> None:
@@ -19,5 +19,5 @@ def main(argv: list[str]) -> None:
         with contextlib.nullcontext() if run.config.dry_run else chain.output.claimed():
             chain.advance()
     except KeyboardInterrupt:
-        say(f"\nStopped. To go on from here:\n  {request.again}")
+        log_info(f"\nStopped. To go on from here:\n  {request.again}")
         raise

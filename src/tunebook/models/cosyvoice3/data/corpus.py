@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 
 from tunebook.config.base import flag
 from tunebook.config.values import override
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.filters import require_usable, select, speech_lengths
 from tunebook.models.cosyvoice3.data.relocation import relocated
-from tunebook.models.cosyvoice3.data.report import OpenSource, build_report, summarize
+from tunebook.models.cosyvoice3.data.report import LoadedSplits, build_report, summarize
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, instruct_tokens
 from tunebook.models.cosyvoice3.data.utterances import Utterance, Utterances
 from tunebook.models.cosyvoice3.folder import DEMO, ModelFolder
@@ -56,19 +56,19 @@ def load_corpus(config: SpeechDataConfig, folder: ModelFolder) -> SpeechCorpus:
     return corpus_of(open_sources(config, folder), config)
 
 
-def corpus_of(opened: list[OpenSource], config: SpeechDataConfig) -> SpeechCorpus:
+def corpus_of(opened: list[LoadedSplits], config: SpeechDataConfig) -> SpeechCorpus:
     sources = []
     for source in opened:
         file, lengths = source.prepared.root / store.CLIPS, speech_lengths(source.clips, source.config)
         splits = source.selection.train, source.selection.validation, source.selection.test
         sources.append(Source(source.name, *(Utterances(file, source.clips, rows, lengths) for rows in splits)))
     report = build_report(opened)
-    fingerprint = key_of([(source.train.fingerprint(), source.validation.fingerprint()) for source in sources])
+    fingerprint = hash_key([(source.train.fingerprint(), source.validation.fingerprint()) for source in sources])
     pa.default_memory_pool().release_unused()
     return SpeechCorpus(sources, report, summarize(report, config), fingerprint)
 
 
-def open_sources(config: SpeechDataConfig, folder: ModelFolder, workdir: Path | None = None) -> list[OpenSource]:
+def open_sources(config: SpeechDataConfig, folder: ModelFolder, workdir: Path | None = None) -> list[LoadedSplits]:
     """The sources with all their columns. Raw recordings are cut and transcribed under `workdir`, or in the cache."""
     check_prompt_settings(config)
     sources = [open_source(name, path, found, config, folder) for name, path, found in _sets(config, folder, workdir)]
@@ -81,7 +81,7 @@ def open_sources(config: SpeechDataConfig, folder: ModelFolder, workdir: Path | 
     return sources
 
 
-def _with_distinct_speakers(sources: list[OpenSource], folder: ModelFolder) -> list[OpenSource]:
+def _with_distinct_speakers(sources: list[LoadedSplits], folder: ModelFolder) -> list[LoadedSplits]:
     """Rename a speaker to SOURCE/NAME if another source has that name too: many corpora count theirs from 1."""
     # The voice of clips with no speaker is named after their source.
     names = [
@@ -90,7 +90,7 @@ def _with_distinct_speakers(sources: list[OpenSource], folder: ModelFolder) -> l
     counts = collections.Counter(name for own in names for name in own)
     repeated = pa.array([name for name, count in counts.items() if count > 1], pa.large_string())
 
-    def renamed(source: OpenSource) -> OpenSource:
+    def renamed(source: LoadedSplits) -> LoadedSplits:
         speakers = source.clips["speaker"]
         is_repeated = pc.is_in(speakers, repeated)
         if source.config.shared_speakers or not pc.any(is_repeated).as_py():
@@ -107,14 +107,14 @@ def _with_distinct_speakers(sources: list[OpenSource], folder: ModelFolder) -> l
 
 def open_source(
     name: str, path: str, found: store.PreparedSet, config: SpeechDataConfig, folder: ModelFolder
-) -> OpenSource:
+) -> LoadedSplits:
     settings, clips = settings_for(config, found), found.clips
     if found.manifest.get("prompts") != {field: getattr(settings, field) for field in PROMPT_FIELDS}:
         tokens = instruct_tokens(clips, settings, load_tokenizer(folder))
         clips = store.with_columns(clips, {"instruct_tokens": tokens})
     selection = select(clips, settings)
     require_usable(path, clips, selection.dropped, settings)
-    return OpenSource(name, path, found, clips, settings, selection)
+    return LoadedSplits(name, path, found, clips, settings, selection)
 
 
 def _sets(
@@ -127,10 +127,10 @@ def _sets(
         raise UserError("--data.no-as-prepared has no effect, as no --data.path is a prepared set")
     for path, root in zip(config.path, roots, strict=True):
         if root is None:
-            from tunebook.models.cosyvoice3.data.pipeline import cached_set
+            from tunebook.models.cosyvoice3.data.pipeline import prepare_dataset
 
             name = _unique_name("demo" if path == DEMO else path, names)
-            yield name, path, cached_set(_located(path), config, folder, digests, workdir)
+            yield name, path, prepare_dataset(_located(path), config, folder, digests, workdir)
             continue
         members = store.member_sets(root)
         _warn_of_later_edits(root)

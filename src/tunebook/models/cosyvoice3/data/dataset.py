@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.data.sampler import check_budget
 from tunebook.data.samples import Samples, TrainingData
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
@@ -15,7 +15,7 @@ from tunebook.models.cosyvoice3.data.corpus import Utterances, corpus_of, open_s
 from tunebook.models.cosyvoice3.data.pair_dataset import only_pairs, pair_splits
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     if config.dpo.enabled:
         opened = only_pairs(opened, folder.speech_token_size)
     corpus = corpus_of(opened, config.data)
-    say(corpus.summary)
+    log_info(corpus.summary)
 
     splits: Sequence[Any]
     fingerprint = corpus.fingerprint
@@ -62,7 +62,7 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
         coin = config.model.interleave_probability
         if config.dpo.enabled:
             splits = [pair_splits(*both, layout, coin) for both in zip(opened, corpus.sources, strict=True)]
-            fingerprint = key_of(fingerprint, [[part.fingerprint() for part in split] for split in splits])
+            fingerprint = hash_key(fingerprint, [[part.fingerprint() for part in split] for split in splits])
         else:
             splits = [[SpeechSamples(part, layout, coin) for part in (s.train, s.validation)] for s in corpus.sources]
     del opened

@@ -20,7 +20,7 @@ import xxhash
 from tunebook.audio import decode
 from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.config.launcher import Ranks
-from tunebook.data.cache import KEY, ShardCache, ShardFunction, key_of
+from tunebook.data.cache import KEY, ShardCache, ShardFunction, hash_key
 from tunebook.device.runtime import available_cores
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
@@ -76,7 +76,7 @@ def extract(
 
     needs = {"need_tokens": clips["speech_tokens"].is_null(), "need_vector": clips["speaker_vector"].is_null()}
     keys = pc.binary_join_element_wise(usable_digests(clips), *(need.cast(pa.string()) for need in needs.values()), "-")
-    models = key_of(VERSION, digests["speech tokenizer"], digests["speaker encoder"])
+    models = hash_key(VERSION, digests["speech tokenizer"], digests["speaker encoder"])
     store = ShardCache(cache / f"tokens-{models}", _EXTRACTED)
     # A forked process cannot use an accelerator that its parent has opened.
     start_method = "fork" if provider == CPU else "spawn"

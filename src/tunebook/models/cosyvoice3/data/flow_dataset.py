@@ -10,11 +10,11 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import FlowTrainingConfig
 from tunebook.models.cosyvoice3.data.corpus import Source, Utterances
 from tunebook.models.cosyvoice3.data.mels import BYTES_PER_TOKEN, Mels, open_mels
-from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.folder import SPEAKER_ENCODER, ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
 from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 _LONGEST_PROMPT = 0.3
 """As a share of the clip."""
@@ -58,14 +58,14 @@ class FlowSamples:
 
 
 def flow_splits(
-    opened: Sequence[OpenSource], sources: Sequence[Source], config: FlowTrainingConfig, folder: ModelFolder
+    opened: Sequence[LoadedSplits], sources: Sequence[Source], config: FlowTrainingConfig, folder: ModelFolder
 ) -> list[tuple[FlowSamples, FlowSamples]]:
     """Each source's training and validation samples."""
     sizes = flow_config(folder)
     tokens = sum(int(split.speech_counts.sum()) for source in sources for split in (source.train, source.validation))
     keep = tokens * BYTES_PER_TOKEN <= config.mel_cache_gb * 1e9
 
-    def samples(source: OpenSource, rows: np.ndarray, utterances: Utterances) -> FlowSamples:
+    def samples(source: LoadedSplits, rows: np.ndarray, utterances: Utterances) -> FlowSamples:
         mels = open_mels(source, rows, folder, keep)
         vectors = _vectors(source, rows, sizes.speaker_size)
         if config.speaker_vector == "speaker":
@@ -77,21 +77,21 @@ def flow_splits(
         for found, s in zip(opened, sources, strict=True)
     ]
     if not all(train.mels.are_cached for train, _ in splits):
-        say(
+        log_info(
             f"The mels take {tokens * BYTES_PER_TOKEN / 1e9:.2g} GB, which is over --flow.mel-cache-gb, so each epoch "
             "decodes the audio again. --loader.num-workers does that in the background."
         )
     return splits
 
 
-def _vectors(source: OpenSource, rows: np.ndarray, size: int) -> np.ndarray:
+def _vectors(source: LoadedSplits, rows: np.ndarray, size: int) -> np.ndarray:
     table = source.prepared.speaker_vectors().take(rows)
     if (pc.list_value_length(table).fill_null(0).to_numpy() != size).any():
         raise UserError(f"the flow takes speaker vectors of {size} values, which {SPEAKER_ENCODER} does not give")
     return np.array(pc.list_flatten(table).to_numpy()).reshape(-1, size)
 
 
-def _use_speaker_means(vectors: np.ndarray, source: OpenSource, rows: np.ndarray) -> None:
+def _use_speaker_means(vectors: np.ndarray, source: LoadedSplits, rows: np.ndarray) -> None:
     """The mean is over a speaker's training clips. A clip whose speaker has none keeps its own vector."""
     names, train = source.clips["speaker"].fill_null(""), source.selection.train
     known = pc.unique(names.take(train))

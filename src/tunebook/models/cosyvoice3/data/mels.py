@@ -14,11 +14,11 @@ import xxhash
 
 from tunebook.audio import decode
 from tunebook.audio.features import MEL_HOP, MEL_RATE, WHISPER_RATE, log_mel_24k, resample
-from tunebook.data.cache import KEY, ShardCache, key_of
+from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data import extract
 from tunebook.models.cosyvoice3.data.filters import LONGEST_SECONDS, lengths, numbers
-from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.data.scan import file_key
 from tunebook.models.cosyvoice3.data.store import MELS, REFERENCE, audio_ref, with_columns
 from tunebook.models.cosyvoice3.folder import ModelFolder
@@ -70,7 +70,7 @@ class Mels:
         return stored, pc.index_in(self._clips[KEY], stored[KEY]).fill_null(-1).to_numpy()
 
 
-def open_mels(source: OpenSource, rows: np.ndarray, folder: ModelFolder, keep: bool) -> Mels:
+def open_mels(source: LoadedSplits, rows: np.ndarray, folder: ModelFolder, keep: bool) -> Mels:
     """Whatever the set's own cache lacks is decoded now, so that no bad file stops the run later. That is done once
     for each version of a file. Without `keep` only the outcome is remembered, and each epoch decodes again."""
     clips, root = _rows(source, rows), source.prepared.root
@@ -87,7 +87,7 @@ def open_mels(source: OpenSource, rows: np.ndarray, folder: ModelFolder, keep: b
     return Mels(with_columns(clips, {KEY: keys}), [own, store] if keep else [own])
 
 
-def write_mels(source: OpenSource, folder: ModelFolder, output: Path) -> None:
+def write_mels(source: LoadedSplits, folder: ModelFolder, output: Path) -> None:
     """Give the set in `output` a mel for each kept clip. It then trains the flow with no audio."""
     clips, store = _rows(source, source.selection.kept), _store(output / MELS)
     lacking = pc.invert(pc.is_in(clips[KEY], store.stored(clips[KEY])[KEY]))
@@ -99,7 +99,7 @@ def _store(folder: Path) -> ShardCache:
     return ShardCache(folder, _SCHEMA)
 
 
-def _rows(source: OpenSource, rows: np.ndarray) -> pa.Table:
+def _rows(source: LoadedSplits, rows: np.ndarray) -> pa.Table:
     """The clips, each with its number of tokens and a key for its sound."""
     clips = source.clips.select([*REFERENCE, "origin", "seconds", "sound_hash", "reused", "speech_tokens"]).take(rows)
     tokens = lengths(clips, "speech_tokens")
@@ -113,12 +113,12 @@ def _rows(source: OpenSource, rows: np.ndarray) -> pa.Table:
         if found.any():
             first = clips["origin"][int(found.argmax())]
             raise UserError(f"the flow learns from audio, but {source.path} has {fault} for {_first_of(first, found)}")
-    keys = [key_of(*pair) for pair in zip(clips["sound_hash"].to_pylist(), tokens.tolist(), strict=True)]
+    keys = [hash_key(*pair) for pair in zip(clips["sound_hash"].to_pylist(), tokens.tolist(), strict=True)]
     averaged = np.full(len(clips), source.prepared.extraction == 1)
     return with_columns(clips, {"tokens": tokens, "averaged": averaged, KEY: pa.array(keys, pa.string())})
 
 
-def _with_file_keys(clips: pa.Table, source: OpenSource) -> pa.Table:
+def _with_file_keys(clips: pa.Table, source: LoadedSplits) -> pa.Table:
     rows = clips.select(list(REFERENCE)).to_pylist()
     keys = [file_key(row) for row in rows]
     if None in keys:
@@ -134,7 +134,7 @@ def _first_of(first: object, found: np.ndarray) -> str:
     return f"{first} and {found.sum() - 1:,} more" if found.sum() > 1 else str(first)
 
 
-def _fill(store: ShardCache, clips: pa.Table, source: OpenSource, folder: ModelFolder, keep: bool) -> None:
+def _fill(store: ShardCache, clips: pa.Table, source: LoadedSplits, folder: ModelFolder, keep: bool) -> None:
     with extract.one_torch_thread():
         maker = _Maker(Frontend(folder), source.path, keep)
         store.fill(maker, clips, "computing mels" if keep else "checking audio", extract.cpu_processes(source.config))

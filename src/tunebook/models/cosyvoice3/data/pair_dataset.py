@@ -11,7 +11,7 @@ from tunebook.data.packing import BREAKS, IGNORE
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.corpus import Source, Utterances, prepared_root
 from tunebook.models.cosyvoice3.data.filters import Selection, advice, lengths
-from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import holds_pairs, member_sets, ragged, read_manifest
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 
@@ -92,7 +92,7 @@ def check_sets(paths: Sequence[str]) -> None:
                 raise _no_pairs(str(member))
 
 
-def only_pairs(sources: Sequence[OpenSource], token_size: int) -> list[OpenSource]:
+def only_pairs(sources: Sequence[LoadedSplits], token_size: int) -> list[LoadedSplits]:
     """Drops the training and validation clips that have no pair. That comes after the split, so the test clips stay
     those of plain training, and are not only the texts that were hard. A source that the model reads well may be
     left with those alone, and they then show whether it is harmed."""
@@ -106,7 +106,9 @@ def only_pairs(sources: Sequence[OpenSource], token_size: int) -> list[OpenSourc
     return found
 
 
-def pair_splits(found: OpenSource, source: Source, layout: Layout, interleave_probability: float) -> list[PairSamples]:
+def pair_splits(
+    found: LoadedSplits, source: Source, layout: Layout, interleave_probability: float
+) -> list[PairSamples]:
     """The training and the validation samples of a source from `only_pairs`."""
     pairs = found.prepared.pairs()
     assert pairs is not None
@@ -121,7 +123,7 @@ def _no_pairs(path: str) -> UserError:
     )
 
 
-def _paired_clips(source: OpenSource, token_size: int) -> OpenSource:
+def _paired_clips(source: LoadedSplits, token_size: int) -> LoadedSplits:
     if (pairs := source.prepared.pairs()) is None:
         raise _no_pairs(source.path)
     split = source.selection

@@ -15,7 +15,7 @@ import soundfile
 from tunebook.audio import decode
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.filters import speech_lengths
-from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import audio_ref
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for
 from tunebook.utils import console, files
@@ -37,7 +37,7 @@ _SCHEMA = pa.schema(
 )
 
 
-def write_parquet(sources: Sequence[OpenSource], target: Path) -> None:
+def write_parquet(sources: Sequence[LoadedSplits], target: Path) -> None:
     """`data.list` names every shard; `train.data.list` and `dev.data.list` name those of each split."""
     lists: dict[str, list[Path]] = {"train.data.list": [], "dev.data.list": []}
     shards: list[Path] = []
@@ -68,7 +68,7 @@ def _runs(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
 
 
 class _Records:
-    def __init__(self, source: OpenSource, taken: set[str]) -> None:
+    def __init__(self, source: LoadedSplits, taken: set[str]) -> None:
         self._source, self._taken = source, taken
         self._vectors = source.prepared.speaker_vectors()
         self._lengths = speech_lengths(source.clips, source.config)

@@ -12,7 +12,7 @@ import xxhash
 from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpora.corpus import Corpus
 from tunebook.audio.transcribe import language_code
-from tunebook.data.cache import key_of, locked
+from tunebook.data.cache import hash_key, locked
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.data import extract, store, transcript_check
@@ -31,7 +31,7 @@ def cache_of(config: SpeechDataConfig) -> Path:
     return (Path(config.cache_dir).expanduser() if config.cache_dir else files.cache_root()).absolute() / "cosyvoice3"
 
 
-def cached_set(
+def prepare_dataset(
     path: str,
     config: SpeechDataConfig,
     folder: ModelFolder,
@@ -42,7 +42,7 @@ def cached_set(
     """The set for this corpus as it is now. `workdir` takes the clips and transcripts of raw recordings.
     `corpus` is what `path` holds, if the caller has read it."""
     cache = cache_of(config)
-    place = key_of(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (as the readers see it)
+    place = hash_key(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (as the readers see it)
     if workdir is None and config.cache_dir:
         workdir = cache.parent / "recordings"
     versions = cache / "sets" / place
@@ -64,7 +64,7 @@ def cached_set(
         "settings": {},
         "whisper": transcript_check.listener_key(config) if config.needs_whisper else None,
     }
-    root = versions / key_of(store.FORMAT, content, manifest)
+    root = versions / hash_key(store.FORMAT, content, manifest)
     with contextlib.suppress(UserError, OSError):  # one that is absent or damaged is made anew
         os.utime(root)
         return store.open_set(root, folder, digests)

@@ -12,7 +12,7 @@ from tunebook.data.cache import locked
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SELECTION_FIELDS
 from tunebook.models.cosyvoice3.data import store
-from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.utils import files
 
 PARQUET = "parquet"
@@ -45,7 +45,7 @@ def claimed(output: Path, paths: Sequence[str]) -> Iterator[None]:
         raise
 
 
-def publish(output: Path, sources: Sequence[OpenSource], report: dict[str, Any]) -> None:
+def publish(output: Path, sources: Sequence[LoadedSplits], report: dict[str, Any]) -> None:
     """Copy the sets out of the cache. Sliced recordings and their transcripts are never touched."""
     with locked(output / _LOCK):
         files.remove_leftovers(output)
@@ -64,7 +64,7 @@ def publish(output: Path, sources: Sequence[OpenSource], report: dict[str, Any])
         store.write_manifest(output, {"sources": [f"{_SOURCES}/{source.name}" for source in sources]})
 
 
-def _copy(source: OpenSource, root: Path) -> None:
+def _copy(source: LoadedSplits, root: Path) -> None:
     vectors = source.prepared.speaker_vectors()  # checks the one file that opening a set does not
     settings = {name: getattr(source.config, name) for name in (*SELECTION_FIELDS, *PROMPT_FIELDS)}
     manifest = {**source.prepared.manifest, "settings": settings}

@@ -33,7 +33,7 @@ _RATE_EDGES = (0, 1, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50)
 
 
 @dataclass(frozen=True)
-class OpenSource:
+class LoadedSplits:
     """A source as one run sees it."""
 
     name: str
@@ -52,7 +52,7 @@ class OpenSource:
         return round(float(np.nansum(numbers(self.clips, "seconds")[rows])) / 3600, 6)
 
 
-def build_report(sources: Sequence[OpenSource]) -> dict[str, Any]:
+def build_report(sources: Sequence[LoadedSplits]) -> dict[str, Any]:
     described = [_describe(source) for source in sources]
     dropped: dict[str, list[str]] = collections.defaultdict(list)
     dropped_hours: dict[str, float] = collections.defaultdict(float)
@@ -106,7 +106,7 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
     return "\n".join(lines)
 
 
-def _describe(source: OpenSource) -> dict[str, Any]:
+def _describe(source: LoadedSplits) -> dict[str, Any]:
     selection, clips, kept = source.selection, source.clips, source.selection.kept
     return {
         "name": source.name,
@@ -154,12 +154,12 @@ def _as_read(clip: dict[str, Any]) -> str:
     return f"{examples([clip['id']])} ({speaker}{instruction}): {quoted(clip['text'])}"
 
 
-def _finding(source: OpenSource, kind: str, rows: np.ndarray, what: str, flags: str) -> dict[str, Any]:
+def _finding(source: LoadedSplits, kind: str, rows: np.ndarray, what: str, flags: str) -> dict[str, Any]:
     message = f"{len(rows):,} {'clip' if len(rows) == 1 else 'clips'} {what}"
     return {"kind": kind, "source": source.name, "message": message, "flag": flags, "ids": source.ids(rows)}
 
 
-def _findings(source: OpenSource) -> Iterator[dict[str, Any]]:
+def _findings(source: LoadedSplits) -> Iterator[dict[str, Any]]:
     """About the clips that were kept."""
     clips, config, kept = source.clips, source.config, source.selection.kept
     if not len(kept):  # in preference training, a source that gave no pair
@@ -210,7 +210,7 @@ def _findings(source: OpenSource) -> Iterator[dict[str, Any]]:
         yield _finding(source, "no_speaker", rows, "with no speaker", "--data.speaker-template skips them")
 
 
-def _leakage(sources: Sequence[OpenSource]) -> Iterator[dict[str, Any]]:
+def _leakage(sources: Sequence[LoadedSplits]) -> Iterator[dict[str, Any]]:
     for kind, column, what in ("audio_leakage", "sound_hash", "audio"), ("text_leakage", "text_hash", "text"):
         trained = pa.concat_arrays([s.clips[column].take(s.selection.train).combine_chunks() for s in sources])
         for source, split in itertools.product(sources, ("validation", "test")):
@@ -220,7 +220,7 @@ def _leakage(sources: Sequence[OpenSource]) -> Iterator[dict[str, Any]]:
             yield _finding(source, kind, rows[seen], message, f"remove one copy, or change --data.{split}-fraction")
 
 
-def _speakers(sources: Sequence[OpenSource]) -> dict[str, Any]:
+def _speakers(sources: Sequence[LoadedSplits]) -> dict[str, Any]:
     kept = pa.concat_tables(s.clips.select(["speaker", "seconds"]).take(s.selection.kept) for s in sources)
     totals = kept.group_by("speaker", use_threads=False).aggregate([("seconds", "sum"), ("seconds", "count")])
     return {

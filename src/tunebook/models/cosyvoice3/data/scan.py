@@ -14,7 +14,7 @@ import xxhash
 from tunebook.audio.clip import Clip
 from tunebook.audio.corpora.annotation import MAX_CHARACTERS
 from tunebook.audio.corpora.lost_letters import with_lost_letters
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.store import PAIR_SCHEMA, REFERENCE, SCHEMA, VECTOR, reference_columns
 from tunebook.models.cosyvoice3.data.transcripts import own_instruction
@@ -42,7 +42,7 @@ def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[pa.Table,
         if rejected[-1].null_count < len(chunk):
             hasher.update(pa.record_batch(rejected[-1:], [_REJECTED.name]).serialize())
         if len(batches) == 10:
-            console.say("Reading a large corpus. A set from `tunebook cosyvoice3 prepare` opens at once.")
+            console.log_info("Reading a large corpus. A set from `tunebook cosyvoice3 prepare` opens at once.")
     table, column = pa.Table.from_batches(batches, _SCHEMA), pa.chunked_array(rejected, _REJECTED.type)
     if lost := _lost_letters(table):
         hasher.update(repr(lost).encode())
@@ -100,7 +100,7 @@ def file_key(row: dict[str, Any]) -> str | None:
     except (OSError, ValueError):
         return None
     # The change time also shows a rewrite that kept the size and put the old date back.
-    return key_of([row[name] for name in REFERENCE], status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return hash_key([row[name] for name in REFERENCE], status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _tokens(values: Sequence[int], token_size: int) -> np.ndarray | None:

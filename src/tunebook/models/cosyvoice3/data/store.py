@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tunebook.audio.clip import AudioRef
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.folder import SPEAKER_ENCODER, SPEECH_TOKENIZER, TEXT_TOKENIZER, ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import added_tokens
@@ -69,8 +69,8 @@ def model_digests(folder: ModelFolder) -> dict[str, str]:
     """What tokens and vectors depend on, apart from the data."""
     try:
         return {
-            "text tokenizer": key_of(files.digest(*(folder.root / name for name in TEXT_TOKENIZER)), added_tokens()),
-            "speech tokenizer": key_of(files.digest(folder.root / SPEECH_TOKENIZER), folder.speech_token_size),
+            "text tokenizer": hash_key(files.digest(*(folder.root / name for name in TEXT_TOKENIZER)), added_tokens()),
+            "speech tokenizer": hash_key(files.digest(folder.root / SPEECH_TOKENIZER), folder.speech_token_size),
             "speaker encoder": files.digest(folder.root / SPEAKER_ENCODER),
         }
     except OSError as error:

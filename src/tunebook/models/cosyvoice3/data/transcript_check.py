@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from tunebook.audio import decode
 from tunebook.audio.features import WHISPER_SECONDS
 from tunebook.audio.transcribe import Transcriber
-from tunebook.data.cache import KEY, ShardCache, key_of
+from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.data import extract
 from tunebook.models.cosyvoice3.data.store import audio_ref
@@ -30,7 +30,7 @@ def listener_key(config: SpeechDataConfig) -> str:
     """Covers what Whisper's output depends on, apart from the audio."""
     folder = Path(config.whisper_model).expanduser()
     model = files.digest(*sorted(filter(Path.is_file, folder.iterdir()))) if folder.is_dir() else config.whisper_model
-    return key_of(extract.VERSION, model, config.language)
+    return hash_key(extract.VERSION, model, config.language)
 
 
 def word_error_rates(clips: pa.Table, config: SpeechDataConfig, store: Path) -> pa.Array:

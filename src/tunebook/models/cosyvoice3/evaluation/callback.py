@@ -19,16 +19,16 @@ from tunebook.config.parse import read_saved
 from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
-from tunebook.models.cosyvoice3.evaluation.examples import Trial
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.held_out import record_run
 from tunebook.models.cosyvoice3.evaluation.results import FOLDER, SCORES, publish
 from tunebook.models.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunSystems
-from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder
 from tunebook.training.checkpoints import CONFIG, Checkpoint, Progress
 from tunebook.training.context import Run
 from tunebook.training.workarounds import outside_zero3
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import discard
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Judge(TrainerCallback):
         self._run, self._folder, self._config, self._settings = run, folder, config, config.evaluation
         self._mute = None if folder.flow_weights.is_file() else f"{folder.root} has no {FLOW_WEIGHTS} to speak with"
         self._run_systems: RunSystems | None = None
-        self._validation_trials: list[Trial] = []
+        self._validation_trials: list[EvalExample] = []
         run.topology.on_main(self._check)
 
     def follow(self, trainer: Any) -> None:
@@ -91,9 +91,9 @@ class Judge(TrainerCallback):
             self._run_systems = RunSystems(self._config, self._folder, self._run.output_dir, self._run.device)
         return self._run_systems
 
-    def _listener(self) -> Listener:
+    def _listener(self) -> SpeechScorer:
         """Loaded for each use, so that it holds none of the device's memory during the steps."""
-        return Listener(self._settings.following(self._config.data), self._run.device)
+        return SpeechScorer(self._settings.following(self._config.data), self._run.device)
 
     def _check(self) -> None:
         settings, resume = self._settings, self._run.resume
@@ -133,7 +133,7 @@ class Judge(TrainerCallback):
             if rendering and rendering.audio:
                 Path(rendering.audio.path).unlink(missing_ok=True)
         if settings.samples:
-            say(f"Samples of step {checkpoint.progress.step} are in {root / name}")
+            log_info(f"Samples of step {checkpoint.progress.step} are in {root / name}")
         if not scoring:
             return {}
         suffixes = {"": None} | {f"_{source}": source for source in result.sources if len(result.sources) > 1}
@@ -170,7 +170,7 @@ class Judge(TrainerCallback):
             warn(f"there are no audio samples: {failure}")
         judgement = report.Judgement(report.Verdict(*verdict), step=best.progress.step)
         self._guarded(lambda: report.write_judgement(output, judgement))
-        say(judgement.verdict.sentence)
+        log_info(judgement.verdict.sentence)
 
     def _test_clips(self) -> int:
         count = self._guarded(lambda: json.loads((self._run.output_dir / "data_report.json").read_bytes())["test"])
@@ -185,7 +185,7 @@ class Judge(TrainerCallback):
         if stored["settings"]["sampling"] != self._systems.sampling:  # the export would speak in another way
             return False
         if same := stored["identities"].get(name) == self._systems.system(best).identity:
-            say(judgement.verdict.sentence)
+            log_info(judgement.verdict.sentence)
         return same
 
     def _score(self, best: Checkpoint) -> None:

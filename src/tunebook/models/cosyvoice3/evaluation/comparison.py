@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from tunebook.audio.metrics.scores import ClipScore, total
 from tunebook.audio.metrics.verdict import Verdict, judge
-from tunebook.models.cosyvoice3.evaluation.examples import Trial
-from tunebook.models.cosyvoice3.evaluation.generate import BASE, REAL, Rendering, Stage, System
-from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
+from tunebook.models.cosyvoice3.evaluation.generate import BASE, REAL, EvalContext, EvalModel, GeneratedAudio
+from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 
 _MOSTLY_WRONG = 0.5
 
@@ -16,10 +16,10 @@ _MOSTLY_WRONG = 0.5
 class Comparison:
     """Each list has an entry for each trial. Only the real recordings have gaps."""
 
-    stage: Stage
-    trials: Sequence[Trial]
+    stage: EvalContext
+    trials: Sequence[EvalExample]
     identities: dict[str, str]
-    renderings: dict[str, Sequence[Rendering | None]] = field(default_factory=dict)
+    renderings: dict[str, Sequence[GeneratedAudio | None]] = field(default_factory=dict)
     languages: Sequence[str] = ()
     scores: dict[str, Sequence[ClipScore | None]] = field(default_factory=dict)
     """Empty if nobody has listened."""
@@ -55,7 +55,11 @@ class Comparison:
 
 
 def compare(
-    stage: Stage, systems: Sequence[System], trials: Sequence[Trial], listener: Listener | None, real: bool = True
+    stage: EvalContext,
+    systems: Sequence[EvalModel],
+    trials: Sequence[EvalExample],
+    listener: SpeechScorer | None,
+    real: bool = True,
 ) -> Comparison:
     """One system is in memory at a time. Without a `listener`, they only speak."""
     result = Comparison(stage, trials, {system.name: system.identity for system in systems})

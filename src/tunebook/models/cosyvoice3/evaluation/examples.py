@@ -14,7 +14,7 @@ from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.filters import examples, numbers
-from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import audio_ref
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for, without_tags
 from tunebook.models.cosyvoice3.inference.voices import read_prompt
@@ -35,7 +35,7 @@ class Prompt:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class EvalExample:
     id: str
     source: str
     text: str
@@ -53,15 +53,15 @@ def has_words(text: str) -> bool:
 
 
 def corpus_trials(
-    sources: Sequence[OpenSource], rows_of: Callable[[OpenSource], np.ndarray], most: int, prompted: bool = True
-) -> list[Trial]:
+    sources: Sequence[LoadedSplits], rows_of: Callable[[LoadedSplits], np.ndarray], most: int, prompted: bool = True
+) -> list[EvalExample]:
     """Up to `most` of each source's `rows_of`. The sources take turns, so the first few trials cover them all."""
     sounds = set[int]()
     found = [list(itertools.islice(_trials(source, rows_of(source), prompted, sounds), most)) for source in sources]
     return [trial for turn in itertools.zip_longest(*found) for trial in turn if trial]
 
 
-def _trials(source: OpenSource, rows: np.ndarray, prompted: bool, sounds: set[int]) -> Iterator[Trial]:
+def _trials(source: LoadedSplits, rows: np.ndarray, prompted: bool, sounds: set[int]) -> Iterator[EvalExample]:
     """Yield a trial for each row, but for the `sounds` that another source has given."""
     clips, prompts, seen = source.clips, _Prompts(source, rows), set[tuple[int, str]]()
     # In the order of a hash, so that a limit takes a fair and lasting sample.
@@ -80,7 +80,7 @@ def _trials(source: OpenSource, rows: np.ndarray, prompted: bool, sounds: set[in
             instruction = prompt_for(source.config, row["instruct"], row["speaker"])
             real = _if_readable(row, decode.probe)
             known = {"id": row["id"], "source": source.name, "text": row["text"], "row": int(index)}
-            yield Trial(**known, instruction=instruction, prompt=prompt, real=real)
+            yield EvalExample(**known, instruction=instruction, prompt=prompt, real=real)
     if lone := prompts.lone:
         warn(f"{len(lone)} clips are not judged, as their speaker has no other to prompt with: {examples(lone)}")
 
@@ -88,7 +88,7 @@ def _trials(source: OpenSource, rows: np.ndarray, prompted: bool, sounds: set[in
 class _Prompts:
     """One clip prompts for all of a speaker's: a training clip if there is one, and near the best length."""
 
-    def __init__(self, source: OpenSource, judged: np.ndarray) -> None:
+    def __init__(self, source: LoadedSplits, judged: np.ndarray) -> None:
         self._source, train = source, source.selection.train
         pool = np.union1d(train, judged)
         distance = np.abs(numbers(source.clips, "seconds")[pool] - _BEST_PROMPT_SECONDS)

@@ -18,11 +18,11 @@ import tunebook
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.features import WHISPER_RATE, resample
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.data import extract
-from tunebook.models.cosyvoice3.evaluation.examples import Prompt, Trial
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
 from tunebook.models.cosyvoice3.folder import (
     BACKBONE,
     SETTINGS,
@@ -44,7 +44,7 @@ _SPEAKER_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class System:
+class EvalModel:
     name: str
     """Also the name of its folder of audio."""
     identity: str
@@ -53,7 +53,7 @@ class System:
 
 
 @dataclass(frozen=True)
-class Rendering:
+class GeneratedAudio:
     key: str
     """Of all that the sound depends on."""
     audio: AudioRef | None
@@ -85,7 +85,7 @@ class Store:
 
 
 @dataclass(eq=False)
-class Stage:
+class EvalContext:
     """The conditions that all systems share. `folder` has the speaker encoder, and `root` takes the audio."""
 
     config: ScoringConfig
@@ -98,11 +98,11 @@ class Stage:
 
     def __post_init__(self) -> None:
         self._frontend = Frontend(self.folder, threads=torch.get_num_threads())
-        self.encoder_key = key_of(files.digest(self.folder.root / SPEAKER_ENCODER), extract.VERSION)
+        self.encoder_key = hash_key(files.digest(self.folder.root / SPEAKER_ENCODER), extract.VERSION)
         self._sound_key = functools.cache(_sound_key)
         self.wanted_vector = functools.cache(self._wanted_vector)
 
-    def speak(self, system: System, trials: Sequence[Trial]) -> list[Rendering]:
+    def speak(self, system: EvalModel, trials: Sequence[EvalExample]) -> list[GeneratedAudio]:
         store, keys = Store(self.root / system.name), [self._key(system, trial) for trial in trials]
         paths = [
             store.folder / f"{file_stem(Path(trial.id).name)}-{key[:8]}.wav"
@@ -125,14 +125,14 @@ class Stage:
                     store.save()
                     bar.update(len(batch))
         return [
-            Rendering(key, AudioRef(str(path)) if store.entries[key]["seconds"] else None, **store.entries[key])
+            GeneratedAudio(key, AudioRef(str(path)) if store.entries[key]["seconds"] else None, **store.entries[key])
             for key, path in zip(keys, paths, strict=True)
         ]
 
-    def recording(self, trial: Trial) -> Rendering | None:
+    def recording(self, trial: EvalExample) -> GeneratedAudio | None:
         if trial.real is None:
             return None
-        return Rendering(self._sound_key(trial.real), trial.real, decode.probe(trial.real)[0])
+        return GeneratedAudio(self._sound_key(trial.real), trial.real, decode.probe(trial.real)[0])
 
     def speaker_vector(self, audio: decode.Audio) -> np.ndarray:
         return speaker_vector(self._frontend, audio)
@@ -140,8 +140,8 @@ class Stage:
     def prompt_key(self, prompt: Prompt | None) -> str:
         if prompt is None:
             voice: Any = self.voice
-            return key_of(voice.speaker.tolist(), voice.prompt, voice.tokens)
-        return key_of(prompt.text, prompt.audio and self._sound_key(prompt.audio), prompt.vector, self.encoder_key)
+            return hash_key(voice.speaker.tolist(), voice.prompt, voice.tokens)
+        return hash_key(prompt.text, prompt.audio and self._sound_key(prompt.audio), prompt.vector, self.encoder_key)
 
     def _wanted_vector(self, prompt: Prompt | None) -> np.ndarray:
         """Of the voice that the models were asked to speak in."""
@@ -149,12 +149,12 @@ class Stage:
             return np.asarray(self.voice and self.voice.speaker, np.float32)
         return self.speaker_vector(load(prompt.audio)) if prompt.audio else np.array(prompt.vector, np.float32)
 
-    def _prompting(self, system: System) -> str:
+    def _prompting(self, system: EvalModel) -> str:
         if self.config.prompt == "mixed":
             return "clip" if system.name == BASE else "vector"
         return self.config.prompt
 
-    def _request(self, system: System, trial: Trial, clone: Callable[..., Voice]) -> tuple[str, Any]:
+    def _request(self, system: EvalModel, trial: EvalExample, clone: Callable[..., Voice]) -> tuple[str, Any]:
         prompt = trial.prompt
         if prompt is None:
             return trial.text, self.voice
@@ -162,9 +162,9 @@ class Stage:
             return trial.text, clone(prompt.audio, trial.instruction + prompt.text)
         return trial.instruction + trial.text, Voice(speaker=torch.from_numpy(self.wanted_vector(prompt)))
 
-    def _key(self, system: System, trial: Trial) -> str:
+    def _key(self, system: EvalModel, trial: EvalExample) -> str:
         conditions = tunebook.__version__, self._prompting(system), self.config.seed, dict(self.sampling)
-        return key_of(system.identity, conditions, trial.instruction, trial.text, self.prompt_key(trial.prompt))
+        return hash_key(system.identity, conditions, trial.instruction, trial.text, self.prompt_key(trial.prompt))
 
 
 def speaker_vector(frontend: Frontend, audio: decode.Audio) -> np.ndarray:

@@ -14,7 +14,7 @@ from tunebook.data.samples import TrainingData
 from tunebook.data.seen import is_seen, read_seen, write_seen
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.filters import lengths
-from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import map_table
 from tunebook.training.export import MARK
 
@@ -42,7 +42,7 @@ def record_export(folder: Path, runs: Iterable[Path], bases: Iterable[Path]) -> 
         write_seen(folder, known)
 
 
-def unseen(source: OpenSource, rows: np.ndarray, seen: Sequence[np.ndarray]) -> np.ndarray:
+def unseen(source: LoadedSplits, rows: np.ndarray, seen: Sequence[np.ndarray]) -> np.ndarray:
     """Keep the rows of which neither the words nor the sound were seen."""
     for key in _KEYS:
         rows = rows[~is_seen(source.clips[key].take(rows).fill_null(0).to_numpy(), seen)]
@@ -58,7 +58,7 @@ def reported_sources(run: Path) -> list[dict[str, Any]]:
         raise UserError(f"{run / REPORT} is missing or damaged, so the run's test clips are not known") from error
 
 
-def listed_rows(source: OpenSource, reported: Mapping[str, Any]) -> np.ndarray:
+def listed_rows(source: LoadedSplits, reported: Mapping[str, Any]) -> np.ndarray:
     """Find a run's test clips. In a corpus that has changed since, trained clips with the same ids may come too."""
     if _is_unchanged(source, reported):
         return source.selection.test
@@ -66,7 +66,7 @@ def listed_rows(source: OpenSource, reported: Mapping[str, Any]) -> np.ndarray:
     return kept[pc.is_in(source.clips["id"].take(kept), ids).to_numpy()]
 
 
-def seen_by_run(run: Path, sources: Iterable[tuple[OpenSource, Mapping[str, Any]]]) -> list[np.ndarray]:
+def seen_by_run(run: Path, sources: Iterable[tuple[LoadedSplits, Mapping[str, Any]]]) -> list[np.ndarray]:
     """Read a run's record. Without one, every clip of these sources counts that its report does not clear."""
     if (record := read_seen(run)) is not None:
         return [record]
@@ -80,7 +80,7 @@ def seen_by_run(run: Path, sources: Iterable[tuple[OpenSource, Mapping[str, Any]
     return found
 
 
-def seen_by_model(root: Path, sources: Sequence[OpenSource]) -> Seen:
+def seen_by_model(root: Path, sources: Sequence[LoadedSplits]) -> Seen:
     """Read the record of an export or an adapter. Without one, the run that it lies in may tell a part."""
     if not (root / MARK).is_file():
         return Seen([], True)
@@ -94,7 +94,7 @@ def seen_by_model(root: Path, sources: Sequence[OpenSource]) -> Seen:
     return Seen(seen_by_run(run, matched), False)
 
 
-def _is_unchanged(source: OpenSource, reported: Mapping[str, Any]) -> bool:
+def _is_unchanged(source: LoadedSplits, reported: Mapping[str, Any]) -> bool:
     kept = source.selection.kept
     now = len(kept), int(lengths(source.clips, "text_tokens")[kept].sum()), source.ids(source.selection.test)
     return now == (reported["kept"], reported["text_tokens"], reported["test_ids"])

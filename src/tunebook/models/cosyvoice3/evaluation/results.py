@@ -14,7 +14,7 @@ from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.evaluation.comparison import Comparison
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, REAL, load
 from tunebook.models.cosyvoice3.folder import VOCODER_WEIGHTS
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 from tunebook.utils.files import write_json
 
 FORMAT = 1
@@ -39,9 +39,9 @@ def publish(
     judgement = report.Judgement(report.Verdict(*verdict), tables, _examples(result, judged), notes=notes, step=step)
     report.write_judgement(output, judgement)
     for table in tables:
-        say(_as_text(table))
-    say(f"The speech{' and every score are' if tables else ' is'} in {output / FOLDER}")
-    say(judgement.verdict.sentence)
+        log_info(_as_text(table))
+    log_info(f"The speech{' and every score are' if tables else ' is'} in {output / FOLDER}")
+    log_info(judgement.verdict.sentence)
 
 
 def _summary(result: Comparison, source: str | None) -> dict[str, Any]:

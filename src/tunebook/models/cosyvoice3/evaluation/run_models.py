@@ -10,15 +10,15 @@ import torch
 
 from tunebook.audio.griffin_lim import griffin_lim
 from tunebook.audio.metrics.verdict import FEWEST_CLIPS, Verdict
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data.corpus import open_sources
-from tunebook.models.cosyvoice3.data.report import OpenSource
+from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
-from tunebook.models.cosyvoice3.evaluation.examples import Trial, corpus_trials
-from tunebook.models.cosyvoice3.evaluation.generate import BASE, Stage, System, folder_identity
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_trials
+from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity
 from tunebook.models.cosyvoice3.evaluation.held_out import (
     REPORT,
     listed_rows,
@@ -28,12 +28,12 @@ from tunebook.models.cosyvoice3.evaluation.held_out import (
     unseen,
 )
 from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
-from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.folder import VOCODER_WEIGHTS, ModelFolder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.modeling.trained import load_trained
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, file_name
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 
 NO_TEST_CLIPS = "this run held out no clips to judge on (--data.test-fraction)"
 _SEEN = "this run, or the one that made its base, trained or validated on the same words or sound"
@@ -45,7 +45,7 @@ class RunSystems:
         self.config, self.folder, self.output, self.device = config, folder, output, device
         self.scoring = config.evaluation.following(config.data)
         self.sampling = {key: value for key, value in dataclasses.asdict(config.sampling).items() if value is not None}
-        self.base = System(BASE, folder_identity(folder), self._synthesizer)
+        self.base = EvalModel(BASE, folder_identity(folder), self._synthesizer)
         self._left_out, self._base_is_known = 0, True
 
     @property
@@ -53,21 +53,23 @@ class RunSystems:
         """Say why `test_trials` gave none."""
         return ALL_SEEN if self._left_out else NO_TEST_CLIPS
 
-    def stage(self, root: Path) -> Stage:
+    def stage(self, root: Path) -> EvalContext:
         """The base samples as the export will, so that only the training differs."""
-        return Stage(self.scoring, self.folder, root, self.sampling)
+        return EvalContext(self.scoring, self.folder, root, self.sampling)
 
-    def system(self, checkpoint: Checkpoint) -> System:
+    def system(self, checkpoint: Checkpoint) -> EvalModel:
         def load() -> Synthesizer:
             network = load_trained(checkpoint, self.config, self.folder).to(self.device)
             return self._synthesizer(**{"flow" if self.config.model.train_module == "flow" else "lm": network})
 
-        return System(checkpoint.path.name, key_of(self.base.identity, checkpoint.files.get(file_name(WEIGHT))), load)
+        return EvalModel(
+            checkpoint.path.name, hash_key(self.base.identity, checkpoint.files.get(file_name(WEIGHT))), load
+        )
 
-    def trials(self, rows_of: Callable[[OpenSource], np.ndarray], most: int) -> list[Trial]:
+    def trials(self, rows_of: Callable[[LoadedSplits], np.ndarray], most: int) -> list[EvalExample]:
         return corpus_trials(open_sources(self.config.data, self.folder), rows_of, most)
 
-    def test_trials(self, most: int | None = None) -> list[Trial]:
+    def test_trials(self, most: int | None = None) -> list[EvalExample]:
         """Take the test clips in the run's data report, but none that the run or its base has seen in any source."""
         reported, sources = reported_sources(self.output), open_sources(self.config.data, self.folder)
         if len(reported) != len(sources):
@@ -88,7 +90,7 @@ class RunSystems:
         return corpus_trials(sources, lambda source: rows[source.name], most or self.scoring.max_clips or USUAL_CLIPS)
 
     def judge(
-        self, trials: Sequence[Trial], listener: Listener, best: Checkpoint, others: Sequence[Checkpoint]
+        self, trials: Sequence[EvalExample], listener: SpeechScorer, best: Checkpoint, others: Sequence[Checkpoint]
     ) -> None:
         checkpoints = sorted([best, *others], key=lambda checkpoint: checkpoint.progress.step)
         result = compare(
@@ -103,7 +105,7 @@ class RunSystems:
             ]
         if self._left_out:
             notes.append(f"Left out: {self._left_out:,} of the test clips, as {_SEEN}.")
-            say(notes[-1])
+            log_info(notes[-1])
         outcome, reason = result.verdict(name)
         reason += "; a run with a larger --data.test-fraction has more" * (
             len(trials) < FEWEST_CLIPS and not self.scoring.max_clips

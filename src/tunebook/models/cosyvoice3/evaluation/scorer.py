@@ -14,19 +14,19 @@ from tunebook.audio.features import WHISPER_SECONDS
 from tunebook.audio.metrics.error_rate import language_by_script
 from tunebook.audio.metrics.scores import ClipScore, cosine_similarity, score_clip
 from tunebook.audio.transcribe import Transcriber
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.data.filters import SHORTEST_SECONDS
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
-from tunebook.models.cosyvoice3.evaluation.examples import Trial
-from tunebook.models.cosyvoice3.evaluation.generate import Rendering, Stage, Store, load
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
+from tunebook.models.cosyvoice3.evaluation.generate import EvalContext, GeneratedAudio, Store, load
 from tunebook.utils import console, files
 
 _CLIPS_TO_DETECT = 4
 
 
-class Listener:
+class SpeechScorer:
     def __init__(self, config: ScoringConfig, device: torch.device) -> None:
         self.name = str(config.whisper_model)
         folder = Path(self.name).expanduser()
@@ -36,7 +36,7 @@ class Listener:
         self.spellings = self._whisper.spellings
         self.key = files.digest(*sorted(filter(Path.is_file, folder.iterdir()))) if folder.is_dir() else self.name
 
-    def languages(self, trials: Sequence[Trial]) -> list[str]:
+    def languages(self, trials: Sequence[EvalExample]) -> list[str]:
         """Settled before any model speaks: left to itself, Whisper would take poor speech for another language."""
         scripts = [language_by_script(without_tags(trial.text)) for trial in trials]
         if not self._whisper.multilingual and any(scripts):
@@ -54,15 +54,15 @@ class Listener:
 
     def score(
         self,
-        stage: Stage,
+        stage: EvalContext,
         name: str,
-        trials: Sequence[Trial],
+        trials: Sequence[EvalExample],
         languages: Sequence[str],
-        renderings: Sequence[Rendering | None],
+        renderings: Sequence[GeneratedAudio | None],
     ) -> list[ClipScore | None]:
         store = Store(stage.root / name)
         keys = [
-            key_of(self.key, language, stage.encoder_key, stage.prompt_key(trial.prompt), rendering and rendering.key)
+            hash_key(self.key, language, stage.encoder_key, stage.prompt_key(trial.prompt), rendering and rendering.key)
             for trial, language, rendering in zip(trials, languages, renderings, strict=True)
         ]
         due = [
@@ -108,7 +108,7 @@ class Listener:
         heard = (text for i in range(0, len(parts), size) for text in self._whisper(parts[i : i + size], language))
         return [" ".join(itertools.islice(heard, count)).strip() for count in counts]
 
-    def _detect(self, trials: Sequence[Trial]) -> str:
+    def _detect(self, trials: Sequence[EvalExample]) -> str:
         """From the real recordings; without them, from the prompts that are written in such a script too."""
         prompts = (trial.prompt for trial in trials if trial.prompt and not language_by_script(trial.prompt.text))
         refs = [trial.real for trial in trials if trial.real] or [prompt.audio for prompt in prompts if prompt.audio]

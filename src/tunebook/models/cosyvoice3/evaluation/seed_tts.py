@@ -9,7 +9,7 @@ from tunebook.audio.corpora.columns import as_text
 from tunebook.audio.corpora.locate import AUDIO_SUFFIXES
 from tunebook.data import delimited
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.evaluation.examples import Prompt, Trial, has_words
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt, has_words
 from tunebook.models.cosyvoice3.inference.voices import read_prompt
 from tunebook.utils.text_io import read_text
 
@@ -18,11 +18,11 @@ _LAYOUT = "id|prompt text|prompt wav|text, and perhaps |real wav"
 _LINES_ABOVE = 20
 
 
-def list_trials(path: Path, most: int | None = None, encoding: str | None = None) -> list[Trial]:
+def list_trials(path: Path, most: int | None = None, encoding: str | None = None) -> list[EvalExample]:
     """The first `most` rows. A published figure covers every row, so a bad one stops the command."""
     lines = read_text(path, MAX_BYTES, encoding).split("\n")
     first, separator = _first_row(lines, path)
-    trials: dict[str, Trial] = {}
+    trials: dict[str, EvalExample] = {}
     check_prompt = functools.cache(lambda audio: read_prompt(audio)[1])
     for number, cells in delimited.rows(lines, first, separator, 4, lambda cells: _names_audio(cells[2])):
         if len(trials) == most:
@@ -40,7 +40,7 @@ def list_trials(path: Path, most: int | None = None, encoding: str | None = None
                 decode.probe(real)
         except (UserError, decode.AudioError, OSError) as error:
             raise UserError(f"{path}, line {number}: {error}") from error
-        trials[name] = Trial(id=name, source=path.stem, text=text, prompt=prompt, real=real if has_real else None)
+        trials[name] = EvalExample(id=name, source=path.stem, text=text, prompt=prompt, real=real if has_real else None)
     return list(trials.values())
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.cosyvoice_checkpoints import module_of, weights_file
 from tunebook.models.cosyvoice3.export import model_card
@@ -20,7 +20,7 @@ from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published
 from tunebook.models.cosyvoice3.modeling.weights import fingerprint
 from tunebook.training.export import check_target, new_export
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import write_text
 from tunebook.utils.hub import absolute_model_name
 
@@ -33,7 +33,7 @@ def write_export(checkpoints: Sequence[Path], base_name: str, output: Path, vllm
             raise UserError(f"--checkpoint names {path} twice")
         groups.setdefault(module_of(weights_file(path) or path), []).append(path)
     base = open_folder("+".join([base_name, *(str(group[0]) for group in groups.values())]))
-    base_name, jobs = absolute_model_name(base_name), sorted({key_of(str(path.parent)) for path in checkpoints})
+    base_name, jobs = absolute_model_name(base_name), sorted({hash_key(str(path.parent)) for path in checkpoints})
     for path in checkpoints:
         check_target(output, {"base model": base.root, "checkpoint": path}, jobs)
     entry = {"base_model": base_name, "lora": False, "verdict": "Trained with CosyVoice, and not scored."}
@@ -58,7 +58,7 @@ def write_export(checkpoints: Sequence[Path], base_name: str, output: Path, vllm
         f"{'the mean of ' * (len(group) > 1)}{', '.join(path.name for path in group)} as {FILES[module]}"
         for module, group in groups.items()
     )
-    say("\n  ".join([f"Exported {' and '.join(names)} to {output}", *remarks]))
+    log_info("\n  ".join([f"Exported {' and '.join(names)} to {output}", *remarks]))
     if missing:
         warn(f"CosyVoice also needs {', '.join(missing)}: add them to {base.root}, and export again")
 

@@ -10,19 +10,19 @@ from typing import Any
 
 from tunebook.config.yaml_io import dump_document, read_document
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.export.sources import Trained
+from tunebook.models.cosyvoice3.export.sources import ExportSource
 from tunebook.models.cosyvoice3.folder import HUB_NAME, SYNTHESIS_FILES
 from tunebook.report import Judgement, ScoreTable, Verdict, read_judgement
 from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
 from tunebook.training.export import MARK, revise_export
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 from tunebook.utils.sharing import shareable, without_paths
 
 CARD = "README.md"
 _NETWORKS = {"llm": "language model", "flow": "flow"}
 
 
-def judgement_of(part: Trained) -> Judgement:
+def judgement_of(part: ExportSource) -> Judgement:
     """The run's, if it is about exactly these weights."""
     reason = "these weights have not been scored"
     try:
@@ -33,7 +33,7 @@ def judgement_of(part: Trained) -> Judgement:
     return Judgement(Verdict("not measured", reason))
 
 
-def history_entry(part: Trained, judgement: Judgement) -> dict[str, Any]:
+def history_entry(part: ExportSource, judgement: Judgement) -> dict[str, Any]:
     return {
         "module": part.module,
         "base_model": part.base_name,
@@ -54,11 +54,11 @@ def earlier_history(base: Path) -> list[dict[str, Any]]:
     return []
 
 
-def weights_of(parts: Sequence[Trained]) -> list[str]:
+def weights_of(parts: Sequence[ExportSource]) -> list[str]:
     return [checkpoint.files[file_name(WEIGHT)] for part in parts for checkpoint in part.checkpoints]
 
 
-def update_card(export: Path, part: Trained) -> None:
+def update_card(export: Path, part: ExportSource) -> None:
     """Put the run's newest scores into the card of its export, if that holds exactly these weights."""
     if not export.is_dir():
         return
@@ -71,10 +71,10 @@ def update_card(export: Path, part: Trained) -> None:
             text = card_text(export.name, [(part, judgement)], *facts)
             updated = revise_export(export, CARD, text, mark)
     if updated:
-        say(f"The model card, {export / CARD}, has these scores now")
+        log_info(f"The model card, {export / CARD}, has these scores now")
     else:
         command = shlex.join(["tunebook", "cosyvoice3", "export", "--checkpoint", str(part.run)])
-        say(f"{export / CARD} was edited or is about other weights, so it stays. `{command}` exports these anew.")
+        log_info(f"{export / CARD} was edited or is about other weights, so it stays. `{command}` exports these anew.")
 
 
 def missing_files(export: Path) -> list[str]:
@@ -93,7 +93,7 @@ def speaking_command(model: str, voices: Sequence[str]) -> str:
 
 def card_text(
     name: str,
-    judged: Sequence[tuple[Trained, Judgement]],
+    judged: Sequence[tuple[ExportSource, Judgement]],
     history: Sequence[Mapping[str, Any]],
     voices: Sequence[str],
     remarks: Sequence[str],
@@ -137,7 +137,7 @@ def _history_row(entry: Mapping[str, Any]) -> list[str]:
     return [network, entry["base_model"], f"mean of {steps}" if len(entry["steps"]) > 1 else steps, entry["verdict"]]
 
 
-def _run_blocks(part: Trained, judgement: Judgement) -> Iterator[str]:
+def _run_blocks(part: ExportSource, judgement: Judgement) -> Iterator[str]:
     yield f"## The {_NETWORKS[part.module]} run"
     scores = part.checkpoints[-1].progress.scores
     losses = (

@@ -15,7 +15,7 @@ from tunebook.utils.hub import absolute_model_name, use_revisions_of
 
 
 @dataclass(frozen=True)
-class Trained:
+class ExportSource:
     """One network of an export. Several checkpoints are of one run, and are averaged."""
 
     checkpoints: Sequence[Checkpoint]
@@ -43,7 +43,7 @@ class Trained:
 
 def open_trained(
     checkpoints: Sequence[Checkpoint], model_path: str = "", config: CosyVoice3Config | None = None
-) -> list[Trained]:
+) -> list[ExportSource]:
     """One for each network, the LM first."""
     groups: dict[str, tuple[CosyVoice3Config, list[Checkpoint]]] = {}
     for checkpoint in sorted(checkpoints, key=lambda checkpoint: checkpoint.progress.step):
@@ -61,11 +61,11 @@ def open_trained(
     for own, group in (groups[module] for module in ("llm", "flow") if module in groups):
         name = absolute_model_name(model_path or own.model.path)  # an adapter finds its base by this name
         use_revisions_of(group[0].path.parent)
-        parts.append(Trained(group, own, name, open_folder(name)))
+        parts.append(ExportSource(group, own, name, open_folder(name)))
     return parts
 
 
-def common_base(parts: Sequence[Trained]) -> Trained:
+def common_base(parts: Sequence[ExportSource]) -> ExportSource:
     """The part whose base gives the export its other files. It must hold what both networks started from."""
     lm, flow = parts[0], parts[-1]
     if lm.base.root.resolve() == flow.base.root.resolve() and lm.base.flow_checkpoint == flow.base.flow_checkpoint:

@@ -21,7 +21,7 @@ from tunebook.models.cosyvoice3.data.filters import examples, lengths, numbers
 from tunebook.models.cosyvoice3.data.utterances import Utterances
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_prompt, read_voices, write_voices
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 
 if TYPE_CHECKING:
     from tunebook.training.context import Run
@@ -85,9 +85,11 @@ def _save(path: Path, data: TrainingData, config: ExportConfig, resumed: bool) -
         voices |= {name: earlier[name] for name in names if name in earlier and not voices[name].tokens}
     write_voices(path, voices)
     if len(speakers) > len(names) > 0:
-        say(f"Of {len(speakers):,} speakers, the export names the {len(names):,} most heard (--export.max-voices).")
+        log_info(
+            f"Of {len(speakers):,} speakers, the export names the {len(names):,} most heard (--export.max-voices)."
+        )
     if bare := [name for name, voice in voices.items() if not voice.tokens]:
-        say(f"No recording of {examples(bare)} can serve as a reference, so only the speaker vector is stored.")
+        log_info(f"No recording of {examples(bare)} can serve as a reference, so only the speaker vector is stored.")
 
 
 def _speakers(data: TrainingData) -> dict[str, list[_Share]]:

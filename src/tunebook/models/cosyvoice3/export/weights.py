@@ -10,7 +10,7 @@ import torch
 
 from tunebook.data.packing import pack
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.export.sources import Trained
+from tunebook.models.cosyvoice3.export.sources import ExportSource
 from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, LM_WEIGHTS, ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
 from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow
@@ -37,7 +37,7 @@ class Expected:
     fingerprint: str
 
 
-def write_network(part: Trained, model: Any, folder: Path) -> Expected:
+def write_network(part: ExportSource, model: Any, folder: Path) -> Expected:
     """`model` holds the first of the part's checkpoints, unmerged. It is used up."""
     outputs = probe(model, part.module)
     model = _merged(model, part)
@@ -98,11 +98,11 @@ def save_weights(state: Mapping[str, torch.Tensor], path: Path) -> None:
         ) from error
 
 
-def _merged(model: Any, part: Trained) -> Any:
+def _merged(model: Any, part: ExportSource) -> Any:
     return model.merge_and_unload() if part.config.lora.enabled else model
 
 
-def _add_to_mean(mean: Mapping[str, torch.Tensor], part: Trained, count: int) -> None:
+def _add_to_mean(mean: Mapping[str, torch.Tensor], part: ExportSource, count: int) -> None:
     """Merged weights, as the mean of the factors' products is not the product of their means. A running mean keeps
     two models in memory however many there are, and leaves frozen weights exactly as they were."""
     checkpoint = part.checkpoints[count - 1]

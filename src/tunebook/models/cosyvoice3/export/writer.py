@@ -14,7 +14,7 @@ from tunebook.models.cosyvoice3.data.filters import examples
 from tunebook.models.cosyvoice3.evaluation.held_out import record_export
 from tunebook.models.cosyvoice3.export import model_card
 from tunebook.models.cosyvoice3.export.settings import settings_text
-from tunebook.models.cosyvoice3.export.sources import Trained, common_base
+from tunebook.models.cosyvoice3.export.sources import ExportSource, common_base
 from tunebook.models.cosyvoice3.export.vllm import VLLM, write_vllm
 from tunebook.models.cosyvoice3.export.voices import RUN_VOICES, named
 from tunebook.models.cosyvoice3.export.weights import (
@@ -33,7 +33,7 @@ from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published
 from tunebook.models.cosyvoice3.modeling.trained import load_trained
 from tunebook.training.export import check_target, describe, new_export, save_adapter
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import digest, write_text
 
 # By name, so that other LM weights and whatever else lies in the base stay behind.
@@ -46,7 +46,7 @@ _MADE_FROM = {"llm": (f"{VLLM}/*",), "flow": ("flow.*.onnx", "*.plan")}
 
 
 def write_export(
-    parts: Sequence[Trained], output: Path, adapter: Path, voice_name: str | None = None, vllm: bool = False
+    parts: Sequence[ExportSource], output: Path, adapter: Path, voice_name: str | None = None, vllm: bool = False
 ) -> None:
     source = common_base(parts)
     base, lm = source.base, parts[0]
@@ -70,7 +70,7 @@ def write_export(
         if names:
             write_voices(folder / VOICES, voices, keep=base.root / VOICES)
 
-    def write(part: Trained, folder: Path) -> Expected:
+    def write(part: ExportSource, folder: Path) -> Expected:
         model = load_trained(part.checkpoints[0], part.config, part.base)
         if part.has_adapter:
             own = describe(part.checkpoints[0], part.base_name)
@@ -96,23 +96,23 @@ def write_export(
         write_text(temporary / model_card.CARD, card)
 
     beside = "".join(f", and {'its' if len(parts) == 1 else 'an'} adapter to {path}" for path in adapters.values())
-    say(f"Exported {' and '.join(map(_named, parts))} to {output}{beside}")
+    log_info(f"Exported {' and '.join(map(_named, parts))} to {output}{beside}")
     for line in [*remarks, *([f"Voices: {examples(names)}"] if names else [])]:
-        say(f"  {line}")
+        log_info(f"  {line}")
     if history[0]["base_model"] == files.DEMO:
-        say("The demo model is tiny and starts from random weights, so it makes noise rather than speech.")
+        log_info("The demo model is tiny and starts from random weights, so it makes noise rather than speech.")
     elif missing:
         warn(f"CosyVoice also needs {', '.join(missing)}: add them to {base.root}, and export again")
 
 
-def _named(part: Trained) -> str:
+def _named(part: ExportSource) -> str:
     names = ", ".join(checkpoint.path.name for checkpoint in part.checkpoints)
     if len(part.checkpoints) > 1:
         names = f"the mean of {names}"
     return f"{names} of the flow" if part.module == "flow" else names
 
 
-def _new_voices(parts: Sequence[Trained], base: ModelFolder, voice_name: str | None) -> dict[str, Voice]:
+def _new_voices(parts: Sequence[ExportSource], base: ModelFolder, voice_name: str | None) -> dict[str, Voice]:
     """A voice carries the prompt that the LM was trained with, so a flow run never displaces one."""
     voices: dict[str, Voice] = {}
     for part in parts:

@@ -10,7 +10,7 @@ from typing import Any
 from tunebook.config.sections import LoraConfig
 from tunebook.config.values import override
 from tunebook.config.yaml_io import read_document
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.folder import DEMO
 from tunebook.training.export import FORMAT, MARK
@@ -100,9 +100,9 @@ def note_base(name: str) -> str | None:
     """Note a local base's path in the cache, and return the key to it. An adapter is shared, so it holds no path."""
     if not Path(name).is_absolute() and not split_model_name(name)[1]:
         return None
-    with contextlib.suppress(UserError), atomic(_note(key_of(name))) as temporary:  # no export fails for want of it
+    with contextlib.suppress(UserError), atomic(_note(hash_key(name))) as temporary:  # no export fails for want of it
         temporary.write_bytes(os.fsencode(name))
-    return key_of(name)
+    return hash_key(name)
 
 
 def _noted_base(key: str, adapter: Path) -> str | None:
@@ -112,7 +112,7 @@ def _noted_base(key: str, adapter: Path) -> str | None:
         names.append(os.fsdecode(_note(key).read_bytes()))
     with contextlib.suppress(UserError, OSError, LookupError, TypeError):
         names.append(read_document(adapter.absolute().parent / "config.yaml")["model"]["path"])
-    return next((name for name in names if key_of(name) == key), None)
+    return next((name for name in names if hash_key(name) == key), None)
 
 
 def _note(key: str) -> Path:

@@ -11,8 +11,8 @@ from tunebook.device.cpu.allocator import keep_freed_memory
 from tunebook.errors import UserError
 from tunebook.training.chunked_forward import choose_pass_tokens
 from tunebook.training.context import Run
-from tunebook.training.subset_embedding import UsedRows
-from tunebook.utils.console import say
+from tunebook.training.subset_embedding import SubsetEmbedding
+from tunebook.utils.console import log_info
 
 
 def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
@@ -44,7 +44,9 @@ def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
     kernels = converters.choose_kernels(config.model.compile, run.device, names)
     if names:
         converters.convert(model, names, kernels)
-        say(f"Converters: {', '.join(names)}{'' if kernels is fused.EAGER else ', compiled during the first step'}")
+        log_info(
+            f"Converters: {', '.join(names)}{'' if kernels is fused.EAGER else ', compiled during the first step'}"
+        )
     model.dpo = config.dpo
     model.pass_tokens = choose_pass_tokens(config.model.pass_tokens, config, run.device)
     # Under dropout equal inputs do not give equal outputs.
@@ -52,7 +54,7 @@ def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
     # Weight decay moves every row.
     narrows = config.model.skip_work and not config.lora.enabled and not config.optimizer.weight_decay
     if narrows and data and (ids := _text_ids(data)) is not None:
-        model.model.embed_tokens = UsedRows(model.model.embed_tokens, ids)
+        model.model.embed_tokens = SubsetEmbedding(model.model.embed_tokens, ids)
     return model
 
 

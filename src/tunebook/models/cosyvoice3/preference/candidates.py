@@ -14,7 +14,7 @@ import torch
 import tunebook
 from tunebook.audio.decode import Audio
 from tunebook.audio.metrics.scores import ClipScore, cosine_similarity, score_clip
-from tunebook.data.cache import KEY, ShardCache, key_of
+from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data import extract
 from tunebook.models.cosyvoice3.data.filters import SHORTEST_SECONDS
@@ -22,9 +22,9 @@ from tunebook.models.cosyvoice3.data.pair_dataset import TOKENS_PER_SECOND
 from tunebook.models.cosyvoice3.data.pipeline import cache_of
 from tunebook.models.cosyvoice3.data.store import SCHEMA
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
-from tunebook.models.cosyvoice3.evaluation.examples import Trial
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import folder_identity, speaker_vector
-from tunebook.models.cosyvoice3.evaluation.scorer import Listener
+from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.prompting import length_limits
@@ -43,7 +43,7 @@ _BATCHES_IN_A_SHARD = 4
 class Text:
     """The LM gets just what training will give it, so that the pairs are its own readings under that prompt."""
 
-    trial: Trial
+    trial: EvalExample
     instruct_ids: list[int]
     text_ids: list[int]
     speaker: str
@@ -61,31 +61,31 @@ class Candidate:
 
 
 def make_candidates(
-    texts: Sequence[Text], settings: PairsSettings, folder: ModelFolder, listener: Listener, device: torch.device
+    texts: Sequence[Text], settings: PairsSettings, folder: ModelFolder, listener: SpeechScorer, device: torch.device
 ) -> list[list[Candidate]]:
     """Every rank calls this, and gets them all."""
     languages = listener.languages([text.trial for text in texts])
     sampling = settings.sampling.applied_to(folder_sampling(folder))
-    cache, model = cache_of(settings.data), key_of(tunebook.__version__, folder_identity(folder))
+    cache, model = cache_of(settings.data), hash_key(tunebook.__version__, folder_identity(folder))
     # Texts of a like length fill their batches, and the longest show at once whether the memory is enough.
     order = sorted(range(len(texts)), key=lambda index: -len(texts[index].text_ids))
     owners, draws = np.repeat(order, settings.candidates), itertools.cycle(range(settings.candidates))
 
-    prompts = [key_of(text.instruct_ids, text.text_ids, text.speaker) for text in texts]
-    keys = [key_of(prompts[owner], settings.seed, draw) for owner, draw in zip(owners, draws, strict=False)]
+    prompts = [hash_key(text.instruct_ids, text.text_ids, text.speaker) for text in texts]
+    keys = [hash_key(prompts[owner], settings.seed, draw) for owner, draw in zip(owners, draws, strict=False)]
     shard_rows = max(ShardCache.shard_rows, _BATCHES_IN_A_SHARD * settings.batch_size)
-    store = ShardCache(cache / f"readings-{key_of(model, dataclasses.asdict(sampling))}", _DECODED, shard_rows)
+    store = ShardCache(cache / f"readings-{hash_key(model, dataclasses.asdict(sampling))}", _DECODED, shard_rows)
     rows = pa.table({KEY: keys, "text": owners})
     decoded = store.map(_decoder(texts, Synthesizer(folder, device=device), sampling, settings), rows, "sampling")
     tokens = [cell.values.to_numpy() for cell in decoded["speech_tokens"]]
     unfinished = decoded["unfinished"].to_pylist()
 
-    voices = [key_of(np.asarray(text.voice.speaker).tobytes(), text.voice.tokens) for text in texts]
+    voices = [hash_key(np.asarray(text.voice.speaker).tobytes(), text.voice.tokens) for text in texts]
     sounds = [  # readings that came out the same are heard once
-        None if stopped else key_of(speech.tobytes(), voices[owner], languages[owner])
+        None if stopped else hash_key(speech.tobytes(), voices[owner], languages[owner])
         for owner, speech, stopped in zip(owners, tokens, unfinished, strict=True)
     ]
-    store = ShardCache(cache / f"hearings-{key_of(model, listener.key, extract.VERSION)}", _HEARD)
+    store = ShardCache(cache / f"hearings-{hash_key(model, listener.key, extract.VERSION)}", _HEARD)
     rows = pa.table({KEY: pa.array(sounds, pa.string()), "text": owners, "tokens": decoded["speech_tokens"]})
     hearer = _hearer(texts, languages, Synthesizer(folder, device=device), listener)
     results = store.map(hearer, rows, "listening").to_pylist()
@@ -123,7 +123,7 @@ def _decoder(texts: Sequence[Text], synthesizer: Synthesizer, sampling: Sampling
     return decode
 
 
-def _hearer(texts: Sequence[Text], languages: Sequence[str], synthesizer: Synthesizer, listener: Listener) -> _Step:
+def _hearer(texts: Sequence[Text], languages: Sequence[str], synthesizer: Synthesizer, listener: SpeechScorer) -> _Step:
     frontend = Frontend(synthesizer.folder, threads=torch.get_num_threads())
 
     def hear(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from tunebook.config.sections import LoaderConfig, TrainingConfig
-from tunebook.data.cache import key_of
-from tunebook.data.loader import Rows
-from tunebook.data.sampler import BatchPlan, Position
+from tunebook.data.cache import hash_key
+from tunebook.data.loader import PackedDataset
+from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.data.samples import TrainingData
 from tunebook.device.runtime import dtype_of
 from tunebook.errors import UserError
@@ -35,7 +35,7 @@ def with_reference(data: TrainingData, model: Any, run: Run) -> TrainingData:
     identity = checked_identity(run, model.fingerprint, data)
     parts: list[Any] = [*data.train.values(), *data.validation.values()]
     path = run.output_dir / REFERENCE
-    key = key_of(identity, run.precision, parts[0].layout.mix_ratio, float(parts[0].interleave_probability))
+    key = hash_key(identity, run.precision, parts[0].layout.mix_ratio, float(parts[0].interleave_probability))
     if (values := run.topology.on_main(lambda: _read(path, key))) is None:
         values = _compute(model, run, parts)
         run.topology.on_main(lambda: _write(path, key, values))
@@ -53,8 +53,8 @@ def _compute(model: Any, run: Run, parts: list[Any]) -> np.ndarray:
     parts = [replace(part, reference=np.zeros((len(part.pairs), 2))) for part in parts]
     budget = max(_ROW_TOKENS, *(int(part.lengths.max()) for part in parts))
     sizes = TrainingConfig(micro_batch_size=None, token_budget=budget)
-    plan = BatchPlan(parts, sizes, LoaderConfig(shuffle=False), replicas=topology.world_size)
-    rows = Rows(plan, Position(), steps := plan.count_steps(Position(), 1), topology.rank)
+    plan = GlobalBatchSampler(parts, sizes, LoaderConfig(shuffle=False), replicas=topology.world_size)
+    rows = PackedDataset(plan, SamplerState(), steps := plan.count_steps(SamplerState(), 1), topology.rank)
     found = []
     model.to(device)
     with (
@@ -71,7 +71,7 @@ def _compute(model: Any, run: Run, parts: list[Any]) -> np.ndarray:
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
     values = np.full((plan.epoch_size, 2), np.nan, np.float32)
-    for samples, log_probs in (item for items in topology.collect(found) for item in items):
+    for samples, log_probs in (item for items in topology.all_gather_object(found) for item in items):
         values[samples] = log_probs
     if len(broken := np.flatnonzero(~np.isfinite(values).all(1))):
         source, index = plan.locate(broken[0])
@@ -83,7 +83,7 @@ def _compute(model: Any, run: Run, parts: list[Any]) -> np.ndarray:
 
 
 def _mark(key: str, values: np.ndarray) -> dict[str, str]:
-    return {"format": str(FORMAT), "digest": key_of(key, values.tobytes())}
+    return {"format": str(FORMAT), "digest": hash_key(key, values.tobytes())}
 
 
 def _read(path: Path, key: str) -> np.ndarray | None:

@@ -16,11 +16,11 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data.corpus import open_source, open_sources
 from tunebook.models.cosyvoice3.data.filters import examples
-from tunebook.models.cosyvoice3.data.pipeline import cached_set
-from tunebook.models.cosyvoice3.data.report import OpenSource, build_report, summarize
+from tunebook.models.cosyvoice3.data.pipeline import prepare_dataset
+from tunebook.models.cosyvoice3.data.report import LoadedSplits, build_report, summarize
 from tunebook.models.cosyvoice3.data.store import PAIR_SCHEMA, model_digests
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, own_instruction, prompt_for
-from tunebook.models.cosyvoice3.evaluation.examples import Trial, corpus_trials, has_words
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_trials, has_words
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.text_file import read_lines
@@ -29,7 +29,7 @@ from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
 from tunebook.models.cosyvoice3.preference.candidates import Text
 from tunebook.models.cosyvoice3.preference.ranking import NO_GOOD, Choice
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 
 _FILE_SOURCE = "texts"
 
@@ -39,7 +39,7 @@ class CorpusTexts:
 
     def __init__(self, settings: PairsSettings, folder: ModelFolder) -> None:
         self._sources = open_sources(settings.data, folder)
-        say(summarize(build_report(self._sources), settings.data))
+        log_info(summarize(build_report(self._sources), settings.data))
         self.texts: list[Text] = []
         nobody = [0.0] * flow_config(folder).speaker_size
         for source in self._sources:
@@ -52,7 +52,7 @@ class CorpusTexts:
         if not self.texts:
             raise UserError("no transcript in --data.path has a word to read")
 
-    def with_pairs(self, choices: Sequence[Choice]) -> list[OpenSource]:
+    def with_pairs(self, choices: Sequence[Choice]) -> list[LoadedSplits]:
         made = {(text.trial.source, text.trial.row): choice for text, choice in zip(self.texts, choices, strict=True)}
         return [_paired(s, [made.get((s.name, row)) for row in range(len(s.clips))]) for s in self._sources]
 
@@ -84,7 +84,7 @@ class FileTexts:
             if not has_words(words):
                 wordless.append(line.origin)
                 continue
-            trial = Trial(id=line.name, source=_FILE_SOURCE, text=words, prompt=None, real=None)
+            trial = EvalExample(id=line.name, source=_FILE_SOURCE, text=words, prompt=None, real=None)
             clip = Clip(id=line.name, origin=line.origin, audio=None, text=words, instruct=instruct)
             found.setdefault((prompt, words), (Text(trial, tokenizer.encode(prompt), ids, "", voice), clip))
         if not found:
@@ -92,11 +92,11 @@ class FileTexts:
         if wordless:
             warn(f"{len(wordless):,} texts have no word to read, and are left out: {examples(wordless)}")
         if repeats := len(lines) - len(wordless) - len(found):
-            say(f"{repeats:,} texts repeat an earlier one, and are left out")
+            log_info(f"{repeats:,} texts repeat an earlier one, and are left out")
         self.texts, self._clips = map(list, zip(*list(found.values())[: settings.max_texts], strict=True))
         self._vector = np.asarray(voice.speaker).tolist()
 
-    def with_pairs(self, choices: Sequence[Choice]) -> list[OpenSource]:
+    def with_pairs(self, choices: Sequence[Choice]) -> list[LoadedSplits]:
         clips = (
             replace(clip, problem=NO_GOOD)
             if choice.best is None
@@ -104,14 +104,14 @@ class FileTexts:
             for clip, choice in zip(self._clips, choices, strict=True)
         )
         path, corpus = str(self._path), Corpus("text file", clips, [self._path])
-        found = cached_set(path, self._data, self._folder, model_digests(self._folder), corpus=corpus)
+        found = prepare_dataset(path, self._data, self._folder, model_digests(self._folder), corpus=corpus)
         return [_paired(open_source(_FILE_SOURCE, path, found, self._data, self._folder), choices)]
 
 
-def _not_test(source: OpenSource) -> np.ndarray:
+def _not_test(source: LoadedSplits) -> np.ndarray:
     return np.union1d(source.selection.train, source.selection.validation)
 
 
-def _paired(source: OpenSource, choices: Sequence[Choice | None]) -> OpenSource:
+def _paired(source: LoadedSplits, choices: Sequence[Choice | None]) -> LoadedSplits:
     rows: list[dict[str, Any]] = [choice.columns() if choice else {} for choice in choices]
     return replace(source, prepared=replace(source.prepared, new_pairs=pa.Table.from_pylist(rows, PAIR_SCHEMA)))

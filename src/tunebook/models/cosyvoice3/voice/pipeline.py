@@ -16,14 +16,14 @@ import pyarrow as pa
 
 from tunebook.audio.corpora import read_corpus
 from tunebook.config.parse import dump_config
-from tunebook.data.cache import key_of
+from tunebook.data.cache import hash_key
 from tunebook.device.memory import release_memory
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data import prepare_output, store
 from tunebook.models.cosyvoice3.data.corpus import corpus_of, open_sources, prepared_root
 from tunebook.models.cosyvoice3.data.filters import examples, numbers, select
-from tunebook.models.cosyvoice3.data.report import OpenSource, build_report, summarize
+from tunebook.models.cosyvoice3.data.report import LoadedSplits, build_report, summarize
 from tunebook.models.cosyvoice3.dry_run import sketch
 from tunebook.models.cosyvoice3.export.model_card import speaking_command
 from tunebook.models.cosyvoice3.folder import open_folder
@@ -41,7 +41,7 @@ from tunebook.training.export import MARK
 from tunebook.training.jobs import finished_exports
 from tunebook.training.memory.auto_batch import Estimate
 from tunebook.utils.bundled import bundled_root
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 
 _TIMING = "Timing this machine on a sample of the work"
 
@@ -72,7 +72,7 @@ class Chain:
 
     def advance(self) -> None:
         request, found, output = self.request, self.found, self.output
-        say(f"The voice {request.name}, from {request.recordings}. Make it only with the speaker's consent.")
+        log_info(f"The voice {request.name}, from {request.recordings}. Make it only with the speaker's consent.")
         # With no new audio the check comes from the cache, and then tells exactly what is left to do.
         unchecked = len(found.seconds) > output.state.get("checked", 0) and request.stop_after != "transcription"
         planned = bool(found.backlog) or unchecked
@@ -89,34 +89,34 @@ class Chain:
                 return self._pause()
             source = self._check()
         if request.stop_after:
-            say(summarize(build_report([source]), source.config))
+            log_info(summarize(build_report([source]), source.config))
             return self._pause()
 
         read_at, wanted = _stamp(output.table), self._result_key()
         if self._is_finished():
-            say("Nothing has changed since this voice was finished.")
-            say(self._verdict())
+            log_info("Nothing has changed since this voice was finished.")
+            log_info(self._verdict())
         else:
             self._train(self._fitted(source, planned))
             if "scoring failed" not in self._verdict():  # or the next command tries again
                 output.note(finished=wanted)
         if _stamp(output.table) != read_at:
             warn(f"{output.table} was edited during the training. To train on that text, give this command again.")
-        say(f"Listen to it in {output.root / 'report.html'}. To speak in it, with the speaker's consent:")
-        say(f"  {speaking_command(str(output.root / 'export'), [request.name])}")
+        log_info(f"Listen to it in {output.root / 'report.html'}. To speak in it, with the speaker's consent:")
+        log_info(f"  {speaking_command(str(output.root / 'export'), [request.name])}")
 
-    def _dry_run(self, checked: OpenSource | None) -> None:
+    def _dry_run(self, checked: LoadedSplits | None) -> None:
         if checked is None:
             if not self.found.backlog and not len(self.found.seconds):
                 raise UserError(f"{self.request.recordings} has no usable clip; without --dry-run, the check says why")
             return self._plan_from_survey()
-        say("If the clips and their text are as they were at the last check:")
+        log_info("If the clips and their text are as they were at the last check:")
         if self._is_finished():
-            say("This voice is finished, and nothing is left to do.")
+            log_info("This voice is finished, and nothing is left to do.")
         else:
             self._fitted(checked, planned=False)
 
-    def _last_check(self) -> OpenSource | None:
+    def _last_check(self) -> LoadedSplits | None:
         """The prepared set, unless the table or the settings show that it is out of date."""
         output, table = self.output, self.output.table
         with contextlib.suppress(UserError, OSError):
@@ -144,7 +144,7 @@ class Chain:
             return fit_memory(self.request, self.chosen, run, sketch(run, plan.training_clips(config, seconds)))
 
     def _plan_from_survey(self) -> None:
-        say(_TIMING)
+        log_info(_TIMING)
         plan.check_disk(self.output.root, self.folder)
         timer = Timer(self.found, self._config(), self.folder, self.run.device)
         self._choose(sizes_for(timer.seconds))
@@ -158,7 +158,7 @@ class Chain:
         if not self.run.config.dry_run:
             self.output.note(plan={name: stage.seconds for name, stage in stages.items()})
 
-    def _check(self) -> OpenSource:
+    def _check(self) -> LoadedSplits:
         """Transcribe and extract what is new, size the settings to the kept clips, and write the prepared set."""
         output = self.output
         release_memory(self.run.device)
@@ -167,7 +167,7 @@ class Chain:
             origins = source.clips["origin"].filter(source.clips["audio_path"].is_null()).to_pylist()
             output.note(failed=[_file_key(path) for path in origins if os.path.isfile(path)])  # noqa: PTH113
         kept = source.selection.kept
-        speech = key_of(source.clips["sound_hash"].take(kept).to_pylist())
+        speech = hash_key(source.clips["sound_hash"].take(kept).to_pylist())
         if output.state.get("speech") != speech or not output.state.get("sizes"):  # a later release may choose others
             output.note(speech=speech, sizes=sizes_for(numbers(source.clips, "seconds")[kept]))
         self._choose(output.state["sizes"])
@@ -176,19 +176,19 @@ class Chain:
         settings = replace(source.config, **split)  # type: ignore[arg-type]
         source = self._as_one_speaker(replace(source, config=settings, selection=select(source.clips, settings)))
 
-        version = key_of(source.prepared.manifest, repr(settings), _stamp(output.table), self.request.name)
+        version = hash_key(source.prepared.manifest, repr(settings), _stamp(output.table), self.request.name)
         if output.state.get("prepared") != version or not (output.data / store.CLIPS).exists():
             output.note(prepared=None)
             prepare_output.publish(output.data, [source], build_report([source]))
             output.note(prepared=version, checked=max(len(source.clips), len(self.found.seconds)))
         return source
 
-    def _as_one_speaker(self, source: OpenSource) -> OpenSource:
+    def _as_one_speaker(self, source: LoadedSplits) -> LoadedSplits:
         """The folders of raw recordings count as speakers, but here they are one person's sessions."""
         labels = source.clips["speaker"].unique().to_pylist()
         if len(labels) < 2:
             return source
-        say(f"The clips of {examples(sorted(filter(None, labels)))} are all taken as {self.request.name}'s.")
+        log_info(f"The clips of {examples(sorted(filter(None, labels)))} are all taken as {self.request.name}'s.")
         speaker = pa.repeat(pa.scalar(self.request.name, pa.large_string()), len(source.clips))
         clips = store.with_columns(source.clips, {"speaker": speaker})
         manifest = source.prepared.manifest | {"prompts": None}  # made anew, as they may name the speaker
@@ -200,12 +200,12 @@ class Chain:
         if self.found.source and not self.output.table:
             raise UserError(f"no speech was found in {self.request.recordings}")
         text = self.output.table if self.found.source else f"the text of {self.request.recordings}"
-        say(f"Correct {text} in a spreadsheet or an editor, and go on with:\n  {self.request.again}")
+        log_info(f"Correct {text} in a spreadsheet or an editor, and go on with:\n  {self.request.again}")
 
     def _result_key(self) -> str:
         """Of all that the export and the report depend on. The way of fitting the memory changes neither."""
         clips = store.read_manifest(self.output.data)["files"]
-        return key_of(dump_config(self._config(on_set=True)), clips, _stamp(self.folder.weights))
+        return hash_key(dump_config(self._config(on_set=True)), clips, _stamp(self.folder.weights))
 
     def _is_finished(self) -> bool:
         results = (self.output.root / name for name in (f"export/{MARK}", "report.html"))
@@ -215,7 +215,7 @@ class Chain:
         judgement = read_judgement(self.output.root)
         return judgement.verdict.sentence if judgement else "Not measured: the run has no judgement.json."
 
-    def _fitted(self, source: OpenSource, planned: bool) -> CosyVoice3Config:
+    def _fitted(self, source: LoadedSplits, planned: bool) -> CosyVoice3Config:
         """The run's settings, having said what is left if that has not been said."""
         seconds = numbers(source.clips, "seconds")[source.selection.kept]
         config = self._config(on_set=True)
@@ -223,9 +223,9 @@ class Chain:
         way, estimate = self._fit(config, seconds)
         config = self._config(way, on_set=True)
         if planned:
-            say(f"For {plan.duration(seconds.sum())} of speech: {describe(config, estimate)}")
+            log_info(f"For {plan.duration(seconds.sum())} of speech: {describe(config, estimate)}")
         else:
-            say(_TIMING)
+            log_info(_TIMING)
             plan.check_disk(self.output.root, self.folder)
             timer = Timer(replace(self.found, seconds=seconds), config, self.folder, self.run.device)
             self._show(plan.run_stages(timer, config, self.folder, self.run.device.type, estimate, done))
@@ -251,7 +251,7 @@ class Chain:
                 "--retrain to train anew on the same transcripts."
             )
         if self.run.config.dry_run:
-            say(f"Training would start anew, as {reason}.")
+            log_info(f"Training would start anew, as {reason}.")
         else:
             self.output.set_aside(reason)
         return Done()
@@ -279,7 +279,7 @@ def _stamp(path: Path | None) -> tuple[int, int] | None:
 
 
 def _file_key(path: str) -> str:
-    return key_of(Path(path).name, _stamp(Path(path)))
+    return hash_key(Path(path).name, _stamp(Path(path)))
 
 
 @contextlib.contextmanager

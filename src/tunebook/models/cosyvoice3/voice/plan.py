@@ -20,7 +20,7 @@ from tunebook.models.cosyvoice3.voice.survey import Survey
 from tunebook.models.cosyvoice3.voice.timing import Timer
 from tunebook.training.arguments import MAX_VALIDATION_INTERVAL
 from tunebook.training.memory.auto_batch import Estimate
-from tunebook.utils.console import say, warn
+from tunebook.utils.console import log_info, warn
 
 
 @dataclass(frozen=True)
@@ -104,15 +104,15 @@ def check_disk(output: Path, folder: ModelFolder) -> None:
 
 
 def show(stages: Mapping[str, Stage], device: str, stop_after: str | None) -> None:
-    say(f"The plan, with the times on this {device.upper()}:")
+    log_info(f"The plan, with the times on this {device.upper()}:")
     for number, (name, stage) in enumerate(stages.items(), 1):
         time = "unknown" if stage.seconds is None else duration(stage.seconds)
-        say(f"  {number}. {name:<10} {time:>8}   {stage.what}")
+        log_info(f"  {number}. {name:<10} {time:>8}   {stage.what}")
         if (name, stop_after) in (("transcribe", "transcription"), ("check", "check")):
-            say("     It stops here, for you to correct the text.")
+            log_info("     It stops here, for you to correct the text.")
     if None not in (times := [stage.seconds for stage in stages.values()]):
         less = ", or less if validation ends the training early" * ("train" in stages)
-        say(f"About {duration(sum(filter(None, times)))} in all{less}.")
+        log_info(f"About {duration(sum(filter(None, times)))} in all{less}.")
 
 
 def duration(seconds: float) -> str:

@@ -12,7 +12,14 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, full
 from tunebook.models.cosyvoice3.voice.request import Request
 from tunebook.training.context import MEMORY_ADVICE, Run
-from tunebook.training.memory.auto_batch import CERTAIN, USABLE_SHARE, Estimate, Sketch, estimate, with_fitted_rows
+from tunebook.training.memory.auto_batch import (
+    OOM_REFUSAL_RATIO,
+    USABLE_SHARE,
+    Estimate,
+    Sketch,
+    estimate,
+    resolve_auto_batch_size,
+)
 from tunebook.training.memory.estimate import CannotEstimate
 
 # Up to so many minutes: the rank, the clips in an update, and the most epochs. They follow public reports.
@@ -59,12 +66,12 @@ def fit_memory(
     try:
         for way in _ways(request, chosen):
             sized = replace(run, config=replace(run.config, training=request.config({**chosen, **way}).training))
-            found = estimate(with_fitted_rows(sized, sketch.model, sketch.data), sketch)
+            found = estimate(resolve_auto_batch_size(sized, sketch.model, sketch.data), sketch)
             if found.need <= USABLE_SHARE * found.room:
                 break
     except CannotEstimate:
         return {}, None
-    if found.need > CERTAIN * found.room:
+    if found.need > OOM_REFUSAL_RATIO * found.room:
         advice = "Close other programs, or give a lower --data.max-seconds." if _is_least(way) else MEMORY_ADVICE
         raise UserError(f"the memory would run out: training needs {found.memory}. {advice}")
     return way, found
@@ -74,7 +81,7 @@ def _ways(request: Request, chosen: Mapping[str, Any]) -> Iterator[dict[str, Any
     """From the quickest to the smallest, without those that the user's settings would undo in part."""
     yield {}
     training = request.config(chosen).training
-    update, passes = training.samples_per_row, training.gradient_accumulation_steps
+    update, passes = training.samples_per_batch, training.gradient_accumulation_steps
     splits = [
         {"micro_batch_size": size, "gradient_accumulation_steps": passes * update // size}
         for size in range(update - 1, 0, -1)
@@ -95,7 +102,7 @@ def describe(config: CosyVoice3Config, found: Estimate | None) -> str:
     training = config.training
     parts = [f"LoRA of rank {config.lora.rank}" if config.lora.enabled else "all weights"]
     parts[0] += f" at a rate of {config.optimizer.lr:g}"
-    if size := training.samples_per_row:
+    if size := training.samples_per_batch:
         passes = training.gradient_accumulation_steps
         parts.append(f"{size * passes} clips an update" + f" in {passes} passes" * (passes > 1))
     parts += ["with recomputation"] * training.recompute

@@ -15,7 +15,7 @@ from tunebook.models.cosyvoice3.data.prepare_output import check_apart
 from tunebook.models.cosyvoice3.data.store import RECORDINGS
 from tunebook.training.output import check_output, claim_output, run_files
 from tunebook.utils import files
-from tunebook.utils.console import say
+from tunebook.utils.console import log_info
 from tunebook.utils.formats import check_format
 
 FORMAT = 1
@@ -92,7 +92,7 @@ class VoiceFolder:
                     path.rename(leaving / path.name)
             names = (self.root / f"earlier-{number}" for number in itertools.count(1))
             aside = leaving.rename(next(name for name in names if not name.exists()))
-        say(f"Training starts anew, as {reason}. The earlier run is now {aside}.")
+        log_info(f"Training starts anew, as {reason}. The earlier run is now {aside}.")
 
     def _read(self) -> dict[str, Any]:
         path = self.root / STATE
