@@ -20,7 +20,7 @@ from tunebook.config.values import convert, override, to_mapping
 from tunebook.config.yaml_io import DocumentLoader, dump_document, read_document
 from tunebook.errors import UserError, nearest
 from tunebook.utils.console import is_main_process, warn
-from tunebook.utils.formats import check_format
+from tunebook.utils.manifest import check_format
 
 C = TypeVar("C", bound=RecipeConfig)
 S = TypeVar("S", bound=Settings)

@@ -10,7 +10,7 @@ import numpy as np
 from tunebook.report.charts import bar_chart
 from tunebook.report.elements import grid, note
 from tunebook.utils.files import write_text
-from tunebook.utils.formats import check_format
+from tunebook.utils.manifest import check_format
 
 FORMAT = 1
 EXPERT_LOAD = "expert_load.json"

@@ -14,7 +14,7 @@ import numpy as np
 
 from tunebook.errors import UserError
 from tunebook.utils.files import write_json
-from tunebook.utils.formats import check_format
+from tunebook.utils.manifest import check_format
 
 FORMAT = 1
 JUDGEMENT = "judgement.json"

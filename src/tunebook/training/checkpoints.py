@@ -23,7 +23,7 @@ from tunebook.data.sampler import SamplerState
 from tunebook.errors import UserError, first_line
 from tunebook.utils.console import warn
 from tunebook.utils.files import atomic, digest, discard
-from tunebook.utils.formats import check_format
+from tunebook.utils.manifest import check_format
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

@@ -26,8 +26,8 @@ from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
 from tunebook.training.export import MARK, check_target, new_export
 from tunebook.training.pretrained import open_config, quietly
 from tunebook.utils.console import log_info
-from tunebook.utils.formats import check_format
 from tunebook.utils.hub import use_revisions_of
+from tunebook.utils.manifest import check_format
 
 ARCHITECTURE = "architecture"
 """A run's folder of all that its export holds but for the weights."""

@@ -15,7 +15,7 @@ from tunebook.models.neuroflow.state_dict_adapter import sizes_in
 from tunebook.models.text_lm import source as text_source
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.pretrained import open_config
-from tunebook.utils.formats import check_format
+from tunebook.utils.manifest import check_format
 
 FORMAT = 1
 

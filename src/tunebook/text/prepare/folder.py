@@ -9,7 +9,7 @@ from tunebook.errors import UserError
 from tunebook.text.prepare.listing import MANIFEST, Listing
 from tunebook.text.prepare.reading import NO_TEXT, PARTLY_READ, UNREADABLE
 from tunebook.text.prepare.writer import PROBLEMS, State
-from tunebook.utils.formats import check_format
+from tunebook.utils.manifest import check_format
 from tunebook.utils.text_io import read_text
 
 FORMAT = 1

@@ -16,8 +16,8 @@ from tunebook.models.cosyvoice3.folder import DEMO
 from tunebook.training.export import FORMAT, MARK
 from tunebook.utils.console import warn
 from tunebook.utils.files import atomic, cache_root
-from tunebook.utils.formats import check_format
 from tunebook.utils.hub import check_not_lfs_pointers, split_model_name, use_revisions_of
+from tunebook.utils.manifest import check_format
 
 _SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MODULES = {"CosyVoice3LM": "llm", "Flow": "flow"}

@@ -16,7 +16,7 @@ from tunebook.models.cosyvoice3.data.store import RECORDINGS
 from tunebook.training.output import check_output, claim_output, run_files
 from tunebook.utils import files
 from tunebook.utils.console import log_info
-from tunebook.utils.formats import check_format
+from tunebook.utils.manifest import check_format
 
 FORMAT = 1
 STATE = "voice.json"
