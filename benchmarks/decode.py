@@ -17,7 +17,8 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from benchmarks.train_step_work import Sizes, describe_model
 from tunebook.device.runtime import best_device
-from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
+from tunebook.models.cosyvoice3.constants import BACKBONE
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.decoding import Request, decode
 from tunebook.models.cosyvoice3.inference.sampling import Sampling
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM

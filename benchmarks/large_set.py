@@ -28,7 +28,8 @@ from tunebook.models.cosyvoice3.config import presets
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.dataset import load_data
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for
-from tunebook.models.cosyvoice3.folder import ModelFolder, open_folder
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 
 TRAIN = Path(__file__).parents[1] / "recipes/cosyvoice3/train.py"

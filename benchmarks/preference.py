@@ -22,8 +22,8 @@ from tunebook.models.cosyvoice3.evaluation.examples import corpus_trials
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity
 from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
-from tunebook.models.cosyvoice3.folder import open_folder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.report import write_report
 
 SHARED = """--data.validation-fraction 0 --evaluation.samples 0 --model.interleave-probability 0

@@ -12,7 +12,7 @@ import torch
 from tunebook.audio import decode
 from tunebook.audio.clip import Clip
 from tunebook.audio.features import WHISPER_RATE, resample, whisper_log_mel
-from tunebook.models.cosyvoice3 import folder as files
+from tunebook.models.cosyvoice3 import constants as files
 from tunebook.models.cosyvoice3.modeling.demo import demo_model, write_random_weights
 from tunebook.models.cosyvoice3.modeling.flow_loading import write_random_flow
 

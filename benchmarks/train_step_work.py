@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from tunebook.data.packing import IGNORE
-from tunebook.models.cosyvoice3.folder import BACKBONE, LM_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.constants import BACKBONE, LM_WEIGHTS
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling import demo
 from tunebook.models.cosyvoice3.modeling.sequence import CONTROL_ROWS, Layout
 

@@ -6,7 +6,7 @@ from tunebook.audio.corpora.reading import read_corpus
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_data_paths
-from tunebook.models.cosyvoice3.folder import check_local_folder
+from tunebook.models.cosyvoice3.locate import check_local_folder
 from tunebook.text.prepare.sets import is_set
 from tunebook.training.preflight import check_base_is_safe
 from tunebook.utils.hub import check_model_name

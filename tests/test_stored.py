@@ -12,8 +12,9 @@ from tests.models.cosyvoice3.voice.test_voice import SILENT, voice
 from tests.ranks import ROOT, TRAIN, assert_same_run, assert_same_tensors, train
 from tunebook import cli
 from tunebook.data.packing import pack
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.inference.voices import read_voices
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.report import read_judgement, write_report

@@ -12,7 +12,7 @@ import soundfile
 
 from tests.models.cosyvoice3.evaluation import hearing
 from tests.ranks import ROOT
-from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
 from tunebook.models.cosyvoice3.modeling.demo import demo_clips, demo_model
 
 CLIPS = sorted(demo_clips().glob("*.ogg"))

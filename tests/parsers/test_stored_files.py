@@ -8,10 +8,11 @@ from tests.parsers.damage import JSON, WORDS, assert_read_or_refused
 from tests.ranks import ROOT
 from tunebook.config.sections import TrainingConfig
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.corpus import load_corpus
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
 from tunebook.models.cosyvoice3.inference.adapters import Adapter
 from tunebook.models.cosyvoice3.inference.voices import read_voices
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.report import write_report
 from tunebook.text.config import TextDataConfig
 from tunebook.text.dataset import choose_tokenizer, load_text_data

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tunebook.config.sections import OptimizerConfig
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.constants import DEMO
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.training.optimizers import build_optimizer
 

@@ -20,7 +20,7 @@ from tunebook import cli
 from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.folder import open_folder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.demo import demo_model
 from tunebook.text.prepare import sets
 from tunebook.training import pretrained

@@ -10,7 +10,8 @@ from tests.dispatch_guard import guard_training
 from tests.ranks import assert_same_run, assert_same_tensors, refusal, train, zero
 from tunebook.config.parse import parse_config
 from tunebook.models.cosyvoice3 import PRESETS
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.constants import DEMO
+from tunebook.models.cosyvoice3.locate import open_folder
 
 pytestmark = pytest.mark.launch
 

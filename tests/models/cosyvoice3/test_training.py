@@ -8,8 +8,9 @@ import torch
 from tests.models.cosyvoice3.stock import StockLM
 from tests.ranks import assert_same_tensors, train
 from tunebook.models.cosyvoice3.config.presets import demo
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.corpus import load_corpus
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 pytestmark = pytest.mark.launch

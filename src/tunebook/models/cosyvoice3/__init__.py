@@ -12,13 +12,13 @@ if TYPE_CHECKING:  # for editors and mypy
     from tunebook.models.cosyvoice3.data.dataset import load_data as load_data
     from tunebook.models.cosyvoice3.evaluation.callback import Judge as Judge
     from tunebook.models.cosyvoice3.export.voices import save_voices as save_voices
-    from tunebook.models.cosyvoice3.folder import open_folder as open_folder
     from tunebook.models.cosyvoice3.importers.dispatch import import_config as import_config
     from tunebook.models.cosyvoice3.inference.sampling import Sampling as Sampling
     from tunebook.models.cosyvoice3.inference.synthesizer import Speech as Speech
     from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer as Synthesizer
     from tunebook.models.cosyvoice3.inference.voices import Voice as Voice
     from tunebook.models.cosyvoice3.inference.voices import write_voices as write_voices
+    from tunebook.models.cosyvoice3.locate import open_folder as open_folder
     from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow as load_flow
     from tunebook.models.cosyvoice3.modeling.loading import load_model as load_model
     from tunebook.models.cosyvoice3.modeling.parallelize import adapt_model as adapt_model
@@ -31,7 +31,7 @@ else:
             "import_config": "importers.dispatch",
             "check_inputs": "checks",
             "sketch_run": "checks",
-            "open_folder": "folder",
+            "open_folder": "locate",
             "load_data": "data.dataset",
             "load_model": "modeling.loading",
             "load_flow": "modeling.flow_loading",

@@ -8,8 +8,10 @@ from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.constants import BACKBONE, DEMO, FLOW_WEIGHTS, SYNTHESIS_FILES
 from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, weights_file
-from tunebook.models.cosyvoice3.folder import BACKBONE, DEMO, FLOW_WEIGHTS, SYNTHESIS_FILES, ModelFolder, open_folder
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.training.preflight import check_base_is_safe
 from tunebook.utils.hub import is_hub_name, split_model_name
 

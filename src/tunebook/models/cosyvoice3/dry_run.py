@@ -14,11 +14,13 @@ from tunebook.audio.formats import AudioError
 from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data import filters, store
 from tunebook.models.cosyvoice3.data.corpus import settings_for
 from tunebook.models.cosyvoice3.data.pair_dataset import pair_sample, reading_lengths
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for
-from tunebook.models.cosyvoice3.folder import DEMO, ModelFolder, open_folder
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling import demo, flow
 from tunebook.models.cosyvoice3.modeling.flow_loading import empty_flow
 from tunebook.models.cosyvoice3.modeling.loading import empty_model

@@ -6,8 +6,9 @@ import pytest
 import soundfile
 
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.corpus import load_corpus
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 
 

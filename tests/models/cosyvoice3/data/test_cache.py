@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.constants import BACKBONE, SPEAKER_ENCODER, SPEECH_TOKENIZER
 from tunebook.models.cosyvoice3.data import extract
-from tunebook.models.cosyvoice3.folder import BACKBONE, SPEAKER_ENCODER, SPEECH_TOKENIZER
 
 
 def swap_two_letters(model):

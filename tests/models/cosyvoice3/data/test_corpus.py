@@ -11,7 +11,7 @@ import soundfile
 
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.folder import DEMO
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 
 

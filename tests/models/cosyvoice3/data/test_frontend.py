@@ -8,7 +8,7 @@ import torch
 
 from tunebook.audio.features import kaldi_fbank
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.folder import SPEAKER_ENCODER, SPEECH_TOKENIZER
+from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER, SPEECH_TOKENIZER
 from tunebook.models.cosyvoice3.modeling import frontend
 
 

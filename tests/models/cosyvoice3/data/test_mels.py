@@ -13,7 +13,7 @@ from tunebook.audio import decode
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, load_data
-from tunebook.models.cosyvoice3.folder import open_folder
+from tunebook.models.cosyvoice3.locate import open_folder
 
 
 @pytest.fixture

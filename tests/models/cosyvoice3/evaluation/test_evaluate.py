@@ -9,14 +9,15 @@ from tunebook.audio.clip import AudioRef
 from tunebook.audio.metrics.scores import score_clip
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.evaluation.comparison import Comparison, compare
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
 from tunebook.models.cosyvoice3.evaluation.generate import EvalContext
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.evaluation.seed_tts import list_trials
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
 from tunebook.models.cosyvoice3.inference.decoding import Decoded
 from tunebook.models.cosyvoice3.inference.synthesizer import Speech, Synthesizer
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 

@@ -11,8 +11,9 @@ from tests.models.cosyvoice3.evaluation import hearing
 from tests.ranks import train
 from tunebook.config.parse import read_saved
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.corpus import open_sources
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.report import read_judgement
 
 pytestmark = pytest.mark.launch

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tunebook.models import cosyvoice3
-from tunebook.models.cosyvoice3.folder import DEMO
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 

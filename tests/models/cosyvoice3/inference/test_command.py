@@ -17,8 +17,8 @@ from tunebook.errors import UserError
 from tunebook.models import cosyvoice3
 from tunebook.models.cosyvoice3 import Sampling, Synthesizer
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.corpus import load_corpus
-from tunebook.models.cosyvoice3.folder import DEMO
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.prompting import Prompter
 from tunebook.models.cosyvoice3.modeling.sequence import Layout

@@ -8,7 +8,7 @@ import soundfile
 
 from tunebook import cli
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.folder import DEMO
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.inference.output import (
     SUFFIXES,
     OutputFolder,

@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tunebook.models.cosyvoice3.folder import SETTINGS, ModelFolder
+from tunebook.models.cosyvoice3.constants import SETTINGS
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.sampling import GREEDY
 from tunebook.models.cosyvoice3.inference.segmentation import segments

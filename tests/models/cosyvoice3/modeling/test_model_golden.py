@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tunebook.config.sections import OptimizerConfig
 from tunebook.data.packing import IGNORE, pack
-from tunebook.models.cosyvoice3.folder import open_folder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import empty_model, load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import published_name, to_published

@@ -8,7 +8,7 @@ import pytest
 
 from tests.models.cosyvoice3.preference.corpus import pair_rows, write_shard
 from tests.ranks import Job, assert_same_run, refusal, train, zero
-from tunebook.models.cosyvoice3.folder import DEMO
+from tunebook.models.cosyvoice3.constants import DEMO
 
 pytestmark = pytest.mark.launch
 

@@ -8,7 +8,7 @@ from tunebook import cli
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS
-from tunebook.models.cosyvoice3.folder import DEMO
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 

@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 from tests.models.cosyvoice3.stock import StockLM
 from tunebook.data.packing import IGNORE, blank, pack
 from tunebook.models.cosyvoice3.config.presets import DpoConfig
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.pair_dataset import pair_sample
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.dpo_loss import preference_loss
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout

@@ -16,11 +16,12 @@ from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, Synthesizer, Voice, check_inputs, write_voices
 from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.store import map_table
 from tunebook.models.cosyvoice3.evaluation import scorer
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.voices import read_voices
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 from tunebook.models.cosyvoice3.preference.candidates import Candidate
 from tunebook.models.cosyvoice3.preference.ranking import choose

@@ -15,7 +15,9 @@ from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS, ScoringConfig
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, SamplingConfig
-from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, ModelFolder, check_local_folder, open_folder
+from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.locate import check_local_folder, open_folder
 from tunebook.utils.console import log_info
 from tunebook.utils.files import check_writable
 from tunebook.utils.hub import use_revisions_of

@@ -14,7 +14,8 @@ from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.commands.synthesize import SamplingFlags
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
-from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, check_local_folder, open_folder
+from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.locate import check_local_folder, open_folder
 from tunebook.utils import console
 from tunebook.utils.files import check_writable, write_json
 

@@ -9,7 +9,8 @@ from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource
 from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, open_folder
+from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.utils import console
 from tunebook.utils.files import check_writable
 

@@ -13,7 +13,8 @@ from tunebook.config.parse import parse_flags
 from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import SamplingConfig
-from tunebook.models.cosyvoice3.folder import PUBLISHED_MODEL, check_local_folder
+from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.locate import check_local_folder
 from tunebook.utils import console
 from tunebook.utils.text_io import is_encoding
 

@@ -16,7 +16,7 @@ from tunebook.config.sections import (
 )
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import EvaluationConfig
-from tunebook.models.cosyvoice3.folder import DEMO, PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.constants import DEMO, PUBLISHED_MODEL
 
 
 @dataclass(frozen=True, kw_only=True)

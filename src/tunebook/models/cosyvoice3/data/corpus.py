@@ -17,13 +17,14 @@ from tunebook.config.values import override
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.filters import require_usable, select, speech_lengths
 from tunebook.models.cosyvoice3.data.relocation import relocated
 from tunebook.models.cosyvoice3.data.report import LoadedSplits, build_report, summarize
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, instruct_tokens
 from tunebook.models.cosyvoice3.data.utterances import Utterance, Utterances
-from tunebook.models.cosyvoice3.folder import DEMO, ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 from tunebook.utils.console import warn
 

@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import FlowTrainingConfig
+from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER
 from tunebook.models.cosyvoice3.data.corpus import Source, Utterances
 from tunebook.models.cosyvoice3.data.mels import BYTES_PER_TOKEN, Mels, open_mels
 from tunebook.models.cosyvoice3.data.report import LoadedSplits
-from tunebook.models.cosyvoice3.folder import SPEAKER_ENCODER, ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
 from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config
 from tunebook.utils.console import log_info

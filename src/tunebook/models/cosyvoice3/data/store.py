@@ -14,7 +14,8 @@ import pyarrow as pa
 from tunebook.audio.clip import AudioRef
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.folder import SPEAKER_ENCODER, SPEECH_TOKENIZER, TEXT_TOKENIZER, ModelFolder
+from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER, SPEECH_TOKENIZER, TEXT_TOKENIZER
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import added_tokens
 from tunebook.utils import files
 

@@ -18,13 +18,14 @@ from tunebook.config.base import flag
 from tunebook.config.parse import read_saved
 from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.held_out import record_run
 from tunebook.models.cosyvoice3.evaluation.results import FOLDER, SCORES, publish
 from tunebook.models.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunSystems
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
-from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.training.checkpoints import CONFIG, Checkpoint, Progress
 from tunebook.training.context import Run
 from tunebook.training.workarounds import outside_zero3

@@ -21,17 +21,17 @@ from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
-from tunebook.models.cosyvoice3.data import extract
-from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
-from tunebook.models.cosyvoice3.folder import (
+from tunebook.models.cosyvoice3.constants import (
     BACKBONE,
     SETTINGS,
     SPEAKER_ENCODER,
     SPEECH_TOKENIZER,
     TEXT_TOKENIZER,
     VOCODER_WEIGHTS,
-    ModelFolder,
 )
+from tunebook.models.cosyvoice3.data import extract
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import Voice
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend

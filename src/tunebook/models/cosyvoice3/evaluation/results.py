@@ -11,9 +11,9 @@ from tunebook.audio.metrics.error_rate import counts_characters
 from tunebook.audio.metrics.scores import METRICS
 from tunebook.audio.metrics.verdict import CRITERIA, Verdict, change, estimate
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
+from tunebook.models.cosyvoice3.constants import VOCODER_WEIGHTS
 from tunebook.models.cosyvoice3.evaluation.comparison import Comparison
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, REAL, load
-from tunebook.models.cosyvoice3.folder import VOCODER_WEIGHTS
 from tunebook.utils.console import log_info
 from tunebook.utils.files import write_json
 

@@ -14,6 +14,7 @@ from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.constants import VOCODER_WEIGHTS
 from tunebook.models.cosyvoice3.data.corpus import open_sources
 from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
@@ -29,7 +30,7 @@ from tunebook.models.cosyvoice3.evaluation.held_out import (
 )
 from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
-from tunebook.models.cosyvoice3.folder import VOCODER_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.modeling.trained import load_trained
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, file_name

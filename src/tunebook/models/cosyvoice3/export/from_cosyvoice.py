@@ -9,12 +9,14 @@ import torch
 
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.constants import SETTINGS, VOICES
 from tunebook.models.cosyvoice3.cosyvoice_checkpoints import module_of, weights_file
 from tunebook.models.cosyvoice3.export import model_card
 from tunebook.models.cosyvoice3.export.weights import FILES, Expected, probe, save_weights
 from tunebook.models.cosyvoice3.export.writer import check_export, copy_rest
-from tunebook.models.cosyvoice3.folder import SETTINGS, VOICES, ModelFolder, open_folder
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.voices import read_voices
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published

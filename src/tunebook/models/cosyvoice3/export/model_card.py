@@ -10,8 +10,9 @@ from typing import Any
 
 from tunebook.config.yaml_io import dump_document, read_document
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.constants import SYNTHESIS_FILES
 from tunebook.models.cosyvoice3.export.sources import ExportSource
-from tunebook.models.cosyvoice3.folder import HUB_NAME, SYNTHESIS_FILES
+from tunebook.models.cosyvoice3.locate import HUB_NAME
 from tunebook.report import Judgement, ScoreTable, Verdict, read_judgement
 from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
 from tunebook.training.export import MARK, revise_export

@@ -7,7 +7,7 @@ import yaml
 
 from tunebook.config.yaml_io import MAX_BYTES
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import folder as files
+from tunebook.models.cosyvoice3 import constants as files
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.utils.text_io import read_text

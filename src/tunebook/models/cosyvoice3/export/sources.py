@@ -8,7 +8,8 @@ from tunebook.config.parse import read_saved
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data.store import model_digests
-from tunebook.models.cosyvoice3.folder import ModelFolder, open_folder
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.training.checkpoints import CONFIG, Checkpoint
 from tunebook.utils.files import digest
 from tunebook.utils.hub import absolute_model_name, use_revisions_of

@@ -6,8 +6,9 @@ from safetensors.torch import save_file
 
 from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.constants import BACKBONE
 from tunebook.models.cosyvoice3.export.weights import compare, lm_probe
-from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.training.pretrained import quietly
 from tunebook.training.workarounds import outside_zero3

@@ -10,8 +10,9 @@ import torch
 
 from tunebook.data.packing import pack
 from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS, LM_WEIGHTS
 from tunebook.models.cosyvoice3.export.sources import ExportSource
-from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, LM_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
 from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow
 from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import folder as files
+from tunebook.models.cosyvoice3 import constants as files
+from tunebook.models.cosyvoice3.constants import VOICES
 from tunebook.models.cosyvoice3.data.filters import examples
 from tunebook.models.cosyvoice3.evaluation.held_out import record_export
 from tunebook.models.cosyvoice3.export import model_card
@@ -25,9 +26,10 @@ from tunebook.models.cosyvoice3.export.weights import (
     save_weights,
     write_network,
 )
-from tunebook.models.cosyvoice3.folder import VOICES, ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.adapters import note_base
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, write_voices
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published
@@ -183,7 +185,7 @@ def _check(
     root: Path, networks: Sequence[Expected], copies: dict[Path, Path], voices: Sequence[str], vllm: bool
 ) -> list[str]:
     """Returns what was shown, as sentences."""
-    folder, remarks = files.open_folder(str(root)), []
+    folder, remarks = open_folder(str(root)), []
     for copy, source in copies.items():
         if digest(copy) != digest(source):
             raise UserError(f"{copy} differs from {source}")

@@ -8,9 +8,10 @@ from typing import Any, Literal
 from tunebook.config.values import convert, override
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, unused_settings
-from tunebook.models.cosyvoice3.folder import BACKBONE, SETTINGS, open_folder
+from tunebook.models.cosyvoice3.constants import BACKBONE, SETTINGS
 from tunebook.models.cosyvoice3.hyperyaml import referred_names, resolved_entry
 from tunebook.models.cosyvoice3.importers.mindspeed_keys import FLOW_MEL, KEYS, PROCESSOR, Checked, Inert, Mapped
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.utils.console import is_main_process
 
 _STAGES = "tokenize", "filter", "resample", "compute_fbank", "parse_embedding", "shuffle", "sort", "batch", "padding"

@@ -13,8 +13,9 @@ from tunebook.config.yaml_io import read_document
 from tunebook.config.zero import uses_deepspeed
 from tunebook.errors import UserError, nearest
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, unused_settings
-from tunebook.models.cosyvoice3.folder import BACKBONE, open_folder
+from tunebook.models.cosyvoice3.constants import BACKBONE
 from tunebook.models.cosyvoice3.importers.mindspeed_keys import FLOW_MEL, KEYS, PROCESSOR, Inert, Mapped
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.utils.console import is_main_process
 
 _MARKS = "parallel.", "tools.", "training.train_iters", "data.dataset_param.", "model.model_id"

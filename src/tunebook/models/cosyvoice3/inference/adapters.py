@@ -12,7 +12,7 @@ from tunebook.config.values import override
 from tunebook.config.yaml_io import read_document
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.folder import DEMO
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.training.export import FORMAT, MARK
 from tunebook.utils.console import warn
 from tunebook.utils.files import atomic, cache_root

@@ -8,7 +8,8 @@ import numpy as np
 from tunebook.config.base import Section
 from tunebook.config.values import override
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.folder import SETTINGS, ModelFolder
+from tunebook.models.cosyvoice3.constants import SETTINGS
+from tunebook.models.cosyvoice3.folder import ModelFolder
 
 _IN_FOLDER = "top_p", "top_k", "win_size", "tau_r"
 

@@ -14,7 +14,8 @@ from tunebook.audio.features import MEL_RATE
 from tunebook.audio.griffin_lim import griffin_lim
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, nearest
-from tunebook.models.cosyvoice3.folder import SETTINGS, VOCODER_WEIGHTS, VOICES, ModelFolder, open_folder
+from tunebook.models.cosyvoice3.constants import SETTINGS, VOCODER_WEIGHTS, VOICES
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.adapters import Adapter
@@ -22,6 +23,7 @@ from tunebook.models.cosyvoice3.inference.decoding import Decoded, evaluating, t
 from tunebook.models.cosyvoice3.inference.prompting import Prompter
 from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
 from tunebook.models.cosyvoice3.inference.voices import AudioSource, Voice, clone_voice, read_voices
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
 from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config, load_flow
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend

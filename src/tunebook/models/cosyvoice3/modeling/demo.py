@@ -6,7 +6,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.folder import LM_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.constants import LM_WEIGHTS
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.utils.files import atomic, cache_root
 
 _SHIPPED = Path(__file__).parents[1] / "demo_files"

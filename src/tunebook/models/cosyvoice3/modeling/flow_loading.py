@@ -11,7 +11,8 @@ from accelerate import init_empty_weights
 
 from tunebook.config.values import convert
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.folder import FLOW_WEIGHTS, LM_WEIGHTS, SETTINGS, ModelFolder
+from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS, LM_WEIGHTS, SETTINGS
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, Flow
 from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS, POSITION_GROUPS, FlowConfig
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import read_published

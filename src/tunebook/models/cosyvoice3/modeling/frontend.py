@@ -12,7 +12,8 @@ import torch
 from tunebook.audio.features import kaldi_fbank, whisper_log_mel
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.folder import SPEAKER_ENCODER, SPEECH_TOKENIZER, ModelFolder
+from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER, SPEECH_TOKENIZER
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.utils import console
 
 Provider = tuple[str, dict[str, Any]]

@@ -6,7 +6,8 @@ from accelerate import init_empty_weights
 
 from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
+from tunebook.models.cosyvoice3.constants import BACKBONE
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import from_published, published_name, read_published
 from tunebook.training.pretrained import MAX_LAYERS, fingerprint

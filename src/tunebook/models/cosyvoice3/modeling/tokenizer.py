@@ -4,7 +4,8 @@ from importlib import resources
 from typing import Any
 
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.folder import BACKBONE, ModelFolder
+from tunebook.models.cosyvoice3.constants import BACKBONE
+from tunebook.models.cosyvoice3.folder import ModelFolder
 
 END_OF_PROMPT = "<|endofprompt|>"
 _END_OF_TEXT = "<|endoftext|>"

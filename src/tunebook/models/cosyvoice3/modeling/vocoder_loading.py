@@ -7,7 +7,8 @@ import torch
 from tunebook.audio.features import MEL_HOP, MEL_RATE
 from tunebook.config.values import convert
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.folder import SETTINGS, VOCODER_WEIGHTS, ModelFolder
+from tunebook.models.cosyvoice3.constants import SETTINGS, VOCODER_WEIGHTS
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import read_published
 from tunebook.models.cosyvoice3.modeling.vocoder import Vocoder, VocoderConfig
 from tunebook.models.cosyvoice3.modeling.weights import check_keys, fingerprint

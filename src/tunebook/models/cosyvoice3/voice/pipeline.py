@@ -26,7 +26,7 @@ from tunebook.models.cosyvoice3.data.filters import examples, numbers, select
 from tunebook.models.cosyvoice3.data.report import LoadedSplits, build_report, summarize
 from tunebook.models.cosyvoice3.dry_run import sketch
 from tunebook.models.cosyvoice3.export.model_card import speaking_command
-from tunebook.models.cosyvoice3.folder import open_folder
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.voice import plan
 from tunebook.models.cosyvoice3.voice.request import Request
 from tunebook.models.cosyvoice3.voice.resume import Done, conflicts, work_done

@@ -10,7 +10,7 @@ import numpy as np
 
 from tunebook.audio.metrics.verdict import FEWEST_CLIPS
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import folder as names
+from tunebook.models.cosyvoice3 import constants as names
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.folder import ModelFolder

@@ -15,10 +15,11 @@ from tunebook.audio.corpora import read_corpus, recordings
 from tunebook.audio.corpora.reading import UntranscribedError
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.corpus import open_sources, prepared_root
 from tunebook.models.cosyvoice3.data.filters import examples, numbers
-from tunebook.models.cosyvoice3.folder import DEMO, open_folder
+from tunebook.models.cosyvoice3.locate import open_folder
 
 _OPENED_CLIPS = 500
 """Of a larger corpus, this many stand for all."""

@@ -1,0 +1,133 @@
+"""From the name of a model to its folder: built in, on disk or on the Hugging Face hub."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Literal
+
+from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.constants import (
+    BACKBONE,
+    DEMO,
+    FLOW_WEIGHTS,
+    HUB_CONFIGS,
+    LM_WEIGHTS,
+    PUBLISHED_MODEL,
+    SETTINGS,
+    SPEAKER_ENCODER,
+    SPEECH_TOKENIZER,
+    SYNTHESIS_FILES,
+    TEXT_TOKENIZER,
+    VOCODER_WEIGHTS,
+    VOICES,
+)
+from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, module_of, weights_file
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.modeling.demo import demo_model
+from tunebook.training.export import MARK
+from tunebook.utils.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name, split_model_name
+
+BUILTIN_MODELS = {DEMO: demo_model}
+"""Each function returns the model's folder, which it writes on first use."""
+HUB_NAME = re.compile(rf"({REPOSITORY})(?:/([\w.-]+\.pt))?")
+
+Purpose = Literal["inspect", "prepare", "train", "synthesize"]
+_INSPECT = (SETTINGS, f"{BACKBONE}/config.json", *TEXT_TOKENIZER)
+_PREPARE = (*_INSPECT, SPEECH_TOKENIZER, SPEAKER_ENCODER)
+
+
+def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path") -> ModelFolder:
+    """Find the model that `flag` names. From the hub, only the files that `purpose` needs are downloaded.
+    After the name, `+FILE` gives a checkpoint of CosyVoice's in place of the LM's weights or the flow's."""
+    name, checkpoints = split_model_name(path)
+    files = [file for checkpoint in checkpoints if (file := weights_file(Path(checkpoint).expanduser()))]
+    if len(modules := set(map(module_of, files))) < len(files):
+        raise UserError(f"{flag} {path} has two checkpoints of one network: `tunebook cosyvoice3 export` averages them")
+    folder = _open_base(name, purpose, flag, modules)
+    return functools.reduce(ModelFolder.with_checkpoint, map(Path, checkpoints), folder)
+
+
+def _open_base(path: str, purpose: Purpose, flag: str, replaced: set[str]) -> ModelFolder:
+    """Open a folder, which need not hold the weights of the `replaced` networks."""
+    local = Path(path).expanduser()
+    if path in BUILTIN_MODELS:
+        root, weights = BUILTIN_MODELS[path](), LM_WEIGHTS
+    elif weights_file(local) and not (local.parent / BACKBONE).is_dir():
+        raise UserError(
+            f"{flag} {path} holds only weights. Give the model that they were trained from too: {flag} BASE+{path}, "
+            f"where BASE is its folder or {PUBLISHED_MODEL}"
+        )
+    elif local.is_dir():
+        root, weights = local, LM_WEIGHTS
+    elif local.is_file():
+        if local.suffix != ".pt":
+            raise UserError(f"{flag} {path} must be a model folder, or a .pt file inside one")
+        root, weights = local.parent, local.name
+    elif hub := _on_hub(path):
+        weights = hub[2] or LM_WEIGHTS
+        root = _download(hub[1], weights, purpose, flag)
+        if purpose == "inspect":
+            return _checked(f"{flag} {path}", root, weights, _INSPECT)
+    else:
+        raise UserError(f"{flag} {path} does not exist")
+    spared = {weights if module == "llm" else FLOW_WEIGHTS for module in replaced}
+    used = _files("train" if purpose == "inspect" else purpose, weights)
+    check_not_lfs_pointers(root / name for name in used if name not in spared)
+    # Synthesis does without a vocoder: Griffin-Lim stands in.
+    networks = {"prepare": (), "synthesize": (weights, FLOW_WEIGHTS)}.get(purpose, (weights,))
+    return _checked(f"{flag} {path}", root, weights, (*_PREPARE, *(name for name in networks if name not in spared)))
+
+
+def check_local_folder(path: str, flag: str = "--model.path") -> None:
+    """What shows of a model to speak with before any download or slow import."""
+    if (base := split_model_name(path)[0]) not in BUILTIN_MODELS and not _on_hub(base):
+        open_folder(path, "synthesize", flag)
+
+
+def _on_hub(path: str) -> re.Match[str] | None:
+    match = HUB_NAME.fullmatch(path)
+    return match if match and is_hub_name(match[1]) else None
+
+
+def _checked(given: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:
+    if not (root / SETTINGS).is_file():
+        hint = _hint(root) or f"there is no {SETTINGS} in {root}"
+        raise UserError(f"{given} is not a CosyVoice3 model: {hint}")
+    if missing := [name for name in needed if not (root / name).is_file()]:
+        raise UserError(f"{given} is incomplete: {root} lacks {', '.join(missing)}")
+    return ModelFolder(root.absolute(), root.absolute() / weights)
+
+
+def _hint(root: Path) -> str | None:
+    """For the other folders that a run leaves."""
+    if (root / "export" / SETTINGS).is_file():
+        return f"it is a run's output folder, whose model is {root / 'export'}"
+    if (root / "adapter_config.json").is_file():
+        return "it is a LoRA adapter. Give the export beside it; synthesize and evaluate also take it as --adapter"
+    if re.fullmatch(r"checkpoint-\d+", root.absolute().name):
+        return f"it is a checkpoint. `tunebook cosyvoice3 export --checkpoint {root} --output MODEL` makes a model"
+    if in_folder(root):
+        return f"it holds CosyVoice's checkpoints. Name their base and one of them, as in BASE+{in_folder(root)[0]}"
+    return None
+
+
+def _files(purpose: Purpose, weights: str) -> list[str]:
+    """List the files that are used, where the model has them. Training includes what its export needs, so that no
+    failed download can follow hours of work."""
+    synthesize = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, VOICES)
+    train = (*synthesize, *SYNTHESIS_FILES, *HUB_CONFIGS, f"{BACKBONE}/generation_config.json", MARK)
+    return sorted({*{"inspect": _INSPECT, "prepare": _PREPARE, "train": train, "synthesize": synthesize}[purpose]})
+
+
+def _download(repository: str, weights: str, purpose: Purpose, flag: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    needed = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, *(() if purpose == "synthesize" else SYNTHESIS_FILES))
+    try:
+        with fetching(repository, needed) as options:
+            return Path(snapshot_download(repository, allow_patterns=_files(purpose, weights), **options))
+    except Exception as error:  # the hub client raises many unrelated types
+        raise UserError(
+            f"{flag} {repository} is not a folder here, and it could not be downloaded from the Hugging Face "
+            f"hub ({first_line(error)}). Check the name and the network, or download it yourself and give the folder."
+        ) from error
