@@ -13,8 +13,8 @@ from tunebook.audio import decode
 from tunebook.audio.clip import Clip
 from tunebook.audio.features import WHISPER_RATE, resample, whisper_log_mel
 from tunebook.models.cosyvoice3 import constants as files
-from tunebook.models.cosyvoice3.modeling.demo import demo_model, write_random_weights
-from tunebook.models.cosyvoice3.modeling.flow_loading import write_random_flow
+from tunebook.models.cosyvoice3.demo import demo_model, write_random_weights
+from tunebook.models.cosyvoice3.flow_loading import write_random_flow
 
 FRAMES_PER_TOKEN = 4
 BACKBONE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3, "num_attention_heads": 4}

@@ -24,7 +24,7 @@ from train_step_limit import Limit
 from tunebook.config.sections import LoaderConfig, TrainingConfig
 from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.device.runtime import available_cores, best_device, resolve_precision
-from tunebook.models.cosyvoice3.modeling import demo
+from tunebook.models.cosyvoice3 import demo
 
 ROOT = Path(__file__).resolve().parents[1]
 SIDES = {"baseline": train_step_baseline.train, "ours": train_step_ours.train}

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from tunebook.data.packing import IGNORE
+from tunebook.models.cosyvoice3 import demo
 from tunebook.models.cosyvoice3.constants import BACKBONE, LM_WEIGHTS
 from tunebook.models.cosyvoice3.folder import ModelFolder
-from tunebook.models.cosyvoice3.modeling import demo
 from tunebook.models.cosyvoice3.modeling.sequence import CONTROL_ROWS, Layout
 
 SPEECH = Path(os.environ.get("TUNEBOOK_SPEECH") or Path(__file__).resolve().parents[2] / "shared/speech/prompts-en")

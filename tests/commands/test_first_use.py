@@ -14,7 +14,7 @@ import pytest
 
 from tests.ranks import free_port
 from tunebook import cli
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips, demo_model
+from tunebook.models.cosyvoice3.demo import demo_clips, demo_model
 
 pytestmark = pytest.mark.launch
 

@@ -13,7 +13,7 @@ import soundfile
 from tests.models.cosyvoice3.evaluation import hearing
 from tests.ranks import ROOT
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips, demo_model
+from tunebook.models.cosyvoice3.demo import demo_clips, demo_model
 
 CLIPS = sorted(demo_clips().glob("*.ogg"))
 NAMES = ["Ann", "Ben", "Cal", "Dee", "Eve", "Flo", "Gus", "Hal"]

@@ -24,8 +24,7 @@ from tunebook.models import cosyvoice3, neuroflow
 from tunebook.models.cosyvoice3.export.settings import settings_text
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
-from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config
-from tunebook.models.cosyvoice3.modeling.loading import empty_model
+from tunebook.models.cosyvoice3.modeling.loading import empty_model, flow_config
 
 MODEL = ROOT / "src/tunebook/models/cosyvoice3/demo_files/model"
 PIECES = MARKS + YAML

@@ -16,10 +16,10 @@ from tests.text.helpers import byte_tokenizer, tok1_bytes, tok1_samples
 from tests.text.test_text_data import PLAIN
 from tunebook.data.tables import protect
 from tunebook.models import neuroflow
+from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation.seed_tts import list_trials
 from tunebook.models.cosyvoice3.inference.segmentation import is_speakable, segments
 from tunebook.models.cosyvoice3.inference.text_file import read_lines
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 from tunebook.models.neuroflow.config import TextModelConfig
 from tunebook.models.neuroflow.nfv1 import read_nfv1, write_nfv1
 from tunebook.text import tok1

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.ranks import refusal, train
-from tunebook.models.cosyvoice3.modeling.demo import demo_model
+from tunebook.models.cosyvoice3.demo import demo_model
 
 pytestmark = pytest.mark.launch
 

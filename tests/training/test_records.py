@@ -14,8 +14,8 @@ from tests.ranks import ROOT, refusal, train
 from tests.training import faults
 from tunebook import cli
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.demo import demo_clips, demo_model
 from tunebook.models.cosyvoice3.inference.adapters import Adapter, base_of
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips, demo_model
 
 pytestmark = pytest.mark.launch
 

@@ -20,8 +20,8 @@ from tunebook import cli
 from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_model
 from tunebook.text.prepare import sets
 from tunebook.training import pretrained
 from tunebook.utils import hub

@@ -82,7 +82,7 @@ def test_lora_with_recomputation_matches_one_process(tmp_path, lora, layout):
 
 
 def test_lora_adapts_attention_and_its_checkpoint_loads(lora):
-    from tunebook.models.cosyvoice3.modeling.trained import load_trained
+    from tunebook.models.cosyvoice3.modeling.loading import load_trained
     from tunebook.training.checkpoints import Checkpoint
 
     weights, base = lora.tensors(), open_folder(DEMO)

@@ -12,8 +12,8 @@ from tunebook.data.packing import pack
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_inputs
 from tunebook.models.cosyvoice3.config.presets import PRESETS
+from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_model
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 

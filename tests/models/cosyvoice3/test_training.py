@@ -10,8 +10,8 @@ from tests.ranks import assert_same_tensors, train
 from tunebook.models.cosyvoice3.config.presets import demo
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.corpus import load_corpus
+from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 pytestmark = pytest.mark.launch
 

@@ -18,8 +18,7 @@ from tunebook.config.parse import parse_config
 from tunebook.data.packing import pack
 from tunebook.device.memory import cgroup_room
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import PRESETS
-from tunebook.models.cosyvoice3.modeling import demo
+from tunebook.models.cosyvoice3 import PRESETS, demo
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.training.memory.auto_batch import largest_within

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # for editors and mypy
     from tunebook.models.cosyvoice3.inference.voices import Voice as Voice
     from tunebook.models.cosyvoice3.inference.voices import write_voices as write_voices
     from tunebook.models.cosyvoice3.locate import open_folder as open_folder
-    from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow as load_flow
+    from tunebook.models.cosyvoice3.modeling.loading import load_flow as load_flow
     from tunebook.models.cosyvoice3.modeling.loading import load_model as load_model
     from tunebook.models.cosyvoice3.modeling.parallelize import adapt_model as adapt_model
     from tunebook.models.cosyvoice3.preference.reference import with_reference as with_reference
@@ -34,7 +34,7 @@ else:
             "open_folder": "locate",
             "load_data": "data.dataset",
             "load_model": "modeling.loading",
-            "load_flow": "modeling.flow_loading",
+            "load_flow": "modeling.loading",
             "adapt_model": "modeling.parallelize",
             "with_reference": "preference.reference",
             "save_voices": "export.voices",

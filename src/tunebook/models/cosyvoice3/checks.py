@@ -92,7 +92,7 @@ def sketch_run(run: "Run") -> "Sketch":
 
 
 def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:
-    from tunebook.models.cosyvoice3.modeling.flow_loading import empty_flow, read_flow
+    from tunebook.models.cosyvoice3.modeling.loading import empty_flow, read_flow
     from tunebook.training.lora import check_targets
 
     flow = empty_flow(folder)

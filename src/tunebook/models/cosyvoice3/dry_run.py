@@ -13,6 +13,7 @@ from tunebook.audio.corpora import read_corpus
 from tunebook.audio.formats import AudioError
 from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3 import demo
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data import filters, store
@@ -21,9 +22,8 @@ from tunebook.models.cosyvoice3.data.pair_dataset import pair_sample, reading_le
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling import demo, flow
-from tunebook.models.cosyvoice3.modeling.flow_loading import empty_flow
-from tunebook.models.cosyvoice3.modeling.loading import empty_model
+from tunebook.models.cosyvoice3.modeling import flow
+from tunebook.models.cosyvoice3.modeling.loading import empty_flow, empty_model
 from tunebook.models.cosyvoice3.modeling.parallelize import adapt_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer

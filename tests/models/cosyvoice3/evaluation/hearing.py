@@ -8,8 +8,8 @@ import numpy as np
 import soundfile
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation import scorer
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from tunebook.audio.metrics.scores import score_clip
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.constants import DEMO
+from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation.comparison import Comparison, compare
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
 from tunebook.models.cosyvoice3.evaluation.generate import EvalContext
@@ -18,7 +19,6 @@ from tunebook.models.cosyvoice3.evaluation.seed_tts import list_trials
 from tunebook.models.cosyvoice3.inference.decoding import Decoded
 from tunebook.models.cosyvoice3.inference.synthesizer import Speech, Synthesizer
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 
 @pytest.fixture

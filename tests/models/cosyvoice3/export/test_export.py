@@ -11,8 +11,8 @@ from tests.models.cosyvoice3.stock import StockLM
 from tests.ranks import assert_same_tensors, train, zero
 from tunebook import cli
 from tunebook.data.packing import pack
+from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_model
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 

@@ -14,12 +14,13 @@ from tests.models.cosyvoice3.stock import StockLM
 from tests.ranks import train
 from tests.report.filled import MARKUP, judgement, marked
 from tunebook import cli, report
+from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.export import vllm, weights
+from tunebook.models.cosyvoice3.flow_loading import write_random_flow
 from tunebook.models.cosyvoice3.inference.adapters import Adapter
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, write_voices
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_model
-from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow, write_random_flow
+from tunebook.models.cosyvoice3.modeling.loading import load_flow
 
 pytestmark = pytest.mark.launch
 

@@ -10,9 +10,9 @@ from tests.ranks import refusal, train
 from tunebook import cli
 from tunebook.models.cosyvoice3.commands import synthesize
 from tunebook.models.cosyvoice3.constants import DEMO
+from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.inference.voices import clone_voice, read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 

@@ -11,10 +11,10 @@ from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, import_config
 from tunebook.models.cosyvoice3.checks import check_inputs
+from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.inference.adapters import Adapter, base_of
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_model
-from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow
+from tunebook.models.cosyvoice3.modeling.loading import load_flow
 from tunebook.training.optimizers import rate_factor
 
 SETTINGS = """

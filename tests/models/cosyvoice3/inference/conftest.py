@@ -3,7 +3,7 @@ import torch
 
 from tunebook.models import cosyvoice3
 from tunebook.models.cosyvoice3.constants import DEMO
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
+from tunebook.models.cosyvoice3.demo import demo_clips
 
 
 @pytest.fixture(autouse=True)

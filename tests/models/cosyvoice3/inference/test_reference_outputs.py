@@ -16,9 +16,9 @@ from tunebook.models.cosyvoice3.inference.sampling import GREEDY
 from tunebook.models.cosyvoice3.inference.segmentation import segments
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import read_voices, write_voices
+from tunebook.models.cosyvoice3.modeling.loading import empty_vocoder, load_vocoder
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
-from tunebook.models.cosyvoice3.modeling.vocoder_loading import empty_vocoder, load_vocoder
 
 pytestmark = pytest.mark.golden
 

@@ -10,11 +10,12 @@ from tests.dispatch_guard import Guard
 from tunebook.data.packing import blank, pack
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.constants import DEMO
+from tunebook.models.cosyvoice3.flow_loading import write_random_flow
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow import flow_sample
-from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow, write_random_flow
 from tunebook.models.cosyvoice3.modeling.flow_packing import ClipAttention, Clips
+from tunebook.models.cosyvoice3.modeling.loading import load_flow
 
 CPU = torch.device("cpu")
 

@@ -11,7 +11,7 @@ from tunebook.data.packing import pack
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow import _fixed_noise, flow_sample
-from tunebook.models.cosyvoice3.modeling.flow_loading import empty_flow, load_flow
+from tunebook.models.cosyvoice3.modeling.loading import empty_flow, load_flow
 
 pytestmark = pytest.mark.golden
 

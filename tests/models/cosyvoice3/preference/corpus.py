@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from tunebook.config.parse import parse_config
 from tunebook.models.cosyvoice3 import PRESETS, load_data
 from tunebook.models.cosyvoice3.constants import DEMO
+from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 
 
 def pair_rows(count=16):

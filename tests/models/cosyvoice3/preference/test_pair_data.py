@@ -9,7 +9,7 @@ from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS
 from tunebook.models.cosyvoice3.constants import DEMO
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
+from tunebook.models.cosyvoice3.demo import demo_clips
 
 
 def test_the_column_gives_pairs_and_bad_cells_cost_plain_training_nothing(tmp_path):

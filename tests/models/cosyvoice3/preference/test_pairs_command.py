@@ -18,11 +18,11 @@ from tunebook.models.cosyvoice3 import PRESETS, Synthesizer, Voice, check_inputs
 from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.store import map_table
+from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation import scorer
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.voices import read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 from tunebook.models.cosyvoice3.preference.candidates import Candidate
 from tunebook.models.cosyvoice3.preference.ranking import choose
 

@@ -23,8 +23,8 @@ from tunebook import cli
 from tunebook.audio.metrics.verdict import FEWEST_CLIPS
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data import store
+from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.inference.voices import read_voices
-from tunebook.models.cosyvoice3.modeling.demo import demo_clips
 from tunebook.models.cosyvoice3.voice import timing
 from tunebook.models.cosyvoice3.voice.request import parse_request
 from tunebook.models.cosyvoice3.voice.sizing import CLIPS_FOR_A_VERDICT, choices, sizes_for

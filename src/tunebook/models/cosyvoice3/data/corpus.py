@@ -161,7 +161,7 @@ def _warn_of_later_edits(root: Path) -> None:
 def _located(path: str) -> str:
     if path != DEMO:
         return path
-    from tunebook.models.cosyvoice3.modeling.demo import demo_clips
+    from tunebook.models.cosyvoice3.demo import demo_clips
 
     return str(demo_clips())
 

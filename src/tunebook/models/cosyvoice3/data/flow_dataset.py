@@ -14,7 +14,7 @@ from tunebook.models.cosyvoice3.data.mels import BYTES_PER_TOKEN, Mels, open_mel
 from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
-from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config
+from tunebook.models.cosyvoice3.modeling.loading import flow_config
 from tunebook.utils.console import log_info
 
 _LONGEST_PROMPT = 0.3

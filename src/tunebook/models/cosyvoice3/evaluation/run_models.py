@@ -32,7 +32,7 @@ from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
-from tunebook.models.cosyvoice3.modeling.trained import load_trained
+from tunebook.models.cosyvoice3.modeling.loading import load_trained
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, file_name
 from tunebook.utils.console import log_info, warn
 

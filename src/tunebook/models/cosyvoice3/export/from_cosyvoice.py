@@ -17,10 +17,8 @@ from tunebook.models.cosyvoice3.export.writer import check_export, copy_rest
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.voices import read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow
-from tunebook.models.cosyvoice3.modeling.loading import load_model
-from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published
-from tunebook.models.cosyvoice3.modeling.weights import fingerprint
+from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model
+from tunebook.models.cosyvoice3.modeling.state_dict_adapter import state_fingerprint, to_published
 from tunebook.training.export import check_target, new_export
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import write_text
@@ -78,4 +76,4 @@ def _write_mean(module: str, checkpoints: Sequence[Path], base: ModelFolder, fol
         for name, tensor in load(path).state_dict().items():
             mean[name].lerp_(tensor, 1 / count)
     save_weights(to_published(mean) if module == "llm" else dict(mean), folder / FILES[module])
-    return Expected(module, probe(model, module), fingerprint(mean, checkpoints[0]))
+    return Expected(module, probe(model, module), state_fingerprint(mean, checkpoints[0]))

@@ -14,13 +14,10 @@ from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS, LM_WEIGHTS
 from tunebook.models.cosyvoice3.export.sources import ExportSource
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
-from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow
 from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS
-from tunebook.models.cosyvoice3.modeling.loading import load_model
+from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model, load_trained
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
-from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published
-from tunebook.models.cosyvoice3.modeling.trained import load_trained
-from tunebook.models.cosyvoice3.modeling.weights import fingerprint
+from tunebook.models.cosyvoice3.modeling.state_dict_adapter import state_fingerprint, to_published
 
 FILES = {"llm": LM_WEIGHTS, "flow": FLOW_WEIGHTS}
 OUTPUTS = {"llm": "logits", "flow": "velocities"}
@@ -50,7 +47,7 @@ def write_network(part: ExportSource, model: Any, folder: Path) -> Expected:
         outputs = probe(model, part.module)
     state = model.state_dict()
     save_weights(to_published(state) if part.module == "llm" else dict(state), folder / FILES[part.module])
-    return Expected(part.module, outputs, fingerprint(state, part.run))
+    return Expected(part.module, outputs, state_fingerprint(state, part.run))
 
 
 def check_network(folder: ModelFolder, expected: Expected) -> float:
@@ -59,7 +56,7 @@ def check_network(folder: ModelFolder, expected: Expected) -> float:
     name = FILES[expected.module]
     difference = compare(probe(model, expected.module), expected.outputs, f"the {OUTPUTS[expected.module]} of {name}")
     # The probe reads only some rows of the tables.
-    if fingerprint(model.state_dict(), folder.root / name) != expected.fingerprint:
+    if state_fingerprint(model.state_dict(), folder.root / name) != expected.fingerprint:
         raise UserError(f"{name} does not read back as it was written")
     return difference
 

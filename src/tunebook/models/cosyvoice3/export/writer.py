@@ -30,10 +30,8 @@ from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.adapters import note_base
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, write_voices
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow
-from tunebook.models.cosyvoice3.modeling.loading import load_model
+from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model, load_trained
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published
-from tunebook.models.cosyvoice3.modeling.trained import load_trained
 from tunebook.training.export import check_target, describe, new_export, save_adapter
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import digest, write_text

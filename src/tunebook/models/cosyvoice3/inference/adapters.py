@@ -58,7 +58,7 @@ class Adapter:
         import peft
         from safetensors.torch import load_file
 
-        from tunebook.models.cosyvoice3.modeling.weights import check_keys
+        from tunebook.models.cosyvoice3.modeling.state_dict_adapter import check_keys
         from tunebook.training.lora import add_lora
 
         complaint = f"--adapter {self.root} was made for {self.base_model}"

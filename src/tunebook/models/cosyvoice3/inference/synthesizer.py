@@ -25,10 +25,8 @@ from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampl
 from tunebook.models.cosyvoice3.inference.voices import AudioSource, Voice, clone_voice, read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
-from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config, load_flow
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
-from tunebook.models.cosyvoice3.modeling.loading import load_model
-from tunebook.models.cosyvoice3.modeling.vocoder_loading import load_vocoder
+from tunebook.models.cosyvoice3.modeling.loading import flow_config, load_flow, load_model, load_vocoder
 from tunebook.utils.console import warn
 
 _LONGEST_HOP = 4

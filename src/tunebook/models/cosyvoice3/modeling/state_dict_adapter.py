@@ -1,4 +1,4 @@
-"""To and from the published `llm.pt`, strictly."""
+"""Reading CosyVoice's weights files, and converting the LM's keys to and from those of `llm.pt`."""
 
 import zipfile
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.modeling.weights import check_keys, some
+from tunebook.training.pretrained import fingerprint
 
 _BACKBONE_PREFIX = "llm.model."
 TEXT_TABLE = "llm.model.model.embed_tokens.weight"
@@ -54,5 +54,29 @@ def read_published(path: Path, shapes_only: bool = False) -> dict[str, torch.Ten
         content = content["module"]
     weights = {key: value for key, value in content.items() if key not in ("epoch", "step")}
     if others := [str(key) for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
-        raise UserError(f"{path} holds more than weights: {some(others)}")
+        raise UserError(f"{path} holds more than weights: {_examples(others)}")
     return weights
+
+
+def check_keys(found: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Tensor], complaint: str) -> None:
+    """Refuse anything but exactly the wanted keys and shapes."""
+    faults = {
+        "lacks": [key for key in wanted if key not in found],
+        "has the unknown": [str(key) for key in found if key not in wanted],
+        "has the wrong shape for": [
+            f"{key} ({list(found[key].shape)}, not {list(tensor.shape)})"
+            for key, tensor in wanted.items()
+            if key in found and found[key].shape != tensor.shape
+        ],
+    }
+    if sentences := [f"{fault} {_examples(keys)}" for fault, keys in faults.items() if keys]:
+        raise UserError(f"{complaint}: it {'; it '.join(sentences)}")
+
+
+def state_fingerprint(state: Mapping[str, torch.Tensor], source: Path) -> str:
+    """Hash the tensors in the order of their names, and refuse values that are not finite."""
+    return fingerprint(sorted(state.items()), source)
+
+
+def _examples(keys: list[str]) -> str:
+    return ", ".join(keys[:2]) + (f" and {len(keys) - 2} more" if len(keys) > 2 else "")

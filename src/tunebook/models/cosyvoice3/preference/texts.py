@@ -25,7 +25,7 @@ from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.text_file import read_lines
 from tunebook.models.cosyvoice3.inference.voices import Voice
-from tunebook.models.cosyvoice3.modeling.flow_loading import flow_config
+from tunebook.models.cosyvoice3.modeling.loading import flow_config
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
 from tunebook.models.cosyvoice3.preference.candidates import Text
 from tunebook.models.cosyvoice3.preference.ranking import NO_GOOD, Choice

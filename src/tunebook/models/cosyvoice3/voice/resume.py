@@ -8,8 +8,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.evaluation.callback import SHAPE_THE_SCORE
 from tunebook.models.cosyvoice3.folder import ModelFolder
-from tunebook.models.cosyvoice3.modeling.flow_loading import load_flow
-from tunebook.models.cosyvoice3.modeling.loading import load_model
+from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model
 from tunebook.models.cosyvoice3.voice.request import Request
 from tunebook.report import read_judgement
 from tunebook.training.checkpoints import Checkpoint

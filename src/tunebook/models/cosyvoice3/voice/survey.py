@@ -44,7 +44,7 @@ def survey(config: SpeechDataConfig, model: str, home: Path | None) -> Survey:
     if prepared_root(path):
         return _of_set(config, model)
     if path == DEMO:
-        from tunebook.models.cosyvoice3.modeling.demo import demo_clips
+        from tunebook.models.cosyvoice3.demo import demo_clips
 
         path = str(demo_clips())
     try:

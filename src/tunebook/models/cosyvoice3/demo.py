@@ -10,7 +10,7 @@ from tunebook.models.cosyvoice3.constants import LM_WEIGHTS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.utils.files import atomic, cache_root
 
-_SHIPPED = Path(__file__).parents[1] / "demo_files"
+_SHIPPED = Path(__file__).parent / "demo_files"
 
 
 def demo_clips() -> Path:
@@ -18,13 +18,13 @@ def demo_clips() -> Path:
 
 
 def demo_model() -> Path:
-    """A model folder in the cache: the shipped files, and weights from a fixed seed, which need not be shipped."""
+    """Return the demo model's folder in the cache. On first use, copy its files there and draw its weights."""
     root = cache_root() / "cosyvoice3-demo-model-2"
     try:
         root.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{root}.lock"):
             if not (root / LM_WEIGHTS).is_file():
-                from tunebook.models.cosyvoice3.modeling.flow_loading import write_random_flow
+                from tunebook.models.cosyvoice3.flow_loading import write_random_flow  # imports torch
 
                 with atomic(root) as temporary:
                     shutil.copytree(_SHIPPED / "model", temporary, copy_function=shutil.copyfile)
@@ -38,7 +38,7 @@ def demo_model() -> Path:
 
 
 def write_random_weights(root: Path) -> None:
-    """An llm.pt of the sizes that the folder describes, the same in every release."""
+    """Write an llm.pt of the sizes that the folder describes, the same in every release."""
     import numpy as np
     import torch
 
