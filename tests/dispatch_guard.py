@@ -37,7 +37,7 @@ def guard_training():
     from tunebook.training.distributed.topology import Topology
     from tunebook.training.trainer import RecipeTrainer
 
-    guard, train, total = Guard(), RecipeTrainer.train, Topology.total
+    guard, train, total = Guard(), RecipeTrainer.train, Topology.all_reduce_sum
 
     def guarded(self):
         with guard:
@@ -48,4 +48,4 @@ def guard_training():
         with _disable_current_modes():
             return total(self, values)
 
-    RecipeTrainer.train, Topology.total = guarded, on_the_host
+    RecipeTrainer.train, Topology.all_reduce_sum = guarded, on_the_host

@@ -6,7 +6,7 @@ import errno
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -14,11 +14,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # A file that is simply absent is not among them: each reader says so itself, with the flag that named it.
-_OF_THE_FILE_SYSTEM = {
+_PATH_ERRORS = {
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT),
     *(errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR, errno.EISDIR),
 }
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class UserError(Exception):
@@ -26,14 +26,14 @@ class UserError(Exception):
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message about an unknown `name`."""
+    """Suggest the closest `known` name, in a sentence to append to a message about the unknown `name`."""
     choices = sorted(known)
     close = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's exception, to quote inside a message."""
+    """Give the gist of a library's exception, to quote inside a message."""
     lines = str(error).strip().splitlines()
     if not lines:
         return type(error).__name__
@@ -41,11 +41,16 @@ def first_line(error: BaseException) -> str:
     return " ".join(line.strip() for line in lines[: 1 + is_heading])[:200]
 
 
-def lack_of_room(error: BaseException | None) -> str | None:
+def first_few(names: Sequence[str]) -> str:
+    """List the first three names, to quote inside a message."""
+    return ", ".join(name[:120] for name in names[:3]) + (", ..." if len(names) > 3 else "")
+
+
+def disk_full_reason(error: BaseException | None) -> str | None:
     """Find the system's words for a full disk behind an error. Libraries wrap that one in errors of their own, or
     fail again as they clean up."""
     while error is not None:
-        for reason in map(os.strerror, _NO_ROOM):
+        for reason in map(os.strerror, _DISK_FULL):
             if reason in str(error):
                 return reason
         error = error.__context__
@@ -54,21 +59,21 @@ def lack_of_room(error: BaseException | None) -> str | None:
 
 @contextlib.contextmanager
 def explaining_paths() -> Iterator[None]:
-    """Any use of a path can meet a missing permission or an impossible name, and that is the user's to put right."""
+    """Turn a missing permission, an impossible file name or a full disk into a UserError."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in _OF_THE_FILE_SYSTEM and error.filename is not None:
+        if isinstance(error, OSError) and error.errno in _PATH_ERRORS and error.filename is not None:
             raise UserError(f"cannot use {error.filename}: {error.strerror}") from error
-        if reason := lack_of_room(error):
+        if reason := disk_full_reason(error):
             raise UserError(f"cannot write: {reason}. Make room on the disks of the output and the cache.") from error
         raise
 
 
 def exit_on_user_error(main: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a program's entry point."""
+    """Decorate a program's entry point, so that a UserError prints one message and exits with status 2."""
 
     @functools.wraps(main)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -86,7 +91,8 @@ def exit_on_user_error(main: Callable[P, T]) -> Callable[P, T]:
 
 
 def _first_rank_to_fail() -> bool:
-    """All ranks usually meet the same mistake. They share the launcher's scratch folder, so one can claim it."""
+    """Tell whether this rank should print the error. All ranks usually meet the same one, so the first to create a file
+    in the launcher's scratch folder prints it."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if error_file.name != "error.json":
         return True

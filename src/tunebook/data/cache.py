@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,6 +23,7 @@ import xxhash
 
 from tunebook.errors import UserError
 from tunebook.utils import console, files
+from tunebook.utils.files import locked
 
 KEY = "key"
 _FORMAT = "shards-1"
@@ -36,23 +36,6 @@ ShardFunction = Callable[[list[dict[str, Any]]], Iterable[dict[str, Any]]]
 def hash_key(*parts: object) -> str:
     """A digest of plain values: strings, bytes, numbers, None, and tuples, lists and dicts of them."""
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
-
-
-@contextlib.contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[bool]:
-    """Hold the lock file `path`, and yield True; or yield False if another process has it and `wait` is off."""
-    lock = filelock.FileLock(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=wait, poll_interval=_POLL_SECONDS)
-    except filelock.Timeout:
-        pass
-    except (OSError, NotImplementedError) as error:
-        raise UserError(f"cannot write and lock files in {path.parent}: {error}") from error
-    try:
-        yield lock.is_locked
-    finally:
-        lock.release()
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,8 @@ class Reader:
     @functools.cached_property
     def hashes(self) -> np.ndarray:
         """Hash each sample's tokens. Those of a large file are kept in the cache, and all ranks map that one copy."""
-        from tunebook.data.cache import hash_key, locked
+        from tunebook.data.cache import hash_key
+        from tunebook.utils.files import locked
 
         if len(self) < _CACHED_HASHES:
             return np.fromiter(self._each_hash(), np.uint64, len(self))
@@ -158,7 +159,8 @@ class Reader:
         return bool(end == len(self._map))
 
     def _open_cached_index(self, file: BinaryIO) -> None:
-        from tunebook.data.cache import hash_key, locked
+        from tunebook.data.cache import hash_key
+        from tunebook.utils.files import locked
 
         status = os.fstat(file.fileno())
         key = hash_key(str(self.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)

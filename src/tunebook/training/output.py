@@ -7,24 +7,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.yaml_io import read_document
-from tunebook.data.seen import SEEN
 from tunebook.errors import UserError
 from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, list_checkpoints, newest_whole
 from tunebook.training.jobs import check_exports, resumed
-from tunebook.utils.files import check_writable, remove_leftovers
-from tunebook.utils.hub import REVISIONS_FILE
+from tunebook.utils.files import check_writable, locked, remove_leftovers
+from tunebook.utils.outputs import MARK, RUN_FILES
 
 RUN_FORMAT = 1
 _LOCK = ".tunebook.lock"
-_MARK = ".tunebook"
-_WRITTEN = (
-    *("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json"),
-    *("report.html", "judgement.json", "evaluation", SEEN, REVISIONS_FILE),
-)
 
 
 def check_output(
@@ -32,7 +24,7 @@ def check_output(
 ) -> None:
     """Refuse a folder that cannot be written, or in which a run would replace files that no run made."""
     check_writable(folder, option)
-    ours = (folder / _MARK).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
+    ours = (folder / MARK).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
     if not ours and (taken := _present(folder, recipe)):
         raise UserError(f"{option} {folder} holds {', '.join(taken)}, which a run would replace: use another")
 
@@ -46,16 +38,13 @@ def run_files(folder: Path, recipe: type[RecipeConfig]) -> list[Path]:
 def claim_output(
     folder: Path, stack: ExitStack, option: str = "--training.output-dir", recipe: type[RecipeConfig] = RecipeConfig
 ) -> None:
-    """Lock the folder until `stack` closes. The operating system frees the lock however the process ends."""
+    """Lock the folder until `stack` closes."""
     check_output(folder, option, recipe)
-    lock = FileLock(folder / _LOCK)
+    if not stack.enter_context(locked(folder / _LOCK, wait=False)):
+        holder = (folder / MARK).read_text(errors="replace")[:100] if (folder / MARK).is_file() else "just starting"
+        raise UserError(f"another run is using {folder} ({holder}): wait for it, or give another {option}")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(lock.acquire(blocking=False))
-        (folder / _MARK).write_text(f"process {os.getpid()} on {socket.gethostname()}")
-    except Timeout:
-        holder = (folder / _MARK).read_text(errors="replace")[:100] if (folder / _MARK).is_file() else "just starting"
-        raise UserError(f"another run is using {folder} ({holder}): wait for it, or give another {option}") from None
+        (folder / MARK).write_text(f"process {os.getpid()} on {socket.gethostname()}")
     except OSError as error:
         raise UserError(f"{option} {folder}: {error.strerror}") from error
     remove_leftovers(folder)
@@ -96,4 +85,4 @@ def check_identity(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
 
 
 def _present(folder: Path, recipe: type[RecipeConfig]) -> list[str]:
-    return [name for name in (*_WRITTEN, *recipe.EXPORTS, *recipe.RUN_FILES) if (folder / name).exists()]
+    return [name for name in (*RUN_FILES, *recipe.EXPORTS, *recipe.RUN_FILES) if (folder / name).exists()]

@@ -9,7 +9,7 @@ def bundled_root() -> Path:
 
 
 def find_file(name: str) -> Path:
-    """`name` as the user gave it, or else the shipped file of that name, so `ds_configs/zero3.json` works anywhere."""
+    """Find the file `name`, or else the shipped file of that name, so that `ds_configs/zero3.json` works anywhere."""
     path = Path(name).expanduser()
     shipped = bundled_root() / path
     return (shipped if not path.exists() and shipped.is_file() else path).absolute()

@@ -3,11 +3,7 @@
 import contextlib
 import os
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from typing import Any, TextIO, TypeVar
-
-T = TypeVar("T")
+from typing import Any, TextIO
 
 
 def is_main_process() -> bool:
@@ -32,8 +28,8 @@ def _write(line: str, stream: TextIO) -> None:
             stream.flush()
 
 
-def progress(description: str, total: int | None, unit: str, initial: int = 0) -> Any:
-    """A tqdm bar. In a log file it is redrawn twice a minute, not ten times a second."""
+def progress(description: str, total: int | None, unit: str, initial: int = 0, **options: Any) -> Any:
+    """Make a tqdm bar, with tqdm's further `options`. In a log file it is redrawn only twice a minute."""
     from tqdm import tqdm
 
     interval = 0.1 if sys.stderr.isatty() else 30
@@ -46,16 +42,5 @@ def progress(description: str, total: int | None, unit: str, initial: int = 0) -
         mininterval=interval,
         maxinterval=max(interval, 10),
         dynamic_ncols=True,
+        **options,
     )
-
-
-def progress_if_slow(items: Sequence[T], description: str, unit: str, seconds: float = 5) -> Iterator[T]:
-    """The items, with a bar once they have taken this long."""
-    with contextlib.ExitStack() as stack:
-        bar, deadline = None, time.monotonic() + seconds
-        for done, item in enumerate(items):
-            if bar is None and time.monotonic() >= deadline:
-                bar = stack.enter_context(progress(description, len(items), unit, done))
-            yield item
-            if bar is not None:
-                bar.update()

@@ -1,4 +1,4 @@
-"""Writing that a crash or a full disk cannot leave half done, and file digests."""
+"""Writing that a crash or a full disk cannot leave half done; file locks and digests."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunebook.errors import UserError, lack_of_room
+from tunebook.errors import UserError, disk_full_reason
 
 _TEMPORARY = ".partial"
 
@@ -34,12 +34,32 @@ def atomic(target: Path) -> Iterator[Path]:
         temporary.replace(target)
         _sync(target.parent)
     except Exception as error:
-        reason = lack_of_room(error) or (isinstance(error, OSError) and (error.strerror or error))
+        reason = disk_full_reason(error) or (isinstance(error, OSError) and (error.strerror or error))
         if isinstance(error, UserError) or not reason:
             raise
         raise UserError(f"cannot write {target}: {reason}") from error
     finally:
         _remove(temporary)
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Hold the lock file `path` and yield True; or yield False if another process holds it and `wait` is off.
+    The operating system frees the lock however the process ends."""
+    import filelock  # it imports asyncio, which `--help` need not wait for
+
+    lock = filelock.FileLock(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=wait, poll_interval=0.1)
+    except filelock.Timeout:
+        pass
+    except (OSError, NotImplementedError) as error:
+        raise UserError(f"cannot write and lock files in {path.parent}: {error}") from error
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
 
 
 def discard(path: Path) -> None:
@@ -74,7 +94,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def digest(*paths: Path) -> str:
-    """A fingerprint of the files' contents."""
+    """Hash the files' contents."""
     import xxhash
 
     hasher = xxhash.xxh3_128()
@@ -86,7 +106,7 @@ def digest(*paths: Path) -> str:
 
 
 def cache_root() -> Path:
-    """Where derived files live: TUNEBOOK_CACHE, else the user's cache folder."""
+    """Give the folder for derived files: TUNEBOOK_CACHE, else one in the user's cache folder."""
     if folder := os.environ.get("TUNEBOOK_CACHE"):
         return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunebook"

@@ -20,7 +20,7 @@ _NO_ACCESS = "it has no such name, or that needs access and `hf auth login`"
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether `name` is OWNER/NAME. With a folder called OWNER here, it is a path even if it is missing."""
+    """Tell whether `name` is OWNER/NAME. With a folder called OWNER here, it is a path even if it is missing."""
     return re.fullmatch(REPOSITORY, name) is not None and not Path(name).parent.is_dir()
 
 

@@ -1,7 +1,7 @@
 """Recognise what tunebook wrote, so that no reader takes it for part of a corpus."""
 
 import os
-from pathlib import Path
+import re
 
 from tunebook.utils.files import cache_root
 
@@ -13,17 +13,19 @@ _MANIFESTS = (
     *("prepared.json", "prepared_text.json", "synthesized.json", "judgement.json"),
 )
 _COMMON_NAMES = ("voice.json", "scores.json", "index.json")  # a corpus may have its own
-_RUN_FILES = {
-    *("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json", "report.html"),
-    *("judgement.json", "expert_load.json", "voice.json", "architecture", "evaluation", "tensorboard"),
-    *("seen.npy", "hub_revisions.json", "model_final.nfv1"),
-}
+_VERSIONED = re.compile(rb'\{(\n  )?"format": \d')
+RUN_FILES = (
+    *("config.yaml", "ds_config.json", "run.json", "metrics.jsonl", "data_report.json"),
+    *("report.html", "judgement.json", "evaluation", "seen.npy", "hub_revisions.json"),
+)
+"""What a run of any recipe may write, beside its checkpoints, exports and TensorBoard logs."""
 
 
 def is_output(entry: os.DirEntry[str]) -> bool:
     """Tell whether an entry of a corpus's folder is a folder that a command wrote, the cache, or a run's own file."""
-    if entry.name in _RUN_FILES and os.access(Path(entry.path).with_name(MARK), os.F_OK):  # the corpus is the output
-        return True
+    is_named = entry.name in RUN_FILES or entry.name == "tensorboard"
+    if (is_named or entry.name.endswith(".json")) and os.access(entry.path.removesuffix(entry.name) + MARK, os.F_OK):
+        return is_named or _is_versioned(entry.path)  # the corpus is also a run's folder
     if not os.path.isdir(entry) if entry.is_symlink() else not entry.is_dir():  # noqa: PTH112 (never raises)
         return False
     if any(os.access(f"{entry.path}/{name}", os.F_OK) for name in _MANIFESTS):
@@ -35,11 +37,9 @@ def is_output(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_versioned(path: str) -> bool:
-    """Tell whether a file starts as `files.write_json` starts a stored format."""
-    start = b'{\n  "format": '
+    """Tell whether a JSON file starts with a `format` number, as each of our stored formats does."""
     try:
         with open(path, "rb") as file:  # noqa: PTH123 (a Path costs more than the call)
-            head = file.read(len(start) + 1)
-            return head.startswith(start) and head[-1:].isdigit()
+            return _VERSIONED.match(file.read(20)) is not None
     except OSError:
         return False

@@ -18,7 +18,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
 import soundfile
 
 from tunebook.audio.clip import AudioRef, Clip
@@ -32,6 +31,7 @@ from tunebook.data.tables import protect, unprotect
 from tunebook.errors import UserError
 from tunebook.utils import files
 from tunebook.utils.console import log_info, progress, warn
+from tunebook.utils.files import locked
 
 _VERSION = 1
 _COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds")
@@ -42,7 +42,7 @@ def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Pat
     try:
         home = _home_with_work(home, source, recordings)
         home.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(home / ".lock"):
+        with locked(home / ".lock"):
             current, failed = _update(home, source, recordings, config)
             clips = _current_rows(home, config, current)
     except OSError as error:

@@ -3,12 +3,10 @@
 import shutil
 from pathlib import Path
 
-from filelock import FileLock
-
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.constants import LM_WEIGHTS
 from tunebook.models.cosyvoice3.folder import ModelFolder
-from tunebook.utils.files import atomic, cache_root
+from tunebook.utils.files import atomic, cache_root, locked
 
 _SHIPPED = Path(__file__).parent / "demo_files"
 
@@ -22,7 +20,7 @@ def demo_model() -> Path:
     root = cache_root() / "cosyvoice3-demo-model-2"
     try:
         root.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{root}.lock"):
+        with locked(Path(f"{root}.lock")):
             if not (root / LM_WEIGHTS).is_file():
                 from tunebook.models.cosyvoice3.flow_loading import write_random_flow  # imports torch
 

@@ -16,7 +16,7 @@ from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.export import ExportSettings
 from tunebook.models.deepseek_v3.loading import INDEX, ROUTING, SINGLE
 from tunebook.models.deepseek_v3.state_dict_adapter import BLOCK, Part
-from tunebook.utils.console import log_info, progress_if_slow, warn
+from tunebook.utils.console import log_info, progress, warn
 from tunebook.utils.files import write_json
 
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(BLOCK)}
@@ -37,7 +37,8 @@ def write_model(folder: Path, config: Any, read: Callable[[Part], torch.Tensor],
             "run `tunebook deepseek_v3 export` with another --output or a smaller --dtype."
         )
     config.to_json_file(folder / "config.json")
-    tensors = adapter.to_published(progress_if_slow(parts, "Exporting", "tensor"), read, dtype, in_fp8.__contains__)
+    bar = progress("Exporting", len(parts), "tensor", iterable=parts, delay=5)
+    tensors = adapter.to_published(bar, read, dtype, in_fp8.__contains__)
     _write_shards(folder, tensors, settings.shard_gb * 1e9)
 
 

@@ -18,7 +18,7 @@ from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.state_dict_adapter import SCALE, Part
 from tunebook.training.checkpoints import is_finite
 from tunebook.training.pretrained import open_config, quietly
-from tunebook.utils.console import progress_if_slow
+from tunebook.utils.console import progress
 from tunebook.utils.hub import check_not_lfs_pointers, fetching
 from tunebook.utils.text_io import read_text
 
@@ -53,7 +53,7 @@ def load_weights(model: Any, name: str, experts: range | None = None) -> str:
     saved.check()
     held = {None, *(range(saved.config.n_routed_experts) if experts is None else experts)}
     wanted = [part for part in saved.parts if part.name in weights and part.expert in held and not part.is_copy]
-    for part in progress_if_slow(wanted, "Loading", "tensor"):
+    for part in progress("Loading", len(wanted), "tensor", iterable=wanted, delay=5):
         part.cut(weights[part.name], experts.start if experts else 0).copy_(saved.read(part))
     return saved.fingerprint()
 

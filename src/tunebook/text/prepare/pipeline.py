@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunebook.data.cache import hash_key, locked
+from tunebook.data.cache import hash_key
 from tunebook.device.runtime import available_cores
 from tunebook.errors import UserError
 from tunebook.text import tok1
@@ -21,6 +21,7 @@ from tunebook.text.prepare.reading import SUFFIXES, TextReader, suffix_of
 from tunebook.text.prepare.writer import INDEX, PROBLEMS, SAMPLES, Cursor, State, Tok1Writer
 from tunebook.text.tokenizers import TextTokenizer, open_tokenizer
 from tunebook.utils import console, files
+from tunebook.utils.files import locked
 
 TRAINING_CHARACTERS = 20_000_000
 """How much text a new tokenizer learns from."""

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tunebook.data.cache import hash_key, locked
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
 from tunebook.text.prepare.records import Documents, Fields
 from tunebook.utils import files
 from tunebook.utils.console import log_info
+from tunebook.utils.files import locked
 from tunebook.utils.hub import ask_hub, explaining, is_hub_name
 from tunebook.utils.outputs import is_output
 

@@ -12,7 +12,7 @@ import xxhash
 from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpora.corpus import Corpus
 from tunebook.audio.transcribe import language_code
-from tunebook.data.cache import hash_key, locked
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.data import extract, store, transcript_check
@@ -22,6 +22,7 @@ from tunebook.models.cosyvoice3.data.transcripts import text_columns
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 from tunebook.utils import files
+from tunebook.utils.files import locked
 from tunebook.utils.outputs import CACHE_MARK
 
 UNUSED_SECONDS = 30 * 24 * 3600

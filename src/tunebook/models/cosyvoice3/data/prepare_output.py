@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.config.launcher import Ranks
-from tunebook.data.cache import locked
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SELECTION_FIELDS
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.utils import files
+from tunebook.utils.files import locked
 
 PARQUET = "parquet"
 _SOURCES, _LOCK = "sources", ".prepare.lock"

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.audio.corpora.recordings import home_of
-from tunebook.data.cache import locked
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data.prepare_output import check_apart
@@ -16,6 +15,7 @@ from tunebook.models.cosyvoice3.data.store import RECORDINGS
 from tunebook.training.output import check_output, claim_output, run_files
 from tunebook.utils import files
 from tunebook.utils.console import log_info
+from tunebook.utils.files import locked
 from tunebook.utils.manifest import check_format
 
 FORMAT = 1
