@@ -16,7 +16,7 @@ from benchmarks.speech_proof import TRAIN, run, tunebook
 from tunebook.device.runtime import best_device
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
-from tunebook.models.cosyvoice3.data.corpus import open_sources
+from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
 from tunebook.models.cosyvoice3.evaluation.examples import corpus_trials
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity

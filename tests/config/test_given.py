@@ -42,7 +42,7 @@ def test_the_help_has_no_flag_for_it(capsys):
 
 
 def test_a_typed_default_wins_over_what_a_set_was_prepared_with(tmp_path):
-    from tunebook.models.cosyvoice3.data.corpus import settings_for
+    from tunebook.models.cosyvoice3.data.sources import settings_for
 
     found = SimpleNamespace(root=tmp_path, manifest={"settings": {"max_seconds": 3, "instruct": "Read."}})
     assert settings_for(parse().data, found).max_seconds == 3

@@ -9,7 +9,9 @@ from tests.ranks import ROOT
 from tunebook.config.sections import TrainingConfig
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import DEMO
-from tunebook.models.cosyvoice3.data.corpus import load_corpus
+from tunebook.models.cosyvoice3.data.report import build_report
+from tunebook.models.cosyvoice3.data.sources import open_sources
+from tunebook.models.cosyvoice3.data.splits import data_fingerprint
 from tunebook.models.cosyvoice3.inference.adapters import Adapter
 from tunebook.models.cosyvoice3.inference.voices import read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
@@ -27,7 +29,8 @@ def checkpoint(folder):
 
 
 def speech(folder):
-    return load_corpus(SpeechDataConfig(path=(str(folder),)), open_folder(DEMO))
+    sources = open_sources(SpeechDataConfig(path=(str(folder),)), open_folder(DEMO))
+    return build_report(sources), data_fingerprint(sources)
 
 
 def text(folder):

@@ -9,7 +9,7 @@ from tests.models.cosyvoice3.stock import StockLM
 from tests.ranks import assert_same_tensors, train
 from tunebook.models.cosyvoice3.config.presets import demo
 from tunebook.models.cosyvoice3.constants import DEMO
-from tunebook.models.cosyvoice3.data.corpus import load_corpus
+from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.locate import open_folder
 
@@ -29,8 +29,8 @@ def test_a_run_equals_a_plain_loop_over_stock_parts(tmp_path, mean_of_means):
     result = train(tmp_path / "out", *flags, *["--loss.mean-of-means"] * mean_of_means, ranks=2)
 
     folder = open_folder(DEMO)
-    source = load_corpus(demo().data, folder).sources[0]
-    clips, stock = ids(source.train), StockLM(folder.root)
+    [source] = open_sources(demo().data, folder)
+    clips, stock = ids(source.utterances(source.selection.train)), StockLM(folder.root)
     optimizer = torch.optim.AdamW(stock.parameters(), betas=(0.8, 0.9), weight_decay=0.1)
     for step in range(3):
         optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / 3)
@@ -45,7 +45,7 @@ def test_a_run_equals_a_plain_loop_over_stock_parts(tmp_path, mean_of_means):
         assert result.metric("loss")[step + 1] == pytest.approx(loss.item(), rel=1e-5)
         assert result.metric("grad_norm")[step + 1] == pytest.approx(norm.item(), rel=1e-4)
     assert_same_tensors(StockLM(result.folder / "export").state_dict(), stock.state_dict())
-    loss, logits = stock(ids(source.validation), 0.1)
+    loss, logits = stock(ids(source.utterances(source.selection.validation)), 0.1)
     assert result.metric("eval_loss")[3] == pytest.approx(loss.item() / len(logits), rel=1e-5)
 
 

@@ -31,7 +31,7 @@ def check_data(config: SpeechDataConfig) -> None:
     check_data_paths(config.path)
 
     from tunebook.audio.corpora.reading import check_folder
-    from tunebook.models.cosyvoice3.data.corpus import prepared_root
+    from tunebook.models.cosyvoice3.data.store import prepared_root
 
     for path in (Path(name).expanduser().absolute() for name in config.path if name != DEMO):
         if path.is_dir() and not prepared_root(str(path)):

@@ -16,9 +16,9 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import demo
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import DEMO
-from tunebook.models.cosyvoice3.data import filters, store
-from tunebook.models.cosyvoice3.data.corpus import settings_for
+from tunebook.models.cosyvoice3.data import splits, store
 from tunebook.models.cosyvoice3.data.pair_dataset import pair_sample, reading_lengths
+from tunebook.models.cosyvoice3.data.sources import settings_for
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
@@ -121,14 +121,14 @@ def _of_set(root: Path, config: SpeechDataConfig, folder: ModelFolder, paired: b
     parts = []
     for member in store.member_sets(root):
         found = store.open_set(member, folder, digests={})
-        clips, rows = found.clips, filters.select(found.clips, settings_for(config, found)).train
-        tokens = filters.speech_lengths(clips, config)
+        clips, rows = found.clips, splits.select(found.clips, settings_for(config, found)).train
+        tokens = splits.speech_lengths(clips, config)
         if paired and (pairs := found.pairs()) is not None:
             chosen, rejected = reading_lengths(pairs, tokens).T
             rows, tokens = rows[rejected[rows] > 0], (chosen + rejected) / 2
         seconds = tokens[rows] / _SPEECH_RATE
         ids = np.unique(store.ragged(clips["text_tokens"])[0])
-        parts.append((seconds, filters.lengths(clips, "text_tokens")[rows], ids))
+        parts.append((seconds, store.lengths(clips, "text_tokens")[rows], ids))
     return _Sizes(*map(np.concatenate, zip(*parts, strict=True)))
 
 

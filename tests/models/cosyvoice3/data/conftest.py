@@ -1,5 +1,6 @@
 import csv
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ import soundfile
 
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import DEMO
-from tunebook.models.cosyvoice3.data.corpus import load_corpus
+from tunebook.models.cosyvoice3.data.report import build_report, summarize
+from tunebook.models.cosyvoice3.data.sources import open_sources
+from tunebook.models.cosyvoice3.data.splits import data_fingerprint
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 
@@ -64,7 +67,18 @@ def model(tmp_path):
 def load(model, tmp_path):
     def load(*paths, folder=model, **settings):
         settings = {"processes": 1, "cache_dir": str(tmp_path / "cache"), **settings}
-        return load_corpus(SpeechDataConfig(path=tuple(map(str, paths)), **settings), folder)
+        config = SpeechDataConfig(path=tuple(map(str, paths)), **settings)
+        sources = open_sources(config, folder)
+        report, splits = build_report(sources), ("train", "validation", "test")
+        return SimpleNamespace(
+            sources=[
+                SimpleNamespace(name=s.name, **{split: s.utterances(getattr(s.selection, split)) for split in splits})
+                for s in sources
+            ],
+            report=report,
+            summary=summarize(report, config),
+            fingerprint=data_fingerprint(sources),
+        )
 
     return load
 

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from tunebook.audio import features
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.data.corpus import open_sources
+from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.data.transcripts import encode
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer

@@ -12,7 +12,7 @@ from tests.ranks import train
 from tunebook.config.parse import read_saved
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import DEMO
-from tunebook.models.cosyvoice3.data.corpus import open_sources
+from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.report import read_judgement
 

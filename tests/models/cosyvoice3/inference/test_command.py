@@ -18,7 +18,7 @@ from tunebook.models import cosyvoice3
 from tunebook.models.cosyvoice3 import Sampling, Synthesizer
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import DEMO
-from tunebook.models.cosyvoice3.data.corpus import load_corpus
+from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.prompting import Prompter
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
@@ -45,7 +45,8 @@ def runs(tmp_path_factory, clip):
 def test_a_trained_voice_is_prompted_as_in_training(runs):
     synth = Synthesizer.load(runs[0] / "export")
     config = with_document(CosyVoice3Config(), read_document(runs[0] / "config.yaml"), "config.yaml")
-    clip = load_corpus(config.data, cosyvoice3.open_folder(DEMO)).sources[0].train[0]
+    [source] = open_sources(config.data, cosyvoice3.open_folder(DEMO))
+    clip = source.utterances(source.selection.train)[0]
     trained = Layout(6561).build(clip.instruct, clip.text, [])["input_ids"]
     prompter = Prompter(synth.folder)
     [request] = prompter.requests("Good morning to you.", synth.voice("alice"), None, 0, synth.sampling, True)

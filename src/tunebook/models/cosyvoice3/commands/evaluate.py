@@ -201,7 +201,7 @@ def _corpus_trials(
     settings: EvaluateSettings, folder: ModelFolder, models: list[str], notes: list[str]
 ) -> tuple[list["EvalExample"], int]:
     """Draw the clips to judge, and count those that a model has seen. Adds what was left out to `notes`."""
-    from tunebook.models.cosyvoice3.data.corpus import open_sources
+    from tunebook.models.cosyvoice3.data.sources import open_sources
     from tunebook.models.cosyvoice3.evaluation.examples import corpus_trials
     from tunebook.models.cosyvoice3.evaluation.held_out import seen_by_model, unseen
     from tunebook.models.cosyvoice3.inference.adapters import Adapter

@@ -105,7 +105,7 @@ def main(argv: list[str]) -> None:
 
     device = set_up_device(TrainingConfig(device=settings.device), "--device")
 
-    from tunebook.models.cosyvoice3.data.prepare_output import claimed, publish
+    from tunebook.models.cosyvoice3.data.prepare_output import claim_output, publish
     from tunebook.models.cosyvoice3.data.report import build_report
     from tunebook.models.cosyvoice3.data.store import read_manifest
     from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
@@ -115,7 +115,7 @@ def main(argv: list[str]) -> None:
 
     folder = open_folder(settings.model.path, "synthesize")
     scoring = ScoringConfig(**vars(settings.evaluation)).following(settings.data)
-    with claimed(output, settings.data.path):
+    with claim_output(output, settings.data.path):
         if not read_manifest(output).get("unfinished") and not (output / REPORT).exists():
             raise UserError(f"--output {output} holds a set from `prepare`, which would be lost. Give another folder.")
         origin = CorpusTexts(settings, folder) if settings.text_file is None else FileTexts(settings, folder)

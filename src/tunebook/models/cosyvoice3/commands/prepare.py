@@ -40,12 +40,12 @@ def main(argv: list[str]) -> None:
     check_writable(output := Path(config.output).expanduser(), "--output")
     folder = open_folder(config.model.path, "prepare")
 
-    from tunebook.models.cosyvoice3.data.corpus import open_sources
-    from tunebook.models.cosyvoice3.data.prepare_output import PARQUET, claimed, publish
+    from tunebook.models.cosyvoice3.data.prepare_output import PARQUET, claim_output, publish
     from tunebook.models.cosyvoice3.data.report import build_report, summarize
+    from tunebook.models.cosyvoice3.data.sources import open_sources
     from tunebook.models.cosyvoice3.data.store import RECORDINGS
 
-    with claimed(output, config.data.path):
+    with claim_output(output, config.data.path):
         sources = open_sources(config.data, folder, output / RECORDINGS)
         if config.mels:
             from tunebook.models.cosyvoice3.data.mels import write_mels

@@ -11,8 +11,11 @@ from tunebook.data.cache import hash_key
 from tunebook.data.sampler import check_budget
 from tunebook.data.samples import Samples, TrainingData
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
-from tunebook.models.cosyvoice3.data.corpus import Utterances, corpus_of, open_sources
+from tunebook.models.cosyvoice3.data.flow_dataset import flow_splits
 from tunebook.models.cosyvoice3.data.pair_dataset import only_pairs, pair_splits
+from tunebook.models.cosyvoice3.data.report import build_report, summarize
+from tunebook.models.cosyvoice3.data.sources import open_sources
+from tunebook.models.cosyvoice3.data.splits import Utterances, data_fingerprint
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.utils.console import log_info, warn
@@ -45,39 +48,36 @@ class SpeechSamples:
 
 def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
     """Extracts tokens from whatever has none yet, and sums up on screen what was kept and dropped."""
-    opened = open_sources(config.data, folder)
+    sources = open_sources(config.data, folder)
     if config.dpo.enabled:
-        opened = only_pairs(opened, folder.speech_token_size)
-    corpus = corpus_of(opened, config.data)
-    log_info(corpus.summary)
+        sources = only_pairs(sources, folder.speech_token_size)
+    report, fingerprint = build_report(sources), data_fingerprint(sources)
+    log_info(summarize(report, config.data))
 
     splits: Sequence[Any]
-    fingerprint = corpus.fingerprint
+    layout = Layout(folder.speech_token_size, config.model.mix_ratio or folder.mix_ratio)
+    interleave = config.model.interleave_probability
     if config.model.train_module == "flow":
-        from tunebook.models.cosyvoice3.data.flow_dataset import flow_splits
-
-        splits = flow_splits(opened, corpus.sources, config.flow, folder)
+        splits = flow_splits(sources, config.flow, folder)
+    elif config.dpo.enabled:
+        splits = [pair_splits(source, layout, interleave) for source in sources]
+        fingerprint = hash_key(fingerprint, [[part.fingerprint() for part in split] for split in splits])
     else:
-        layout = Layout(folder.speech_token_size, config.model.mix_ratio or folder.mix_ratio)
-        coin = config.model.interleave_probability
-        if config.dpo.enabled:
-            splits = [pair_splits(*both, layout, coin) for both in zip(opened, corpus.sources, strict=True)]
-            fingerprint = hash_key(fingerprint, [[part.fingerprint() for part in split] for split in splits])
-        else:
-            splits = [[SpeechSamples(part, layout, coin) for part in (s.train, s.validation)] for s in corpus.sources]
-    del opened
+        splits = [
+            [
+                SpeechSamples(s.utterances(rows), layout, interleave)
+                for rows in (s.selection.train, s.selection.validation)
+            ]
+            for s in sources
+        ]
+    named = {source.name: split for source, split in zip(sources, splits, strict=True)}
+    del sources  # with the pages that the filters and the report have read
     pa.default_memory_pool().release_unused()
 
-    named = {source.name: split for source, split in zip(corpus.sources, splits, strict=True)}
     train: dict[str, Samples] = {name: split[0] for name, split in named.items() if len(split[0].lengths)}
     validation: dict[str, Samples] = {name: split[1] for name, split in named.items() if len(split[1].lengths)}
     for samples in *train.values(), *validation.values():
         check_budget(samples, config.training)  # now, before the model loads
     if config.data.validation_fraction and not validation:
         warn("there are too few clips to hold any out, so this run has no validation")
-    return TrainingData(
-        train=train,
-        validation=validation,
-        fingerprint=fingerprint,
-        report=corpus.report,
-    )
+    return TrainingData(train=train, validation=validation, fingerprint=fingerprint, report=report)

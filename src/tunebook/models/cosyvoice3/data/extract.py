@@ -24,9 +24,17 @@ from tunebook.data.cache import KEY, ShardCache, ShardFunction, hash_key
 from tunebook.device.runtime import available_cores
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.data.filters import LONGEST_SECONDS, SHORTEST_SECONDS, numbers
 from tunebook.models.cosyvoice3.data.scan import file_key
-from tunebook.models.cosyvoice3.data.store import REFERENCE, SCHEMA, VECTOR, audio_ref, with_columns
+from tunebook.models.cosyvoice3.data.store import (
+    LONGEST_SECONDS,
+    REFERENCE,
+    SCHEMA,
+    SHORTEST_SECONDS,
+    VECTOR,
+    audio_ref,
+    numbers,
+    with_columns,
+)
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.frontend import CPU, Frontend, choose_provider
 from tunebook.utils import files

@@ -1,7 +1,6 @@
 """Which clips of a source are used, and which of those are held out. It works on whole columns, to stay quick."""
 
 import itertools
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -10,11 +9,7 @@ import pyarrow.compute as pc
 from tunebook.config.base import flag
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-
-LONGEST_SECONDS = 30
-"""The published speech tokenizer takes no more."""
-SHORTEST_SECONDS = 0.1
-"""Less gives the two models too few frames."""
+from tunebook.models.cosyvoice3.data.store import LONGEST_SECONDS, SHORTEST_SECONDS, lengths, marked, numbers
 
 FILTER_FIELDS = {
     "low_sample_rate": "min_sample_rate",
@@ -64,31 +59,6 @@ _ADVICE = {
 }
 _NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed", "no_speech", "other_microphone"}
 _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Row numbers, each list in the source's order."""
-
-    train: np.ndarray
-    validation: np.ndarray
-    test: np.ndarray
-    dropped: dict[str, np.ndarray]
-
-    @property
-    def kept(self) -> np.ndarray:
-        return np.sort(np.concatenate([self.train, self.validation, self.test]))
-
-
-def select(clips: pa.Table, config: SpeechDataConfig) -> Selection:
-    dropped = drop_reasons(clips, config)
-    kept = np.ones(len(clips), bool)
-    for rows in dropped.values():
-        kept[rows] = False
-    validation = _validation_clips(clips, kept, config)
-    test = _test_clips(clips, kept, validation, config)
-    train = kept & ~validation & ~test
-    return Selection(np.flatnonzero(train), np.flatnonzero(validation), np.flatnonzero(test), dropped)
 
 
 def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndarray]:
@@ -152,74 +122,3 @@ def advice(reason: str, config: SpeechDataConfig) -> str:
 
 def examples(names: list[str]) -> str:
     return ", ".join(name[:120] for name in names[:3]) + (", ..." if len(names) > 3 else "")
-
-
-def speech_lengths(clips: pa.Table, config: SpeechDataConfig) -> np.ndarray:
-    counts = lengths(clips, "speech_tokens")
-    if not config.trim_to_mel:
-        return counts
-    samples = np.ceil(np.nan_to_num(numbers(clips, "seconds")) * 24_000 - 1e-6).astype(np.int64)
-    return np.minimum(counts, samples // 480 // 2)
-
-
-def has_own_split(clips: pa.Table, kept: np.ndarray) -> bool:
-    held_out = marked(clips, "split", "validation")[kept]
-    return bool(held_out.any() and not held_out.all())
-
-
-def numbers(clips: pa.Table, column: str) -> np.ndarray:
-    """NaN where nothing was measured."""
-    return clips[column].to_numpy()
-
-
-def lengths(clips: pa.Table, column: str) -> np.ndarray:
-    return pc.list_value_length(clips[column]).fill_null(0).to_numpy()
-
-
-def marked(clips: pa.Table, column: str, value: str) -> np.ndarray:
-    return pc.equal(clips[column], value).fill_null(False).to_numpy()
-
-
-def _validation_clips(clips: pa.Table, kept: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
-    """The corpus's own choice, or else the clips whose words hash lowest.
-
-    So the split survives new rows and a new order, and readings of one sentence stay on one side.
-    """
-    total = int(kept.sum())
-    if not config.validation_fraction or total < 2:
-        return np.zeros(len(clips), bool)
-    if has_own_split(clips, kept):
-        return kept & marked(clips, "split", "validation")
-    count = min(max(round(config.validation_fraction * total), 1), total - 1)
-    return _first(clips, _by_hash(clips, kept), count, config.max_validation_clips)
-
-
-def _test_clips(clips: pa.Table, kept: np.ndarray, validation: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
-    """Those whose words hash highest, so that they stay the same when validation takes more or fewer."""
-    rest, texts = kept & ~validation, _hashes(clips, "text_hash")
-    # A share that merely follows a large validation fraction must not take what training has left.
-    most = int(rest.sum()) // 2 if config.test_fraction is None else int(rest.sum()) - 1
-    if not config.test_share or most < 1:
-        return np.zeros(len(clips), bool)
-    order = _by_hash(clips, rest & ~np.isin(texts, texts[validation]))[::-1]
-    count = max(round(config.test_share * int(kept.sum())), 1)
-    return _first(clips, order, count, min(most, config.max_validation_clips))
-
-
-def _by_hash(clips: pa.Table, among: np.ndarray) -> np.ndarray:
-    rows = np.flatnonzero(among)
-    return rows[np.lexsort([_hashes(clips, name)[rows] for name in ("token_hash", "text_hash")])]
-
-
-def _first(clips: pa.Table, order: np.ndarray, count: int, most: int) -> np.ndarray:
-    """Marks about `count` rows from the start of `order`, ending between two sentences where it can."""
-    count, chosen = min(count, most), np.zeros(len(clips), bool)
-    ends = np.flatnonzero(np.diff(_hashes(clips, "text_hash")[order])) + 1  # of each sentence's readings
-    if len(near := ends[(ends * 2 >= count) & (ends <= min(count * 2, most))]):
-        count = near[np.abs(near - count).argmin()]
-    chosen[order[:count]] = True
-    return chosen
-
-
-def _hashes(clips: pa.Table, column: str) -> np.ndarray:
-    return clips[column].fill_null(0).to_numpy()

@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import FlowTrainingConfig
 from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER
-from tunebook.models.cosyvoice3.data.corpus import Source, Utterances
 from tunebook.models.cosyvoice3.data.mels import BYTES_PER_TOKEN, Mels, open_mels
-from tunebook.models.cosyvoice3.data.report import LoadedSplits
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits, Utterances
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
 from tunebook.models.cosyvoice3.modeling.loading import flow_config
@@ -59,14 +58,16 @@ class FlowSamples:
 
 
 def flow_splits(
-    opened: Sequence[LoadedSplits], sources: Sequence[Source], config: FlowTrainingConfig, folder: ModelFolder
+    sources: Sequence[LoadedSplits], config: FlowTrainingConfig, folder: ModelFolder
 ) -> list[tuple[FlowSamples, FlowSamples]]:
     """Each source's training and validation samples."""
     sizes = flow_config(folder)
-    tokens = sum(int(split.speech_counts.sum()) for source in sources for split in (source.train, source.validation))
+    parts = [[s.utterances(s.selection.train), s.utterances(s.selection.validation)] for s in sources]
+    tokens = sum(int(part.speech_counts.sum()) for pair in parts for part in pair)
     keep = tokens * BYTES_PER_TOKEN <= config.mel_cache_gb * 1e9
 
-    def samples(source: LoadedSplits, rows: np.ndarray, utterances: Utterances) -> FlowSamples:
+    def samples(source: LoadedSplits, utterances: Utterances) -> FlowSamples:
+        rows = utterances.rows
         mels = open_mels(source, rows, folder, keep)
         vectors = _vectors(source, rows, sizes.speaker_size)
         if config.speaker_vector == "speaker":
@@ -74,8 +75,8 @@ def flow_splits(
         return FlowSamples(utterances, mels, vectors, config, sizes.unconditional_rate)
 
     splits = [
-        (samples(found, found.selection.train, s.train), samples(found, found.selection.validation, s.validation))
-        for found, s in zip(opened, sources, strict=True)
+        (samples(source, train), samples(source, validation))
+        for source, (train, validation) in zip(sources, parts, strict=True)
     ]
     if not all(train.mels.are_cached for train, _ in splits):
         log_info(

@@ -17,10 +17,17 @@ from tunebook.audio.features import MEL_HOP, MEL_RATE, WHISPER_RATE, log_mel_24k
 from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data import extract
-from tunebook.models.cosyvoice3.data.filters import LONGEST_SECONDS, lengths, numbers
-from tunebook.models.cosyvoice3.data.report import LoadedSplits
 from tunebook.models.cosyvoice3.data.scan import file_key
-from tunebook.models.cosyvoice3.data.store import MELS, REFERENCE, audio_ref, with_columns
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits
+from tunebook.models.cosyvoice3.data.store import (
+    LONGEST_SECONDS,
+    MELS,
+    REFERENCE,
+    audio_ref,
+    lengths,
+    numbers,
+    with_columns,
+)
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.utils import files

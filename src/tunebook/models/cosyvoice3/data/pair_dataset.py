@@ -9,13 +9,19 @@ import xxhash
 
 from tunebook.data.packing import BREAKS, IGNORE
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.data.corpus import Source, Utterances, prepared_root
-from tunebook.models.cosyvoice3.data.filters import Selection, advice, lengths
-from tunebook.models.cosyvoice3.data.report import LoadedSplits
-from tunebook.models.cosyvoice3.data.store import holds_pairs, member_sets, ragged, read_manifest
+from tunebook.models.cosyvoice3.data.filters import advice
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits, Selection, Utterances
+from tunebook.models.cosyvoice3.data.store import (
+    TOKENS_PER_SECOND,
+    holds_pairs,
+    lengths,
+    member_sets,
+    prepared_root,
+    ragged,
+    read_manifest,
+)
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 
-TOKENS_PER_SECOND = 25
 _READINGS = "chosen_tokens", "rejected_tokens"
 
 
@@ -106,13 +112,11 @@ def only_pairs(sources: Sequence[LoadedSplits], token_size: int) -> list[LoadedS
     return found
 
 
-def pair_splits(
-    found: LoadedSplits, source: Source, layout: Layout, interleave_probability: float
-) -> list[PairSamples]:
+def pair_splits(source: LoadedSplits, layout: Layout, interleave_probability: float) -> list[PairSamples]:
     """The training and the validation samples of a source from `only_pairs`."""
-    pairs = found.prepared.pairs()
+    pairs = source.prepared.pairs()
     assert pairs is not None
-    parts = source.train, source.validation
+    parts = map(source.utterances, (source.selection.train, source.selection.validation))
     return [PairSamples(part, pairs.take(part.rows), layout, interleave_probability) for part in parts]
 
 

@@ -14,8 +14,7 @@ import soundfile
 
 from tunebook.audio import decode
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.data.filters import speech_lengths
-from tunebook.models.cosyvoice3.data.report import LoadedSplits
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits, speech_lengths
 from tunebook.models.cosyvoice3.data.store import audio_ref
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for
 from tunebook.utils import console, files

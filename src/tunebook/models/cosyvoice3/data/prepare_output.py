@@ -11,7 +11,7 @@ from tunebook.config.launcher import Ranks
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SELECTION_FIELDS
 from tunebook.models.cosyvoice3.data import store
-from tunebook.models.cosyvoice3.data.report import LoadedSplits
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.utils import files
 from tunebook.utils.files import locked
 
@@ -20,7 +20,7 @@ _SOURCES, _LOCK = "sources", ".prepare.lock"
 
 
 @contextlib.contextmanager
-def claimed(output: Path, paths: Sequence[str]) -> Iterator[None]:
+def claim_output(output: Path, paths: Sequence[str]) -> Iterator[None]:
     """Mark `output` as ours, or refuse it. If the block fails before it holds any work, the mark is taken back."""
     check_apart(output, paths)
     try:

@@ -3,7 +3,6 @@
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,9 @@ import pyarrow.compute as pc
 
 from tunebook.config.base import flag
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SELECTION_FIELDS, SpeechDataConfig
-from tunebook.models.cosyvoice3.data.filters import (
-    Selection,
-    advice,
-    examples,
-    has_own_split,
-    lengths,
-    marked,
-    numbers,
-    speech_lengths,
-)
-from tunebook.models.cosyvoice3.data.store import PreparedSet
+from tunebook.models.cosyvoice3.data.filters import advice, examples
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits, has_own_split, speech_lengths
+from tunebook.models.cosyvoice3.data.store import lengths, marked, numbers
 
 FORMAT = 1
 _CLIPPED, _SILENT, _RATE_FACTOR, _WORD_ERRORS = 0.001, 0.5, 2.5, 0.5
@@ -30,26 +21,6 @@ _SHOWN, _SHOWN_CHARACTERS = 3, 100
 _SECONDS_EDGES = (0, 1, 2, 3, 4, 6, 8, 10, 12, 15, 20, 25, 30)
 _TOKEN_EDGES = (0, 5, 10, 20, 30, 50, 75, 100, 150, 200)
 _RATE_EDGES = (0, 1, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50)
-
-
-@dataclass(frozen=True)
-class LoadedSplits:
-    """A source as one run sees it."""
-
-    name: str
-    path: str
-    prepared: PreparedSet
-    clips: pa.Table
-    """The prepared rows, with this run's instructions."""
-    config: SpeechDataConfig
-    """This run's settings, over those that the set was prepared with."""
-    selection: Selection
-
-    def ids(self, rows: np.ndarray) -> list[str]:
-        return self.clips["id"].take(rows).to_pylist()
-
-    def hours(self, rows: np.ndarray) -> float:
-        return round(float(np.nansum(numbers(self.clips, "seconds")[rows])) / 3600, 6)
 
 
 def build_report(sources: Sequence[LoadedSplits]) -> dict[str, Any]:

@@ -4,12 +4,14 @@ It holds every row, usable or not. Filters and the split are applied when it is 
 """
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tunebook.audio.clip import AudioRef
 from tunebook.data.cache import hash_key
@@ -29,6 +31,12 @@ MELS = "mels-1"
 PAIRS = "pairs-1.arrow"
 """Only in a set for preference training. The number is the version of its columns."""
 _ENTRIES = {"model": dict, "files": dict, "settings": dict, "reading": dict, "layout": str, "text_token_size": int}
+
+LONGEST_SECONDS = 30
+"""The published speech tokenizer takes no more."""
+SHORTEST_SECONDS = 0.1
+"""Less gives the two models too few frames."""
+TOKENS_PER_SECOND = 25
 
 IDS = pa.large_list(pa.int32())
 VECTOR = pa.large_list(pa.float32())
@@ -92,6 +100,19 @@ def ragged(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
     """A list column's values and offsets. Of a memory-mapped set, nothing is copied."""
     lists = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return lists.values.to_numpy(), lists.offsets.to_numpy()
+
+
+def numbers(clips: pa.Table, column: str) -> np.ndarray:
+    """NaN where nothing was measured."""
+    return clips[column].to_numpy()
+
+
+def lengths(clips: pa.Table, column: str) -> np.ndarray:
+    return pc.list_value_length(clips[column]).fill_null(0).to_numpy()
+
+
+def marked(clips: pa.Table, column: str, value: str) -> np.ndarray:
+    return pc.equal(clips[column], value).fill_null(False).to_numpy()
 
 
 def with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
@@ -182,6 +203,13 @@ def read_manifest(root: Path) -> dict[str, Any]:
             "upgrade tunebook, or prepare the recordings again"
         )
     return manifest
+
+
+def prepared_root(path: str) -> Path | None:
+    root = Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
+    if root.name in (MANIFEST, CLIPS):
+        root = root.parent
+    return root if path and os.path.isfile(root / MANIFEST) else None  # noqa: PTH113 (never raises)
 
 
 def member_sets(root: Path) -> list[Path]:

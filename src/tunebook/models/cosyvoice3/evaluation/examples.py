@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.data.filters import examples, numbers
-from tunebook.models.cosyvoice3.data.report import LoadedSplits
-from tunebook.models.cosyvoice3.data.store import audio_ref
+from tunebook.models.cosyvoice3.data.filters import examples
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits
+from tunebook.models.cosyvoice3.data.store import audio_ref, numbers
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for, without_tags
 from tunebook.models.cosyvoice3.inference.voices import read_prompt
 from tunebook.utils.console import warn

@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 from tunebook.data.samples import TrainingData
 from tunebook.data.seen import is_seen, read_seen, write_seen
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.data.filters import lengths
-from tunebook.models.cosyvoice3.data.report import LoadedSplits
-from tunebook.models.cosyvoice3.data.store import map_table
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits
+from tunebook.models.cosyvoice3.data.store import lengths, map_table
 from tunebook.training.export import MARK
 
 REPORT = "data_report.json"

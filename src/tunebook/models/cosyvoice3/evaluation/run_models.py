@@ -15,8 +15,8 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import VOCODER_WEIGHTS
-from tunebook.models.cosyvoice3.data.corpus import open_sources
-from tunebook.models.cosyvoice3.data.report import LoadedSplits
+from tunebook.models.cosyvoice3.data.sources import open_sources
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_trials
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity

@@ -17,8 +17,9 @@ from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import ExportConfig
 from tunebook.models.cosyvoice3.data import store
-from tunebook.models.cosyvoice3.data.filters import examples, lengths, numbers
-from tunebook.models.cosyvoice3.data.utterances import Utterances
+from tunebook.models.cosyvoice3.data.filters import examples
+from tunebook.models.cosyvoice3.data.splits import Utterances
+from tunebook.models.cosyvoice3.data.store import lengths, numbers
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_prompt, read_voices, write_voices
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
 from tunebook.utils.console import log_info

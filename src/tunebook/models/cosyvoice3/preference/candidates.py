@@ -17,10 +17,8 @@ from tunebook.audio.metrics.scores import ClipScore, cosine_similarity, score_cl
 from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data import extract
-from tunebook.models.cosyvoice3.data.filters import SHORTEST_SECONDS
-from tunebook.models.cosyvoice3.data.pair_dataset import TOKENS_PER_SECOND
 from tunebook.models.cosyvoice3.data.pipeline import cache_of
-from tunebook.models.cosyvoice3.data.store import SCHEMA
+from tunebook.models.cosyvoice3.data.store import SCHEMA, SHORTEST_SECONDS, TOKENS_PER_SECOND
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import folder_identity, speaker_vector

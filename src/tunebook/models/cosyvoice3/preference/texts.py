@@ -14,10 +14,11 @@ from tunebook.audio.clip import Clip
 from tunebook.audio.corpora.corpus import Corpus
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
-from tunebook.models.cosyvoice3.data.corpus import open_source, open_sources
 from tunebook.models.cosyvoice3.data.filters import examples
 from tunebook.models.cosyvoice3.data.pipeline import prepare_dataset
-from tunebook.models.cosyvoice3.data.report import LoadedSplits, build_report, summarize
+from tunebook.models.cosyvoice3.data.report import build_report, summarize
+from tunebook.models.cosyvoice3.data.sources import open_source, open_sources
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import PAIR_SCHEMA, model_digests
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, own_instruction, prompt_for
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_trials, has_words

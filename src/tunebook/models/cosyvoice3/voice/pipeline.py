@@ -21,9 +21,11 @@ from tunebook.device.memory import release_memory
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data import prepare_output, store
-from tunebook.models.cosyvoice3.data.corpus import corpus_of, open_sources, prepared_root
-from tunebook.models.cosyvoice3.data.filters import examples, numbers, select
-from tunebook.models.cosyvoice3.data.report import LoadedSplits, build_report, summarize
+from tunebook.models.cosyvoice3.data.filters import examples
+from tunebook.models.cosyvoice3.data.report import build_report, summarize
+from tunebook.models.cosyvoice3.data.sources import open_sources
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits, data_fingerprint, select
+from tunebook.models.cosyvoice3.data.store import numbers, prepared_root
 from tunebook.models.cosyvoice3.dry_run import sketch
 from tunebook.models.cosyvoice3.export.model_card import speaking_command
 from tunebook.models.cosyvoice3.locate import open_folder
@@ -81,7 +83,7 @@ class Chain:
         if planned:
             self._plan_from_survey()
 
-        with prepare_output.claimed(output.data, [request.recordings]):
+        with prepare_output.claim_output(output.data, [request.recordings]):
             if found.source:
                 output.follow(found.source)
             if request.stop_after == "transcription":
@@ -240,7 +242,7 @@ class Chain:
                 self.output.set_aside("its checkpoints were deleted")
             return Done()
         with _quietly():
-            fingerprint = corpus_of(open_sources(config.data, self.folder), config.data).fingerprint
+            fingerprint = data_fingerprint(open_sources(config.data, self.folder))
         if checkpoint.identity.get("data") != fingerprint:
             reason = "the clips, their text or their split have changed"
         elif not (reason := "; ".join(conflicts(self.request, config, checkpoint, self.folder, clips))):

@@ -17,8 +17,9 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data import store
-from tunebook.models.cosyvoice3.data.corpus import open_sources, prepared_root
-from tunebook.models.cosyvoice3.data.filters import examples, numbers
+from tunebook.models.cosyvoice3.data.filters import examples
+from tunebook.models.cosyvoice3.data.sources import open_sources
+from tunebook.models.cosyvoice3.data.store import numbers, prepared_root
 from tunebook.models.cosyvoice3.locate import open_folder
 
 _OPENED_CLIPS = 500

@@ -16,7 +16,7 @@ from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.device.runtime import available_cores
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
-from tunebook.models.cosyvoice3.data.filters import LONGEST_SECONDS
+from tunebook.models.cosyvoice3.data.store import LONGEST_SECONDS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer

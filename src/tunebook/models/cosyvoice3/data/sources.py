@@ -5,68 +5,25 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tunebook.config.base import flag
 from tunebook.config.values import override
-from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data import store
-from tunebook.models.cosyvoice3.data.filters import require_usable, select, speech_lengths
+from tunebook.models.cosyvoice3.data.filters import require_usable
 from tunebook.models.cosyvoice3.data.relocation import relocated
-from tunebook.models.cosyvoice3.data.report import LoadedSplits, build_report, summarize
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits, select
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, instruct_tokens
-from tunebook.models.cosyvoice3.data.utterances import Utterance, Utterances
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 from tunebook.utils.console import warn
-
-__all__ = ["Source", "SpeechCorpus", "Utterance", "Utterances", "corpus_of", "load_corpus", "open_sources"]
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    """Short, and unique in the corpus."""
-    train: Utterances
-    validation: Utterances
-    test: Utterances
-    """Neither trained on nor used to pick a checkpoint."""
-
-
-@dataclass(frozen=True)
-class SpeechCorpus:
-    sources: list[Source]
-    """In the order of `--data.path`. A set that was prepared from several sources gives them all."""
-    report: dict[str, Any]
-    """The content of data_report.json."""
-    summary: str
-    fingerprint: str
-    """Of the kept tokens, their order and the split, wherever the files lie."""
-
-
-def load_corpus(config: SpeechDataConfig, folder: ModelFolder) -> SpeechCorpus:
-    """Open each source, preparing it first if need be. Every rank calls this; it needs no process group."""
-    return corpus_of(open_sources(config, folder), config)
-
-
-def corpus_of(opened: list[LoadedSplits], config: SpeechDataConfig) -> SpeechCorpus:
-    sources = []
-    for source in opened:
-        file, lengths = source.prepared.root / store.CLIPS, speech_lengths(source.clips, source.config)
-        splits = source.selection.train, source.selection.validation, source.selection.test
-        sources.append(Source(source.name, *(Utterances(file, source.clips, rows, lengths) for rows in splits)))
-    report = build_report(opened)
-    fingerprint = hash_key([(source.train.fingerprint(), source.validation.fingerprint()) for source in sources])
-    pa.default_memory_pool().release_unused()
-    return SpeechCorpus(sources, report, summarize(report, config), fingerprint)
 
 
 def open_sources(config: SpeechDataConfig, folder: ModelFolder, workdir: Path | None = None) -> list[LoadedSplits]:
@@ -123,7 +80,7 @@ def _sets(
 ) -> Iterator[tuple[str, str, store.PreparedSet]]:
     relocate = workdir is not None  # only `prepare` has one, and only it follows a set's references
     digests, names = store.model_digests(folder), set[str]()
-    roots = [prepared_root(path) for path in config.path]
+    roots = [store.prepared_root(path) for path in config.path]
     if not config.as_prepared and not any(roots):
         raise UserError("--data.no-as-prepared has no effect, as no --data.path is a prepared set")
     for path, root in zip(config.path, roots, strict=True):
@@ -164,13 +121,6 @@ def _located(path: str) -> str:
     from tunebook.models.cosyvoice3.demo import demo_clips
 
     return str(demo_clips())
-
-
-def prepared_root(path: str) -> Path | None:
-    root = Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
-    if root.name in (store.MANIFEST, store.CLIPS):
-        root = root.parent
-    return root if path and os.path.isfile(root / store.MANIFEST) else None  # noqa: PTH113 (never raises)
 
 
 def _unique_name(path: str, taken: set[str]) -> str:
