@@ -1,5 +1,5 @@
-"""What every export does: putting a checkpoint's weights into its model, and writing a folder that replaces an
-earlier one of the same run, without losing another run's or what the user put there."""
+"""The steps that every recipe's export shares: loading a checkpoint's weights into their base model, and writing a
+folder that replaces only an unchanged export of the same run."""
 
 import contextlib
 import itertools
@@ -21,8 +21,14 @@ FORMAT = 1
 MARK = "tunebook.json"
 
 
+def check_base(checkpoint: "Checkpoint", name: object, fingerprint: str, advice: str) -> None:
+    """Refuse a base model whose weights are not those that the checkpoint's run started from."""
+    if fingerprint != checkpoint.identity.get("model weights"):
+        raise UserError(f"{name} is not the model that {checkpoint.path} started from. {advice}")
+
+
 def with_trained_weights(base: Any, checkpoint: "Checkpoint", lora: LoraConfig, also_train: Sequence[str] = ()) -> Any:
-    """The model that the run started from, with the checkpoint's weights or adapters."""
+    """Put the checkpoint's weights or adapters into the model that its run started from."""
     from tunebook.training.lora import add_lora, trained_buffers, trained_parameters
 
     model = add_lora(base, lora, also_train)
@@ -35,21 +41,31 @@ def with_trained_weights(base: Any, checkpoint: "Checkpoint", lora: LoraConfig, 
 
 
 def describe(checkpoint: "Checkpoint", base_name: str) -> dict[str, Any]:
-    """Give what an export's tunebook.json says of its origin. A local base goes by its last name."""
+    """Describe an export's origin, for its tunebook.json. A local base is given by its last name only."""
     step = checkpoint.progress.step
     loss = checkpoint.progress.scores.get(step)
     return {"base_model": shareable(base_name), "step": step, "eval_loss": loss, "jobs": [checkpoint.job]}
 
 
 def export_adapter(model: Any, target: Path, description: Mapping[str, Any]) -> None:
+    """Write a model's LoRA adapter as an export of its own."""
     with new_export(target, description) as temporary:
         save_adapter(model, temporary, description["base_model"])
 
 
 def save_adapter(model: Any, folder: Path, base_name: str) -> None:
+    """Save peft's adapter files, without the path of a local base."""
     model.peft_config["default"].base_model_name_or_path = shareable(base_name)
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # peft's template, with nothing filled in
+
+
+def export_targets(run: Path, output: str | None = None) -> tuple[Path, Path]:
+    """Choose the folders of an export and of its adapter: in the run's folder, unless --output was given."""
+    if not output:
+        return run / "export", run / "adapter"
+    folder = Path(output).expanduser().resolve()
+    return folder, Path(f"{folder}-adapter")
 
 
 def check_target(target: Path, inputs: Mapping[str, Path], jobs: Iterable[str] = ()) -> None:
@@ -63,8 +79,8 @@ def check_target(target: Path, inputs: Mapping[str, Path], jobs: Iterable[str] =
     if target.exists() and not (target / MARK).is_file() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an earlier export: move it, or choose another --output")
     checkpoint = inputs.get("checkpoint")
-    is_at_home = checkpoint and checkpoint.absolute().parent.resolve() == target.absolute().parent.resolve()
-    if (jobs := set(jobs)) and not is_at_home and not jobs_of(target) <= jobs:
+    is_in_own_run = checkpoint and checkpoint.absolute().parent.resolve() == target.absolute().parent.resolve()
+    if (jobs := set(jobs)) and not is_in_own_run and not jobs_of(target) <= jobs:
         raise UserError(f"{target} is the export of another run: move it, or choose another --output")
 
 
@@ -89,9 +105,11 @@ def new_export(target: Path, description: Mapping[str, Any]) -> Iterator[Path]:
     target = target.resolve()
     with atomic(target) as temporary:
         yield temporary
-        write_json(temporary / MARK, {"format": FORMAT, **shareable(dict(description)), "files": _listing(temporary)})
+        write_json(
+            temporary / MARK, {"format": FORMAT, **shareable(dict(description)), "files": _stamp_files(temporary)}
+        )
         earlier, own = jobs_of(target), jobs_of(temporary)
-        if changed := _changed_by_user(target):
+        if changed := _find_edited_files(target):
             keep_aside(target, f"the earlier export had been changed ({', '.join(changed[:3])})")
         elif (target / MARK).exists() and not (earlier <= own if earlier else not own):
             keep_aside(target, f"the earlier export {'is' if earlier else 'may be'} of another run")
@@ -106,22 +124,23 @@ def keep_aside(path: Path, reason: str) -> None:
 
 def revise_export(folder: Path, name: str, text: str, description: Mapping[str, Any]) -> bool:
     """Replace one file and the description of an export, unless the user has changed that file."""
-    if name in _changed_by_user(folder):
+    if name in _find_edited_files(folder):
         return False
     write_text(folder / name, text)
     write_json(
-        folder / MARK, shareable({**description, "files": description["files"] | {name: _listing(folder)[name]}})
+        folder / MARK, shareable({**description, "files": description["files"] | {name: _stamp_files(folder)[name]}})
     )
     return True
 
 
-def _listing(folder: Path) -> dict[str, list[int]]:
-    """Each file's size and time of writing."""
+def _stamp_files(folder: Path) -> dict[str, list[int]]:
+    """Map each file's name to its size and modification time."""
     paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
     files = {str(path.relative_to(folder)): path.lstat() for path in paths}
     return {name: [status.st_size, status.st_mtime_ns] for name, status in files.items() if name != MARK}
 
 
-def _changed_by_user(folder: Path) -> list[str]:
+def _find_edited_files(folder: Path) -> list[str]:
+    """List the files that were added or changed since the export was written."""
     written = listed if isinstance(listed := read_mark(folder).get("files"), dict) else {}
-    return [name for name, stamp in _listing(folder).items() if written.get(name) != stamp]
+    return [name for name, stamp in _stamp_files(folder).items() if written.get(name) != stamp]

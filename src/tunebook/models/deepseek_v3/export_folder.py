@@ -50,10 +50,7 @@ def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: 
     run, file = checkpoint.path.parent, checkpoint.path / CONFIG
     recipe = read_saved(DeepseekRecipeConfig(), file)
     config, base_depth, files = _read_architecture(run)
-    output, adapter = run / "export", run / "adapter"
-    if settings.output:
-        output = Path(settings.output).expanduser().resolve()
-        adapter = Path(f"{output}-adapter")
+    output, adapter = export.export_targets(run, settings.output)
     targets, inputs = [output, *[adapter] * recipe.lora.enabled], {"checkpoint": checkpoint.path}
     inputs["run's architecture"] = run / ARCHITECTURE
 
@@ -147,8 +144,7 @@ def _open_base(name: str, checkpoint: Checkpoint) -> SavedModel:
         (base := SavedModel(name)).check()
     except UserError as error:
         raise UserError(f"the export needs the model that the run started from, but {error}. {advice}") from error
-    if base.fingerprint() != checkpoint.identity.get("model weights"):
-        raise UserError(f"{name} does not hold the weights that {checkpoint.path} started from. {advice}")
+    export.check_base(checkpoint, name, base.fingerprint(), advice)
     return base
 
 

@@ -100,7 +100,7 @@ def test_lora_on_an_fp8_model_is_merged_and_passes_the_untrained_layer_on(base, 
     moved = fp8.rename(tmp_path / "moved")
     with pytest.raises(UserError, match="If it has moved"):
         export.main(again)
-    with pytest.raises(UserError, match="does not hold the weights"):
+    with pytest.raises(UserError, match="is not the model that"):
         export.main([*again, "--model.path", str(base)])
     export.main([*again, "--model.path", str(moved)])
     assert_same_tensors(read_all(tmp_path / "again"), after, 0)

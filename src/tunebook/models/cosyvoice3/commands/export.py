@@ -10,6 +10,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, voice_name_problems
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
 from tunebook.models.cosyvoice3.cosyvoice_checkpoints import best_of, in_folder, weights_file
+from tunebook.training.export import export_targets
 from tunebook.utils.files import check_writable
 
 
@@ -60,10 +61,7 @@ def main(argv: list[str]) -> None:
     if len(found) > 1 and not settings.output:
         raise UserError("--output is needed to combine or average checkpoints")
     parts = open_trained(found, settings.model.path)
-    output, adapter = parts[0].run / "export", parts[0].run / "adapter"
-    if settings.output:
-        output = Path(settings.output).expanduser().resolve()
-        adapter = Path(f"{output}-adapter")
+    output, adapter = export_targets(parts[0].run, settings.output)
     write_export(parts, output, adapter, settings.voice_name, settings.vllm)
 
 
