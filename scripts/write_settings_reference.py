@@ -1,25 +1,20 @@
 """Write docs/settings.md from the settings that each command parses."""
 
-import argparse
-import ast
 import collections
-import contextlib
 import dataclasses
-import functools
 import importlib
 import inspect
-import io
-import itertools
 import textwrap
-import types
-import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 from tunebook import cli
 from tunebook.config.base import Section, Settings, flag
+from tunebook.config.flags import field_help, format_default, metavar, negated
+from tunebook.config.launcher import LaunchOptions
+from tunebook.config.parse import StartOptions
 from tunebook.config.sections import RecipeConfig
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
@@ -32,7 +27,6 @@ INTRODUCTION = """\
 Every flag of every command. [Training runs](training.md#settings) says how presets, files and flags combine. Flags that
 commands share are explained once, and again only where their meaning or default differs. A switch that is on by default
 has a second spelling that turns it off, such as `--loader.no-shuffle`."""
-_TYPES = {int: "N", float: "X", str: "TEXT"}
 
 
 class Flag(NamedTuple):
@@ -43,7 +37,7 @@ class Flag(NamedTuple):
 
     @property
     def section(self) -> str:
-        """Such as `--data.`; empty for a flag that is in none."""
+        """Return the start of the name, such as `--data.`; an empty string for a flag that is in no section."""
         return "".join(self.name.rpartition(".")[:2])
 
 
@@ -52,11 +46,7 @@ def reference() -> str:
     defaults = {name: type(presets["full"]())() for name, presets in recipes.items()}
     in_use = {one for default in defaults.values() for one in flags_of(default)}
     first = next(iter(recipes))
-    launching = [
-        Flag("--preset", "NAME", "", "The values to start from. By default full if data is named, else demo."),
-        Flag("--config", "FILE", "", "A file of settings, over the preset. It may be given several times."),
-        *flags_of(parsed_by(first, "train")[0]),
-    ]
+    launching = [*flags_of(StartOptions()), *flags_of(LaunchOptions())]
     shared = [one for one in flags_of(RecipeConfig()) if one in in_use]
     note = "The options for processes and machines are those of `tunebook` and the scripts; accelerate has its own."
     commands = {SHARED: ([*launching, *shared], [note], [])}
@@ -78,23 +68,16 @@ def reference() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def parsed_by(*command: str) -> tuple[Settings | argparse.ArgumentParser, str]:
-    """What a command would show for --help, with its description."""
+def parsed_by(*command: str) -> tuple[Settings, str]:
+    """Find the settings that a command would show for --help, and its description."""
 
     class Found(Exception):
         pass
 
-    def settings(default: Settings, _argv: Any, _prog: Any = None, description: str | None = None) -> None:
+    def stop(default: Settings, _argv: Any, _prog: Any, description: str | None, add_help: bool) -> None:
         raise Found(default, description or inspect.getdoc(default))
 
-    def parser(self: argparse.ArgumentParser) -> None:
-        raise Found(self, self.description or "")
-
-    with (
-        mock.patch("tunebook.config.parse.given_flags", settings),
-        mock.patch.object(argparse.ArgumentParser, "format_help", parser),
-        contextlib.redirect_stdout(io.StringIO()),
-    ):
+    with mock.patch("tunebook.config.flags.read_flags", stop), mock.patch("tunebook.config.parse.read_flags", stop):
         try:
             cli.main([*command, "--help"])
         except Found as found:
@@ -102,71 +85,31 @@ def parsed_by(*command: str) -> tuple[Settings | argparse.ArgumentParser, str]:
     raise RuntimeError(f"tunebook {' '.join(command)} has no --help")
 
 
-def flags_of(parsed: Section | argparse.ArgumentParser, *prefix: str) -> list[Flag]:
-    if isinstance(parsed, argparse.ArgumentParser):
-        return list(_options(parsed))
-    found, hints = [], typing.get_type_hints(type(parsed))
-    for field in dataclasses.fields(parsed):
-        if isinstance(value := getattr(parsed, field.name), Section):
+def flags_of(section: Section, *prefix: str) -> list[Flag]:
+    found = []
+    for field in dataclasses.fields(section):
+        if isinstance(value := getattr(section, field.name), Section):
             found += flags_of(value, *prefix, field.name)
-        else:
-            meanings = (_docstrings(owner).get(field.name) for owner in type(parsed).__mro__[:-1])
-            if not (meaning := next(filter(None, meanings), None)):
-                raise RuntimeError(f"{flag(*prefix, field.name)} has no docstring, so --help would not explain it")
-            found.append(Flag(flag(*prefix, field.name), _takes(hints[field.name]), _shown(value), meaning))
+            continue
+        name, takes = flag(*prefix, field.name), metavar(section.field_types()[field.name])
+        if not (meaning := field_help(type(section), field.name)):
+            raise RuntimeError(f"{name} has no docstring, so --help would not explain it")
+        if field.name == getattr(section, "POSITIONAL", None):
+            name, takes = field.name.upper(), ""
+        if takes.count("|") > 3:  # so that the cell can wrap
+            takes = takes.replace("|", " | ")
+        shown = format_default(value)
+        found.append(Flag(name, takes, f"`{shown}`" if shown and takes else shown, meaning))
     return found
 
 
 def _verb(*command: str) -> tuple[list[Flag], list[str], list[str]]:
-    parsed, description = parsed_by(*command)
-    opening = [_text(description)]
-    if isinstance(parsed, argparse.ArgumentParser) and parsed.epilog:
-        opening.append(_text(parsed.epilog.splitlines()[0].removesuffix(" For example:")))
-    return flags_of(parsed), opening, _aliases(parsed)
-
-
-def _options(parser: argparse.ArgumentParser) -> Iterator[Flag]:
-    for action in parser._actions:
-        if action.help == argparse.SUPPRESS or action.dest == "help":
-            continue
-        value = "|".join(action.choices or ()) or str(action.metavar or action.dest.upper())
-        name, takes = (action.option_strings[0], value) if action.option_strings else (value, "")
-        meaning = f"{action.help[0].upper()}{action.help[1:]}." if not action.help.startswith("auto") else action.help
-        yield Flag(name, "" if action.nargs == 0 else takes, _shown(action.default), meaning)
-
-
-@functools.cache
-def _docstrings(owner: type) -> dict[str, str]:
-    """Python keeps no docstring of a field, so they are read from the source."""
-    body = ast.parse(inspect.getsource(owner)).body[0].body
-    return {
-        field.target.id: after.value.value
-        for field, after in itertools.pairwise(body)
-        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
-    }
-
-
-def _takes(kind: Any) -> str:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return "|".join(_takes(argument) for argument in arguments if argument is not type(None))
-    if origin is Literal:
-        return ("|" if len(arguments) < 5 else " | ").join(map(str, arguments))
-    if origin is tuple:
-        return " ".join("..." if argument is ... else _takes(argument) for argument in arguments)
-    return "" if kind is bool else _TYPES[kind]
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    items = value if isinstance(value, tuple | list) else [] if value in (None, "") else [value]
-    words = [f"{item:g}".replace("e-0", "e-") if isinstance(item, float) else str(item) for item in items]
-    return f"`{' '.join(words)}`" if words else ""
+    settings, description = parsed_by(*command)
+    return flags_of(settings), [_text(description)], _aliases(settings)
 
 
 def _tables(flags: list[Flag]) -> Iterator[str]:
-    """A long list is cut at its sections."""
+    """Write the flags as one table, or as one for each section if there are many."""
     groups: dict[str, list[tuple[str, ...]]] = {"": []}
     for one in flags:
         row = f"`{f'{one.name} {one.takes}'.strip()}`", one.default, _text(one.meaning)
@@ -179,7 +122,7 @@ def _tables(flags: list[Flag]) -> Iterator[str]:
 
 
 def _borrowed(borrowed: list[Flag], flags: list[Flag], homes: dict[Flag, str]) -> list[str]:
-    """The flags that an earlier command explains. `--data.*` stands for all of that one's that are not given anew."""
+    """Link to the flags that an earlier command explains. `--data.*` stands for all that are not explained again."""
     listed: dict[str, dict[str, None]] = {}
     for one in borrowed:
         there = {other.name for other in homes if (homes[other], other.section) == (homes[one], one.section)}
@@ -188,8 +131,8 @@ def _borrowed(borrowed: list[Flag], flags: list[Flag], homes: dict[Flag, str]) -
     return [_wrap(f"As in {_link(home)}: {', '.join(names)}.") for home, names in listed.items()]
 
 
-def _aliases(parsed: Any) -> list[str]:
-    rows = [(f"`{alias}`", f"`{name}`") for alias, name in getattr(parsed, "ALIASES", {}).items()]
+def _aliases(settings: Settings) -> list[str]:
+    rows = [(f"`{alias}`", f"`{name}`") for alias, name in settings.ALIASES.items()]
     return ["### Other spellings", _table(("Flag", "Stands for"), rows)] if rows else []
 
 
@@ -203,12 +146,11 @@ def _presets(default: Settings, presets: dict[str, Any]) -> str:
 
 
 def _switch(one: Flag) -> str:
-    *section, name = one.name.removeprefix("--").split(".")
-    return one.name if one.default == "on" else flag(*section, f"no-{name}")
+    return one.name if one.default == "on" else negated(one.name.removeprefix("--"))
 
 
 def _text(text: str) -> str:
-    """Help is plain text, but for its backticks."""
+    """Escape a help text for Markdown, except between its backticks."""
     pieces = " ".join(text.split()).split("`")
     pieces[::2] = (piece.replace("<", "&lt;").replace("*", r"\*") for piece in pieces[::2])
     return "`".join(pieces)

@@ -1,12 +1,15 @@
 import json
+import math
 import re
 import subprocess
 import sys
+from dataclasses import dataclass, field
 
 import pytest
 
 from tests.ranks import TRAIN
 from tunebook.config.parse import dump_config, parse_config
+from tunebook.config.sections import OptimizerConfig, RecipeConfig
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import PRESETS
 
@@ -75,20 +78,20 @@ AS_JSON = {"optimizer": {"lr": 1e-4, "name": "sgd"}, "lora.enabled": True, "trai
     [
         (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
         (CLEAN, "utf-16"),
-        (CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"), "utf-8"),
         ("# My run\n\n" + CLEAN.replace("1.0e-4", "1e-4").replace("true", "Yes"), "utf-8"),
         (CLEAN.replace("1.0e-4", "'0.0001'").replace("sgd", "SGD").replace("optimizer", "Optimizer"), "utf-8"),
-        (json.dumps(AS_JSON, indent="\t").replace("{", "{ // a note\n", 1), "utf-8"),
+        (json.dumps(AS_JSON, indent="\t"), "utf-8-sig"),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
     expected = parse(
         "--optimizer.lr", 1e-4, "--optimizer.name", "sgd", "--lora.enabled", "--training.output-dir", "2026-01-31 é"
     )
-    assert parse("--config", file(tmp_path, text, encoding)) == expected
+    assert parse("--config", file(tmp_path, text, encoding, "a.json" if text[0] == "{" else "a.yaml")) == expected
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 30))
+MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{i}: &a{i} {{<<: [*a{i - 1}, *a{i - 1}]}}\n" for i in range(1, 30))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +113,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
         ("- steps: 3", "it holds a list"),
         ("a: " + "[" * 5000, "past the limit"),
         (BOMB, "past the limit"),
+        (MERGE_BOMB, "past the limit"),
+        ("a: &a [*a]", "past the limit"),
+        ("lora:\n\xa0\xa0rank: 4", "line 2: replace the no-break space"),
+        ("lora:\n  rank:\xa04", "line 2: replace the no-break space"),
+        ("training: {device: tpu}", "training.device must be one of auto, npu, cuda or cpu, not 'tpu'"),
+        ("training: {output_dir: 1.50}", "must be text (put it in quotes), not 1.5"),
     ],
     ids=lambda value: value[:20],
 )
@@ -122,14 +131,20 @@ def test_a_fault_in_a_file_is_named_with_the_file(tmp_path, text, message):
     ("flags", "message"),
     [
         ("--preset loar", "Did you mean lora?"),
-        ("--preset", "expected one argument"),
+        ("--config", "--config needs a file"),
+        ("--training.steps many --optimizer.lr fast", "number, not 'many'\n  - --optimizer.lr must be a number"),
+        ("--optimizer.betas 0.9", "--optimizer.betas must be a list of 2 values"),
+        ("--optimizer.betas 0.9 1", "--optimizer.betas must be under 1, not 1.0"),
+        ("--training.token-budget 0", "--training.token-budget must be at least 1, not 0"),
+        ("--profiling.enabled --profiling.last-step 0", "--profiling.last-step must be at least 1"),
+        ("--num_processes 2", "--num_processes is a flag of the launcher"),
         ("--training.step 3", "Did you mean --training.steps?"),
         ("--lr 3", "Did you mean --optimizer.lr?"),
         ("--lora.enabled true", "takes no value"),
         ("--lora.rank 4", "--lora.rank has no effect without --lora.enabled"),
         ("--optimizer.muon-lr 0.1", "has no effect with --optimizer.name adamw"),
         ("--training.steps 3 --training.epochs 1", "exactly one of --training.steps, --training.epochs"),
-        ("--training.steps 0 --optimizer.lr nan", "at least 1, not 0\n  - --optimizer.lr must be at least 0, not nan"),
+        ("--training.steps 0 --optimizer.lr nan", "at least 1, not 0\n  - --optimizer.lr must be a finite number"),
         ("--data.validation-fraction 0 --validation.patience 9", "has no effect"),
         ("--data.path a --data.weights 1 2", "has 2 values"),
         ("--preset full", "--data.path is needed"),
@@ -141,6 +156,69 @@ def test_a_fault_in_a_file_is_named_with_the_file(tmp_path, text, message):
 def test_a_mistake_in_the_flags_is_named(flags, message):
     with pytest.raises(UserError, match=re.escape(message)):
         parse(*flags.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"a": 1,\n "a": 2}', "`a` is given twice"),
+        ('{\n// a note\n"a": 1}', "line 2, column 1: this is not JSON"),
+        ('{"a": ' + "[" * 40 + "]" * 40 + "}", "past the limit"),
+        ("\n", "it is empty"),
+    ],
+)
+def test_a_fault_in_json_is_named_with_the_file(tmp_path, text, message):
+    with pytest.raises(UserError, match=rf"a\.json.*{message}"):
+        parse("--config", file(tmp_path, text, name="a.json"))
+
+
+def test_all_faults_of_a_file_come_at_once(tmp_path):
+    with pytest.raises(UserError, match=r"(?s)training\.steps must be.*no setting lora\.rnak.*dry_run must be"):
+        parse("--config", file(tmp_path, "training: {steps: x}\nlora: {rnak: 1}\ndry_run: maybe"))
+
+
+def test_a_flag_without_its_value_ends_with_status_2(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse("--optimizer.lr", "--dry-run")
+    assert "--optimizer.lr" in capsys.readouterr().err
+
+
+def test_every_spelling_of_a_flag():
+    config = parse("--loader.no_shuffle", "--optimizer.lr=1e-3", "--model.converters", "--data.instruct=--a=b c")
+    assert (config.loader.shuffle, config.optimizer.lr) == (False, 1e-3)
+    assert (config.model.converters, config.data.instruct) == ((), "--a=b c")
+    config = parse("--parallelism.data-parallel-shard-degree", -1, "--training.micro-batch-size", "auto")
+    assert (config.parallelism.data_parallel_shard_degree, config.training.micro_batch_size) == (-1, "auto")
+    config = parse("--training.seed", 1, "--training.seed", 2, "--model.mix-ratio", "None", "--data.path", "007")
+    assert (config.training.seed, config.model.mix_ratio, config.data.path) == (2, None, ("007",))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MyOptimizer(OptimizerConfig):
+    lr: float = 0.5
+    ceiling: float = math.inf
+    """The user's own words."""
+
+    def problems(self):
+        return super().problems() + ["--optimizer.ceiling is too low"] * (self.ceiling < 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MyConfig(RecipeConfig):
+    optimizer: MyOptimizer = field(default_factory=MyOptimizer)
+
+
+def test_a_users_subclass_gets_flags_help_checks_and_the_inherited_ranges(capsys):
+    def mine(*flags):
+        return parse_config({"full": MyConfig, "demo": MyConfig}, ["--data.path", "x", *flags])
+
+    assert mine().optimizer == MyOptimizer()
+    assert mine("--optimizer.ceiling", "3").optimizer.ceiling == 3.0
+    with pytest.raises(UserError, match=r"lr must be at least 0, not -1.0\n  - --optimizer.ceiling is too low"):
+        mine("--optimizer.ceiling", "0", "--optimizer.lr", "-1")
+    with pytest.raises(SystemExit):
+        mine("--help")
+    assert "The user's own words. (default: inf)" in capsys.readouterr().out
 
 
 def test_help_explains_the_flags_without_importing_torch():

@@ -1,6 +1,5 @@
 """`tunebook doctor`: does training work on this machine, and if not, what would mend it?"""
 
-import argparse
 import contextlib
 import functools
 import importlib.metadata
@@ -14,11 +13,14 @@ import sys
 import tempfile
 import textwrap
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunebook.cli import RECIPES
-from tunebook.config.sections import TrainingConfig
+from tunebook.config.base import Settings
+from tunebook.config.parse import parse_flags
+from tunebook.config.sections import DeviceName, TrainingConfig
 from tunebook.device import runtime
 from tunebook.errors import UserError, first_line
 
@@ -34,7 +36,15 @@ _UNSEEN = {
     "cuda": "install a CUDA build of torch, and see that `nvidia-smi` works and CUDA_VISIBLE_DEVICES hides nothing",
 }
 _LIBRARIES = "use the driver and the CANN or CUDA release that this torch and torch_npu were built for"
-_PATIENCE = 900
+_TIMEOUT_SECONDS = 900
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorSettings(Settings):
+    """Check this machine's devices and libraries."""
+
+    device: DeviceName = "auto"
+    """The device to check. auto is the one that training would use."""
 
 
 class Findings:
@@ -44,7 +54,7 @@ class Findings:
         self.failed: list[str] = []
 
     def check(self, name: str, action: Callable[[], str], fix: str) -> bool:
-        """`action` returns what it found, or raises."""
+        """Run `action`, and print what it returns, or what it raises together with `fix`."""
         try:
             print(f"ok    {name}: {action()}", flush=True)
         except Exception as error:  # whatever a driver or a library raises is a finding
@@ -57,11 +67,7 @@ class Findings:
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("tunebook doctor", description="Check this machine's devices and libraries.")
-    parser.add_argument(
-        "--device", choices=["auto", *runtime.BACKENDS], default="auto", help="auto is the one that training would take"
-    )
-    wanted = parser.parse_args(argv).device
+    wanted = parse_flags(DoctorSettings(), argv, "tunebook doctor").device
     findings = Findings()
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}, at {sys.executable}")
     findings.check("packages", _versions, _REINSTALL)
@@ -73,7 +79,7 @@ def main(argv: list[str]) -> None:
     print("All checks passed.")
 
 
-def _check_machine(findings: Findings, wanted: str) -> None:
+def _check_machine(findings: Findings, wanted: DeviceName) -> None:
     for kind, pattern in _DRIVERS.items():
         # A card that torch does not see would leave `auto` training on the CPU.
         if wanted == kind or (wanted == "auto" and (runtime.device_count(kind) or any(_DEVICE_FILES.glob(pattern)))):
@@ -101,7 +107,7 @@ def _versions() -> str:
 
 
 def _try_import() -> str:
-    """In another process first: beside the wrong libraries, the import can crash the interpreter."""
+    """Import torch, in another process first: with the wrong libraries, the import can crash the interpreter."""
     imports = "from tunebook import errors; from tunebook.device import runtime"
     _python("-c", f"{imports}; errors.exit_on_user_error(runtime.import_torch)()")
     torch = runtime.import_torch()
@@ -118,8 +124,8 @@ def _describe(kind: str) -> str:
     return f"{found}, CANN {module.utils.get_cann_version() or 'of unknown version'}" if kind == "npu" else found
 
 
-def _start_device(wanted: str) -> str:
-    device = runtime.set_up_device(TrainingConfig(device=wanted))  # type: ignore[arg-type]
+def _start_device(wanted: DeviceName) -> str:
+    device = runtime.set_up_device(TrainingConfig(device=wanted))
     return f"{device}, {runtime.resolve_precision('auto', device)} by default, {runtime.available_cores()} host cores"
 
 
@@ -156,10 +162,9 @@ def _check_kernels(findings: Findings, device: "torch.device") -> None:
     if device.type == converters.DEVICE_TYPE:
         for name in converters.CONVERTERS:
             check(name, functools.partial(trial, converters=[name]), f"train without it (see below), or {_LIBRARIES}")
-        if (sound := [name for name in converters.CONVERTERS if name not in findings.failed]) != [
-            *converters.CONVERTERS
-        ]:
-            print(f"      To train with only the converters that passed: {' '.join(['--model.converters', *sound])}")
+        passed = [name for name in converters.CONVERTERS if name not in findings.failed]
+        if len(passed) < len(converters.CONVERTERS):
+            print(f"      To train with only the converters that passed: {' '.join(['--model.converters', *passed])}")
         for name in EXPERT_CONVERTERS:
             fix = f"for a mixture of experts, name the others in --model.converters, or {_LIBRARIES}"
             check(f"experts' {name}", functools.partial(expert_trial, converters=[name]), fix, expert_trial)
@@ -184,13 +189,13 @@ def _python(*arguments: str) -> None:
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"PYTHONUNBUFFERED": "1"}) as process:
             try:
-                ending = f"ended with status {process.wait(_PATIENCE)}"
+                ending = f"ended with status {process.wait(_TIMEOUT_SECONDS)}"
             except subprocess.TimeoutExpired:
                 process.terminate()  # a launcher passes this on to its ranks
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(60)
                 process.kill()
-                ending = f"did not end in {_PATIENCE} seconds"
+                ending = f"did not end in {_TIMEOUT_SECONDS} seconds"
             else:
                 if not process.returncode:
                     return

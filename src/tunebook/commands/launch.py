@@ -1,6 +1,5 @@
 """`tunebook RECIPE train` and `tunebook RECIPE copy`: the shipped recipe, from any working folder."""
 
-import argparse
 import contextlib
 import importlib
 import io
@@ -9,14 +8,16 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tunebook.config.base import flag
-from tunebook.config.launcher import ACCELERATE_FILE, LAUNCH_FLAGS
-from tunebook.config.parse import parse_config
+from tunebook.config.base import Settings, flag
+from tunebook.config.flags import asks_for_help, split_flags
+from tunebook.config.launcher import ACCELERATE_FILE, LaunchOptions
+from tunebook.config.parse import parse_config, parse_flags
 from tunebook.config.sections import RecipeConfig
-from tunebook.config.values import convert
+from tunebook.config.values import convert, to_mapping
 from tunebook.config.yaml_io import read_document
 from tunebook.device.cpu import cores
 from tunebook.device.runtime import best_device, device_count, has_driver
@@ -27,30 +28,40 @@ from tunebook.utils.files import atomic
 _PLAIN_LAUNCH = "accelerate_configs/multi_node.yaml"
 
 
+@dataclass(frozen=True, kw_only=True)
+class CopySettings(Settings):
+    """Write an editable copy of the recipe."""
+
+    POSITIONAL = "folder"
+
+    folder: str = ""
+    """A new or empty folder."""
+
+    def problems(self) -> list[str]:
+        return [] if self.folder else ["name a new or empty folder: tunebook RECIPE copy FOLDER"]
+
+
 def train(recipe: str, argv: list[str]) -> None:
-    """One process runs train.py itself; several, or an accelerate file, go through `accelerate launch`."""
-    parser = _launch_parser(recipe)
-    try:
-        launch, flags = parser.parse_known_args(argv)
-    except argparse.ArgumentError as error:
-        raise UserError(str(error)) from error
+    """Run train.py: directly for one process, and through `accelerate launch` for several or an accelerate file."""
+    launch, flags = split_flags(LaunchOptions(), argv)
     folder = bundled_root() / "recipes" / recipe
     script = [str(folder / "train.py"), *flags]
-    if "--help" in flags or "-h" in flags:
-        print(parser.format_help(), flush=True)
+    if asks_for_help(flags):
+        with contextlib.suppress(SystemExit):  # the script's own help follows
+            parse_flags(LaunchOptions(), ["--help"], f"tunebook {recipe} train")
         _replace_process(script)
+    options = {name: value for name, value in to_mapping(launch).items() if value is not None}
     if launch.config_file:
-        if not (path := find_file(launch.config_file)).is_file():
+        options["config_file"] = find_file(launch.config_file)
+        if not options["config_file"].is_file():
             raise UserError(f"--config-file {launch.config_file} does not exist")
-        launch.config_file = path
     if launch.num_processes is None and (launch.num_machines is not None or not launch.config_file):
-        launch.num_processes = (launch.num_machines or 1) * _accelerator_count()
-    options = {name: value for name, value in vars(launch).items() if value is not None}
+        options["num_processes"] = (launch.num_machines or 1) * _default_ranks()
     _check_topology(options)
-    if launch.num_processes == 1 and not launch.config_file:
+    if not launch.config_file and options["num_processes"] == 1:
         _replace_process(script)
     # Settings that choose FSDP2 or DDP get plain processes; the recipe's own file would add DeepSpeed.
-    plain = _settings(recipe, flags).parallelism.data_parallel_shard_degree is not None
+    plain = _read_settings(recipe, flags).parallelism.data_parallel_shard_degree is not None
     if not launch.config_file:
         options["config_file"] = bundled_root() / _PLAIN_LAUNCH if plain else folder / "accelerate.yaml"
         options.setdefault("num_machines", 1)
@@ -59,9 +70,7 @@ def train(recipe: str, argv: list[str]) -> None:
 
 
 def copy(recipe: str, argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(f"tunebook {recipe} copy", description="Write an editable copy of the recipe.")
-    parser.add_argument("folder", type=Path, help="a new or empty folder")
-    target = parser.parse_args(argv).folder.expanduser().absolute()
+    target = Path(parse_flags(CopySettings(), argv, f"tunebook {recipe} copy").folder).expanduser().absolute()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an empty folder")
     for part in f"recipes/{recipe}", "ds_configs", "accelerate_configs":
@@ -72,22 +81,8 @@ def copy(recipe: str, argv: list[str]) -> None:
     print(f"In {target}, run:\n  {command}")
 
 
-def _launch_parser(recipe: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        f"tunebook {recipe} train",
-        usage="%(prog)s [launch options] [settings]",
-        add_help=False,
-        allow_abbrev=False,
-        exit_on_error=False,
-    )
-    group = parser.add_argument_group("launch options")
-    for name, (kind, text) in LAUNCH_FLAGS.items():
-        group.add_argument(name, f"--{name[2:].replace('-', '_')}", type=kind, help=text, metavar=kind.__name__.upper())
-    return parser
-
-
 def _check_topology(options: dict[str, Any]) -> None:
-    """A wrong number here would leave the machines waiting for each other, or start fewer ranks than were asked."""
+    """Refuse numbers that would leave the machines waiting for each other, or start fewer ranks than asked for."""
     path = options.get("config_file")
     values = {"num_machines": 1, "num_processes": 1} | (read_document(path) if path else {}) | options
     machines, processes = (convert(values[key], int, f"{path}: {key}") for key in ("num_machines", "num_processes"))
@@ -106,8 +101,8 @@ def _check_topology(options: dict[str, Any]) -> None:
         raise UserError(f"{path} starts one process, not {processes}: leave --config-file out, or use another")
 
 
-def _settings(recipe: str, flags: list[str]) -> RecipeConfig:
-    """Read ahead of the ranks, so that a mistake stops this machine before it waits for the others."""
+def _read_settings(recipe: str, flags: list[str]) -> RecipeConfig:
+    """Read the settings before the ranks do, so that a mistake stops this machine before it waits for others."""
     package = importlib.import_module(f"tunebook.models.{recipe}")
     try:
         with contextlib.redirect_stderr(messages := io.StringIO()):  # the first rank repeats any notices
@@ -117,8 +112,8 @@ def _settings(recipe: str, flags: list[str]) -> RecipeConfig:
         raise
 
 
-def _accelerator_count() -> int:
-    """Or CPU sockets. Importing torch takes seconds, so it is asked only on a machine that has a driver."""
+def _default_ranks() -> int:
+    """Count the accelerators, or else the CPU sockets. torch is slow to import, so it is used only with a driver."""
     kind = best_device().type if has_driver() else "cpu"
     return cores.machine().default_ranks() if kind == "cpu" else device_count(kind)
 
@@ -128,7 +123,7 @@ def _replace_process(script: list[str]) -> NoReturn:
 
 
 def _accelerate_launch(arguments: list[str]) -> None:
-    """In this process, so that a rank's own message and status are not buried under the launcher's traceback."""
+    """Run accelerate's launcher in this process, so that its traceback does not bury a rank's message and status."""
     if not has_driver():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns that it found none
     from accelerate.commands.launch import launch_command, launch_command_parser

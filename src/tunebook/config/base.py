@@ -1,12 +1,34 @@
 """What all settings have in common: their spelling as flags, and their checks."""
 
 import dataclasses
-import math
+import functools
+import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic
+from pydantic import Field
 
 from tunebook.errors import UserError
+
+Count = Annotated[int, Field(ge=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
+
+# What a value must be, by the start of pydantic's error type.
+_REQUIREMENTS = {
+    "greater_than_equal": "at least {ge:.10g}",
+    "greater_than": "above {gt:.10g}",
+    "less_than_equal": "at most {le:.10g}",
+    "less_than": "under {lt:.10g}",
+    "finite_number": "a finite number",
+    "literal_error": "one of {expected}",
+    "int_": "a whole number",
+    "float_": "a number",
+    "bool_": "true or false",
+    "string_type": "text (put it in quotes)",
+}
 
 
 @dataclass(frozen=True)
@@ -58,27 +80,71 @@ class Section:
         sections: dict[str, Any] = {name: v.as_preset() for name, v in values.items() if isinstance(v, Section)}
         return dataclasses.replace(self, **sections, origin=Origin(preset=values))
 
+    @classmethod
+    def field_types(cls) -> dict[str, Any]:
+        """Map each field to its type, without its range."""
+        return _type_hints(cls, False)
+
     def problems(self) -> list[str]:
-        """What is wrong with the values, as sentences that name flags."""
+        """List what is wrong with the values together, as sentences that name flags. Subclasses add their rules.
+        The range of a single field goes in its type, as in `Annotated[int, Field(ge=1)]`."""
         return []
 
-    def out_of_range(self, prefix: str, *names: str, low: float, high: float = math.inf) -> list[str]:
-        """A problem for each of these fields that is set and lies outside [low, high]."""
-        limits = f"at least {low:g}" if high == math.inf else f"from {low:.10g} to {high:.10g}"
-        return [
-            f"{flag(prefix, name)} must be {limits}, not {value}"
-            for name in names
-            if (value := getattr(self, name)) is not None and not (low <= value <= high and math.isfinite(value))
-        ]
+    def all_problems(self, prefix: str) -> list[str]:
+        """List the values that are out of range, then `problems`. `prefix` is the section's name in flags."""
+        found = []
+        for field in dataclasses.fields(self):
+            # A subclass that declares a field again, for another default, keeps its range.
+            ranged = (kind for owner in type(self).__mro__ if (kind := _ranged_type(owner, field.name)))
+            if (value := getattr(self, field.name)) is not None and (kind := next(ranged, None)):
+                try:
+                    validate(value, kind, flag(prefix, field.name), allow_inf_nan=False)
+                except UserError as error:
+                    found.append(str(error))
+        found += self.problems()
+        for group in self.ALTERNATIVES:
+            if sum(getattr(self, name) is not None for name in group) != 1:
+                found.append(f"give exactly one of {', '.join(flag(prefix, name) for name in group)}")
+        return found
 
     def without_effect(self, prefix: str, *names: str, reason: str) -> list[str]:
-        """A problem for each of these fields that was changed from its default."""
+        """Report each of these fields that was changed from its default."""
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         return [f"{flag(prefix, n)} has no effect {reason}" for n in names if getattr(self, n) != defaults[n]]
 
 
 def _origin(section: Section) -> Origin:
     return vars(section).get("origin", Origin())
+
+
+@functools.cache
+def _type_hints(owner: type, with_ranges: bool) -> dict[str, Any]:
+    return typing.get_type_hints(owner, include_extras=with_ranges)
+
+
+def _ranged_type(owner: type, name: str) -> Any:
+    kind = _type_hints(owner, True).get(name)
+    return None if kind == _type_hints(owner, False).get(name) else kind
+
+
+@functools.cache
+def _adapter(kind: Any, allow_inf_nan: bool) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=allow_inf_nan))
+
+
+def validate(value: Any, kind: Any, what: str, allow_inf_nan: bool = True) -> Any:
+    """Have pydantic convert `value` to the type `kind`. If it cannot, raise an error that calls the value `what`."""
+    try:
+        return _adapter(kind, allow_inf_nan).validate_python(value)
+    except pydantic.ValidationError as failure:
+        error = failure.errors()[0]
+    if error["type"] in ("too_short", "string_too_short"):
+        raise UserError(f"{what} is empty")
+    requirement = next((text for start, text in _REQUIREMENTS.items() if error["type"].startswith(start)), None)
+    if requirement is None:
+        raise UserError(f"{what} cannot be {value!r}: {error['msg']}")
+    requirement = requirement.format(**error.get("ctx", {})).replace("'", "")
+    raise UserError(f"{what} must be {requirement}, not {'empty' if error['input'] is None else repr(error['input'])}")
 
 
 def flag(*path: str) -> str:
@@ -97,6 +163,8 @@ class Settings(Section):
 
     ALIASES: ClassVar[Mapping[str, str]] = {}
     """Other spellings of flags, such as another program's, with the flag that each stands for."""
+    POSITIONAL: ClassVar[str] = ""
+    """The field whose value is typed without a flag."""
 
     def sections(self) -> dict[str, Section]:
         values: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -104,10 +172,6 @@ class Settings(Section):
 
     def check(self) -> None:
         """Refuse, in one message, everything that is out of range or would be ignored."""
-        found = []
-        for name, section in {**self.sections(), "": self}.items():
-            found += section.problems()
-            for group in section.ALTERNATIVES:
-                if sum(getattr(section, field) is not None for field in group) != 1:
-                    found.append(f"give exactly one of {', '.join(flag(name, field) for field in group)}")
+        sections = {**self.sections(), "": self}
+        found = [problem for name, section in sections.items() for problem in section.all_problems(name)]
         refuse(found, "some settings cannot be used")

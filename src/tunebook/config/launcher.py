@@ -1,27 +1,41 @@
 """The launcher's flags, and what it asked for, read from the environment that it leaves."""
 
-import argparse
 import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunebook.config.base import Settings
+from tunebook.config.flags import read_flags
 from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError
 
-LAUNCH_FLAGS: dict[str, tuple[type, str]] = {
-    "--num-processes": (int, "ranks on all machines together; by default one per accelerator, or per CPU socket"),
-    "--config-file": (str, "an accelerate file; for several ranks the default is the recipe's, with DeepSpeed"),
-    "--num-machines": (int, "machines in the run"),
-    "--machine-rank": (int, "this machine's number, from 0"),
-    "--main-process-ip": (str, "the address of machine 0"),
-    "--main-process-port": (int, "the port on which the ranks meet"),
-}
-"""Those of `accelerate launch` that `tunebook RECIPE train` takes too, with their types and help."""
-
 ACCELERATE_FILE = "TUNEBOOK_ACCELERATE_FILE"
 """The variable in which `tunebook RECIPE train` names the file to its ranks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchOptions(Settings):
+    """The options of `accelerate launch` that `tunebook RECIPE train` takes too."""
+
+    num_processes: int | None = None
+    """The number of ranks on all machines together. By default, one per accelerator, or one per CPU socket."""
+    config_file: str | None = None
+    """An accelerate file. With several ranks the default is the recipe's own, which uses DeepSpeed."""
+    num_machines: int | None = None
+    """The number of machines in the run."""
+    machine_rank: int | None = None
+    """This machine's number, counted from 0."""
+    main_process_ip: str | None = None
+    """The address of machine 0."""
+    main_process_port: int | None = None
+    """The port of machine 0 that the ranks connect to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ParentOptions(LaunchOptions):
+    mixed_precision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,7 @@ def is_set(variable: str) -> bool:
 
 
 def check_process_count(ranks: Ranks) -> None:
-    """Without an accelerator, some `accelerate launch` modes start one process however many were asked for."""
+    """Refuse a launch that started one process where more were asked for, as some modes do without an accelerator."""
     asked = _parent_options().get("num_processes")
     if ranks.world_size == 1 and isinstance(asked, int) and asked > 1:
         raise UserError(
@@ -81,17 +95,11 @@ def _parent_options() -> dict[str, Any]:
     starts += [i for i, word in enumerate(words[:4]) if word.startswith("accelerate.commands")]
     if not starts:
         return {}
-    parser = argparse.ArgumentParser(
-        add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
-    )
-    parser.add_argument("--num_processes", "--num-processes", type=int)
-    parser.add_argument("--config_file", "--config-file", type=Path)
-    parser.add_argument("--mixed_precision", "--mixed-precision")
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
     default = Path(home, "accelerate/default_config.yaml").expanduser()  # where `accelerate config` writes
-    with contextlib.suppress(argparse.ArgumentError, UserError):
-        flags = vars(parser.parse_known_args(words[starts[0] + 1 :])[0])
+    with contextlib.suppress(UserError):
+        flags, _ = read_flags(_ParentOptions(), words[starts[0] + 1 :], None, None, add_help=False)
         if default.is_file() and "--cpu" not in words:
             flags.setdefault("config_file", default)
-        return (read_document(flags["config_file"]) if "config_file" in flags else {}) | flags
+        return (read_document(Path(flags["config_file"])) if "config_file" in flags else {}) | flags
     return {}

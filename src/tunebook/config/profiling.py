@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tunebook.config.base import Section, flag, refuse
+from tunebook.config.base import Count, Section, flag, refuse
 
 _NPU_FIELDS = "npu_level", "npu_metrics", "npu_simplify"
 _TRACE_FIELDS = "first_step", "last_step", "ranks", "output_dir", "with_cpu", "with_stack", "with_memory"
@@ -16,9 +16,9 @@ class ProfilingConfig(Section):
 
     enabled: bool = False
     """Record a trace."""
-    first_step: int = 5
+    first_step: Count = 5
     """The first step in the trace."""
-    last_step: int | None = None
+    last_step: Count | None = None
     """The last step in the trace. By default, the first."""
     ranks: tuple[int, ...] = (0,)
     """The ranks that record a trace; -1 is all."""
@@ -43,9 +43,9 @@ class ProfilingConfig(Section):
     """Have torch_npu delete its raw data once that is parsed."""
     snapshot: bool = False
     """Record the accelerator's allocations, for PyTorch's memory viewer."""
-    snapshot_first_step: int = 1
+    snapshot_first_step: Count = 1
     """The first step in the snapshot."""
-    snapshot_last_step: int | None = None
+    snapshot_last_step: Count | None = None
     """The last step in the snapshot. By default, the first."""
     snapshot_ranks: tuple[int, ...] = (0,)
     """The ranks that record a snapshot; -1 is all."""
@@ -53,7 +53,7 @@ class ProfilingConfig(Section):
     """Where snapshots go. By default, profiling/ in the run's output folder."""
     snapshot_stacks: Literal["all", "python"] = "all"
     """The frames kept for each allocation; all adds those of C++."""
-    snapshot_max_entries: int | None = None
+    snapshot_max_entries: Count | None = None
     """Keep only this many of the newest events."""
     step_peaks: bool = False
     """Measure peak memory anew for each step, and add the highest rank's to metrics.jsonl."""
@@ -98,8 +98,6 @@ def check_profiling(
     if device_type not in (None, "npu"):
         idle = dict.fromkeys(_NPU_FIELDS, f"on {device_type}") | idle
     found = [text for name, reason in idle.items() for text in config.without_effect("profiling", name, reason=reason)]
-    counts = "first_step", "last_step", "snapshot_first_step", "snapshot_last_step", "snapshot_max_entries"
-    found += config.out_of_range("profiling", *counts, low=1)
     if config.enabled:
         found += _window_problems(trace_window(config), "", steps, world_size)
         if device_type == "cpu" and not config.with_cpu:

@@ -1,14 +1,16 @@
 """The sections that every recipe shares. A recipe extends them by inheritance."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from tunebook.config.base import Section, Settings
+from pydantic import Field
+
+from tunebook.config.base import Count, Fraction, Section, Seed, Settings
 from tunebook.config.profiling import ProfilingConfig
 
 DeviceName = Literal["auto", "npu", "cuda", "cpu"]
+_Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,19 +35,17 @@ class DataConfig(Section):
 
     path: tuple[str, ...] = ()
     """One or more sources: folders, files or hub names."""
-    weights: tuple[float, ...] = ()
+    weights: tuple[Annotated[float, Field(gt=0)], ...] = ()
     """Each source's share of the samples in an epoch. By default every sample is seen once."""
-    validation_fraction: float = 0.05
+    validation_fraction: Annotated[float, Field(ge=0, le=0.9)] = 0.05
     """The share of each source that is held out. 0 turns validation off."""
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("data", "validation_fraction", low=0, high=0.9)
+        found = []
         if not self.path:
             found.append("--data.path is needed")
         if self.weights and len(self.weights) != len(self.path):
             found.append(f"--data.weights has {len(self.weights)} values, but --data.path has {len(self.path)}")
-        if not all(0 < weight < math.inf for weight in self.weights):
-            found.append("--data.weights must all be above 0")
         return found
 
 
@@ -55,28 +55,27 @@ class LoaderConfig(Section):
 
     shuffle: bool = True
     """Draw a new order for each epoch."""
-    shuffle_window: int | None = None
+    shuffle_window: Count | None = None
     """Shuffle only inside consecutive runs of this many samples. By default, the whole set is shuffled."""
-    sort_window: int | None = None
+    sort_window: Count | None = None
     """After shuffling, sort runs of this many samples by length. Packed batches gain nothing from it."""
     curriculum: bool = False
     """Take the sources one after another, in the order of --data.path. By default they are mixed evenly."""
-    replay_ratio: float = 0.0
+    replay_ratio: Fraction = 0.0
     """The share of samples that give their place to an earlier one. It lowers forgetting in a curriculum."""
-    replay_buffer: int = 10_000
+    replay_buffer: Annotated[int, Field(ge=0, le=10**12)] = 10_000
     """How many of the latest samples a replay draws from."""
-    num_workers: int = 0
+    num_workers: Annotated[int, Field(ge=0, le=256)] = 0
     """Processes per rank that build batches. 0 builds them in the training process."""
-    prefetch_factor: int = 2
+    prefetch_factor: Count = 2
     """Batches that each worker builds ahead."""
     pin_memory: bool = True
     """Keep batches in page-locked memory on the way to an accelerator."""
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("loader", "shuffle_window", "sort_window", "prefetch_factor", low=1)
-        found += self.out_of_range("loader", "num_workers", low=0, high=256)
-        found += self.out_of_range("loader", "replay_ratio", low=0, high=1)
-        found += self.out_of_range("loader", "replay_buffer", low=2 if self.replay_ratio else 0, high=1e12)
+        found = []
+        if self.replay_ratio and self.replay_buffer < 2:
+            found.append(f"--loader.replay-buffer must be at least 2 for a replay, not {self.replay_buffer}")
         if not self.replay_ratio and self.replay_buffer:
             found += self.without_effect("loader", "replay_buffer", reason="without --loader.replay-ratio")
         if not self.shuffle:
@@ -92,27 +91,27 @@ class TrainingConfig(Section):
 
     ALTERNATIVES = (("steps", "epochs"), ("micro_batch_size", "token_budget", "seconds_budget"))
 
-    output_dir: str = "out"
+    output_dir: Annotated[str, Field(min_length=1)] = "out"
     """Where the run writes. The same command again resumes from the newest checkpoint in it."""
-    steps: int | None = None
+    steps: Count | None = None
     """Optimizer steps to take, in place of a number of epochs."""
-    epochs: float | None = 1
+    epochs: Annotated[float, Field(ge=0.001, le=1e6)] | None = 1
     """Passes over the data."""
-    seed: int = 42
+    seed: Seed = 42
     """Decides the order of the data, dropout and new weights."""
-    log_interval: int = 1
+    log_interval: Count = 1
     """Steps between lines of metrics."""
     report_to: tuple[str, ...] = ("tensorboard",)
     """Trackers, by their names in transformers. metrics.jsonl is always written."""
-    micro_batch_size: int | Literal["auto"] | None = 16
+    micro_batch_size: Count | Literal["auto"] | None = 16
     """Samples per rank and forward pass, packed into one row. auto is as many as fit the memory and suit the corpus."""
-    token_budget: int | Literal["auto"] | None = None
+    token_budget: Count | Literal["auto"] | None = None
     """In place of a count: fill each row with up to this many tokens. It can be auto too."""
-    seconds_budget: float | None = None
+    seconds_budget: Annotated[float, Field(ge=0.001, le=1e6)] | None = None
     """In place of a count: fill each row while its longest clip times its count stays within these seconds."""
-    gradient_accumulation_steps: int = 1
+    gradient_accumulation_steps: Count = 1
     """Forward passes per rank and optimizer step."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type of the matrix products; weights are updated in fp32. auto is bf16 where the hardware has it."""
@@ -128,9 +127,9 @@ class TrainingConfig(Section):
     """Use only operations that repeat bit for bit on an accelerator. Slower."""
     allow_tf32: bool = False
     """Let fp32 products use TF32 on CUDA or HF32 on NPU."""
-    timeout: int = 1800
+    timeout: Count = 1800
     """Seconds that a rank waits for the others inside a step before it gives up."""
-    flight_recorder: int = 0
+    flight_recorder: Annotated[int, Field(ge=0)] = 0
     """Remember this many HCCL or NCCL calls, and write them to the output folder when a rank times out."""
 
     @property
@@ -147,16 +146,6 @@ class TrainingConfig(Section):
     def tokens_per_row(self) -> int:
         """0 if rows are not sized by tokens, or not yet."""
         return self.token_budget if isinstance(self.token_budget, int) else 0
-
-    def problems(self) -> list[str]:
-        counts = "steps", "log_interval", "micro_batch_size", "token_budget", "gradient_accumulation_steps", "timeout"
-        return [
-            *self.out_of_range("training", *(name for name in counts if name != self.automatic_size), low=1),
-            *self.out_of_range("training", "epochs", "seconds_budget", low=0.001, high=1e6),
-            *self.out_of_range("training", "max_grad_norm", "flight_recorder", low=0),
-            *self.out_of_range("training", "seed", low=0, high=2**32 - 1),
-            *([] if self.output_dir else ["--training.output-dir is empty"]),
-        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,42 +167,39 @@ class OptimizerConfig(Section):
 
     name: Literal["adamw", "muon", "sgd"] = "adamw"
     """muon updates the layers' matrices, and leaves embeddings, heads, norms and biases to AdamW."""
-    lr: float = 1e-5
+    lr: Annotated[float, Field(ge=0)] = 1e-5
     """The peak learning rate."""
-    weight_decay: float = 0.0
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
     """Decay of every trained weight."""
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[_Beta, _Beta] = (0.9, 0.999)
     """AdamW's two decay rates."""
-    eps: float = 1e-8
+    eps: Annotated[float, Field(ge=0)] = 1e-8
     """AdamW's epsilon."""
     fused: bool = True
     """Update each weight in one pass, where the device has a kernel for that."""
     schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
     """The rate after the warm-up: constant, falling to 0 at the last step, or as 1 / sqrt(step)."""
-    decay_steps: int | None = None
+    decay_steps: Annotated[int, Field(ge=0, le=10**12)] | None = None
     """The step at which the rate ends its fall, if that is not the last."""
-    min_lr_ratio: float = 0.0
+    min_lr_ratio: Fraction = 0.0
     """The share of the peak rate at which the fall ends."""
-    warmup_ratio: float | None = 0.0
+    warmup_ratio: Fraction | None = 0.0
     """The share of all steps, rounded down, over which the rate rises from 0."""
-    warmup_steps: int | None = None
+    warmup_steps: Annotated[int, Field(ge=0, le=10**12)] | None = None
     """The length of the warm-up in steps, in place of a share."""
     warmup_type: Literal["linear", "log"] = "linear"
     """The shape of the warm-up. log rises fast at first, as DeepSpeed's schedulers do."""
-    warmup_min_ratio: float = 0.0
+    warmup_min_ratio: Fraction = 0.0
     """The share of the peak rate at which the warm-up starts."""
-    muon_momentum: float = 0.95
+    muon_momentum: Fraction = 0.95
     """Muon's momentum."""
     muon_adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
     """How Muon scales its update to a matrix's shape. match_rms_adamw suits the rate that AdamW would take."""
-    muon_lr: float | None = None
+    muon_lr: Annotated[float, Field(ge=0)] | None = None
     """A separate peak rate for Muon's matrices."""
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("optimizer", "lr", "muon_lr", "weight_decay", "eps", low=0)
-        found += self.out_of_range("optimizer", "warmup_ratio", "muon_momentum", low=0, high=1)
-        found += self.out_of_range("optimizer", "warmup_min_ratio", "min_lr_ratio", low=0, high=1)
-        found += self.out_of_range("optimizer", "warmup_steps", "decay_steps", low=0, high=1e12)
+        found = []
         if not (self.warmup_ratio or self.warmup_steps):
             found += self.without_effect("optimizer", "warmup_type", "warmup_min_ratio", reason="without a warm-up")
             if self.schedule == "inverse_sqrt":
@@ -223,8 +209,6 @@ class OptimizerConfig(Section):
         if self.schedule in ("constant", "inverse_sqrt"):
             reason = f"with --optimizer.schedule {self.schedule}"
             found += self.without_effect("optimizer", "decay_steps", "min_lr_ratio", reason=reason)
-        if not all(0 <= beta < 1 for beta in self.betas):
-            found.append("--optimizer.betas must be at least 0 and under 1")
         reason = f"with --optimizer.name {self.name}"
         if self.name != "muon":
             found += self.without_effect("optimizer", "muon_momentum", "muon_adjust_lr_fn", "muon_lr", reason=reason)
@@ -239,20 +223,17 @@ class LoraConfig(Section):
 
     enabled: bool = False
     """Freeze the model and train adapters."""
-    rank: int = 16
+    rank: Annotated[int, Field(ge=1, le=4096)] = 16
     """The inner size of each adapter."""
-    alpha: float = 32
+    alpha: Annotated[float, Field(ge=0.001)] = 32
     """An adapter's output is scaled by alpha / rank."""
-    dropout: float = 0.0
+    dropout: Annotated[float, Field(ge=0, le=0.99)] = 0.0
     """Dropout on an adapter's input."""
     target_modules: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
     """The linear layers that get adapters, by the last part of their names."""
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("lora", "rank", low=1, high=4096)
-        found += self.out_of_range("lora", "alpha", low=0.001) + self.out_of_range("lora", "dropout", low=0, high=0.99)
-        if not self.target_modules:
-            found.append("--lora.target-modules is empty")
+        found = [] if self.target_modules else ["--lora.target-modules is empty"]
         if not self.enabled:
             names = [field.name for field in dataclasses.fields(self)]
             found += self.without_effect("lora", *names, reason="without --lora.enabled")
@@ -263,28 +244,22 @@ class LoraConfig(Section):
 class ValidationConfig(Section):
     """When the held-out samples are scored. The first and the last step always are."""
 
-    interval: int | None = None
+    interval: Count | None = None
     """Steps between scores. By default, an epoch, but at most 500 steps."""
-    patience: int = 3
+    patience: Annotated[int, Field(ge=0)] = 3
     """Stop after this many scores in a row without a new best. 0 never stops early."""
-
-    def problems(self) -> list[str]:
-        return self.out_of_range("validation", "interval", low=1) + self.out_of_range("validation", "patience", low=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig(Section):
     """When the run is saved. A new best score and the last step always are."""
 
-    interval: int = 500
+    interval: Count = 500
     """Steps between checkpoints."""
-    keep: int = 1
+    keep: Annotated[int, Field(ge=0)] = 1
     """How many of the newest checkpoints to keep, beside the best. 0 keeps all."""
     load: str | None = None
     """Resume from this checkpoint, or the newest in this folder, into an output folder that has none yet."""
-
-    def problems(self) -> list[str]:
-        return self.out_of_range("checkpoint", "interval", low=1) + self.out_of_range("checkpoint", "keep", low=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,16 +268,16 @@ class ParallelismConfig(Section):
 
     data_parallel_shard_degree: int | None = None
     """Use FSDP2, sharding over groups of this many ranks; -1 is all. Fewer than all gives hybrid sharding."""
-    context_parallel_degree: int = 1
+    context_parallel_degree: Count = 1
     """Ulysses: this many ranks split each packed row."""
-    tensor_parallel_degree: int = 1
+    tensor_parallel_degree: Count = 1
     """DeepSpeed AutoTP: this many ranks split each layer."""
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("parallelism", "context_parallel_degree", "tensor_parallel_degree", low=1)
-        if self.data_parallel_shard_degree != -1:
-            found += self.out_of_range("parallelism", "data_parallel_shard_degree", low=1)
-        return found
+        degree = self.data_parallel_shard_degree
+        if degree is None or degree == -1 or degree >= 1:
+            return []
+        return [f"--parallelism.data-parallel-shard-degree must be at least 1, or -1 for all ranks, not {degree}"]
 
     def replicas(self, world_size: int) -> int:
         """Count the groups of ranks that take different samples."""
@@ -321,15 +296,11 @@ class ParallelismConfig(Section):
 class ExpertParallelismConfig(ParallelismConfig):
     """For a mixture of experts, which can be too large for the machine that plans its run."""
 
-    expert_parallel_degree: int = 1
+    expert_parallel_degree: Annotated[int, Field(ge=1, le=2**20)] = 1
     """This many ranks share out each layer's routed experts, and send each other the tokens."""
-    world_size: int | None = None
+    world_size: Annotated[int, Field(ge=1, le=2**20)] | None = None
     """The ranks that the run is for. --dry-run plans for that many without starting them; a run with another number
     stops."""
-
-    def problems(self) -> list[str]:
-        counts = "expert_parallel_degree", "world_size"
-        return super().problems() + self.out_of_range("parallelism", *counts, low=1, high=1 << 20)
 
     @property
     def expert_degree(self) -> int:
@@ -371,6 +342,8 @@ class RecipeConfig(Settings):
     """The names under which a run leaves its model in the output folder."""
     RUN_FILES: ClassVar[tuple[str, ...]] = ()
     """What else this recipe alone writes there."""
+    WEIGHT_SUFFIXES: ClassVar[tuple[str, ...]] = ()
+    """The suffixes of a --model.path file that holds weights. Any other file describes a new model."""
     REPORTS_PERPLEXITY: ClassVar[bool] = False
     """Whether the loss is a plain cross-entropy of text, whose exponential is worth a metric of its own."""
 

@@ -1,4 +1,4 @@
-"""Between settings and plain mappings, with every name and type checked."""
+"""Conversion between settings and plain mappings, with every name and type checked."""
 
 import dataclasses
 import types
@@ -6,47 +6,85 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-from tunebook.config.base import Section
+from tunebook.config.base import Section, refuse, validate
 from tunebook.errors import UserError, nearest
 
 S = TypeVar("S", bound=Section)
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_MAX_PROBLEMS = 10
 
 
 def to_mapping(settings: Section) -> dict[str, Any]:
-    """Plain values only, fit for YAML or JSON."""
-    hints = typing.get_type_hints(type(settings))
+    """Convert settings to plain values for YAML or JSON."""
 
     def plain(name: str) -> Any:
         if isinstance(value := getattr(settings, name), Section):
             return to_mapping(value)
-        if type(value) is int and float in (hints[name], *typing.get_args(hints[name])):
+        if type(value) is int and float in union_members(settings.field_types()[name]):
             return float(value)  # as it will read back
         return list(value) if isinstance(value, tuple) else value
 
     return {field.name: plain(field.name) for field in dataclasses.fields(settings)}
 
 
-def override(settings: S, values: Mapping[str, Any], source: str, prefix: str = "", given: bool = True) -> S:
+def override(settings: S, values: Mapping[str, Any], source: str, given: bool = True) -> S:
     """Copy `settings` with nested or dotted `values` applied. `source` names their file in messages. Unless `given`,
     only the values that differ from the preset's count as given."""
-    hints = typing.get_type_hints(type(settings))
+    problems: list[str] = []
+    changed = _override(settings, values, source, "", given, problems)
+    refuse(problems, "some settings cannot be read")
+    return changed
+
+
+def convert(value: Any, kind: Any, what: str) -> Any:
+    """Convert a value from a flag or a file to the type `kind`. `what` names the value in the error."""
+    members, word = union_members(kind), str(value).strip().lower()
+    choices = [choice for member in members if typing.get_origin(member) is Literal for choice in member.__args__]
+    if isinstance(value, bool) and "on" in choices:  # YAML reads an unquoted on or off as true or false
+        word = "on" if value else "off"
+    if matches := [choice for choice in choices if str(choice).lower() == word]:
+        return matches[0]
+    if type(None) in members and word in ("none", "null", ""):
+        return None
+    if typing.get_origin(members[0]) is tuple:
+        items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        kinds = members[0].__args__
+        kinds = [kinds[0]] * len(items) if kinds[-1] is ... else kinds
+        if len(kinds) != len(items):
+            raise UserError(f"{what} must be a list of {len(kinds)} values, not {value!r}")
+        return tuple(convert(item, item_kind, what) for item, item_kind in zip(items, kinds, strict=True))
+    # A name may be all digits. And pydantic would take `true` for the number 1.
+    if (type(value) is int and str in members) or (isinstance(value, bool) and {int, float} & {*members}):
+        value = word
+    return validate(value, kind, what)
+
+
+def union_members(kind: Any) -> tuple[Any, ...]:
+    """Split a union type into its members. Any other type is its own only member."""
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+
+
+def _override(settings: S, values: Mapping[str, Any], source: str, prefix: str, given: bool, problems: list[str]) -> S:
     names = [field.name for field in dataclasses.fields(settings)]
     changes: dict[str, Any] = {}
-    for name, value in _grouped(values, source, prefix).items():
+    for name, value in _group_by_field(values, source, prefix).items():
+        what = f"{source}: {prefix}{name}"
+        if len(problems) >= _MAX_PROBLEMS:
+            break
         if name not in names:
-            raise UserError(
-                f"{source}: there is no setting {prefix}{name}. {nearest(prefix + name, _paths(settings, prefix))}"
-            )
-        current = getattr(settings, name)
-        if not isinstance(current, Section):
-            changes[name] = convert(value, hints[name], f"{source}: {prefix}{name}")
+            suggestion = nearest(prefix + name, _paths(settings, prefix))
+            if not suggestion.startswith("Did"):  # the list of all dotted names would fill the screen
+                suggestion = nearest(name, names)
+            problems.append(f"{source}: there is no setting {prefix}{name}. {suggestion}")
+        elif not isinstance(current := getattr(settings, name), Section):
+            try:
+                changes[name] = convert(value, settings.field_types()[name], what)
+            except UserError as error:
+                problems.append(str(error))
         elif isinstance(value, Mapping):
-            changes[name] = override(current, value, source, f"{prefix}{name}.", given)
+            changes[name] = _override(current, value, source, f"{prefix}{name}.", given, problems)
         elif value is not None:
-            raise UserError(f"{source}: {prefix}{name} is a section of settings, so it cannot be {value!r}")
+            problems.append(f"{what} is a section of settings, so it cannot be {value!r}")
     if given:
         settings = settings.with_given(*changes)
     for group in settings.ALTERNATIVES:
@@ -55,44 +93,8 @@ def override(settings: S, values: Mapping[str, Any], source: str, prefix: str = 
     return dataclasses.replace(settings, **changes)
 
 
-def convert(value: Any, kind: Any, what: str) -> Any:
-    """`value` as the annotated type. Quoted numbers and other letter case are understood."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    word, shown = str(value).strip().lower(), "empty" if value is None else repr(value)
-    if origin in (typing.Union, types.UnionType):
-        if Literal[word] in arguments:  # a word in place of a number
-            return word
-        return None if word in ("none", "null", "") else convert(value, arguments[0], what)
-    if origin is Literal:
-        for choice in arguments:
-            # YAML reads an unquoted on or off as true or false.
-            if word == str(choice).lower() or (choice in ("on", "off") and _BOOLEANS.get(word) is _BOOLEANS[choice]):
-                return choice
-        raise UserError(f"{what} must be one of {', '.join(map(str, arguments))}, not {shown}")
-    if origin is tuple:
-        items = [] if value is None else value if isinstance(value, list | tuple) else [value]
-        kinds = [arguments[0]] * len(items) if arguments[-1] is ... else arguments
-        if len(kinds) != len(items):
-            raise UserError(f"{what} must be a list of {len(kinds)} values, not {value!r}")
-        return tuple(convert(item, item_kind, what) for item, item_kind in zip(items, kinds, strict=True))
-    if isinstance(value, str | int | float):
-        try:
-            if kind is bool:
-                return _BOOLEANS[word]
-            if kind is str and type(value) in (str, int):
-                return str(value)
-            if kind is float:
-                return float(word)
-            if kind is int and float(word).is_integer():
-                return value if isinstance(value, int) else int(float(word))
-        except (KeyError, ValueError):
-            pass
-    advice = " (put it in quotes)" if kind is str and isinstance(value, bool | float) else ""
-    raise UserError(f"{what} must be {_KINDS[kind]}, not {shown}{advice}")
-
-
-def _grouped(values: Mapping[str, Any], source: str, prefix: str) -> dict[str, Any]:
-    """The values under the field that each belongs to, whatever the spelling of its name."""
+def _group_by_field(values: Mapping[str, Any], source: str, prefix: str) -> dict[str, Any]:
+    """Put each value under the field that it belongs to, whatever the spelling of its name."""
     grouped: dict[str, Any] = {}
     for key, value in values.items():
         name, _, rest = str(key).strip().lower().replace("-", "_").partition(".")

@@ -1,5 +1,6 @@
-"""Reading a YAML or JSON settings file as plain data, however it was saved."""
+"""YAML and JSON settings files as plain data."""
 
+import collections
 import json
 import re
 from pathlib import Path
@@ -13,7 +14,8 @@ from tunebook.utils.text_io import read_text
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
-_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029, 0xFEFF, 0xFFFE, 0xFFFF)}
+# Text pasted from a web page has them. YAML would take one in an indent, or after a key, as part of the name.
+_NO_BREAK_SPACE = re.compile(r"^ *(?:- *|[\w.-]+: *)?\xa0", re.MULTILINE)
 
 
 class DocumentLoader(yaml.SafeLoader):
@@ -36,22 +38,12 @@ class DocumentLoader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_document(self, node: yaml.Node) -> Any:
-        # Aliases can make a small file expand without end, so the nodes are counted before anything is built.
-        pending, count = [(node, 0)], 0
-        while pending:
-            current, depth = pending.pop()
-            count += 1
-            if depth > MAX_DEPTH or count > MAX_VALUES:
-                raise RecursionError
-            if isinstance(current, yaml.SequenceNode):
-                pending += [(child, depth + 1) for child in current.value]
-            elif isinstance(current, yaml.MappingNode):
-                pending += [(child, depth + 1) for _, child in current.value]
+        _check_size(node)  # before anything is built, as aliases can make a small file expand without end
         return super().construct_document(node)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the strings that `read_document` would take for numbers, or whose spaces it would change."""
+    """Quotes the strings that `read_document` would take for numbers, and escapes invisible characters."""
 
     def represent_text(self, text: str) -> yaml.Node:
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
@@ -67,12 +59,21 @@ DocumentLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, no
 
 
 def read_document(path: Path, loader: type[DocumentLoader] = DocumentLoader) -> dict[str, Any]:
-    """The file's top-level mapping."""
-    text = _plain_spaces(read_text(path, MAX_BYTES))
-    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-        text = _json_as_yaml(text)
+    """Read the top-level mapping of a file: JSON if its name ends in .json, else YAML."""
+    text = read_text(path, MAX_BYTES)
+    if found := _NO_BREAK_SPACE.search(text):
+        line_number = text.count("\n", 0, found.end()) + 1
+        raise UserError(f"{path}, line {line_number}: replace the no-break space (U+00A0) with a plain space")
     try:
-        document = yaml.load(text, loader)
+        if path.suffix.lower() == ".json" and text.strip():
+            _check_size(document := json.loads(text, object_pairs_hook=_unique_keys))
+        else:
+            document = yaml.load(text, loader)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}, column {error.colno}: this is not JSON ({error.msg.removesuffix(' at')}). "
+            "JSON needs double quotes, and has no comments and no comma after the last item."
+        ) from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: {error.problem}") from error
@@ -90,20 +91,20 @@ def dump_document(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES)
 
 
-def _plain_spaces(text: str) -> str:
-    """Text pasted from a web page has no-break spaces where YAML needs plain ones: in indents and after a key."""
-    return re.sub(r"(?m)^[ \xa0]*(?:[\w.-]+:[ \xa0]*)?", lambda match: match[0].replace("\xa0", " "), text)
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in collections.Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"`{repeated[0]}` is given twice")
+    return dict(pairs)
 
 
-def _json_as_yaml(text: str) -> str:
-    """JSON is YAML but for its tabs, `//` comments, escaped surrogate pairs and unescaped control characters."""
-
-    def convert(match: re.Match[str]) -> str:
-        if not match[0].startswith('"'):
-            return " " + "\n" * match[0].count("\n")
-        try:
-            return json.dumps(json.loads(match[0]), ensure_ascii=False).translate(_ESCAPES)
-        except ValueError:
-            return match[0]
-
-    return re.sub(r'"(?:[^"\\\n]|\\.)*"|\t|(?<![^\s,{\[])//[^\n]*|/\*[^*]*\*/', convert, text)
+def _check_size(root: Any) -> None:
+    """Raise RecursionError if a JSON value or a YAML node is past the limits."""
+    pending, count = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH or (count := count + 1) > MAX_VALUES:
+            raise RecursionError
+        if isinstance(node, dict | yaml.MappingNode):
+            pending += [(child, depth + 1) for _, child in (node.items() if isinstance(node, dict) else node.value)]
+        elif isinstance(node, list | yaml.SequenceNode):
+            pending += [(child, depth + 1) for child in (node if isinstance(node, list) else node.value)]

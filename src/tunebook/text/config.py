@@ -1,9 +1,11 @@
 """Settings for text data, and the defaults that recipes for text share."""
 
 from dataclasses import dataclass, fields, replace
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from tunebook.config.base import Section, flag
+from pydantic import Field
+
+from tunebook.config.base import Count, Section, flag
 from tunebook.config.sections import DataConfig, LoraConfig, RecipeConfig, ValidationConfig
 from tunebook.utils.text_io import is_encoding
 
@@ -20,24 +22,21 @@ class Preparation(Section):
     tokenizer: str = ""
     """A Hugging Face folder, file or hub name; a JSON with `vocab` and `merges` (characters:FILE leaves its merges
     out); or bpe or bpe:SIZE, to train one on the corpus."""
-    max_seq_len: int = 128
+    max_seq_len: Annotated[int, Field(ge=2, le=65535)] = 128
     """The most tokens in a sample. A longer text becomes several samples."""
-    max_samples: int | None = None
+    max_samples: Annotated[int, Field(ge=1, le=2**32 - 1)] | None = None
     """Take no more than this from a corpus, in equal shares from its folders."""
-    min_text_len: int = 10
+    min_text_len: Annotated[int, Field(ge=0)] = 10
     """Leave out texts with fewer characters."""
     text_fields: tuple[str, ...] = ()
     """The JSON keys or table columns that hold the text. By default the usual ones, such as text and content."""
     encoding: str | None = None
     """The encoding of the files that are not Unicode, such as gb18030. By default it is worked out for each."""
-    workers: int | None = None
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Processes that read and tokenise; by default one per core. The result is the same for any number."""
 
     def preparation_problems(self, prefix: str) -> list[str]:
-        found = self.out_of_range(prefix, "max_seq_len", low=2, high=65535)
-        found += self.out_of_range(prefix, "max_samples", low=1, high=2**32 - 1)
-        found += self.out_of_range(prefix, "min_text_len", low=0)
-        found += self.out_of_range(prefix, "workers", low=1, high=1024)
+        found = []
         if self.encoding is not None and not is_encoding(self.encoding):
             found.append(f"{flag(prefix, 'encoding')} {self.encoding} is not an encoding; try gb18030 or cp1252")
         return found
@@ -58,14 +57,14 @@ class TextDataConfig(Preparation, DataConfig):
     a saved folder, or OWNER/NAME[:SUBSET] on the hub)."""
     prepared_dir: str | None = None
     """Where corpora are kept once tokenised. By default, under TUNEBOOK_CACHE."""
-    validation_limit: int = 2000
+    validation_limit: Count = 2000
     """About the most samples that are held out from a source, however large it is."""
 
     def problems(self) -> list[str]:
         found = DataConfig.problems(self) + self.preparation_problems("data")
         if not self.validation_fraction:
             found += self.without_effect("data", "validation_limit", reason="with --data.validation-fraction 0")
-        return found + self.out_of_range("data", "validation_limit", low=1)
+        return found
 
 
 @dataclass(frozen=True, kw_only=True)

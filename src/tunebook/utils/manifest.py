@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import TypeVar
 
+import pydantic
+
 from tunebook.errors import UserError, first_line
 from tunebook.utils.text_io import read_text
 
@@ -17,10 +19,8 @@ def read_manifest(path: Path, kind: type[T], *, version: int | None = None, advi
 
     Keys that `kind` lacks are skipped. With `version`, the file's `format` must equal it. `advice` is the sentence
     that tells the user what to do about a damaged file."""
-    import pydantic  # takes 0.15 s, which `--help` need not wait for
-
     try:
-        values = json.loads(read_text(path, MAX_BYTES))
+        values = json.loads(read_text(path, MAX_BYTES, "utf-8"))
     except (UserError, ValueError, RecursionError) as error:
         if not path.is_file():
             raise UserError(f"{path} is missing. {advice}".strip()) from error

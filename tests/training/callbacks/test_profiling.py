@@ -124,7 +124,6 @@ def test_a_failed_write_does_not_end_the_run(tmp_path, capsys):
     [
         ({"enabled": True, "last_step": 11}, "last-step is 11, but the run ends at step 10"),
         ({"enabled": True, "last_step": 4}, "last-step 4 is before"),
-        ({"enabled": True, "last_step": 0}, "must be at least 1"),
         ({"enabled": True, "ranks": (2,)}, "last rank is 1"),
         ({"enabled": True, "ranks": (-1, 0)}, "-1 alone"),
         ({"enabled": True, "ranks": ()}, "takes ranks from 0"),

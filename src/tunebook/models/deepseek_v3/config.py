@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
+from pydantic import Field
+
+from tunebook.config.base import Fraction
 from tunebook.config.sections import (
     ExpertParallelismConfig,
     ModelConfig,
@@ -70,18 +73,16 @@ class DeepseekModelConfig(ModelConfig):
 class DeepseekTrainingConfig(TrainingConfig):
     """The length of the run, its batches, its arithmetic and what it trains beside the next token."""
 
-    num_mtp_modules: int = 0
+    num_mtp_modules: Annotated[int, Field(ge=0, le=16)] = 0
     """Multi-token prediction: the number of further tokens to predict, each with a layer of its own."""
-    mtp_loss_weight: float = 0.3
+    mtp_loss_weight: Annotated[float, Field(ge=1e-6, le=100)] = 0.3
     """The weight of those layers' mean loss."""
-    balance_rate: float | None = None
+    balance_rate: Fraction | None = None
     """How far each step moves an expert's routing bias against its load. 0 leaves the bias alone. By default 0.001,
     and 0 with LoRA."""
 
     def problems(self) -> list[str]:
-        found = super().problems() + self.out_of_range("training", "num_mtp_modules", low=0, high=16)
-        found += self.out_of_range("training", "mtp_loss_weight", low=1e-6, high=100)
-        found += self.out_of_range("training", "balance_rate", low=0, high=1)
+        found = super().problems()
         if not self.num_mtp_modules:
             found += self.without_effect("training", "mtp_loss_weight", reason="without --training.num-mtp-modules")
         return found

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
@@ -30,12 +32,12 @@ class ExportSettings(Settings):
     partial_blocks: bool = False
     """Also put in FP8 the projections whose sizes are no multiples of 128, as the published model does. transformers
     may then fail on the export, or misread it, on a device without FP8."""
-    shard_gb: float = 4
+    shard_gb: Annotated[float, Field(ge=1e-6, le=1000)] = 4
     """The size of a file of weights, which is also about the memory that the export takes."""
     model: ModelSource = ModelSource()
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("", "shard_gb", low=1e-6, high=1000)
+        found = []
         if self.dtype != "fp8":
             found += self.without_effect("", "partial_blocks", reason="without --dtype fp8")
         if not self.checkpoint and not self.model.path:

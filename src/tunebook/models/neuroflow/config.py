@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
 
 from tunebook.config.sections import (
     CheckpointConfig,
@@ -34,23 +36,23 @@ class TextModelConfig(ModelConfig):
     A saved one: a model folder, a name on the Hugging Face hub, or an .nfv1 file."""
     init_weights: Literal["xavier", "kaiming", "zeros"] = "xavier"
     """How a new NeuroFlow model's linear layers start. zeros is refused."""
-    vocab_size: int | None = None
+    vocab_size: Annotated[int, Field(ge=4, le=2**22)] | None = None
     """Rows of the embedding; at least the tokenizer's size."""
-    hidden_size: int | None = None
+    hidden_size: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """The width."""
-    num_hidden_layers: int | None = None
+    num_hidden_layers: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Attention layers."""
-    num_attention_heads: int | None = None
+    num_attention_heads: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """Query heads."""
-    num_key_value_heads: int | None = None
+    num_key_value_heads: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """Key and value heads."""
-    max_position_embeddings: int | None = None
+    max_position_embeddings: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """The longest sample."""
-    gate_window: int | None = None
+    gate_window: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """Positions that the gate's convolution sees."""
-    active_features: int | None = None
+    active_features: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """Features that the sparse bottleneck keeps for each token."""
-    memory_slots: int | None = None
+    memory_slots: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """Vectors in the learned memory."""
     pooling: Literal["last", "mean"] | None = None
     """Predict from the position itself, or from the mean of all positions so far."""
@@ -71,10 +73,7 @@ class TextModelConfig(ModelConfig):
         return {name: {"on": True, "off": False}.get(v, v) for name, v in values.items() if v is not None}
 
     def problems(self) -> list[str]:
-        counts = "num_attention_heads", "num_key_value_heads", "gate_window", "active_features", "memory_slots"
-        found = self.out_of_range("model", "hidden_size", "max_position_embeddings", *counts, low=1, high=65_536)
-        found += self.out_of_range("model", "num_hidden_layers", low=1, high=1024)
-        found += self.out_of_range("model", "vocab_size", low=4, high=2**22)
+        found = []
         if self.init_weights == "zeros":
             found.append("--model.init-weights zeros cannot learn, as no gradient would pass: use xavier or kaiming")
         if not self.path:
@@ -90,6 +89,7 @@ class TextRecipeConfig(RecipeConfig):
     FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, *(f"model.{name}" for name in ("init_weights", *ARCHITECTURE)))
     EXPORTS = (*RecipeConfig.EXPORTS, "model_final.nfv1")
     FORMER_DEFAULTS = (("optimizer.lr", 1e-3),)  # for saved models too
+    WEIGHT_SUFFIXES = (".nfv1",)
     REPORTS_PERPLEXITY = True
     ALIASES: ClassVar = {
         "--tokenizer": "--data.tokenizer",

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
-from tunebook.config.base import Settings
+from pydantic import Field
+
+from tunebook.config.base import Count, Seed, Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.errors import UserError
@@ -22,27 +24,24 @@ class GenerateSettings(Settings):
     """The text to continue. Without one, the model starts a text of its own."""
     tokenizer: str = ""
     """For a model that holds none."""
-    max_new_tokens: int = 64
+    max_new_tokens: Count = 64
     """Stop after this many, if the model has not ended the text."""
-    temperature: float = 0.8
+    temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
     """Higher is more varied. 0 always takes the likeliest token."""
-    top_k: int = 40
+    top_k: Annotated[int, Field(ge=0)] = 40
     """Draw among at most this many tokens. 0 is all."""
-    top_p: float = 1.0
+    top_p: Annotated[float, Field(ge=0.001, le=1)] = 1.0
     """Draw among the likeliest tokens that together have this probability."""
-    seed: int = 42
+    seed: Seed = 42
     """Decides the draws."""
     device: DeviceName = "auto"
     """auto takes the first of npu, cuda and cpu that is present."""
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("", "max_new_tokens", low=1) + self.out_of_range("", "top_k", low=0)
-        found += self.out_of_range("", "top_p", low=0.001, high=1) + self.out_of_range(
-            "", "seed", low=0, high=2**32 - 1
-        )
-        if self.temperature:
-            found += self.out_of_range("", "temperature", low=0.001, high=100)
-        else:
+        found = []
+        if 0 < self.temperature < 0.001:
+            found.append(f"--temperature must be 0, or at least 0.001, not {self.temperature}")
+        if not self.temperature:
             found += self.without_effect("", "top_k", "top_p", "seed", reason="with --temperature 0")
         return found + ([] if self.model.path else ["--model.path is needed"])
 

@@ -82,7 +82,7 @@ def _from_nfv1(path: Path, settings: TextModelConfig) -> Source:
 def _check_architecture(config: Any, name: str) -> None:
     check_format(name, config.format, FORMAT)
     values = {key: getattr(config, key) for key in ARCHITECTURE} | {"vocab_size": config.vocab_size or None}
-    found = override(TextModelConfig(), values | {"init_weights": config.initializer}, name).problems()
+    found = override(TextModelConfig(), values | {"init_weights": config.initializer}, name).all_problems("model")
     width, heads, shared = config.hidden_size, config.num_attention_heads, config.num_key_value_heads
     if not found and width % (2 * heads):
         found.append(f"a width of {width} does not give each of {heads} heads an even size")

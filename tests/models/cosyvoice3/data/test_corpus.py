@@ -193,7 +193,9 @@ def test_settings_that_cannot_work_are_refused(clips, load):
         load(clips.root, speaker_template="As {speaker}.")
     with pytest.raises(UserError, match=r"--data\.instruct"):
         load(clips.root, instruct="a<|endofprompt|>b")
-    problems = SpeechDataConfig(path=("x",), min_seconds=40, speaker_template="{name}", processes=0).problems()
+    problems = SpeechDataConfig(path=("x",), min_seconds=40, speaker_template="{name}", processes=0).all_problems(
+        "data"
+    )
     assert [problem.split()[0] for problem in problems] == [
         "--data.min-seconds",
         "--data.processes",

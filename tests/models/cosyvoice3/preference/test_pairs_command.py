@@ -183,7 +183,7 @@ def test_texts_with_no_recordings_are_read_in_the_stored_voice(tmp_path, pairs, 
     ("flags", "message"),
     [
         ("", "give one of --data.path and --text-file"),
-        ("--data.path CORPUS --candidates 1", "--candidates must be from 2"),
+        ("--data.path CORPUS --candidates 1", "--candidates must be at least 2"),
         ("--data.path CORPUS --voice anna", "--voice has no effect"),
         ("--data.path CORPUS --max-texts 1 --max-error-rate 0", "1 no_good_candidate"),
         ("--text-file TEXT --data.min-seconds 2", "--data.min-seconds has no effect with --text-file"),

@@ -5,7 +5,9 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags, read_saved
@@ -49,12 +51,10 @@ class JudgedData(SpeechDataConfig):
 class JudgedSampling(SamplingConfig):
     """How every model draws speech tokens. By default, as its cosyvoice3.yaml says."""
 
-    max_ratio: float | None = None
+    win_size: Annotated[int, Field(ge=0)] | None = None
+    """Look for repetition among this many recent tokens; 0 turns that off."""
+    max_ratio: Annotated[float, Field(ge=2)] | None = None
     """Speech is stopped at this many tokens for each token of text. By default 20."""
-
-    def problems(self) -> list[str]:
-        found = self.out_of_range("sampling", "win_size", low=0) + self.out_of_range("sampling", "max_ratio", low=2)
-        return found + SamplingConfig.problems(replace(self, win_size=None))  # 0 turns the second draw off
 
 
 @dataclass(frozen=True, kw_only=True)

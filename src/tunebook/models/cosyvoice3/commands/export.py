@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
@@ -24,7 +27,7 @@ class ExportSettings(Settings):
     output: str | None = None
     """The folder to write; a LoRA adapter goes beside it, with -adapter added to the name.
     For one checkpoint, the default is export/ and adapter/ in the run's output folder."""
-    average_best: int | None = None
+    average_best: Annotated[int, Field(ge=2)] | None = None
     """Average this many of each run's best checkpoints; without validation, its last."""
     voice_name: str | None = None
     """The name of the run's only voice. By default its speaker's, or else that of its data."""
@@ -33,7 +36,7 @@ class ExportSettings(Settings):
     model: ModelSource = ModelSource()
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("", "average_best", low=2) + voice_name_problems("--voice-name", self.voice_name)
+        found = voice_name_problems("--voice-name", self.voice_name)
         return found if self.checkpoint and all(self.checkpoint) else [*found, "--checkpoint is needed"]
 
 

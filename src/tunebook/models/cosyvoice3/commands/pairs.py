@@ -3,9 +3,11 @@
 import shlex
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from tunebook.config.base import Section, Settings, flag
+from pydantic import Field
+
+from tunebook.config.base import Count, Section, Settings, flag
 from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource, TrainingConfig
@@ -51,21 +53,21 @@ class PairsSettings(Settings):
     """In place of --data.path: texts with no recordings, one on each line or in a table, as for `synthesize`."""
     voice: str | None = None
     """With --text-file: the stored voice that reads. If the model has only one, it need not be named."""
-    candidates: int = 8
+    candidates: Annotated[int, Field(ge=1, le=256)] = 8
     """Readings of each text. Raising it later keeps those that were made."""
-    max_texts: int | None = None
+    max_texts: Count | None = None
     """Read at most this many texts of each source. By default, all."""
     chosen: Literal["best", "recording"] = "best"
     """What the worst reading is paired with: the best one, or the clip's own recording, as in CosyVoice."""
-    max_error_rate: float = 0.5
+    max_error_rate: Annotated[float, Field(ge=0)] = 0.5
     """A text gets no pair if even its best reading has a higher error rate."""
-    min_error_gap: int = 1
+    min_error_gap: Count = 1
     """A reading is clearly worse if it has this many more errors, or if it runs away or is cut off."""
-    min_similarity_gap: float = 0.05
+    min_similarity_gap: Annotated[float, Field(ge=0.001, le=2)] = 0.05
     """So is one with no fewer errors, whose similarity to the speaker is this much lower. 2 turns that off."""
-    seed: int = 0
+    seed: Annotated[int, Field(ge=0)] = 0
     """Decides the readings. They are never those that `evaluate` draws."""
-    batch_size: int = 32
+    batch_size: Annotated[int, Field(ge=1, le=1024)] = 32
     """Readings that the LM decodes at once. The result does not depend on it."""
     device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
     """auto takes this rank's accelerator if there is one."""
@@ -75,11 +77,9 @@ class PairsSettings(Settings):
     data: PairsData = PairsData()
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("", "candidates", low=2 if self.chosen == "best" else 1, high=256)
-        found += self.out_of_range("", "max_texts", "min_error_gap", low=1)
-        found += self.out_of_range("", "seed", "max_error_rate", low=0)
-        found += self.out_of_range("", "min_similarity_gap", low=0.001, high=2)
-        found += self.out_of_range("", "batch_size", low=1, high=1024)
+        found = []
+        if self.chosen == "best" and self.candidates == 1:
+            found.append("--candidates must be at least 2, so that there is a best one and a worse one")
         if (self.text_file is None) != bool(self.data.path):
             found.append("give one of --data.path and --text-file")
         elif self.text_file is None:

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags
@@ -23,11 +25,11 @@ from tunebook.utils.text_io import is_encoding
 class SamplingFlags(SamplingConfig):
     """How speech tokens are drawn. The first four are by default those of the model's cosyvoice3.yaml."""
 
-    win_size: int | None = None
+    win_size: Annotated[int, Field(ge=0)] | None = None
     """Look for repetition among this many recent tokens; 0 turns that off."""
-    min_ratio: float | None = None
+    min_ratio: Annotated[float, Field(ge=0)] | None = None
     """Speech cannot end before it has this many tokens for each token of text. By default 2."""
-    max_ratio: float | None = None
+    max_ratio: Annotated[float, Field(ge=1)] | None = None
     """Speech is cut off at this many. By default 20."""
 
     def applied_to(self, sampling: Any) -> Any:
@@ -72,15 +74,15 @@ class SynthesizeSettings(Settings):
     adapter: tuple[str, ...] = ()
     """The adapter/ folder of a LoRA run, or one for the LM and one for the flow.
     --model.path is then by default its base."""
-    seed: int = 0
+    seed: Annotated[int, Field(ge=0, le=2**63)] = 0
     """The same seed gives the same speech."""
-    speed: float = 1.0
+    speed: Annotated[float, Field(ge=0.25, le=4)] = 1.0
     """From 0.25 to 4; the pitch stays."""
     stream: bool = False
     """Write the audio piece by piece, while the LM is still decoding."""
     clean: bool = True
     """In a text of several lines, put a stop after a heading, so that the voice pauses."""
-    batch_size: int = 16
+    batch_size: Annotated[int, Field(ge=1, le=1024)] = 16
     """Sentences that the LM decodes at once."""
     device: DeviceName = "auto"
     """auto takes an accelerator if there is one."""
@@ -89,8 +91,7 @@ class SynthesizeSettings(Settings):
     data: TextFileFlags = TextFileFlags()
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("", "seed", low=0, high=2**63) + self.out_of_range("", "speed", low=0.25, high=4)
-        found += self.out_of_range("", "batch_size", low=1, high=1024)
+        found = []
         if self.text_file is not None:
             found += self.without_effect("", "text", reason="with --text-file")
         elif not self.text:

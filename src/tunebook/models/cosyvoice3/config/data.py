@@ -2,9 +2,12 @@
 
 import re
 from dataclasses import dataclass, fields
+from typing import Annotated
+
+from pydantic import Field
 
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.config.base import flag
+from tunebook.config.base import Count, Fraction, flag
 from tunebook.config.sections import DataConfig, DeviceName
 
 READING_FIELDS = (
@@ -37,33 +40,33 @@ class SpeechDataConfig(CorpusConfig):
 
     INHERITED = (*SELECTION_FIELDS, *PROMPT_FIELDS)
 
-    test_fraction: float | None = None
+    test_fraction: Annotated[float, Field(ge=0, le=0.9)] | None = None
     """The share of each source that only judges the finished run. By default, the validation fraction."""
-    max_validation_clips: int = 250
+    max_validation_clips: Count = 250
     """The most clips that each fraction holds out of one source. More make each score slower, and hardly surer."""
-    min_seconds: float = 1
+    min_seconds: Annotated[float, Field(ge=0)] = 1
     """Drop shorter clips."""
-    max_seconds: float = 30
+    max_seconds: Annotated[float, Field(ge=0)] = 30
     """Drop longer clips. Past 30 s, a clip is of use only if the corpus holds its speech tokens."""
-    min_text_tokens: int = 1
+    min_text_tokens: Annotated[int, Field(ge=0)] = 1
     """Drop clips with a shorter transcript."""
-    max_text_tokens: int = 200
+    max_text_tokens: Annotated[int, Field(ge=0)] = 200
     """Drop clips with a longer transcript."""
-    min_tokens_per_second: float = 0.05
+    min_tokens_per_second: Annotated[float, Field(ge=0)] = 0.05
     """Drop clips with fewer text tokens per second of audio."""
-    max_tokens_per_second: float = 100
+    max_tokens_per_second: Annotated[float, Field(ge=0)] = 100
     """Drop clips with more text tokens per second of audio."""
-    min_sample_rate: int = 16000
+    min_sample_rate: Annotated[int, Field(ge=0)] = 16000
     """Drop clips recorded at a lower rate, in Hz."""
-    max_clipping: float = 1
+    max_clipping: Fraction = 1
     """Drop clips with a larger share of their samples at full scale."""
-    max_silence: float = 1
+    max_silence: Fraction = 1
     """Drop clips with a larger share of silence."""
     drop_unknown_tags: bool = False
     """Drop clips whose transcript has a [tag] or <tag> that the model does not know."""
     check_transcripts: bool = False
     """Transcribe each clip with Whisper, and report the transcripts that disagree with it."""
-    max_word_error_rate: float | None = None
+    max_word_error_rate: Annotated[float, Field(ge=0)] | None = None
     """Drop clips that disagree more with Whisper; 0.5 is every second word. It turns the check on."""
     trim_to_mel: bool = False
     """Keep no more speech tokens than half the clip's 24 kHz mel frames, as MindSpeed-MM does."""
@@ -79,7 +82,7 @@ class SpeechDataConfig(CorpusConfig):
     """Use the speech tokens and speaker vectors that a corpus holds. Turn it off if another model made them."""
     cache_dir: str | None = None
     """Where extracted tokens are kept. By default TUNEBOOK_CACHE, or else ~/.cache/tunebook."""
-    processes: int | None = None
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None
     """Processes per rank that extract tokens. By default one per core, up to 8; one on an accelerator."""
     extract_on: DeviceName = "auto"
     """The device for extraction. auto takes this rank's accelerator if onnxruntime supports it."""
@@ -96,14 +99,8 @@ class SpeechDataConfig(CorpusConfig):
         found = super().problems()
         for name in ("seconds", "text_tokens", "tokens_per_second"):
             low, high = f"min_{name}", f"max_{name}"
-            found += self.out_of_range("data", low, high, low=0)
             if getattr(self, low) > getattr(self, high):
                 found.append(f"{flag('data', low)} is above {flag('data', high)}")
-        found += self.out_of_range("data", "min_sample_rate", "max_word_error_rate", low=0)
-        found += self.out_of_range("data", "max_clipping", "max_silence", low=0, high=1)
-        found += self.out_of_range("data", "processes", low=1, high=256)
-        found += self.out_of_range("data", "max_validation_clips", low=1)
-        found += self.out_of_range("data", "test_fraction", low=0, high=0.9)
         if self.test_fraction and self.test_fraction + self.validation_fraction >= 1:
             found.append("--data.test-fraction and --data.validation-fraction leave nothing to train on")
         if not self.validation_fraction and not self.test_share:

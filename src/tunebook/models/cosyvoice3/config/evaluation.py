@@ -1,9 +1,11 @@
 """The `--evaluation.*` settings, of training and of `evaluate`."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from tunebook.config.base import Section
+from pydantic import Field
+
+from tunebook.config.base import Count, Section, Seed
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 
 USUAL_CLIPS = 250
@@ -17,29 +19,22 @@ class ScoringConfig(Section):
     """The Whisper model that listens: a folder or a hub name. By default, that of --data.whisper-model."""
     language: str | None = None
     """The language of the texts, such as en or zh. By default --data.language, or else it is found for each source."""
-    max_clips: int | None = None
+    max_clips: Count | None = None
     """The most clips to judge from each source. By default 250, and all of a Seed-TTS-eval list."""
-    samples: int = 3
+    samples: Annotated[int, Field(ge=0, le=100)] = 3
     """How many clips get audio players in report.html."""
     prompt: Literal["clip", "vector", "mixed"] = "clip"
     """What a model gets of the speaker: another clip to continue (zero-shot), or only that clip's speaker vector.
     mixed gives the base the clip and the others the vector, as a trained voice speaks without a reference."""
-    seed: int = 0
+    seed: Seed = 0
     """Decides the draws of speech tokens."""
-    batch_size: int = 16
+    batch_size: Count = 16
     """Texts that the LM decodes at once. The scores do not depend on it."""
 
     def following(self, data: SpeechDataConfig) -> Self:
         return replace(
             self, whisper_model=self.whisper_model or data.whisper_model, language=self.language or data.language
         )
-
-    def problems(self) -> list[str]:
-        return [
-            *self.out_of_range("evaluation", "max_clips", "batch_size", low=1),
-            *self.out_of_range("evaluation", "samples", low=0, high=100),
-            *self.out_of_range("evaluation", "seed", low=0, high=2**32 - 1),
-        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +45,7 @@ class EvaluationConfig(ScoringConfig):
     """Score the base and the best checkpoint at the end, for a verdict. auto is on with an accelerator."""
     at_validation: Literal["none", "samples", "scores"] = "none"
     """At each validation, also write audio samples; or those and their scores, into metrics.jsonl."""
-    validation_clips: int = 32
+    validation_clips: Count = 32
     """The most clips of each source that such a score covers."""
     best_by: Literal["loss", "error_rate", "similarity"] = "loss"
     """The validation score that picks the best checkpoint, and stops the run early."""
@@ -60,7 +55,7 @@ class EvaluationConfig(ScoringConfig):
         return self.scores == "on" or self.at_validation == "scores"
 
     def problems(self) -> list[str]:
-        found = super().problems() + self.out_of_range("evaluation", "validation_clips", low=1)
+        found = []
         if self.at_validation != "scores":
             reason = "without --evaluation.at-validation scores"
             found += self.without_effect("evaluation", "validation_clips", "best_by", reason=reason)

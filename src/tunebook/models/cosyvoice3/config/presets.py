@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from typing import Annotated, Literal
 
-from tunebook.config.base import Origin, Section, flag
+from pydantic import Field
+
+from tunebook.config.base import Count, Fraction, Origin, Section, flag
 from tunebook.config.sections import (
     CheckpointConfig,
     LoraConfig,
@@ -28,35 +30,25 @@ class SpeechModelConfig(ModelConfig):
     MODEL+FILE puts a checkpoint of CosyVoice's own trainer in place of the LM's or the flow's weights."""
     train_module: Literal["llm", "flow"] = "llm"
     """The network to train: llm turns text into speech tokens, and flow turns those into a mel spectrogram."""
-    interleave_probability: float = 0.5
+    interleave_probability: Fraction = 0.5
     """How often a sample alternates blocks of text and speech, which keeps streamed input working."""
-    mix_ratio: tuple[int, int] | None = None
+    mix_ratio: tuple[Count, Count] | None = None
     """Text and speech tokens in each such block. By default the folder's: 5 15."""
     compile: Literal["auto", "on", "off"] = "auto"
     """Compile the LM's norm, rotation and SwiGLU. auto does so on CUDA, if torch.compile works there."""
     skip_work: bool = True
     """Compute the start that samples share once, and train only the text rows in use. The result is the same."""
-    pass_tokens: int | None = None
+    pass_tokens: Annotated[int, Field(ge=0)] | None = None
     """Take a longer row in passes of about this many tokens, for the same result in less memory. By default 1,024 on a
     CPU with few cores, and 0, which leaves rows whole, on an accelerator."""
-
-    def problems(self) -> list[str]:
-        found = super().problems() + self.out_of_range("model", "interleave_probability", low=0, high=1)
-        found += self.out_of_range("model", "pass_tokens", low=0)
-        if self.mix_ratio and min(self.mix_ratio) < 1:
-            found.append("--model.mix-ratio must be two numbers above 0")
-        return found
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechLossConfig(LossConfig):
     """How the losses of single targets become the loss of a step."""
 
-    label_smoothing: float = 0.0
+    label_smoothing: Annotated[float, Field(ge=0, le=0.99)] = 0.0
     """The probability that is spread over the wrong tokens, in a KL divergence."""
-
-    def problems(self) -> list[str]:
-        return self.out_of_range("loss", "label_smoothing", low=0, high=0.99)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,18 +69,14 @@ class SpeechLoraConfig(LoraConfig):
 class SamplingConfig(Section):
     """How the exported model draws speech tokens. Each goes into its cosyvoice3.yaml; by default the base's stays."""
 
-    top_p: float | None = None
+    top_p: Annotated[float, Field(ge=0.001, le=1)] | None = None
     """Draw among the likeliest tokens that together have this probability."""
-    top_k: int | None = None
+    top_k: Count | None = None
     """Draw among at most this many."""
-    win_size: int | None = None
+    win_size: Count | None = None
     """Look for repetition among this many recent tokens."""
-    tau_r: float | None = None
+    tau_r: Annotated[float, Field(ge=0.001, le=1)] | None = None
     """Draw again when the token already makes up this share of them."""
-
-    def problems(self) -> list[str]:
-        shares = self.out_of_range("sampling", "top_p", "tau_r", low=0.001, high=1)
-        return shares + self.out_of_range("sampling", "top_k", "win_size", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,19 +85,14 @@ class FlowTrainingConfig(Section):
 
     speaker_vector: Literal["utterance", "speaker"] = "utterance"
     """Give the flow each clip's own vector, as cloning does, or its speaker's mean, as a stored voice does."""
-    dropout: float = 0.1
+    dropout: Annotated[float, Field(ge=0, le=0.99)] = 0.1
     """Dropout inside each block. Above 0, the result depends on how a step is split among ranks."""
-    prompt_probability: float = 0.5
+    prompt_probability: Fraction = 0.5
     """How often the start of a clip's mel is given as a prompt, which keeps cloning working."""
-    chunked_probability: float = 0.5
+    chunked_probability: Fraction = 0.5
     """How often a clip's frames see no further than their own chunk, which keeps streaming working."""
-    mel_cache_gb: float = 4
+    mel_cache_gb: Annotated[float, Field(ge=0)] = 4
     """Keep the mels in the cache if they fit in this; an hour takes 0.06. Otherwise each epoch decodes the audio."""
-
-    def problems(self) -> list[str]:
-        found = self.out_of_range("flow", "prompt_probability", "chunked_probability", low=0, high=1)
-        found += self.out_of_range("flow", "dropout", low=0, high=0.99)
-        return found + self.out_of_range("flow", "mel_cache_gb", low=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,20 +101,20 @@ class DpoConfig(Section):
 
     enabled: bool = False
     """Train by direct preference optimisation, against the model that the run starts from."""
-    beta: float = 0.1
+    beta: Annotated[float, Field(ge=1e-6)] = 0.1
     """A reward is this times the rise in a reading's log-probability. More keeps the model nearer to its start."""
     log_probs: Literal["sum", "mean"] = "sum"
     """A reading's log-probability: the sum over its speech tokens, or their mean, which needs a far larger beta."""
-    supervised_weight: float = 20.0
+    supervised_weight: Annotated[float, Field(ge=0)] = 20.0
     """Add this much of the chosen reading's cross-entropy per token. Without it both readings grow unlikely, and the
     speech gets worse while the loss falls."""
 
     def problems(self) -> list[str]:
-        if not self.enabled:
-            # A weight of 0 asks for nothing, and saved settings of other runs may have it.
-            names = ["beta", "log_probs", *["supervised_weight"] * bool(self.supervised_weight)]
-            return self.without_effect("dpo", *names, reason="without --preset dpo or --dpo.enabled")
-        return self.out_of_range("dpo", "beta", low=1e-6) + self.out_of_range("dpo", "supervised_weight", low=0)
+        if self.enabled:
+            return []
+        # A weight of 0 asks for nothing, and saved settings of other runs may have it.
+        names = ["beta", "log_probs", *["supervised_weight"] * bool(self.supervised_weight)]
+        return self.without_effect("dpo", *names, reason="without --preset dpo or --dpo.enabled")
 
 
 _LM_ONLY = {
@@ -156,14 +139,13 @@ class ExportConfig(Section):
 
     voice_name: str | None = None
     """The name of the run's only voice. By default its speaker's, or else that of its data."""
-    max_voices: int = 20
+    max_voices: Annotated[int, Field(ge=0, le=10_000)] = 20
     """Store the voices of at most this many speakers, those with the most audio."""
     vllm: bool = False
     """Also write vllm/, the LM in the Hugging Face layout that vLLM serves."""
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("export", "max_voices", low=0, high=10_000)
-        return found + voice_name_problems("--export.voice-name", self.voice_name)
+        return voice_name_problems("--export.voice-name", self.voice_name)
 
 
 def voice_name_problems(flag: str, name: str | None) -> list[str]:

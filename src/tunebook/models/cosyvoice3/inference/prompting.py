@@ -34,7 +34,7 @@ class Prompter:
         self, text: str, voice: Voice, instruct: str | None, seed: int, sampling: Sampling, clean: bool
     ) -> list[Request]:
         """One for each segment of the text."""
-        if found := sampling.problems() + [f"--seed must be at least 0, not {seed}"] * (seed < 0):
+        if found := sampling.all_problems("sampling") + [f"--seed must be at least 0, not {seed}"] * (seed < 0):
             raise UserError(found[0])
         if len(text) > LONGEST_TEXT:
             raise UserError(f"a text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}: divide it")

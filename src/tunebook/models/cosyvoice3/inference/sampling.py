@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
-from tunebook.config.base import Section
+from tunebook.config.base import Count, Section
 from tunebook.config.values import override
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.constants import SETTINGS
@@ -18,28 +20,23 @@ _IN_FOLDER = "top_p", "top_k", "win_size", "tau_r"
 class Sampling(Section):
     """How the LM draws speech tokens."""
 
-    top_p: float = 0.8
+    top_p: Annotated[float, Field(ge=0.001, le=1)] = 0.8
     """Draw among the likeliest tokens that together have this probability."""
-    top_k: int = 25
+    top_k: Count = 25
     """Draw among at most this many."""
-    win_size: int = 10
+    win_size: Annotated[int, Field(ge=0)] = 10
     """Look for repetition among this many recent tokens; 0 turns that off."""
-    tau_r: float = 0.1
+    tau_r: Annotated[float, Field(ge=0.001, le=1)] = 0.1
     """Draw again, from all other tokens, when the token already makes up this share of them."""
-    min_ratio: float = 2
+    min_ratio: Annotated[float, Field(ge=0)] = 2
     """Speech cannot end before it has this many tokens for each token of text."""
-    max_ratio: float = 20
+    max_ratio: Annotated[float, Field(ge=1)] = 20
     """Speech is cut off at this many."""
     blocked_ids: tuple[int, ...] | None = None
     """The ids that cannot be drawn before the minimum length. By default, every id that ends the speech."""
 
     def problems(self) -> list[str]:
-        found = self.out_of_range("sampling", "top_p", "tau_r", low=0.001, high=1)
-        found += self.out_of_range("sampling", "top_k", "max_ratio", low=1)
-        found += self.out_of_range("sampling", "win_size", "min_ratio", low=0)
-        if self.min_ratio > self.max_ratio:
-            found.append("--sampling.min-ratio is above --sampling.max-ratio")
-        return found
+        return ["--sampling.min-ratio is above --sampling.max-ratio"] if self.min_ratio > self.max_ratio else []
 
     def candidates(self, probabilities: np.ndarray) -> np.ndarray:
         """The ids of the first draw, likeliest first, and the lower id first among equals."""
@@ -71,7 +68,7 @@ def folder_sampling(folder: ModelFolder) -> Sampling:
     stored, source = folder.section("llm").get("sampling"), str(folder.root / SETTINGS)
     values = {key: stored[key] for key in _IN_FOLDER if key in stored} if isinstance(stored, dict) else {}
     sampling = override(Sampling(), values, source)
-    if found := sampling.problems():
+    if found := sampling.all_problems("sampling"):
         raise UserError(f"{source}: {found[0].replace('--', 'llm.').replace('-', '_', 1)}")
     return sampling
 
