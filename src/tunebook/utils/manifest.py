@@ -7,7 +7,7 @@ from typing import TypeVar
 import pydantic
 
 from tunebook.errors import UserError, first_line
-from tunebook.utils.text_io import read_text
+from tunebook.utils.text_io import read_bytes
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def read_manifest(path: Path, kind: type[T], *, version: int | None = None, advi
     Keys that `kind` lacks are skipped. With `version`, the file's `format` must equal it. `advice` is the sentence
     that tells the user what to do about a damaged file."""
     try:
-        values = json.loads(read_text(path, MAX_BYTES, "utf-8"))
+        values = json.loads(read_bytes(path, MAX_BYTES))
     except (UserError, ValueError, RecursionError) as error:
         if not path.is_file():
             raise UserError(f"{path} is missing. {advice}".strip()) from error
