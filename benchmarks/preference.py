@@ -18,9 +18,9 @@ from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
-from tunebook.models.cosyvoice3.evaluation.examples import corpus_trials
+from tunebook.models.cosyvoice3.evaluation.examples import corpus_examples
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity
-from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
+from tunebook.models.cosyvoice3.evaluation.results import FOLDER, write_results
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.locate import open_folder
@@ -69,15 +69,15 @@ def main() -> None:
 def judge(models: dict[str, Path], data: Path, scoring: ScoringConfig, count: int, out: Path) -> None:
     """As `evaluate` does, but for the real recordings, which would take a quarter of the time."""
     folders = {name: open_folder(str(path), "synthesize") for name, path in models.items()}
-    systems = [
+    models = [
         EvalModel(name, folder_identity(folder), functools.partial(Synthesizer, folder))
         for name, folder in folders.items()
     ]
     sources = open_sources(SpeechDataConfig(path=(str(data),)), folders[BASE])
-    trials = corpus_trials(sources, lambda source: source.selection.kept, count)
-    stage = EvalContext(scoring, folders[BASE], out / "scores" / FOLDER)
-    result = compare(stage, systems, trials, SpeechScorer(scoring, best_device()), real=False)
-    publish(out / "scores", result, "anchored", result.verdict("anchored"))
+    examples = corpus_examples(sources, lambda source: source.selection.kept, count)
+    context = EvalContext(scoring, folders[BASE], out / "scores" / FOLDER)
+    result = compare(context, models, examples, SpeechScorer(scoring, best_device()), real=False)
+    write_results(out / "scores", result, "anchored", result.verdict("anchored"))
     print(f"The report is {write_report(out / 'scores')}")
 
 

@@ -17,7 +17,7 @@ from tests.text.test_text_data import PLAIN
 from tunebook.data.tables import protect
 from tunebook.models import neuroflow
 from tunebook.models.cosyvoice3.demo import demo_clips
-from tunebook.models.cosyvoice3.evaluation.seed_tts import list_trials
+from tunebook.models.cosyvoice3.evaluation.seed_tts import read_seed_tts
 from tunebook.models.cosyvoice3.inference.segmentation import is_speakable, segments
 from tunebook.models.cosyvoice3.inference.text_file import read_lines
 from tunebook.models.neuroflow.config import TextModelConfig
@@ -158,9 +158,9 @@ def prompts(tmp_path_factory):
 def test_an_evaluation_list_comes_back(prompts, texts, separator, quotes):
     rows = [(f"a{n}", " ".join(text.split())[::-1], "p.ogg", " ".join(text.split())) for n, text in enumerate(texts)]
     (prompts / "meta.lst").write_text(table(rows, separator, quotes), "utf-8")
-    assert [(t.id, t.prompt.text, t.prompt.id, t.text) for t in list_trials(prompts / "meta.lst")] == rows
+    assert [(t.id, t.prompt.text, t.prompt.id, t.text) for t in read_seed_tts(prompts / "meta.lst")] == rows
 
 
 def test_any_bytes_as_an_evaluation_list(prompts):
     files = {"meta.lst": 'a|Hello.|p.ogg|"Well, yes."|p.ogg\nb|Hello.|p.ogg|No.\n'}
-    assert_read_or_refused(lambda: list_trials(prompts / "meta.lst"), prompts, files, MARKS * 2 + JSON, 200)
+    assert_read_or_refused(lambda: read_seed_tts(prompts / "meta.lst"), prompts, files, MARKS * 2 + JSON, 200)

@@ -97,7 +97,7 @@ def test_any_values_are_drawn_inside_the_picture(values):
     dots = line.findall(".//circle")
     assert len(dots) == np.isfinite(values).sum()
     assert all(0 < float(dot.get("cx")) < 400 and 0 < float(dot.get("cy")) < 220 for dot in dots)
-    bars = bar_chart("Load", list(map(str, values)), values).findall(".//rect")
+    bars = bar_chart(report.Bars("Load", list(map(str, values)), values)).findall(".//rect")
     assert all(0 < float(bar.get("y")) <= float(bar.get("y")) + float(bar.get("height")) < 220 for bar in bars)
 
 

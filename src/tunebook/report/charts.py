@@ -7,7 +7,8 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from tunebook.report.elements import note, shown, tag
+from tunebook.report.elements import format_value, note, tag
+from tunebook.report.judgement import Bars
 
 MAX_POINTS, MAX_SERIES = 200, 6
 _MAX_DOTS = 30
@@ -29,8 +30,8 @@ def line_chart(
     if not series:
         return None
     series, others = series[:MAX_SERIES], len(series) - MAX_SERIES
-    reduced = [_reduced(one) for one in series]
-    ticks = _ticks(min(np.nanmin(low) for *_, low, _ in reduced), max(np.nanmax(high) for *_, high in reduced))
+    downsampled = [_downsample(one) for one in series]
+    ticks = _ticks(min(np.nanmin(low) for *_, low, _ in downsampled), max(np.nanmax(high) for *_, high in downsampled))
     end = max(last_step, 1)
 
     def x(step: float) -> float:
@@ -38,7 +39,7 @@ def line_chart(
 
     parts = _value_axis(ticks)
     for step in (step for step in _ticks(0, end) if step <= end and step == int(step)):
-        parts.append(tag("text.middle", _short(step), x=x(step), y=_BOTTOM + 18))
+        parts.append(tag("text.middle", _format_tick(step), x=x(step), y=_BOTTOM + 18))
     if best_step is not None:
         parts.append(tag("path.best", d=f"M{x(best_step)} {_TOP}V{_BOTTOM}"))
         anchor = "end" if best_step > end / 2 else "start"
@@ -46,7 +47,7 @@ def line_chart(
     if skipped:
         places = sorted({round(x(step)) for step in skipped})
         parts.append(tag("path.skipped", d="".join(f"M{place} {_BOTTOM}v-8" for place in places)))
-    for index, (steps, means, lows, highs) in enumerate(reduced):
+    for index, (steps, means, lows, highs) in enumerate(downsampled):
         line, spread, dots = "", "", []
         known = np.pad(np.isfinite(means), 1)
         for at in np.flatnonzero(known[1:-1]):
@@ -55,12 +56,14 @@ def line_chart(
             if lows[at] < highs[at]:
                 spread += f"M{left} {_y(lows[at], ticks)}V{_y(highs[at], ticks)}"
             if len(steps) <= _MAX_DOTS or not (known[at] or known[at + 2]):  # a point alone draws no line
-                hint = tag("title", f"step {steps[at]:,.0f}: {shown(float(means[at]))}")
+                hint = tag("title", f"step {steps[at]:,.0f}: {format_value(float(means[at]))}")
                 dots.append(tag("circle", hint, cx=left, cy=top, r=2.5))
         parts.append(tag(f"g.c{index}", tag("path.spread", d=spread), tag("path.line", d=line), *dots))
 
     legend = [
-        tag("li", tag(f"i.c{index}"), f"{one.name}, last {shown(float(one.values[np.isfinite(one.values)][-1]))}")
+        tag(
+            "li", tag(f"i.c{index}"), f"{one.name}, last {format_value(float(one.values[np.isfinite(one.values)][-1]))}"
+        )
         for index, one in enumerate(series)
     ]
     if skipped:
@@ -69,22 +72,24 @@ def line_chart(
     return _figure(title, parts, tag("ul.legend", *legend), more)
 
 
-def bar_chart(title: str, labels: Sequence[str], values: Sequence[float]) -> Element | None:
-    bars = [(name, value if math.isfinite(value) else 0) for name, value in zip(labels, values, strict=True)]
+def bar_chart(chart: Bars) -> Element | None:
+    bars = [
+        (name, value if math.isfinite(value) else 0) for name, value in zip(chart.labels, chart.values, strict=True)
+    ]
     if not bars:
         return None
     heights = [0, *(value for _, value in bars)]
     ticks = _ticks(min(heights), max(heights)) if any(heights) else [0, 1]
     parts, width = _value_axis(ticks), (_RIGHT - _LEFT) / len(bars)
-    every = math.ceil((7 * max(map(len, labels)) + 8) / width)  # as many labels as have room
+    every = math.ceil((7 * max(map(len, chart.labels)) + 8) / width)  # as many labels as fit
     for index, (name, value) in enumerate(bars):
         top, bottom = sorted([_y(value, ticks), _y(0, ticks)])
-        left, hint = _LEFT + index * width, tag("title", f"{name}: {shown(value)}")
+        left, hint = _LEFT + index * width, tag("title", f"{name}: {format_value(value)}")
         size = {"width": f"{0.84 * width:.2f}", "height": f"{bottom - top:.1f}"}
         parts.append(tag("rect.c0", hint, x=f"{left + 0.08 * width:.2f}", y=top, **size))
         if index % every == 0:
             parts.append(tag("text.middle", name, x=f"{left + width / 2:.1f}", y=_BOTTOM + 18))
-    return _figure(title, parts)
+    return _figure(chart.title, parts)
 
 
 def _figure(title: str, parts: Sequence[Element], *below: Element | None) -> Element:
@@ -92,8 +97,8 @@ def _figure(title: str, parts: Sequence[Element], *below: Element | None) -> Ele
     return tag("figure", tag("figcaption", title), picture, *below)
 
 
-def _reduced(series: Series) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The step, mean, least and greatest value of each run of neighbours, so that a spike stays visible."""
+def _downsample(series: Series) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Compute the step, mean, minimum and maximum of each group of neighbours, so that a spike stays visible."""
     count, known = len(series.steps), np.isfinite(series.values)
     starts = np.linspace(0, count, min(count, MAX_POINTS), endpoint=False).astype(int)
     values = np.where(known, series.values, np.nan)
@@ -104,7 +109,7 @@ def _reduced(series: Series) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.nda
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round values that enclose the range."""
+    """Choose round values that enclose the range."""
     if high - low <= 1e-6 * abs(high):
         low, high = (low - abs(low) / 10, high + abs(high) / 10) if high else (0, 1)
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
@@ -118,10 +123,13 @@ def _y(value: float, ticks: Sequence[float]) -> float:
 
 def _value_axis(ticks: Sequence[float]) -> list[Element]:
     lines = tag("path.rule", d="".join(f"M{_LEFT} {_y(tick, ticks)}H{_RIGHT}" for tick in ticks))
-    return [lines, *(tag("text.end", _short(tick), x=_LEFT - 6, y=f"{_y(tick, ticks) + 4:.1f}") for tick in ticks)]
+    return [
+        lines,
+        *(tag("text.end", _format_tick(tick), x=_LEFT - 6, y=f"{_y(tick, ticks) + 4:.1f}") for tick in ticks),
+    ]
 
 
-def _short(value: float) -> str:
+def _format_tick(value: float) -> str:
     for size, suffix in (1e9, "G"), (1e6, "M"), (1e3, "k"):
         if size <= abs(value) < 1000 * size:
             return f"{value / size:g}{suffix}"

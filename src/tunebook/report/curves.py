@@ -4,6 +4,7 @@ import collections
 import json
 import math
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -14,8 +15,6 @@ from tunebook.report.charts import Series, line_chart
 from tunebook.report.elements import label
 
 _TITLES = {"tokens_per_second": "Speed in tokens per second", "lr": "Learning rate", "grad_norm": "Gradient norm"}
-_TITLES |= {"mtp_loss": "Multi-token loss", "expert_load": "The busiest expert's load over the mean"}
-_ORDER = {key: place for place, key in enumerate(_TITLES, 1)}
 _UNDRAWN = {"epoch", "seconds_left", "step_seconds", "samples_per_second", "audio_hours_per_hour", "memory_gb"}
 _BY_SOURCE = [
     f"eval_{name}_" for name in ("loss", "accuracy", "error_rate", "similarity", "runaway_rate", "cut_off_rate")
@@ -50,13 +49,16 @@ def read_metrics(path: Path) -> Metrics:
     return metrics
 
 
-def draw_curves(metrics: Metrics, best_step: int | None) -> list[Element | None]:
+def draw_curves(metrics: Metrics, best_step: int | None, model_titles: Mapping[str, str]) -> list[Element | None]:
+    """Draw a chart for each metric. Its training and validation values share one."""
+    titles = {**_TITLES, **model_titles}
+    order = {key: place for place, key in enumerate(titles, 1)}
     charts: dict[str, list[Series]] = {"Loss": [], "Accuracy": []}
-    for key in sorted(metrics.series, key=lambda key: (_ORDER.get(key, 0), key.startswith("eval_"))):
+    for key in sorted(metrics.series, key=lambda key: (order.get(key, 0), key.startswith("eval_"))):
         if prefix := next((prefix for prefix in _BY_SOURCE if key.startswith(prefix)), None):
             title, name = f"Validation {' '.join(prefix.split('_')[1:-1])} by source", key.removeprefix(prefix)
         else:
-            title = _TITLES.get(key) or label(key.removeprefix("eval_"))
+            title = titles.get(key) or label(key.removeprefix("eval_"))
             name = "validation" if key.startswith("eval_") else "training"
         charts.setdefault(title, []).append(Series(name, metrics.series[key].steps, metrics.series[key].values))
     return [

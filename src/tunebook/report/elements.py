@@ -8,7 +8,7 @@ Child = Element | str | None
 
 
 def tag(name: str, /, *children: Child, **attributes: Any) -> Element:
-    """`name` may end in classes, as in "p.note". Underscores in attribute names stand for hyphens."""
+    """Make an element. `name` may end in classes, as in "p.note". Underscores in attribute names stand for hyphens."""
     kind, *classes = name.split(".")
     element = Element(kind, {key.replace("_", "-"): str(value) for key, value in attributes.items()})
     if classes:
@@ -28,15 +28,15 @@ def note(text: str) -> Element | None:
 
 
 def section(title: str, *children: Child) -> Element | None:
-    """Nothing, if there is nothing to show."""
+    """Make a titled section, or None if there is nothing to show."""
     if all(child is None for child in children):
         return None
     return tag("section", tag("h2", title), *children, id=title.lower())
 
 
 def grid(figures: Iterable[Element | None]) -> Element | None:
-    shown = [figure for figure in figures if figure is not None]
-    return tag("div.grid", *shown) if shown else None
+    drawn = [figure for figure in figures if figure is not None]
+    return tag("div.grid", *drawn) if drawn else None
 
 
 def table(title: str, head: Sequence[str], rows: Iterable[Sequence[Child]], foot: str = "") -> Element:
@@ -46,7 +46,7 @@ def table(title: str, head: Sequence[str], rows: Iterable[Sequence[Child]], foot
 
 
 def facts(values: Mapping[str, Any]) -> Element | None:
-    pairs = [tag("div", tag("dt", label(name)), tag("dd", shown(value))) for name, value in values.items()]
+    pairs = [tag("div", tag("dt", label(name)), tag("dd", format_value(value))) for name, value in values.items()]
     return tag("dl", *pairs) if pairs else None
 
 
@@ -54,7 +54,7 @@ def label(key: str) -> str:
     return key[:1].upper() + key[1:].replace("_", " ")
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     if type(value) is int:

@@ -3,18 +3,17 @@
 import base64
 import dataclasses
 import io
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Base64Bytes, BeforeValidator
 
-from tunebook.errors import UserError
 from tunebook.utils.files import write_json
-from tunebook.utils.manifest import check_format
+from tunebook.utils.manifest import read_manifest
 
 FORMAT = 1
 JUDGEMENT = "judgement.json"
@@ -27,9 +26,14 @@ _OPENINGS = {
 _MP3_RATES = (16000, 22050, 24000, 32000, 44100, 48000)
 _MP3_BITS_PER_SECOND = 64000
 
+Number = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
+"""JSON has no NaN or infinity, so they are stored as null."""
+
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether the trained model is better than its base, and why."""
+
     outcome: Literal["better", "worse", "not distinguishable", "not measured"]
     reason: str
     """The rest of the sentence, after a colon: "the word error rate fell from 9.1% to 4.0% on 40 held-out clips"."""
@@ -45,10 +49,15 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Score:
-    value: float
+    value: Number
     low: float | None = None
     high: float | None = None
-    """The ends of its interval."""
+    """The ends of the confidence interval."""
+
+    @property
+    def excludes_zero(self) -> bool:
+        """Tell whether there is an interval, and all of it is on one side of 0."""
+        return self.low is not None and self.high is not None and (self.low > 0 or self.high < 0)
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Column:
     """A percentage is given as a fraction."""
 
     def cell(self, score: Score | None) -> tuple[str, str]:
-        """The value and its interval, as text."""
+        """Format a score's value and its interval."""
         if score is None or not math.isfinite(score.value):
             return "–", ""
         show = {"number": "{:z,.3f}", "percent": "{:z,.1%}", "count": "{:,.0f}"}[self.format].format
@@ -76,32 +85,46 @@ class ScoreRow:
 
 @dataclass(frozen=True)
 class ScoreTable:
-    """Each source of data gets a table of its own."""
+    """Scores with a row for each model. Each source of data gets a table of its own."""
 
     title: str
     columns: Sequence[Column]
     rows: Sequence[ScoreRow]
     note: str = ""
 
+    def __post_init__(self) -> None:
+        if any(len(row.scores) != len(self.columns) for row in self.rows):
+            raise ValueError(f"each row of {self.title!r} needs one score for each column")
+
+    def as_text(self) -> list[list[str]]:
+        """Format the header and the rows, with each interval in parentheses after its value."""
+        lines = [["", *(column.name for column in self.columns)]]
+        for row in self.rows:
+            cells = map(Column.cell, self.columns, row.scores)
+            lines.append([row.label, *(f"{value} ({interval})" if interval else value for value, interval in cells)])
+        return lines
+
 
 @dataclass(frozen=True)
 class Take:
-    """One rendering of an example, such as the base's."""
+    """One model's output for an example, or the real recording."""
 
     label: str
     text: str = ""
-    """What was heard in the audio; or, without audio, what the model wrote."""
+    """The transcript of the audio; or, without audio, what the model wrote."""
     note: str = ""
-    mp3: bytes = b""
+    mp3: Base64Bytes = b""
 
     @classmethod
     def of_audio(cls, label: str, samples: np.ndarray, sample_rate: int, text: str = "", note: str = "") -> "Take":
-        """`samples` is one channel, from -1 to 1. With none, the take has no player."""
-        return cls(label, text, note, _encoded(samples, sample_rate) if samples.size else b"")
+        """Make a take with an audio player from one channel of `samples`, from -1 to 1. Empty audio gets no player."""
+        return cls(label, text, note, _encode_mp3(samples, sample_rate) if samples.size else b"")
 
 
 @dataclass(frozen=True)
 class Example:
+    """A text, and each model's output for it."""
+
     name: str
     text: str
     takes: Sequence[Take]
@@ -110,17 +133,25 @@ class Example:
 
 @dataclass(frozen=True)
 class Bars:
+    """A bar chart."""
+
     title: str
     labels: Sequence[str]
-    values: Sequence[float]
+    values: Sequence[Number]
+
+    def __post_init__(self) -> None:
+        if len(self.labels) != len(self.values):
+            raise ValueError(f"{self.title!r} needs one label for each value")
 
 
 @dataclass(frozen=True)
 class Judgement:
+    """The result of an evaluation, as report.html shows it."""
+
     verdict: Verdict
     tables: Sequence[ScoreTable] = ()
     examples: Sequence[Example] = ()
-    """The most telling first: the page leaves out the audio of those that do not fit."""
+    """The most useful first: the page leaves out the audio of those that do not fit."""
     charts: Sequence[Bars] = ()
     notes: Sequence[str] = ()
     """How it was measured."""
@@ -129,60 +160,30 @@ class Judgement:
 
 
 def write_judgement(folder: Path, judgement: Judgement) -> None:
-    write_json(folder / JUDGEMENT, {"format": FORMAT, **_plain(judgement)})
+    write_json(folder / JUDGEMENT, {"format": FORMAT, **_to_json(judgement)})
 
 
 def read_judgement(folder: Path) -> Judgement | None:
-    path = folder / JUDGEMENT
-    if not path.exists():
+    """Read the folder's judgement.json, if it has one."""
+    if not (path := folder / JUDGEMENT).exists():
         return None
-    try:
-        values = json.loads(path.read_text(encoding="utf-8"))
-        check_format(path, values["format"], FORMAT)
-        if (verdict := Verdict(**values["verdict"])).outcome not in _OPENINGS:
-            raise ValueError(verdict.outcome)
-        return Judgement(
-            verdict,
-            [_table(**table) for table in values["tables"]],
-            [Example(**row | {"takes": [_take(**take) for take in row["takes"]]}) for row in values["examples"]],
-            [Bars(bars["title"], bars["labels"], list(map(_number, bars["values"]))) for bars in values["charts"]],
-            values["notes"],
-            values["step"],
-        )
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged: delete it, or evaluate again") from error
+    return read_manifest(path, Judgement, version=FORMAT, advice="Delete it, or evaluate again.")
 
 
-def _table(title: str, columns: list[Any], rows: list[Any], note: str) -> ScoreTable:
-    def scores(row: Any) -> list[Score | None]:
-        cells = (cell for cell, _ in zip(row["scores"], columns, strict=True))
-        return [cell and Score(**cell | {"value": _number(cell["value"])}) for cell in cells]
-
-    return ScoreTable(title, [Column(**c) for c in columns], [ScoreRow(r["label"], scores(r)) for r in rows], note)
-
-
-def _take(mp3: str, **values: str) -> Take:
-    return Take(**values, mp3=base64.b64decode(mp3, validate=True))
-
-
-def _number(value: Any) -> float:
-    return math.nan if value is None else float(value)
-
-
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {name: _plain(part) for name, part in vars(value).items()}
+        return {name: _to_json(part) for name, part in vars(value).items()}
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, list | tuple | np.ndarray):
-        return [_plain(item) for item in value]
+        return [_to_json(item) for item in value]
     if isinstance(value, np.generic):
         value = value.item()
-    return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _encoded(samples: np.ndarray, sample_rate: int) -> bytes:
-    """MP3 is the one compressed format that every browser plays."""
+def _encode_mp3(samples: np.ndarray, sample_rate: int) -> bytes:
+    """Compress audio to MP3, the one compressed format that every browser plays."""
     import av
 
     mono = np.nan_to_num(samples.astype(np.float32), posinf=0, neginf=0).reshape(1, -1)

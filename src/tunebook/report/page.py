@@ -2,9 +2,11 @@
 
 import base64
 import hashlib
+import importlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 from xml.etree.ElementTree import Element, tostring
@@ -17,18 +19,17 @@ from tunebook.report.charts import bar_chart
 from tunebook.report.curves import Metrics, draw_curves, read_metrics
 from tunebook.report.data_section import describe_data
 from tunebook.report.elements import Child, facts, grid, note, section, table, tag
-from tunebook.report.experts import EXPERT_LOAD, draw_load
-from tunebook.report.judgement import JUDGEMENT, Example, Judgement, ScoreTable, Take, Verdict, read_judgement
+from tunebook.report.judgement import JUDGEMENT, Bars, Example, Judgement, ScoreTable, Take, Verdict, read_judgement
 from tunebook.utils.files import write_text
 from tunebook.utils.sharing import shareable, without_paths
 
 REPORT = "report.html"
 MAX_AUDIO_BYTES = 12_000_000
-"""25 minutes. As text it takes a third more, so the page still fits in an e-mail."""
+"""25 minutes of MP3. In base64 it takes a third more, so the page still fits in an e-mail."""
 MAX_EXAMPLES = 100
 _MAX_TEXT = 2000
-_QUOTED = "text", "heard", "written"
-"""The classes of the examples' own words, which are shown as they are."""
+_QUOTED = "text", "transcript", "written"
+"""The CSS classes of the examples' own words, which are shown unchanged."""
 _ENDINGS = {
     "stopped": "This run was stopped and saved. The same command goes on from there.",
     "failed": "This run ended with an error.",
@@ -38,9 +39,23 @@ _ENDINGS = {
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class ModelSection:
+    """What a model adds to the page. It offers this as `SECTION` in a `report.py` in its package."""
+
+    title: str
+    file: str
+    """The section appears if the run's folder has this file."""
+    read_charts: Callable[[Path], tuple[str, Sequence[Bars]]]
+    """Turns that file into a caption and charts."""
+    curve_titles: Mapping[str, str]
+    """The titles of the model's own keys in metrics.jsonl."""
+
+
 def write_report(folder: Path) -> Path:
     """Write report.html from whichever of these `folder` holds: judgement.json, metrics.jsonl, data_report.json,
-    expert_load.json, run.json and config.yaml. One that cannot be read is named on the page, and the rest is shown."""
+    run.json, config.yaml and a model's own file. One that cannot be read is named on the page, and the rest is
+    shown."""
     problems: list[str] = []
 
     def load(name: str, reader: Callable[[Path], T]) -> T | None:
@@ -54,7 +69,11 @@ def write_report(folder: Path) -> Path:
     metrics = load("metrics.jsonl", read_metrics) or Metrics()
     found = load(JUDGEMENT, lambda path: read_judgement(path.parent))
     data = load("data_report.json", lambda path: describe_data(_read_json(path))) or []
-    experts = load(EXPERT_LOAD, draw_load) or []
+    model_sections, titles = [], dict[str, str]()
+    for own in _find_model_sections():
+        caption, charts = load(own.file, own.read_charts) or ("", ())
+        model_sections.append(section(own.title, note(caption), grid(map(bar_chart, charts))))
+        titles |= own.curve_titles
     settings = load("config.yaml", lambda path: dump_document(shareable(read_document(path))))
 
     judgement = found or Judgement(Verdict("not measured", "this run has no comparison with the base"))
@@ -66,14 +85,14 @@ def write_report(folder: Path) -> Path:
         problems.append(f"{ending} {run.get('error') or ''}".strip())
 
     validated = any(key.startswith("eval_") for key in metrics.series)  # or the "best" is only the last
-    curves = draw_curves(metrics, best if validated else None)
-    scores, examples = list[Child](map(_scores, judgement.tables)), list[Child](_examples(judgement.examples))
+    curves = draw_curves(metrics, best if validated else None, titles)
+    scores, examples = list[Child](map(_score_table, judgement.tables)), list[Child](_examples(judgement.examples))
     (examples if examples and not scores else scores).extend(map(note, judgement.notes))
     sections = [
         section("Scores", *scores),
         section("Examples", *examples),
-        section("Curves", grid([*curves, *(bar_chart(c.title, c.labels, c.values) for c in judgement.charts)])),
-        section("Experts", *experts),
+        section("Curves", grid([*curves, *map(bar_chart, judgement.charts)])),
+        *model_sections,
         section("Data", *data),
         section(
             "Run",
@@ -91,7 +110,7 @@ def write_report(folder: Path) -> Path:
         tag(
             f"p.verdict.{verdict.outcome.replace(' ', '-')}",
             tag("strong", verdict.opening),
-            *_with_commands(without_paths(verdict.sentence).removeprefix(verdict.opening)),
+            *_mark_commands(without_paths(verdict.sentence).removeprefix(verdict.opening)),
             id="verdict",
         ),
         *(tag("p.problem", problem) for problem in problems),
@@ -105,6 +124,12 @@ def write_report(folder: Path) -> Path:
         element.tail = element.tail and without_paths(element.tail)
     write_text(folder / REPORT, _document(f"{name}: {verdict.opening.lower()}", content))
     return folder / REPORT
+
+
+def _find_model_sections() -> list[ModelSection]:
+    """Collect the sections of all models, as the page is made from a folder alone, with no recipe running."""
+    files = sorted(Path(__file__).parents[1].glob("models/*/report.py"))
+    return [importlib.import_module(f"tunebook.models.{file.parent.name}.report").SECTION for file in files]
 
 
 def _document(title: str, content: Element) -> str:
@@ -123,7 +148,7 @@ def _document(title: str, content: Element) -> str:
     return f"<!doctype html>\n{page}\n"
 
 
-def _with_commands(text: str) -> list[Child]:
+def _mark_commands(text: str) -> list[Child]:
     return [tag("code", part) if index % 2 else part for index, part in enumerate(re.split("`(tunebook [^`]*)`", text))]
 
 
@@ -149,7 +174,7 @@ def _run_facts(run: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in run.items() if key not in hidden and value is not None}
 
 
-def _scores(scores: ScoreTable) -> Element:
+def _score_table(scores: ScoreTable) -> Element:
     def cell(value: str, interval: str) -> Element:
         return tag("span", value, tag("small", interval) if interval else None)
 
@@ -161,16 +186,16 @@ def _scores(scores: ScoreTable) -> Element:
 
 
 def _examples(examples: Sequence[Example]) -> Iterator[Element | None]:
-    room, silent = MAX_AUDIO_BYTES, 0
+    available, silent = MAX_AUDIO_BYTES, 0
     for example in examples[:MAX_EXAMPLES]:
         size = sum(len(take.mp3) for take in example.takes)
-        if fits := size <= room:  # all of an example's audio or none, as it is there to be compared
-            room -= size
+        if fits := size <= available:  # all of an example's audio or none, as it is there to be compared
+            available -= size
         silent += not fits
         yield tag(
             "article",
             tag("p.note", " · ".join(filter(None, [example.source, example.name]))),
-            tag("p.text", _cut(example.text), dir="auto"),
+            tag("p.text", _truncate(example.text), dir="auto"),
             tag("div.takes", *(_take(take, fits) for take in example.takes)),
         )
     if silent:
@@ -184,9 +209,9 @@ def _take(take: Take, with_audio: bool) -> Element:
     if take.mp3 and with_audio:
         source = f"data:audio/mpeg;base64,{base64.b64encode(take.mp3).decode()}"
         player = tag("audio", controls="", preload="metadata", src=source, aria_label=take.label)
-    text = tag("p.heard" if take.mp3 else "p.written", _cut(take.text), dir="auto") if take.text else None
+    text = tag("p.transcript" if take.mp3 else "p.written", _truncate(take.text), dir="auto") if take.text else None
     return tag("div", tag("h3", take.label), player, text, note(take.note))
 
 
-def _cut(text: str) -> str:
+def _truncate(text: str) -> str:
     return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"

@@ -202,8 +202,8 @@ def test_the_scripts_own_command_lines(tmp_path):
     ("change", "outcome"), [(-0.3, "better"), (0.3, "worse"), (-0.01, "not distinguishable"), (None, "not measured")]
 )
 def test_the_verdict_needs_a_clear_difference_from_the_base(change, outcome):
-    from tunebook.models.neuroflow.evaluation import BASE, TRAINED, UNIGRAM, compare
+    from tunebook.models.text_lm.perplexity import BASE, TRAINED, UNIGRAM, decide_verdict
 
     targets = np.full(20 if change else 4, 100.0)
     trained = (3 + (change or -1) + 0.1 * (-1) ** np.arange(len(targets))) * targets
-    assert compare({UNIGRAM: 6 * targets, BASE: 3 * targets, TRAINED: trained}, targets).outcome == outcome
+    assert decide_verdict({UNIGRAM: 6 * targets, BASE: 3 * targets, TRAINED: trained}, targets).outcome == outcome

@@ -1,1 +1,1 @@
-"""Scores of speech: error rate, similarity and their verdict."""
+"""Metrics of speech: error rate, speaker similarity, and runaway or cut-off speech."""

@@ -1,4 +1,4 @@
-"""Counting the errors in what was heard, so that two spellings of the same speech do not differ."""
+"""Word and character errors of a speech recogniser's hypothesis. Two spellings of the same speech count as equal."""
 
 import functools
 import re
@@ -34,11 +34,11 @@ class Errors(NamedTuple):
     units: int
     """The text's words; in a script without spaces, its characters."""
     missing_end: int
-    """How many of the last units have nothing in what was heard."""
+    """How many of the last units are missing from the hypothesis."""
 
 
 def language_by_script(text: str) -> str | None:
-    """Whisper's code, where the script all but settles it. A word that is only quoted in such a script does not."""
+    """Find Whisper's code for the language, if the script settles it. One quoted word in such a script does not."""
     rest, letters = _UNSPACED.subn(" ", text)
     if letters <= len(regex.findall(r"\p{L}[\p{L}\p{M}]*", rest)):
         return None
@@ -49,34 +49,35 @@ def counts_characters(language: str) -> bool:
     return language in (*_SCRIPTS, *_CHINESE)
 
 
-def count_errors(text: str, heard: str, language: str, spellings: Mapping[str, str] | None = None) -> Errors:
-    """`spellings` maps British words to American ones; Whisper's tokenizer brings such a table."""
+def count_errors(text: str, hypothesis: str, language: str, spellings: Mapping[str, str] | None = None) -> Errors:
+    """Align a hypothesis with its text. `spellings` maps British words to American ones, as Whisper's tokenizer
+    does."""
     # Whether 2024 is read as an amount or digit by digit is not in the writing, so either reading is right.
-    readings = [_readings(words, language, spellings) for words in (text, heard)]
+    readings = [_tokenize_readings(words, language, spellings) for words in (text, hypothesis)]
     best = min(_align(*pair) for pair in zip(*readings, strict=True))
-    # The units follow from the text alone, or two systems' rates would not be of the same whole.
+    # The units follow from the text alone, or two models' error rates would have different denominators.
     return best._replace(units=min(map(len, readings[0])))
 
 
-def _readings(text: str, language: str, spellings: Mapping[str, str] | None) -> list[list[str]]:
-    """The text's units with numbers as amounts and, in English, Chinese and Japanese, also digit by digit."""
+def _tokenize_readings(text: str, language: str, spellings: Mapping[str, str] | None) -> list[list[str]]:
+    """Split a text into units, with numbers as amounts and, in English, Chinese and Japanese, also digit by digit."""
     text = re.sub(r"\[[^\]]*\]", " ", unicodedata.normalize("NFKC", text).replace("’", "'"))
     text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)  # of any script
     text = re.sub(
         r"(?<=\d)[,.](?=\d{3}\b)" if language not in ("en", "ja", *_CHINESE) else r"(?<=\d),(?=\d{3})", "", text
     )
     if language == "en":
-        text = _english(text, spellings)
+        text = _normalize_english(text, spellings)
         readings = [text, re.sub(r"\d", r" \g<0> ", re.sub(r"\bone\b", "1", text))]
     elif language in ("ja", *_CHINESE):
         text = _simplifier().convert(text) if language in _CHINESE else text
-        readings = [_plain(form.translate(_DIGITS)) for form in (_with_numbers_in_words(text, language), text)]
+        readings = [_normalize_basic(form.translate(_DIGITS)) for form in (_spell_numbers(text, language), text)]
     else:
-        readings = [_plain(text.replace("I", "ı") if language in ("tr", "az") else text)]
+        readings = [_normalize_basic(text.replace("I", "ı") if language in ("tr", "az") else text)]
     return [_UNSPACED.sub(r" \g<0> ", reading).split() for reading in readings]
 
 
-def _english(text: str, spellings: Mapping[str, str] | None) -> str:
+def _normalize_english(text: str, spellings: Mapping[str, str] | None) -> str:
     from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
     # It would drop words in brackets, which a voice does read.
@@ -85,37 +86,38 @@ def _english(text: str, spellings: Mapping[str, str] | None) -> str:
     return EnglishTextNormalizer({"ok": "okay", **(spellings or {})})(text)
 
 
-def _plain(text: str) -> str:
-    """Not Whisper's basic normaliser: that removes vowel signs, and so breaks the words of Indic scripts apart."""
+def _normalize_basic(text: str) -> str:
+    """Remove case and punctuation. Whisper's basic normaliser removes vowel signs too, which breaks Indic words
+    apart."""
     return regex.sub(r"[\p{P}\p{S}]", " ", _UNWRITTEN.sub("", text.casefold()).translate(_ALIKE))
 
 
-def seed_tts_error_rate(text: str, heard: str, language: str) -> float | None:
-    """A clip's rate as Seed-TTS-eval counts it, for its two languages: without punctuation, but numbers as written."""
+def seed_tts_error_rate(text: str, hypothesis: str, language: str) -> float | None:
+    """Compute a clip's error rate as Seed-TTS-eval does, for its two languages: no punctuation, numbers as written."""
     if language not in ("en", "zh"):
         return None
     marks = rf"(?!')[\p{{P}}{regex.escape(string.punctuation)}＋＜＝＞＾｀｜～＄]"
-    text, heard = (regex.sub(marks, "", words) for words in (text, heard))
+    text, hypothesis = (regex.sub(marks, "", words) for words in (text, hypothesis))
     if language == "zh":
-        text, heard = " ".join(text), " ".join(_simplifier().convert(heard))
+        text, hypothesis = " ".join(text), " ".join(_simplifier().convert(hypothesis))
     else:
-        text, heard = text.lower(), heard.lower()
-    errors, units, _ = _align(text.split(), heard.split())
+        text, hypothesis = text.lower(), hypothesis.lower()
+    errors, units, _ = _align(text.split(), hypothesis.split())
     return errors / units if units else None
 
 
-def _align(written: list[str], heard: list[str]) -> Errors:
-    if not written or not heard:
-        return Errors(len(written) + len(heard), len(written), len(written))
-    result = jiwer.process_words(" ".join(written), " ".join(heard))
+def _align(reference: list[str], hypothesis: list[str]) -> Errors:
+    if not reference or not hypothesis:
+        return Errors(len(reference) + len(hypothesis), len(reference), len(reference))
+    result = jiwer.process_words(" ".join(reference), " ".join(hypothesis))
     # Equally cheap alignments put the gap in different places, so the end is what follows the last right unit.
     right = [chunk for chunk in result.alignments[0] if chunk.type == "equal"]
-    written_end, heard_end = (right[-1].ref_end_idx, right[-1].hyp_end_idx) if right else (0, 0)
-    missing = max(0, (len(written) - written_end) - (len(heard) - heard_end))
-    return Errors(result.substitutions + result.deletions + result.insertions, len(written), missing)
+    reference_end, hypothesis_end = (right[-1].ref_end_idx, right[-1].hyp_end_idx) if right else (0, 0)
+    missing = max(0, (len(reference) - reference_end) - (len(hypothesis) - hypothesis_end))
+    return Errors(result.substitutions + result.deletions + result.insertions, len(reference), missing)
 
 
-def _with_numbers_in_words(text: str, language: str) -> str:
+def _spell_numbers(text: str, language: str) -> str:
     import cn2an
 
     def japanese(number: re.Match[str]) -> str:

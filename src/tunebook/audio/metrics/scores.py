@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from tunebook.audio.metrics.error_rate import count_errors, seed_tts_error_rate
 
 @dataclass(frozen=True, kw_only=True)
 class ClipScore:
-    heard: str
+    hypothesis: str
+    """What Whisper transcribed."""
     seconds: float
     errors: int
     units: int
@@ -20,10 +22,14 @@ class ClipScore:
     runaway: bool
     cut_off: bool
 
+    def to_json(self) -> dict[str, Any]:
+        """Give the fields under their stored names."""
+        return {"heard" if name == "hypothesis" else name: value for name, value in vars(self).items()}
+
 
 def score_clip(
     text: str,
-    heard: str,
+    hypothesis: str,
     language: str,
     *,
     seconds: float,
@@ -32,17 +38,19 @@ def score_clip(
     hit_limit: bool = False,
     spellings: Mapping[str, str] | None = None,
 ) -> ClipScore:
-    """Speech runs away if its model had to be stopped, or it lasts over twice the real recording plus a second.
+    """Score one clip of speech against its text.
+
+    Speech runs away if its model had to be stopped, or it lasts over twice the real recording plus a second.
     It is cut off if it is empty, or is shorter than the recording and lacks the last quarter of the text."""
-    counts = count_errors(text, heard, language, spellings)
+    counts = count_errors(text, hypothesis, language, spellings)
     runaway = hit_limit or (real_seconds is not None and seconds > 2 * real_seconds + 1)
     lacks_end = counts.missing_end >= max(2, counts.units / 4) and (real_seconds is None or seconds < real_seconds)
     return ClipScore(
-        heard=heard,
+        hypothesis=hypothesis,
         seconds=seconds,
         errors=counts.errors,
         units=counts.units,
-        seed_tts_error_rate=seed_tts_error_rate(text, heard, language),
+        seed_tts_error_rate=seed_tts_error_rate(text, hypothesis, language),
         similarity=similarity,
         runaway=runaway,
         cut_off=not runaway and (not seconds or lacks_end),
@@ -62,18 +70,19 @@ METRICS: dict[str, Callable[[ClipScore], tuple[float, float]]] = {
     "failure_rate": lambda clip: (clip.runaway or clip.cut_off, 1),
     "seed_tts_error_rate": lambda clip: (clip.seed_tts_error_rate or 0, clip.seed_tts_error_rate is not None),
 }
-"""Each is the sum of the clips' first numbers over the sum of their second."""
+"""Each gives a clip's numerator and denominator. The metric of a set is the ratio of their sums."""
 
 
-def terms(clips: Sequence[ClipScore], metric: str) -> np.ndarray:
-    """[2, clips]"""
+def ratio_terms(clips: Sequence[ClipScore], metric: str) -> np.ndarray:
+    """Collect the clips' numerators and denominators, as an array of shape [2, clips]."""
     return np.array([METRICS[metric](clip) for clip in clips], float).reshape(-1, 2).T
 
 
-def total(clips: Sequence[ClipScore], metric: str) -> float | None:
-    above, below = terms(clips, metric).sum(axis=1)
-    return float(above / below) if below else None
+def aggregate(clips: Sequence[ClipScore], metric: str) -> float | None:
+    """Compute a metric over a set of clips. Returns None if it applies to none of them."""
+    numerator, denominator = ratio_terms(clips, metric).sum(axis=1)
+    return float(numerator / denominator) if denominator else None
 
 
-def shown(metric: str, value: float) -> str:
+def format_metric(metric: str, value: float) -> str:
     return format(value, ".3f" if metric == "similarity" else ".1%")

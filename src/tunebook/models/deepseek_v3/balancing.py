@@ -7,7 +7,7 @@ import torch
 from transformers import TrainerCallback
 
 from tunebook.models.deepseek_v3.model import BIAS
-from tunebook.report.experts import write_load
+from tunebook.models.deepseek_v3.report import write_load
 from tunebook.training.trainer import RecipeTrainer
 
 

@@ -6,18 +6,7 @@ from tunebook.data.samples import TrainingData
 from tunebook.models.neuroflow.config import TextModelConfig
 from tunebook.models.neuroflow.loading import load_model
 from tunebook.models.neuroflow.source import Source, open_source
-from tunebook.models.text_lm.perplexity import (  # noqa: F401 (all can be imported from here)
-    BASE,
-    BLOCKS,
-    COUNTED_SAMPLES,
-    FEWEST_BLOCKS,
-    TRAINED,
-    UNIGRAM,
-    Block,
-    compare,
-    judge_text,
-    unigram_surprise,
-)
+from tunebook.models.text_lm.perplexity import BASE, TRAINED, judge_text
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.context import Run
 

@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 
 from tests.models.cosyvoice3.evaluation.hearing import recordings
@@ -13,9 +14,9 @@ from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation.comparison import Comparison, compare
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
-from tunebook.models.cosyvoice3.evaluation.generate import EvalContext
+from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, EvalContext
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
-from tunebook.models.cosyvoice3.evaluation.seed_tts import list_trials
+from tunebook.models.cosyvoice3.evaluation.seed_tts import read_seed_tts
 from tunebook.models.cosyvoice3.inference.decoding import Decoded
 from tunebook.models.cosyvoice3.inference.synthesizer import Speech, Synthesizer
 from tunebook.models.cosyvoice3.locate import open_folder
@@ -77,6 +78,40 @@ def test_models_get_their_true_scores_and_nothing_is_paid_twice(models, evaluate
     assert (whisper.calls, len(models.asked)) == (1, 2)
 
 
+def test_a_recording_saved_over_the_speech_is_neither_replaced_nor_scored(models, evaluate, tmp_path):
+    flags = ["--model.path", models("perfect"), "--data.path", DEMO, "--evaluation.max-clips", 1]
+    first = evaluate(*flags)["clips"][0]["systems"]["perfect"]
+    path = tmp_path / "scores/evaluation" / first["audio"]
+    soundfile.write(path, np.sin(np.arange(round(first["seconds"] * 16000)) / 9), 16000)
+    recording = path.read_bytes()
+    for _ in "with the index", "without it":
+        again = evaluate(*flags)["clips"][0]["systems"]["perfect"]
+        assert again == first | {"audio": first["audio"].replace(".wav", "-2.wav")}
+        assert path.read_bytes() == recording
+        (path.parent / "index.json").unlink()
+    AudioIndex(path.parent).clear()  # as at a validation after a crash
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_checkpoint_of_cosyvoices_trainer_speaks_on_its_base(evaluate, whisper, tmp_path):
+    base = open_folder(DEMO)
+    weights = torch.load(base.weights) | {"epoch": 5, "step": 100}
+    (folder := tmp_path / "exp/llm").mkdir(parents=True)
+    torch.save(weights, folder / "epoch_0_whole.pt")
+    torch.save(weights | {"llm_decoder.weight": weights["llm_decoder.weight"].flip(0)}, folder / "epoch_5_whole.pt")
+    paths = [f"{DEMO}+{folder}/epoch_{epoch}_whole.pt" for epoch in (5, 0)]
+    flags = ["--data.path", DEMO, "--evaluation.max-clips", 1, "--sampling.max-ratio", 2]
+    [clip] = evaluate("--model.path", *paths, "--base", base.root, *flags)["clips"]
+    sounds = {
+        name: (tmp_path / "scores/evaluation" / clip["systems"][name]["audio"]).read_bytes()
+        for name in ("base", "epoch_0_whole", "epoch_5_whole")
+    }
+    assert sounds["base"] == sounds["epoch_0_whole"] != sounds["epoch_5_whole"]
+    page = (tmp_path / "scores/report.html").read_text()
+    assert page.count("_whole.pt has no record of its training clips") == page.count("has no record") == 2
+    assert str(tmp_path) not in page
+
+
 def test_mixed_prompts_give_only_the_base_a_clip_and_any_changed_file_speaks_again(models, evaluate):
     flags = ["--model.path", tuned := models("tuned"), "--base", models("stock"), "--data.path", DEMO]
     flags += ["--evaluation.max-clips", 1, "--evaluation.prompt", "mixed"]
@@ -106,25 +141,25 @@ def test_the_verdict_names_a_source_that_got_worse():
         return [score_clip("red green blue", words, "en", seconds=1, similarity=0)] * count
 
     sources = ["new"] * 30 + ["old"] * 10
-    trials = [EvalExample(id="", source=source, text="", prompt=None, real=None) for source in sources]
+    examples = [EvalExample(id="", source=source, text="", prompt=None, real=None) for source in sources]
     scores = {"base": heard("no no no", 30) + heard("red green blue", 10)}
     scores["tuned"] = heard("red green blue", 30) + heard("pink green blue", 10)
-    outcome, reason = Comparison(None, trials, {}, scores=scores).verdict("tuned")
-    assert outcome == "better" and reason.endswith("; but it is worse on old")
+    verdict = Comparison(None, examples, {}, scores=scores).verdict("tuned")
+    assert verdict.outcome == "better" and verdict.reason.endswith("; but it is worse on old")
 
     scores = {"base": heard("no " * 9, 40), "tuned": heard("", 40), "real": heard("red green blue", 40)}
-    assert Comparison(None, trials, {}, scores=scores).verdict("tuned").reason.endswith("still mostly not understood")
+    assert Comparison(None, examples, {}, scores=scores).verdict("tuned").reason.endswith("still mostly not understood")
     scores["real"] = heard("no", 40)
-    assert "in the real recordings too" in Comparison(None, trials, {}, scores=scores).verdict("tuned").reason
+    assert "in the real recordings too" in Comparison(None, examples, {}, scores=scores).verdict("tuned").reason
 
 
 def test_whisper_finds_the_language_and_understands_real_speech(prompts_en, tmp_path):
     clip = AudioRef(str(prompts_en / "audio/agent-pass.flac"))
     text = "Please enter your [breath] password, followed by the pound key."
-    trials = [EvalExample(id="a", source="s", text=text, prompt=Prompt("a", text, clip), real=clip)]
+    examples = [EvalExample(id="a", source="s", text=text, prompt=Prompt("a", text, clip), real=clip)]
     config = ScoringConfig(whisper_model="openai/whisper-tiny")
     result = compare(
-        EvalContext(config, open_folder(DEMO), tmp_path), [], trials, SpeechScorer(config, torch.device("cpu"))
+        EvalContext(config, open_folder(DEMO), tmp_path), [], examples, SpeechScorer(config, torch.device("cpu"))
     )
     [score] = result.clips("real")
     assert (result.languages, score.units, score.similarity) == (["en"], 9, pytest.approx(1))
@@ -155,17 +190,17 @@ def test_a_seed_tts_list_is_scored_in_its_own_way_too(models, evaluate, listing,
 
 
 def test_a_list_reads_the_same_however_it_was_saved(listing):
-    clean = list_trials(listing())
-    assert [trial.id for trial in clean] == ["a", "b"]
+    clean = read_seed_tts(listing())
+    assert [example.id for example in clean] == ["a", "b"]
     assert (
-        list_trials(
+        read_seed_tts(
             listing("My list\r\n\r\nid\tprompt\twav\ttext\r\n", lambda r: "\t".join(r) + "\t\r\n\t\t\r\n", "utf-16")
         )
         == clean
     )
-    assert list_trials(listing("", lambda row: ",".join(f'"{cell}"' for cell in row) + "\n", "utf-8-sig")) == clean
-    windows = list_trials(listing("", lambda r: " | ".join([*r[:2], r[2].upper().replace("/", "\\"), r[3]]) + "\n"))
-    assert [(trial.text, trial.prompt.audio) for trial in windows] == [(t.text, t.prompt.audio) for t in clean]
+    assert read_seed_tts(listing("", lambda row: ",".join(f'"{cell}"' for cell in row) + "\n", "utf-8-sig")) == clean
+    windows = read_seed_tts(listing("", lambda r: " | ".join([*r[:2], r[2].upper().replace("/", "\\"), r[3]]) + "\n"))
+    assert [(example.text, example.prompt.audio) for example in windows] == [(t.text, t.prompt.audio) for t in clean]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +217,7 @@ def test_a_list_reads_the_same_however_it_was_saved(listing):
 )
 def test_a_bad_list_names_its_line(listing, change, message):
     with pytest.raises(UserError, match=message):
-        list_trials(listing("", lambda row: "|".join(change(row)) + "\n"))
+        read_seed_tts(listing("", lambda row: "|".join(change(row)) + "\n"))
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def pairs(tmp_path, model, monkeypatch):
 
 def reading(errors=0, similarity=0.8, runaway=False, cut_off=False, tokens=3):
     faults = {"errors": errors, "similarity": similarity, "runaway": runaway, "cut_off": cut_off}
-    score = ClipScore(heard="", seconds=1, units=10, seed_tts_error_rate=None, **faults)
+    score = ClipScore(hypothesis="", seconds=1, units=10, seed_tts_error_rate=None, **faults)
     return Candidate(np.arange(tokens), runaway, score)
 
 

@@ -20,10 +20,10 @@ from hypothesis import strategies as st
 from tests.models.cosyvoice3.evaluation.hearing import recordings
 from tests.ranks import Job
 from tunebook import cli
-from tunebook.audio.metrics.verdict import FEWEST_CLIPS
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.demo import demo_clips
+from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.inference.voices import read_voices
 from tunebook.models.cosyvoice3.voice import timing
 from tunebook.models.cosyvoice3.voice.request import parse_request

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -11,7 +10,7 @@ from pydantic import Field
 
 from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags, read_saved
-from tunebook.config.sections import DeviceName
+from tunebook.config.sections import DeviceName, TrainingConfig
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
@@ -26,7 +25,6 @@ from tunebook.utils.hub import use_revisions_of
 
 if TYPE_CHECKING:
     from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
-    from tunebook.models.cosyvoice3.evaluation.generate import EvalModel
 
 _PROGRAM = "tunebook cosyvoice3 evaluate"
 
@@ -40,7 +38,7 @@ class Models(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JudgedData(SpeechDataConfig):
+class EvalData(SpeechDataConfig):
     """The clips whose texts are spoken. With --run, give --data.path only if its data has moved."""
 
     def problems(self) -> list[str]:
@@ -48,7 +46,7 @@ class JudgedData(SpeechDataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JudgedSampling(SamplingConfig):
+class EvalSampling(SamplingConfig):
     """How every model draws speech tokens. By default, as its cosyvoice3.yaml says."""
 
     win_size: Annotated[int, Field(ge=0)] | None = None
@@ -82,8 +80,8 @@ class EvaluateSettings(Settings):
     device: DeviceName = "auto"
     """auto takes the first of npu, cuda and cpu that is present."""
     evaluation: ScoringConfig = ScoringConfig()
-    sampling: JudgedSampling = JudgedSampling()
-    data: JudgedData = JudgedData()
+    sampling: EvalSampling = EvalSampling()
+    data: EvalData = EvalData()
 
     def problems(self) -> list[str]:
         if self.run:
@@ -125,34 +123,38 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
     config = trained = read_saved(CosyVoice3Config(), file)
     # The flags again, this time over the run's own settings.
     sections = {
-        name: _like(getattr(settings, name), getattr(config, name)) for name in ("evaluation", "sampling", "data")
+        name: _copy_fields(getattr(settings, name), getattr(config, name))
+        for name in ("evaluation", "sampling", "data")
     }
     settings = parse_flags(EvaluateSettings(**sections | {"data": replace(sections["data"], path=())}), argv, _PROGRAM)
     data = replace(settings.data, path=settings.data.path or config.data.path)
     config = replace(
-        config, data=data, evaluation=_like(config.evaluation, settings.evaluation), sampling=settings.sampling
+        config, data=data, evaluation=_copy_fields(config.evaluation, settings.evaluation), sampling=settings.sampling
     )
 
-    from tunebook.models.cosyvoice3.evaluation.run_models import RunSystems
+    from tunebook.models.cosyvoice3.evaluation.run_models import RunEvaluator
     from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
     from tunebook.models.cosyvoice3.export.model_card import update_card
     from tunebook.models.cosyvoice3.export.sources import ExportSource
     from tunebook.training.checkpoints import Checkpoint, best_checkpoint, list_checkpoints, newest_whole
+    from tunebook.training.output import claim_output
 
-    with _claimed(output, "--run"):
+    with contextlib.ExitStack() as stack:
+        claim_output(output, stack, "--run")  # a run that is still training could delete a checkpoint
         if (newest := newest_whole(output)) is None:
             raise UserError(f"--run {settings.run} holds no checkpoint")
         best = best_checkpoint(output, newest.progress)
         paths = list_checkpoints(output).values() if settings.checkpoints == "all" else ()
         use_revisions_of(output)
         folder = open_folder([*settings.model.path, config.model.path][0], "synthesize")
-        run = RunSystems(config, folder, output, _device(settings))
-        if not (trials := run.test_trials()):
+        evaluator = RunEvaluator(config, folder, output, _set_up_device(settings))
+        if not (examples := evaluator.test_examples()):
             raise UserError(
-                f"{run.why_no_trials}. Score its export on other clips, with --model.path, --base and --data.path"
+                f"{evaluator.why_no_examples}. "
+                "Score its export on other clips, with --model.path, --base and --data.path"
             )
         others = [Checkpoint.open(path) for path in paths if path != best.path]
-        run.judge(trials, SpeechScorer(run.scoring, run.device), best, others)
+        evaluator.evaluate(examples, SpeechScorer(evaluator.scoring, evaluator.device), best, others)
         update_card(output / "export", ExportSource([best], trained, trained.model.path, folder))
 
 
@@ -167,109 +169,69 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
         check_local_folder(settings.base, "--base")
 
     from tunebook.models.cosyvoice3.evaluation.comparison import compare
-    from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext
-    from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
+    from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, name_models, open_model
+    from tunebook.models.cosyvoice3.evaluation.results import FOLDER, write_results
     from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
-    from tunebook.models.cosyvoice3.evaluation.seed_tts import list_trials
-    from tunebook.training.output import check_output
+    from tunebook.models.cosyvoice3.evaluation.seed_tts import read_seed_tts
+    from tunebook.training.output import check_output, claim_output
 
     check_output(output, "--output")
-    scoring, device, paths = settings.evaluation.following(settings.data), _device(settings), settings.model.path
-    paths = paths or (PUBLISHED_MODEL,)
+    scoring, device = settings.evaluation.following(settings.data), _set_up_device(settings)
+    paths = settings.model.path or (PUBLISHED_MODEL,)
     if settings.seed_tts:
-        trials = list_trials(Path(settings.seed_tts).expanduser(), scoring.max_clips, settings.data.encoding)
-    folder = open_folder(paths[0], "synthesize")
-    names = _names(paths)
-    systems = [_system(name, path, settings.adapter, device.type) for name, path in zip(names, paths, strict=True)]
+        examples = read_seed_tts(Path(settings.seed_tts).expanduser(), scoring.max_clips, settings.data.encoding)
+    folder, names = open_folder(paths[0], "synthesize"), name_models(paths)
+    models = [open_model(name, path, settings.adapter, device) for name, path in zip(names, paths, strict=True)]
     notes = [f"{name} is {' with '.join([path, *settings.adapter])}." for name, path in zip(names, paths, strict=True)]
-    voice = systems[0].load().voice(settings.voice) if settings.voice else None
+    voice = models[0].load().voice(settings.voice) if settings.voice else None
     if base := settings.base or (paths[0] if settings.adapter else None):
-        systems.insert(0, _system(BASE, base, (), device.type, "--base"))
+        models.insert(0, open_model(BASE, base, (), device, "--base"))
         notes.append(f"The base is {base}, and the verdict is about {names[0]}.")
-    listener = SpeechScorer(scoring, device)
+    scorer = SpeechScorer(scoring, device)
     seen = 0
     if not settings.seed_tts:
-        trials, seen = _corpus_trials(settings, folder, [*paths, *filter(None, [base])], notes)
-    with _claimed(output, "--output"):
+        examples, seen = _draw_examples(settings, folder, [*paths, *filter(None, [base])], notes)
+    with contextlib.ExitStack() as stack:
+        claim_output(output, stack, "--output")
         sampling = {key: value for key, value in dataclasses.asdict(settings.sampling).items() if value is not None}
-        result = compare(EvalContext(scoring, folder, output / FOLDER, sampling, voice), systems, trials, listener)
+        result = compare(EvalContext(scoring, folder, output / FOLDER, sampling, voice), models, examples, scorer)
         result.seen = seen
-        publish(output, result, names[0], result.verdict(names[0]), notes, seed_tts=bool(settings.seed_tts))
+        write_results(output, result, names[0], result.verdict(names[0]), notes, seed_tts=bool(settings.seed_tts))
 
 
-def _corpus_trials(
+def _draw_examples(
     settings: EvaluateSettings, folder: ModelFolder, models: list[str], notes: list[str]
 ) -> tuple[list["EvalExample"], int]:
-    """Draw the clips to judge, and count those that a model has seen. Adds what was left out to `notes`."""
+    """Draw examples from --data.path, and count those that a model has seen. Adds the caveats to `notes`."""
     from tunebook.models.cosyvoice3.data.sources import open_sources
-    from tunebook.models.cosyvoice3.evaluation.examples import corpus_trials
-    from tunebook.models.cosyvoice3.evaluation.held_out import seen_by_model, unseen
+    from tunebook.models.cosyvoice3.evaluation.held_out import draw_unseen, seen_by_export, seen_by_model
     from tunebook.models.cosyvoice3.inference.adapters import Adapter
 
-    sources, seen = open_sources(settings.data, folder), []
+    sources = open_sources(settings.data, folder)
     if dropped := sum(len(rows) for source in sources for rows in source.selection.dropped.values()):
         log_info(f"{dropped:,} clips are left out, as in training; `tunebook cosyvoice3 prepare` says why")
-    roots = {path: open_folder(path, "synthesize").root for path in models}
-    for path, root in (roots | {path: Adapter.open(path).root for path in settings.adapter}).items():
-        hashes, complete = seen_by_model(root, sources)
-        seen += hashes
-        notes += [f"{path} has no record of its training clips, and may have seen these."] * (not complete)
+    records = {path: seen_by_model(open_folder(path, "synthesize"), sources) for path in models}
+    records |= {path: seen_by_export(Adapter.open(path).root, sources) for path in settings.adapter}
+    for path in (path for path, record in records.items() if not record.complete):
+        notes.append(f"{path} has no record of its training clips, and may have seen these.")
 
-    rows = {s.name: getattr(s.selection, "kept" if settings.clips == "all" else settings.clips) for s in sources}
-    new = {source.name: unseen(source, rows[source.name], seen) for source in sources}
-    left_out = sum(map(len, rows.values())) - sum(map(len, new.values()))
-    if settings.clips in ("all", "test") and left_out and any(map(len, new.values())):
-        rows = new
+    hashes = [part for record in records.values() for part in record.hashes]
+    limit = settings.evaluation.max_clips or USUAL_CLIPS
+    examples, left_out, seen = draw_unseen(sources, settings.clips, hashes, limit, prompted=not settings.voice)
+    if left_out:
         notes.append(f"Left out: {left_out:,} of the clips, as a model has trained or validated on them.")
         log_info(notes[-1])
-    most = settings.evaluation.max_clips or USUAL_CLIPS
-    if not (trials := corpus_trials(sources, lambda source: rows[source.name], most, not settings.voice)):
+    if not examples:
         raise UserError(f"--data.path has no clip to judge among --clips {settings.clips}")
-    return trials, sum(trial.row not in new[trial.source] for trial in trials)
+    return examples, seen
 
 
-def _system(name: str, path: str, adapters: tuple[str, ...], device: str, flag: str = "--model.path") -> "EvalModel":
-    from tunebook.data.cache import hash_key
-    from tunebook.models.cosyvoice3.evaluation.generate import EvalModel, folder_identity
-    from tunebook.models.cosyvoice3.inference.adapters import Adapter
-    from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
-    from tunebook.utils.files import digest
-
-    parts = [file for adapter in adapters for file in sorted(Adapter.open(adapter).root.glob("adapter_*"))]
-    identity = hash_key(folder_identity(open_folder(path, "synthesize", flag)), digest(*parts))
-    return EvalModel(name, identity, lambda: Synthesizer.load(path, adapters, device))
-
-
-def _names(paths: tuple[str, ...]) -> list[str]:
-    """A run's export takes the name of the run."""
-    from tunebook.models.cosyvoice3.evaluation.generate import BASE, REAL, file_stem
-
-    names = [BASE, REAL]
-    for path in (Path(path).expanduser().resolve() for path in paths):
-        name = file_stem(path.parent.name if path.name == "export" else path.name)
-        while name in names:
-            name += f"-{len(names) - 1}"
-        names.append(name)
-    return names[2:]
-
-
-def _like(section: Any, other: Section) -> Any:
-    """`section` with the values of the fields that `other` has too."""
+def _copy_fields(section: Any, other: Section) -> Any:
+    """Copy into `section` the values of the fields that `other` has too."""
     return replace(section, **{name: value for name, value in vars(other).items() if name in vars(section)})
 
 
-def _device(settings: EvaluateSettings) -> Any:
-    from tunebook.config.sections import TrainingConfig
+def _set_up_device(settings: EvaluateSettings) -> Any:
     from tunebook.device.runtime import set_up_device
 
     return set_up_device(TrainingConfig(device=settings.device), "--device")
-
-
-@contextlib.contextmanager
-def _claimed(output: Path, flag: str) -> Iterator[None]:
-    """With a run's own lock: one that is still training could delete a checkpoint under us."""
-    from tunebook.training.output import claim_output
-
-    with contextlib.ExitStack() as stack:
-        claim_output(output, stack, flag)
-        yield

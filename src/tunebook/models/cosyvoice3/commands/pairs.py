@@ -119,12 +119,12 @@ def main(argv: list[str]) -> None:
         if not read_manifest(output).get("unfinished") and not (output / REPORT).exists():
             raise UserError(f"--output {output} holds a set from `prepare`, which would be lost. Give another folder.")
         origin = CorpusTexts(settings, folder) if settings.text_file is None else FileTexts(settings, folder)
-        listener = SpeechScorer(scoring, device)  # now, as it must not fail to load after hours of sampling
-        readings = make_candidates(origin.texts, settings, folder, listener, device)
+        scorer = SpeechScorer(scoring, device)  # now, as it must not fail to load after hours of sampling
+        readings = make_candidates(origin.texts, settings, folder, scorer, device)
         if not console.is_main_process():
             return
         choices = [choose(candidates, settings) for candidates in readings]
-        report = describe(origin.texts, choices, settings, listener.name)
+        report = describe(origin.texts, choices, settings, scorer.name)
         console.log_info(summarize(report))
         sources = origin.with_pairs(choices)
     write_json(output / REPORT, report)

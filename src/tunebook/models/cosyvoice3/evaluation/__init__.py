@@ -1,1 +1,1 @@
-"""Speaking held-out sentences, scoring them, and comparing models."""
+"""Synthesizing held-out sentences, scoring the speech, and comparing models."""

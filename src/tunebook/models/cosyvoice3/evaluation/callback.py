@@ -1,6 +1,7 @@
 """Samples and scores inside a training run. Only the first rank speaks, and the others wait for it without a limit."""
 
 import dataclasses
+import functools
 import json
 import shlex
 from collections.abc import Callable
@@ -12,33 +13,35 @@ import torch
 from transformers import TrainerCallback
 
 from tunebook import report
-from tunebook.audio.metrics.scores import total
-from tunebook.audio.metrics.verdict import FEWEST_CLIPS, Verdict
+from tunebook.audio.metrics.scores import aggregate
 from tunebook.config.base import flag
 from tunebook.config.parse import read_saved
 from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS
-from tunebook.models.cosyvoice3.evaluation.comparison import compare
-from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
-from tunebook.models.cosyvoice3.evaluation.held_out import record_run
-from tunebook.models.cosyvoice3.evaluation.results import FOLDER, SCORES, publish
-from tunebook.models.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunSystems
-from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
-from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.evaluator.cosyvoice3.constants import FLOW_WEIGHTS
+from tunebook.evaluator.cosyvoice3.evaluation.comparison import compare
+from tunebook.evaluator.cosyvoice3.evaluation.examples import EvalExample
+from tunebook.evaluator.cosyvoice3.evaluation.held_out import DATA_REPORT, record_run
+from tunebook.evaluator.cosyvoice3.evaluation.results import FOLDER, SCORES, write_results
+from tunebook.evaluator.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunEvaluator
+from tunebook.evaluator.cosyvoice3.evaluation.scorer import SpeechScorer
+from tunebook.evaluator.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
+from tunebook.evaluator.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, delete_synthesized
 from tunebook.training.checkpoints import CONFIG, Checkpoint, Progress
 from tunebook.training.context import Run
 from tunebook.training.workarounds import outside_zero3
 from tunebook.utils.console import log_info, warn
-from tunebook.utils.files import discard
 
 T = TypeVar("T")
 _LOGGED = "error_rate", "similarity", "runaway_rate", "cut_off_rate"
-SHAPE_THE_SCORE = "whisper_model", "language", "prompt", "seed", "validation_clips"
+SCORE_SETTINGS = "whisper_model", "language", "prompt", "seed", "validation_clips"
+"""The settings that change a validation score, so that those before and after could not be compared."""
 
 
 @dataclass(frozen=True)
-class _Unsaved(Checkpoint):
+class _InMemoryCheckpoint(Checkpoint):
     """The weights of a step that may never be written."""
 
     tensors: dict[str, torch.Tensor]
@@ -48,14 +51,16 @@ class _Unsaved(Checkpoint):
 
 
 class Judge(TrainerCallback):
-    """Make it before the model loads: it refuses what was asked for and cannot be done. Later failures only warn."""
+    """Writes a run's audio samples, scores and verdict. Create it before the model loads: it then refuses settings that
+    cannot work. Later failures only warn."""
 
-    def __init__(self, run: Run, folder: ModelFolder) -> None:
-        config: Any = run.config
+    def __init__(self, run: Run[CosyVoice3Config], folder: ModelFolder) -> None:
+        config = run.config
         self._run, self._folder, self._config, self._settings = run, folder, config, config.evaluation
-        self._mute = None if folder.flow_weights.is_file() else f"{folder.root} has no {FLOW_WEIGHTS} to speak with"
-        self._run_systems: RunSystems | None = None
-        self._validation_trials: list[EvalExample] = []
+        self._cannot_speak = (
+            None if folder.flow_weights.is_file() else f"{folder.root} has no {FLOW_WEIGHTS} to speak with"
+        )
+        self._validation_examples: list[EvalExample] = []
         run.topology.on_main(self._check)
 
     def follow(self, trainer: Any) -> None:
@@ -71,10 +76,10 @@ class Judge(TrainerCallback):
         if given["eval_dataset"] is not None:  # samples of the user's choice, not a validation
             return
         trainer, step = self._trainer, state.global_step
-        checkpoint = _Unsaved(
+        checkpoint = _InMemoryCheckpoint(
             Path(f"step-{step}"), Progress(step), trainer.loop.identity, {}, trainer.trained_weights()
         )
-        scores = self._run.topology.on_main(lambda: self._guarded(lambda: self._at_validation(checkpoint)))
+        scores = self._run.topology.on_main(lambda: self._try(lambda: self._validate(checkpoint)))
         if isinstance(scores, str):
             warn(f"step {step} has no {self._settings.at_validation}: {scores}")
         elif scores:
@@ -86,24 +91,24 @@ class Judge(TrainerCallback):
         """Write the samples and the verdict on this checkpoint, for the report and the export's model card."""
         self._run.topology.on_main(lambda: self._conclude(Checkpoint.open(best)))
 
-    @property
-    def _systems(self) -> RunSystems:
-        if self._run_systems is None:
-            self._run_systems = RunSystems(self._config, self._folder, self._run.output_dir, self._run.device)
-        return self._run_systems
+    @functools.cached_property
+    def _evaluator(self) -> RunEvaluator:
+        return RunEvaluator(self._config, self._folder, self._run.output_dir, self._run.device)
 
-    def _listener(self) -> SpeechScorer:
-        """Loaded for each use, so that it holds none of the device's memory during the steps."""
+    def _load_scorer(self) -> SpeechScorer:
+        """Load Whisper anew for each use, so that it holds none of the device's memory during the steps."""
         return SpeechScorer(self._settings.following(self._config.data), self._run.device)
 
     def _check(self) -> None:
         settings, resume = self._settings, self._run.resume
-        if self._mute and (settings.scores == "on" or settings.at_validation != "none"):
-            raise UserError(f"--evaluation.scores on and --evaluation.at-validation need speech, but {self._mute}")
+        if self._cannot_speak and (settings.scores == "on" or settings.at_validation != "none"):
+            raise UserError(
+                f"--evaluation.scores on and --evaluation.at-validation need speech, but {self._cannot_speak}"
+            )
         if resume and settings.best_by != "loss":
             then = read_saved(type(self._config)(), resume.path / CONFIG)
             changed = [
-                flag("evaluation", n) for n in SHAPE_THE_SCORE if getattr(then.evaluation, n) != getattr(settings, n)
+                flag("evaluation", n) for n in SCORE_SETTINGS if getattr(then.evaluation, n) != getattr(settings, n)
             ]
             if changed := changed + ["--sampling"] * (then.sampling != self._config.sampling):
                 raise UserError(
@@ -111,35 +116,36 @@ class Judge(TrainerCallback):
                     "checkpoint. Restore the settings, or give another --training.output-dir."
                 )
         if settings.asks_for_scores:
-            self._listener()
+            self._load_scorer()
 
-    def _at_validation(self, checkpoint: _Unsaved) -> dict[str, float]:
-        systems, settings, name = self._systems, self._settings, checkpoint.path.name
+    def _validate(self, checkpoint: _InMemoryCheckpoint) -> dict[str, float]:
+        evaluator, settings, name = self._evaluator, self._settings, checkpoint.path.name
         scoring = settings.at_validation == "scores"
-        if not self._validation_trials:
-            most = settings.validation_clips if scoring else settings.samples
-            trials = systems.trials(lambda source: source.selection.validation, most)
-            self._validation_trials = trials if scoring else trials[:most]
-        if not self._validation_trials:
+        if not self._validation_examples:
+            limit = settings.validation_clips if scoring else settings.samples
+            examples = evaluator.draw_examples(lambda source: source.selection.validation, limit)
+            self._validation_examples = examples if scoring else examples[:limit]
+        if not self._validation_examples:
             raise UserError("no validation clip can be spoken")
-        root = systems.output / FOLDER / "validation"
-        if (root / name).exists():  # from before a crash, perhaps with other weights
-            discard(root / name)
-        system = (
-            systems.system(checkpoint) if checkpoint.progress.step else dataclasses.replace(systems.base, name=name)
+        root = evaluator.output / FOLDER / "validation"
+        AudioIndex(root / name).clear()  # what a crash left there may be of other weights
+        model = (
+            evaluator.checkpoint_model(checkpoint)
+            if checkpoint.progress.step
+            else dataclasses.replace(evaluator.base, name=name)
         )
-        listener = self._listener() if scoring else None
-        result = compare(systems.stage(root), [system], self._validation_trials, listener, real=False)
-        for rendering in result.renderings[name][settings.samples :]:
-            if rendering and rendering.audio:
-                Path(rendering.audio.path).unlink(missing_ok=True)
+        scorer = self._load_scorer() if scoring else None
+        result = compare(evaluator.context(root), [model], self._validation_examples, scorer, real=False)
+        for generation in result.generations[name][settings.samples :]:
+            if generation and generation.audio:
+                delete_synthesized(Path(generation.audio.path))
         if settings.samples:
             log_info(f"Samples of step {checkpoint.progress.step} are in {root / name}")
         if not scoring:
             return {}
         suffixes = {"": None} | {f"_{source}": source for source in result.sources if len(result.sources) > 1}
         metrics: dict[str, Any] = {
-            f"eval_{metric}{suffix}": total(result.clips(name, source), metric)
+            f"eval_{metric}{suffix}": aggregate(result.clips(name, source), metric)
             for suffix, source in suffixes.items()
             for metric in _LOGGED
         }
@@ -148,65 +154,65 @@ class Judge(TrainerCallback):
     def _conclude(self, best: Checkpoint) -> None:
         settings, output = self._settings, self._run.output_dir
         command = f"`tunebook cosyvoice3 evaluate --run {shlex.quote(str(output))}`"
-        if self._mute:
-            reason = self._mute
+        if self._cannot_speak:
+            reason = self._cannot_speak
         elif not self._config.data.test_share:
             reason = NO_TEST_CLIPS
         elif settings.scores == "off" or (settings.scores == "auto" and self._run.device.type == "cpu"):
-            if self._guarded(lambda: self._is_judged(best)) is True:
+            if self._try(lambda: self._is_scored(best)) is True:
                 return
             why = "scores are off" if settings.scores == "off" else "scores are slow on a CPU, so they are off"
             reason = f"{why}; {command} measures it"
-            if 0 < (count := self._test_clips()) < FEWEST_CLIPS:
+            if 0 < (count := self._count_test_clips()) < FEWEST_CLIPS:
                 reason += f", though a verdict needs {FEWEST_CLIPS} test clips and this run has {count}"
-        elif failure := self._guarded(lambda: self._score(best)):
+        elif failure := self._try(lambda: self._score(best)):
             is_final = failure in (NO_TEST_CLIPS, ALL_SEEN)
             reason = failure if is_final else f"scoring failed ({failure}); {command} tries again"
         else:
             return
-        verdict = Verdict("not measured", reason)
-        if settings.samples and not self._mute:
-            if not (failure := self._guarded(lambda: self._sample(best, verdict))):
+        verdict = report.Verdict("not measured", reason)
+        if settings.samples and not self._cannot_speak:
+            if not (failure := self._try(lambda: self._write_samples(best, verdict))):
                 return
             warn(f"there are no audio samples: {failure}")
-        judgement = report.Judgement(report.Verdict(*verdict), step=best.progress.step)
-        self._guarded(lambda: report.write_judgement(output, judgement))
+        judgement = report.Judgement(verdict, step=best.progress.step)
+        self._try(lambda: report.write_judgement(output, judgement))
         log_info(judgement.verdict.sentence)
 
-    def _test_clips(self) -> int:
-        count = self._guarded(lambda: json.loads((self._run.output_dir / "data_report.json").read_bytes())["test"])
+    def _count_test_clips(self) -> int:
+        count = self._try(lambda: json.loads((self._run.output_dir / DATA_REPORT).read_bytes())["test"])
         return count if isinstance(count, int) else 0
 
-    def _is_judged(self, best: Checkpoint) -> bool:
-        """Whether `evaluate` has scored these very weights, as when a finished run is started again."""
+    def _is_scored(self, best: Checkpoint) -> bool:
+        """Tell whether `evaluate` has scored these same weights, as when a finished run is started again."""
         stored = json.loads((self._run.output_dir / FOLDER / SCORES).read_bytes())
         name, judgement = best.path.name, report.read_judgement(self._run.output_dir)
         if not judgement or not judgement.tables or judgement.step != best.progress.step:
             return False
-        if stored["settings"]["sampling"] != self._systems.sampling:  # the export would speak in another way
+        if stored["settings"]["sampling"] != self._evaluator.sampling:  # the export would speak in another way
             return False
-        if same := stored["identities"].get(name) == self._systems.system(best).identity:
+        if same := stored["identities"].get(name) == self._evaluator.checkpoint_model(best).identity:
             log_info(judgement.verdict.sentence)
         return same
 
     def _score(self, best: Checkpoint) -> None:
-        if not (trials := self._systems.test_trials()):
-            raise UserError(self._systems.why_no_trials)
-        self._systems.judge(trials, self._listener(), best, ())
+        if not (examples := self._evaluator.test_examples()):
+            raise UserError(self._evaluator.why_no_examples)
+        self._evaluator.evaluate(examples, self._load_scorer(), best, ())
 
-    def _sample(self, best: Checkpoint, verdict: Verdict) -> None:
-        systems, count, notes = self._systems, self._settings.samples, []
-        if not (trials := systems.test_trials(count)):
-            trials = systems.trials(lambda source: source.selection.train, count)
+    def _write_samples(self, best: Checkpoint, verdict: report.Verdict) -> None:
+        evaluator, count, notes = self._evaluator, self._settings.samples, []
+        if not (examples := evaluator.test_examples(count)):
+            examples = evaluator.draw_examples(lambda source: source.selection.train, count)
             notes = ["These clips were trained on, so they may sound better than new texts will."]
-        if not trials:
+        if not examples:
             raise UserError("no clip has another of its speaker to prompt with")
-        stage = systems.stage(systems.output / FOLDER)
-        result = compare(stage, [systems.base, systems.system(best)], trials[:count], None)
-        publish(systems.output, result, best.path.name, verdict, notes, best.progress.step)
+        context = evaluator.context(evaluator.output / FOLDER)
+        result = compare(context, [evaluator.base, evaluator.checkpoint_model(best)], examples[:count], None)
+        write_results(evaluator.output, result, best.path.name, verdict, notes, best.progress.step)
 
-    def _guarded(self, action: Callable[[], T]) -> T | str:
-        """The result, or why there is none. Nothing that goes wrong here may cost the run or its export."""
+    def _try(self, action: Callable[[], T]) -> T | str:
+        """Return an action's result, or the reason why it failed. No failure here may cost the run or its export."""
         try:
             with outside_zero3():
                 return action()

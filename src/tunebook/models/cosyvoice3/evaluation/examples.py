@@ -1,4 +1,4 @@
-"""What each model is asked to say, and in whose voice: clips of a corpus."""
+"""The examples of an evaluation, drawn from a corpus: a text to say, and a prompt clip of its speaker."""
 
 import functools
 import itertools
@@ -26,7 +26,7 @@ _PROMPT_TRIES = 8
 
 @dataclass(frozen=True)
 class Prompt:
-    """A clip of the speaker. Where its audio cannot be had, the vector that was stored for it stands in."""
+    """A clip of the speaker. If its audio cannot be read, its stored speaker vector is used."""
 
     id: str
     text: str
@@ -36,6 +36,8 @@ class Prompt:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalExample:
+    """A text for every model to say, with its prompt and its real recording."""
+
     id: str
     source: str
     text: str
@@ -45,48 +47,53 @@ class EvalExample:
     """None where a named voice speaks."""
     real: AudioRef | None
     row: int | None = None
-    """Its place in the source's set."""
+    """Its row in the source's prepared set."""
 
 
 def has_words(text: str) -> bool:
     return any(map(str.isalnum, without_tags(text)))
 
 
-def corpus_trials(
-    sources: Sequence[LoadedSplits], rows_of: Callable[[LoadedSplits], np.ndarray], most: int, prompted: bool = True
+def corpus_examples(
+    sources: Sequence[LoadedSplits], rows_of: Callable[[LoadedSplits], np.ndarray], limit: int, prompted: bool = True
 ) -> list[EvalExample]:
-    """Up to `most` of each source's `rows_of`. The sources take turns, so the first few trials cover them all."""
-    sounds = set[int]()
-    found = [list(itertools.islice(_trials(source, rows_of(source), prompted, sounds), most)) for source in sources]
-    return [trial for turn in itertools.zip_longest(*found) for trial in turn if trial]
+    """Draw up to `limit` examples from each source's `rows_of`. The sources alternate, so the first few cover all."""
+    used_sounds = set[int]()
+    found = [
+        list(itertools.islice(_source_examples(source, rows_of(source), prompted, used_sounds), limit))
+        for source in sources
+    ]
+    return [example for turn in itertools.zip_longest(*found) for example in turn if example]
 
 
-def _trials(source: LoadedSplits, rows: np.ndarray, prompted: bool, sounds: set[int]) -> Iterator[EvalExample]:
-    """Yield a trial for each row, but for the `sounds` that another source has given."""
-    clips, prompts, seen = source.clips, _Prompts(source, rows), set[tuple[int, str]]()
-    # In the order of a hash, so that a limit takes a fair and lasting sample.
+def _source_examples(
+    source: LoadedSplits, rows: np.ndarray, prompted: bool, used_sounds: set[int]
+) -> Iterator[EvalExample]:
+    """Yield an example for each row, except for the `used_sounds` that another source has given."""
+    clips, prompts, seen = source.clips, _PromptPicker(source, rows), set[tuple[int, str]]()
+    # In the order of a hash, so that a limit takes an unbiased sample that stays the same between runs.
     for index in rows[np.argsort(clips["token_hash"].take(rows).to_numpy(), kind="stable")]:
         [row] = clips.slice(index, 1).to_pylist()
         # A second reading would be spoken just like the first, and count the same evidence twice.
         if not has_words(row["text"]) or (reading := (row["text_hash"], row["speaker"])) in seen:
             continue
-        if row["sound_hash"] in sounds:
+        if row["sound_hash"] in used_sounds:
             continue
         seen.add(reading)
-        prompt = prompts.other_than(row) if prompted else None
+        prompt = prompts.pick_for(row) if prompted else None
         if prompt or not prompted:
             if row["sound_hash"]:
-                sounds.add(row["sound_hash"])
+                used_sounds.add(row["sound_hash"])
             instruction = prompt_for(source.config, row["instruct"], row["speaker"])
-            real = _if_readable(row, decode.probe)
+            real = _readable_audio(row, decode.probe)
             known = {"id": row["id"], "source": source.name, "text": row["text"], "row": int(index)}
             yield EvalExample(**known, instruction=instruction, prompt=prompt, real=real)
-    if lone := prompts.lone:
-        warn(f"{len(lone)} clips are not judged, as their speaker has no other to prompt with: {examples(lone)}")
+    if ids := prompts.unprompted_ids:
+        warn(f"{len(ids)} clips are not judged, as their speaker has no other to prompt with: {examples(ids)}")
 
 
-class _Prompts:
-    """One clip prompts for all of a speaker's: a training clip if there is one, and near the best length."""
+class _PromptPicker:
+    """Picks one prompt for each speaker: a training clip if there is one, and near the best length."""
 
     def __init__(self, source: LoadedSplits, judged: np.ndarray) -> None:
         self._source, train = source, source.selection.train
@@ -96,13 +103,13 @@ class _Prompts:
         self._speakers = source.clips["speaker"].take(self._pool)
         self._texts = source.clips["text_hash"].fill_null(0).to_numpy()
         self._at, self._rows_of = functools.cache(self._prompt_at), functools.cache(self._speaker_rows)
-        self.lone: list[str] = []
+        self.unprompted_ids: list[str] = []
 
-    def other_than(self, row: dict[str, Any]) -> Prompt | None:
-        """Never a clip with the same words, which the model could simply repeat."""
+    def pick_for(self, row: dict[str, Any]) -> Prompt | None:
+        """Pick a prompt for a row. It never has the row's words, which the model could simply repeat."""
         others = (index for index in self._rows_of(row["speaker"]) if self._texts[index] != row["text_hash"])
         if not (candidates := list(itertools.islice(others, _PROMPT_TRIES))):
-            self.lone.append(row["id"])
+            self.unprompted_ids.append(row["id"])
             return None
         return next((prompt for prompt in map(self._at, candidates) if prompt.audio), self._at(candidates[0]))
 
@@ -111,7 +118,7 @@ class _Prompts:
 
     def _prompt_at(self, index: int) -> Prompt:
         [row] = self._source.clips.slice(index, 1).to_pylist()
-        audio = _if_readable(row, read_prompt)
+        audio = _readable_audio(row, read_prompt)
         return Prompt(row["id"], row["text"], audio, () if audio else tuple(self._vectors[index].as_py()))
 
     @functools.cached_property
@@ -119,8 +126,8 @@ class _Prompts:
         return self._source.prepared.speaker_vectors()
 
 
-def _if_readable(row: dict[str, Any], read: Callable[[AudioRef], object]) -> AudioRef | None:
-    """A prepared set trains without its audio, so that may be gone."""
+def _readable_audio(row: dict[str, Any], read: Callable[[AudioRef], object]) -> AudioRef | None:
+    """Give a row's audio, if `read` accepts it. A prepared set trains without its audio, so that may be gone."""
     if row["audio_path"] is None:
         return None
     try:

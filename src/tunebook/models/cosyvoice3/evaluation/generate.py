@@ -1,8 +1,9 @@
-"""One model's speech for a set of trials, kept on disk so that nothing is spoken or heard twice."""
+"""One model's speech for a set of examples, cached on disk so that nothing is synthesized or transcribed twice."""
 
+import contextlib
 import dataclasses
 import functools
-import json
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
 import torch
 import xxhash
 
@@ -19,7 +19,7 @@ from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.data.cache import hash_key
-from tunebook.errors import UserError, first_line
+from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.constants import (
     BACKBONE,
@@ -32,10 +32,15 @@ from tunebook.models.cosyvoice3.constants import (
 from tunebook.models.cosyvoice3.data import extract
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
 from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.inference.adapters import Adapter
+from tunebook.models.cosyvoice3.inference.output import check_replaceable, write_audio
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import Voice
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.utils import console, files
+from tunebook.utils.hub import split_model_name
+from tunebook.utils.manifest import read_manifest
 
 FORMAT = 1
 REAL, BASE = "real", "base"
@@ -45,6 +50,8 @@ _SPEAKER_SECONDS = 30
 
 @dataclass(frozen=True)
 class EvalModel:
+    """A model to evaluate, which is loaded only when it has to speak."""
+
     name: str
     """Also the name of its folder of audio."""
     identity: str
@@ -54,8 +61,10 @@ class EvalModel:
 
 @dataclass(frozen=True)
 class GeneratedAudio:
+    """A model's speech for one example, or the real recording."""
+
     key: str
-    """Of all that the sound depends on."""
+    """A hash of everything that the sound depends on."""
     audio: AudioRef | None
     """None where the model said nothing."""
     seconds: float
@@ -63,30 +72,68 @@ class GeneratedAudio:
 
 
 def folder_identity(folder: ModelFolder) -> str:
-    """Of every file that the speech depends on."""
+    """Hash every file of a model that its speech depends on."""
     names = VOCODER_WEIGHTS, SETTINGS, SPEECH_TOKENIZER, SPEAKER_ENCODER, f"{BACKBONE}/config.json"
     paths = [folder.weights, folder.flow_weights, *(folder.root / name for name in (*names, *TEXT_TOKENIZER))]
     return files.digest(*filter(Path.is_file, paths))
 
 
-class Store:
-    """What is known about the audio of one system, by key. It is a cache: if it cannot be read, it starts anew."""
+def open_model(
+    name: str, path: str, adapters: Sequence[str], device: torch.device, flag: str = "--model.path"
+) -> EvalModel:
+    """Describe a model folder with its adapters, without loading their weights."""
+    parts = [file for adapter in adapters for file in sorted(Adapter.open(adapter).root.glob("adapter_*"))]
+    identity = hash_key(folder_identity(open_folder(path, "synthesize", flag)), files.digest(*parts))
+    return EvalModel(name, identity, lambda: Synthesizer.load(path, adapters, device.type))
+
+
+def name_models(paths: Sequence[str]) -> list[str]:
+    """Give each model a name of its own. A run's export takes that of the run, and BASE+FILE that of the file."""
+    names = [BASE, REAL]
+    for path in paths:
+        base, checkpoints = split_model_name(path)
+        last = Path([base, *checkpoints][-1]).expanduser().resolve()
+        name = _file_stem(last.parent.name if last.name == "export" else last.name)
+        while name in names:
+            name += f"-{len(names) - 1}"
+        names.append(name)
+    return names[2:]
+
+
+class AudioIndex:
+    """One model's folder of audio, with a cache of what is known about each clip. A damaged cache starts anew."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            stored = json.loads((folder / _INDEX).read_text(encoding="utf-8"))
-            self.entries: dict[str, Any] = dict(stored["entries"]) if stored["format"] == FORMAT else {}
-        except (OSError, ValueError, KeyError, TypeError):
-            self.entries = {}
+        self.entries: dict[str, dict[str, Any]] = {}
+        with contextlib.suppress(UserError):
+            self.entries = read_manifest(folder / _INDEX, _StoredIndex, version=FORMAT).entries
 
     def save(self) -> None:
         files.write_json(self.folder / _INDEX, {"format": FORMAT, "entries": self.entries})
 
+    def audio_path(self, clip_id: str, key: str) -> Path:
+        """Name a clip's file. A name that holds a file of the user's is skipped: that is not replaced or scored."""
+        stem = f"{_file_stem(Path(clip_id).name)}-{key[:8]}"
+        names = itertools.chain([f"{stem}.wav"], (f"{stem}-{number}.wav" for number in itertools.count(2)))
+        return next(path for path in map(self.folder.joinpath, names) if not _is_users(path))
+
+    def clear(self) -> None:
+        """Delete the cache and the synthesized audio, but no file of the user's."""
+        self.entries = {}
+        (self.folder / _INDEX).unlink(missing_ok=True)
+        for path in self.folder.glob("*.wav"):
+            delete_synthesized(path)
+
+
+@dataclass(frozen=True)
+class _StoredIndex:
+    entries: dict[str, dict[str, Any]]
+
 
 @dataclass(eq=False)
 class EvalContext:
-    """The conditions that all systems share. `folder` has the speaker encoder, and `root` takes the audio."""
+    """The conditions that all models share. `folder` has the speaker encoder, and `root` takes the audio."""
 
     config: ScoringConfig
     folder: ModelFolder
@@ -94,45 +141,44 @@ class EvalContext:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """Changes to each model's own settings."""
     voice: Voice | None = None
-    """Speaks the trials that have no prompt."""
+    """Speaks the examples that have no prompt."""
 
     def __post_init__(self) -> None:
         self._frontend = Frontend(self.folder, threads=torch.get_num_threads())
         self.encoder_key = hash_key(files.digest(self.folder.root / SPEAKER_ENCODER), extract.VERSION)
         self._sound_key = functools.cache(_sound_key)
-        self.wanted_vector = functools.cache(self._wanted_vector)
+        self.target_vector = functools.cache(self._target_vector)
 
-    def speak(self, system: EvalModel, trials: Sequence[EvalExample]) -> list[GeneratedAudio]:
-        store, keys = Store(self.root / system.name), [self._key(system, trial) for trial in trials]
-        paths = [
-            store.folder / f"{file_stem(Path(trial.id).name)}-{key[:8]}.wav"
-            for trial, key in zip(trials, keys, strict=True)
-        ]
-        due = [i for i, key in enumerate(keys) if key not in store.entries or not paths[i].is_file()]
-        if due:
-            synthesizer, size = system.load(), self.config.batch_size
+    def speak(self, model: EvalModel, examples: Sequence[EvalExample]) -> list[GeneratedAudio]:
+        """Synthesize each example that is not on disk yet. The model is loaded only if there is one."""
+        index, keys = AudioIndex(self.root / model.name), [self._key(model, example) for example in examples]
+        paths = [index.audio_path(example.id, key) for example, key in zip(examples, keys, strict=True)]
+        pending = [i for i, key in enumerate(keys) if key not in index.entries or not paths[i].is_file()]
+        if pending:
+            synthesizer, size = model.load(), self.config.batch_size
             sampling = dataclasses.replace(synthesizer.sampling, **self.sampling)
             clone = functools.lru_cache(size)(synthesizer.clone)
-            with console.progress(f"speaking ({system.name})", len(due), "clip") as bar:
-                for batch in (due[start : start + size] for start in range(0, len(due), size)):
-                    texts, voices = zip(*(self._request(system, trials[i], clone) for i in batch), strict=True)
+            with console.progress(f"speaking ({model.name})", len(pending), "clip") as bar:
+                for batch in (pending[start : start + size] for start in range(0, len(pending), size)):
+                    texts, voices = zip(*(self._request(model, examples[i], clone) for i in batch), strict=True)
                     speeches = synthesizer.speak(
                         texts, voices, seed=self.config.seed, sampling=sampling, clean=False, batch_size=size
                     )
                     for i, speech in zip(batch, speeches, strict=True):
-                        _write_wave(paths[i], speech.wave, speech.rate)
-                        store.entries[keys[i]] = {"seconds": speech.seconds, "hit_limit": speech.hit_limit}
-                    store.save()
+                        paths[i] = index.audio_path(examples[i].id, keys[i])  # again, as hours may have passed
+                        write_audio(paths[i], decode.within_full_scale(np.nan_to_num(speech.wave)), speech.rate)
+                        index.entries[keys[i]] = {"seconds": speech.seconds, "hit_limit": speech.hit_limit}
+                    index.save()
                     bar.update(len(batch))
         return [
-            GeneratedAudio(key, AudioRef(str(path)) if store.entries[key]["seconds"] else None, **store.entries[key])
+            GeneratedAudio(key, AudioRef(str(path)) if index.entries[key]["seconds"] else None, **index.entries[key])
             for key, path in zip(keys, paths, strict=True)
         ]
 
-    def recording(self, trial: EvalExample) -> GeneratedAudio | None:
-        if trial.real is None:
+    def recording(self, example: EvalExample) -> GeneratedAudio | None:
+        if example.real is None:
             return None
-        return GeneratedAudio(self._sound_key(trial.real), trial.real, decode.probe(trial.real)[0])
+        return GeneratedAudio(self._sound_key(example.real), example.real, decode.probe(example.real)[0])
 
     def speaker_vector(self, audio: decode.Audio) -> np.ndarray:
         return speaker_vector(self._frontend, audio)
@@ -143,28 +189,28 @@ class EvalContext:
             return hash_key(voice.speaker.tolist(), voice.prompt, voice.tokens)
         return hash_key(prompt.text, prompt.audio and self._sound_key(prompt.audio), prompt.vector, self.encoder_key)
 
-    def _wanted_vector(self, prompt: Prompt | None) -> np.ndarray:
-        """Of the voice that the models were asked to speak in."""
+    def _target_vector(self, prompt: Prompt | None) -> np.ndarray:
+        """Compute the speaker vector of the voice that the models were asked to speak in."""
         if prompt is None:
             return np.asarray(self.voice and self.voice.speaker, np.float32)
-        return self.speaker_vector(load(prompt.audio)) if prompt.audio else np.array(prompt.vector, np.float32)
+        return self.speaker_vector(load_audio(prompt.audio)) if prompt.audio else np.array(prompt.vector, np.float32)
 
-    def _prompting(self, system: EvalModel) -> str:
+    def _prompt_mode(self, model: EvalModel) -> str:
         if self.config.prompt == "mixed":
-            return "clip" if system.name == BASE else "vector"
+            return "clip" if model.name == BASE else "vector"
         return self.config.prompt
 
-    def _request(self, system: EvalModel, trial: EvalExample, clone: Callable[..., Voice]) -> tuple[str, Any]:
-        prompt = trial.prompt
+    def _request(self, model: EvalModel, example: EvalExample, clone: Callable[..., Voice]) -> tuple[str, Any]:
+        prompt = example.prompt
         if prompt is None:
-            return trial.text, self.voice
-        if self._prompting(system) == "clip" and prompt.audio:
-            return trial.text, clone(prompt.audio, trial.instruction + prompt.text)
-        return trial.instruction + trial.text, Voice(speaker=torch.from_numpy(self.wanted_vector(prompt)))
+            return example.text, self.voice
+        if self._prompt_mode(model) == "clip" and prompt.audio:
+            return example.text, clone(prompt.audio, example.instruction + prompt.text)
+        return example.instruction + example.text, Voice(speaker=torch.from_numpy(self.target_vector(prompt)))
 
-    def _key(self, system: EvalModel, trial: EvalExample) -> str:
-        conditions = tunebook.__version__, self._prompting(system), self.config.seed, dict(self.sampling)
-        return hash_key(system.identity, conditions, trial.instruction, trial.text, self.prompt_key(trial.prompt))
+    def _key(self, model: EvalModel, example: EvalExample) -> str:
+        conditions = tunebook.__version__, self._prompt_mode(model), self.config.seed, dict(self.sampling)
+        return hash_key(model.identity, conditions, example.instruction, example.text, self.prompt_key(example.prompt))
 
 
 def speaker_vector(frontend: Frontend, audio: decode.Audio) -> np.ndarray:
@@ -172,25 +218,32 @@ def speaker_vector(frontend: Frontend, audio: decode.Audio) -> np.ndarray:
     return np.nan_to_num(frontend.speaker_vector(resample(wave, audio.rate, WHISPER_RATE)))
 
 
-def load(ref: AudioRef) -> decode.Audio:
+def load_audio(ref: AudioRef) -> decode.Audio:
     try:
         return decode.load(ref)
     except decode.AudioError as error:
         raise UserError(f"cannot read {error}") from error
 
 
-def file_stem(name: str) -> str:
+def delete_synthesized(path: Path) -> None:
+    """Delete a file of audio, unless the user has edited or replaced it."""
+    if not _is_users(path):
+        path.unlink(missing_ok=True)
+
+
+def _file_stem(name: str) -> str:
     return re.sub(r"[^\w-]+", "_", re.sub(r"\.\w{2,4}$", "", name))[-50:].strip("_") or "clip"
 
 
 def _sound_key(ref: AudioRef) -> str:
-    audio = load(ref)
+    audio = load_audio(ref)
     return xxhash.xxh3_128_hexdigest(audio.samples.data, seed=audio.rate)
 
 
-def _write_wave(path: Path, wave: np.ndarray, rate: int) -> None:
-    with files.atomic(path) as temporary:
-        try:
-            soundfile.write(temporary, decode.within_full_scale(np.nan_to_num(wave)), rate, "PCM_16", format="WAV")
-        except soundfile.SoundFileError as error:
-            raise UserError(f"cannot write {path}; is the disk full? ({first_line(error)})") from error
+def _is_users(path: Path) -> bool:
+    """Tell whether a file holds anything but speech as it was synthesized."""
+    try:
+        check_replaceable(path)
+    except UserError:
+        return True
+    return False

@@ -15,16 +15,18 @@ from tunebook.data.seen import is_seen, read_seen, write_seen
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import lengths, map_table
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_examples
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.training.export import MARK
 
-REPORT = "data_report.json"
+DATA_REPORT = "data_report.json"
 _KEYS = "text_hash", "sound_hash"
 
 
 class Seen(NamedTuple):
     hashes: list[np.ndarray]
     complete: bool
-    """False for an export that has no record of its own."""
+    """False if a part of the model's fine-tuning left no record."""
 
 
 def record_run(output: Path, data: TrainingData) -> None:
@@ -34,14 +36,7 @@ def record_run(output: Path, data: TrainingData) -> None:
         write_seen(output, [_hashes(map_table(part.utterances.file), part.utterances.rows) for part in parts])
 
 
-def record_export(folder: Path, runs: Iterable[Path], bases: Iterable[Path]) -> None:
-    """Give an export the records of its runs and of their bases, if none is missing."""
-    parts = [read_seen(root) for root in {*runs, *(base for base in bases if (base / MARK).is_file())}]
-    if len(known := [part for part in parts if part is not None]) == len(parts):
-        write_seen(folder, known)
-
-
-def unseen(source: LoadedSplits, rows: np.ndarray, seen: Sequence[np.ndarray]) -> np.ndarray:
+def unseen_rows(source: LoadedSplits, rows: np.ndarray, seen: Sequence[np.ndarray]) -> np.ndarray:
     """Keep the rows of which neither the words nor the sound were seen."""
     for key in _KEYS:
         rows = rows[~is_seen(source.clips[key].take(rows).fill_null(0).to_numpy(), seen)]
@@ -51,10 +46,10 @@ def unseen(source: LoadedSplits, rows: np.ndarray, seen: Sequence[np.ndarray]) -
 def reported_sources(run: Path) -> list[dict[str, Any]]:
     """Read what a run's data report says of each source."""
     try:
-        sources = json.loads((run / REPORT).read_text(encoding="utf-8"))["sources"]
+        sources = json.loads((run / DATA_REPORT).read_text(encoding="utf-8"))["sources"]
         return [{key: source[key] for key in ("path", "kept", "text_tokens", "test_ids")} for source in sources]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{run / REPORT} is missing or damaged, so the run's test clips are not known") from error
+        raise UserError(f"{run / DATA_REPORT} is missing or damaged, so the run's test clips are not known") from error
 
 
 def listed_rows(source: LoadedSplits, reported: Mapping[str, Any]) -> np.ndarray:
@@ -66,7 +61,7 @@ def listed_rows(source: LoadedSplits, reported: Mapping[str, Any]) -> np.ndarray
 
 
 def seen_by_run(run: Path, sources: Iterable[tuple[LoadedSplits, Mapping[str, Any]]]) -> list[np.ndarray]:
-    """Read a run's record. Without one, every clip of these sources counts that its report does not clear."""
+    """Read a run's record. Without one, count every clip of these sources but those that it certainly held out."""
     if (record := read_seen(run)) is not None:
         return [record]
     found = []
@@ -79,18 +74,38 @@ def seen_by_run(run: Path, sources: Iterable[tuple[LoadedSplits, Mapping[str, An
     return found
 
 
-def seen_by_model(root: Path, sources: Sequence[LoadedSplits]) -> Seen:
+def seen_by_model(folder: ModelFolder, sources: Sequence[LoadedSplits]) -> Seen:
+    """Read a model's record. A checkpoint of CosyVoice's own trainer, as in BASE+FILE, has none."""
+    hashes, complete = seen_by_export(folder.root, sources)
+    return Seen(hashes, complete and folder.weights.parent == folder.root and not folder.flow_checkpoint)
+
+
+def seen_by_export(root: Path, sources: Sequence[LoadedSplits]) -> Seen:
     """Read the record of an export or an adapter. Without one, the run that it lies in may tell a part."""
     if not (root / MARK).is_file():
         return Seen([], True)
     if (record := read_seen(root)) is not None:
         return Seen([record], True)
     run = root.resolve().parent
-    if not ((run / REPORT).is_file() and (run / "run.json").is_file()):
+    if not ((run / DATA_REPORT).is_file() and (run / "run.json").is_file()):
         return Seen([], False)
     reported = {Path(source["path"]).expanduser().resolve(): source for source in reported_sources(run)}
     matched = [(s, reported[path]) for s in sources if (path := Path(s.path).expanduser().resolve()) in reported]
     return Seen(seen_by_run(run, matched), False)
+
+
+def draw_unseen(
+    sources: Sequence[LoadedSplits], split: str, seen: Sequence[np.ndarray], limit: int, prompted: bool
+) -> tuple[list[EvalExample], int, int]:
+    """Draw examples from a split, or from `all`. Returns them, the number of seen clips that were left out, and the
+    number that were drawn: those of `train` or `validation`, or of a corpus that has no others."""
+    rows = {source.name: getattr(source.selection, "kept" if split == "all" else split) for source in sources}
+    unseen = {source.name: unseen_rows(source, rows[source.name], seen) for source in sources}
+    left_out = 0
+    if split in ("all", "test") and any(map(len, unseen.values())):
+        rows, left_out = unseen, sum(map(len, rows.values())) - sum(map(len, unseen.values()))
+    examples = corpus_examples(sources, lambda source: rows[source.name], limit, prompted)
+    return examples, left_out, sum(example.row not in unseen[example.source] for example in examples)
 
 
 def _is_unchanged(source: LoadedSplits, reported: Mapping[str, Any]) -> bool:

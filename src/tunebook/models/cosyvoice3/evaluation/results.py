@@ -9,11 +9,11 @@ from typing import Any
 from tunebook import report
 from tunebook.audio.metrics.error_rate import counts_characters
 from tunebook.audio.metrics.scores import METRICS
-from tunebook.audio.metrics.verdict import CRITERIA, Verdict, change, estimate
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.constants import VOCODER_WEIGHTS
 from tunebook.models.cosyvoice3.evaluation.comparison import Comparison
-from tunebook.models.cosyvoice3.evaluation.generate import BASE, REAL, load
+from tunebook.models.cosyvoice3.evaluation.generate import BASE, REAL, load_audio
+from tunebook.models.cosyvoice3.evaluation.verdict import CRITERIA, estimate_change, estimate_metric
 from tunebook.utils.console import log_info
 from tunebook.utils.files import write_json
 
@@ -21,73 +21,86 @@ FORMAT = 1
 FOLDER, SCORES = "evaluation", "scores.json"
 
 
-def publish(
+def write_results(
     output: Path,
     result: Comparison,
     judged: str,
-    verdict: Verdict,
+    verdict: report.Verdict,
     notes: Sequence[str] = (),
     step: int | None = None,
     seed_tts: bool = False,
 ) -> None:
-    """`judged` is the system that the verdict is about. With `seed_tts`, the tables have that way of counting too."""
-    summaries = {source: _summary(result, source) for source in (None, *result.sources)} if result.scores else {}
+    """Write scores.json and judgement.json, and print the tables. The verdict is about the model `judged`. With
+    `seed_tts`, the tables also have that benchmark's error rate."""
+    summaries = {source: _summarize(result, source) for source in (None, *result.sources)} if result.scores else {}
     shown = summaries if len(result.sources) > 1 else list(summaries)[1:]
-    tables = [_table(result, source, summaries[source], seed_tts) for source in shown]
-    notes = [*notes, *_method(result)]
-    write_json(output / FOLDER / SCORES, _document(result, summaries, judged, verdict))
-    judgement = report.Judgement(report.Verdict(*verdict), tables, _examples(result, judged), notes=notes, step=step)
+    tables = [_score_table(result, source, summaries[source], seed_tts) for source in shown]
+    notes = [*notes, *_describe_method(result)]
+    write_json(output / FOLDER / SCORES, _scores_json(result, summaries, judged, verdict))
+    judgement = report.Judgement(verdict, tables, _examples(result, judged), notes=notes, step=step)
     report.write_judgement(output, judgement)
     for table in tables:
-        log_info(_as_text(table))
+        log_info(_format_table(table))
     log_info(f"The speech{' and every score are' if tables else ' is'} in {output / FOLDER}")
     log_info(judgement.verdict.sentence)
 
 
-def _summary(result: Comparison, source: str | None) -> dict[str, Any]:
-    systems: dict[str, Any] = {}
+def _summarize(result: Comparison, source: str | None) -> dict[str, Any]:
+    """Estimate each model's metrics, and their change from the base, on one source or on all."""
+    models: dict[str, Any] = {}
     comparisons = len(result.sources) if source else 1
     for name in result.scores:
         clips = result.clips(name, source)
-        systems[name] = {"clips": len(clips)} | {m: (e := estimate(clips, m)) and e._asdict() for m in METRICS}
+        estimates = {metric: estimate_metric(clips, metric) for metric in METRICS}
+        models[name] = {"clips": len(clips), **_to_json(estimates)}
         if name not in (BASE, REAL) and BASE in result.scores:
-            changes = {metric: change(clips, result.clips(BASE, source), metric, comparisons) for metric in CRITERIA}
-            systems[name]["change"] = {metric: found and found._asdict() for metric, found in changes.items()}
-    return systems
+            base = result.clips(BASE, source)
+            changes = {metric: estimate_change(clips, base, metric, comparisons) for metric in CRITERIA}
+            models[name]["change"] = _to_json(changes)
+    return models
 
 
-def _document(result: Comparison, summaries: dict[Any, Any], judged: str, verdict: Verdict) -> dict[str, Any]:
-    stage = result.stage
+def _to_json(scores: dict[str, report.Score | None]) -> dict[str, Any]:
+    return {metric: score and dataclasses.asdict(score) for metric, score in scores.items()}
 
-    def takes(index: int) -> Iterator[tuple[str, dict[str, Any]]]:
-        for name, renderings in result.renderings.items():
-            if rendering := renderings[index]:
-                path = rendering.audio and rendering.audio.path
-                take = {"audio": path if name == REAL else path and os.path.relpath(path, stage.root)}
+
+def _scores_json(result: Comparison, summaries: dict[Any, Any], judged: str, verdict: report.Verdict) -> dict[str, Any]:
+    context = result.context
+
+    def entries(index: int) -> Iterator[tuple[str, dict[str, Any]]]:
+        for name, generations in result.generations.items():
+            if generation := generations[index]:
+                path = generation.audio and generation.audio.path
+                entry = {"audio": path if name == REAL else path and os.path.relpath(path, context.root)}
                 score = result.scores[name][index] if result.scores else None
-                yield name, take | {"seconds": rendering.seconds} | (dataclasses.asdict(score) if score else {})
+                yield name, entry | {"seconds": generation.seconds} | (score.to_json() if score else {})
 
     compared = [name for name in result.identities if name != BASE and BASE in result.scores]
     return {
         "format": FORMAT,
-        "settings": {field.name: getattr(stage.config, field.name) for field in dataclasses.fields(ScoringConfig)}
-        | {"sampling": dict(stage.sampling)},
+        "settings": {field.name: getattr(context.config, field.name) for field in dataclasses.fields(ScoringConfig)}
+        | {"sampling": dict(context.sampling)},
         "identities": result.identities,
-        "verdict": {"system": judged, **verdict._asdict()},
-        "verdicts": {name: result.verdict(name)._asdict() for name in compared},
+        "verdict": {"system": judged, **vars(verdict)},
+        "verdicts": {name: vars(result.verdict(name)) for name in compared},
         "systems": summaries.get(None, {}),
         "sources": {source: summary for source, summary in summaries.items() if source},
         "clips": [
-            {"id": trial.id, "source": trial.source, "text": trial.text, "prompt": trial.prompt and trial.prompt.id}
-            | {"language": result.languages[index] if result.languages else None, "systems": dict(takes(index))}
-            for index, trial in enumerate(result.trials)
+            {
+                "id": example.id,
+                "source": example.source,
+                "text": example.text,
+                "prompt": example.prompt and example.prompt.id,
+            }
+            | {"language": result.languages[index] if result.languages else None, "systems": dict(entries(index))}
+            for index, example in enumerate(result.examples)
         ],
     }
 
 
-def _table(result: Comparison, source: str | None, summary: dict[str, Any], seed_tts: bool) -> report.ScoreTable:
-    pairs = zip(result.trials, result.languages, strict=True)
-    languages = sorted({language for trial, language in pairs if source in (None, trial.source)})
+def _score_table(result: Comparison, source: str | None, summary: dict[str, Any], seed_tts: bool) -> report.ScoreTable:
+    pairs = zip(result.examples, result.languages, strict=True)
+    languages = sorted({language for example, language in pairs if source in (None, example.source)})
     rate = "/".join(sorted({"CER" if counts_characters(language) else "WER" for language in languages}))
     columns = {
         "error_rate": report.Column(rate, "percent"),
@@ -116,46 +129,41 @@ def _table(result: Comparison, source: str | None, summary: dict[str, Any], seed
     return report.ScoreTable(title, list(columns.values()), rows)
 
 
-def _as_text(table: report.ScoreTable) -> str:
-    lines = [["", *(column.name for column in table.columns)]]
-    for row in table.rows:
-        cells = (column.cell(score) for column, score in zip(table.columns, row.scores, strict=True))
-        lines.append([row.label, *(f"{value} ({interval})" if interval else value for value, interval in cells)])
+def _format_table(table: report.ScoreTable) -> str:
+    lines = table.as_text()
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join([table.title, *("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)])
 
 
 def _examples(result: Comparison, judged: str) -> list[report.Example]:
-    """The first trials, whose order is arbitrary, so the page shows neither the best nor the worst."""
+    """Make players for the first examples. Their order is arbitrary, so they are neither the best nor the worst."""
 
     def take(name: str, index: int) -> report.Take:
-        rendering = result.renderings[name][index]
-        if not rendering or not rendering.audio:
-            return report.Take(name, note="No speech came out." if rendering else "There is no recording.")
-        audio, heard, note = load(rendering.audio), "", ""
+        generation = result.generations[name][index]
+        if not generation or not generation.audio:
+            return report.Take(name, note="No speech came out." if generation else "There is no recording.")
+        audio, hypothesis, note = load_audio(generation.audio), "", ""
         if result.scores and (score := result.scores[name][index]):
             faults = ", runaway" * score.runaway + ", cut off" * score.cut_off
-            heard, note = (
-                score.heard,
-                f"Errors {score.errors} of {score.units}, similarity {score.similarity:.2f}{faults}",
-            )
-        return report.Take.of_audio(name, audio.mono(), audio.rate, heard, note)
+            hypothesis = score.hypothesis
+            note = f"Errors {score.errors} of {score.units}, similarity {score.similarity:.2f}{faults}"
+        return report.Take.of_audio(name, audio.mono(), audio.rate, hypothesis, note)
 
-    names = [name for name in (BASE, judged, REAL) if name in result.renderings]
+    names = [name for name in (BASE, judged, REAL) if name in result.generations]
     return [
-        report.Example(trial.id, trial.text, [take(name, index) for name in names], trial.source)
-        for index, trial in enumerate(result.trials[: result.stage.config.samples])
+        report.Example(example.id, example.text, [take(name, index) for name in names], example.source)
+        for index, example in enumerate(result.examples[: result.context.config.samples])
     ]
 
 
-def _method(result: Comparison) -> Iterator[str]:
-    stage, prompts = result.stage, [trial.prompt for trial in result.trials if trial.prompt]
+def _describe_method(result: Comparison) -> Iterator[str]:
+    context, prompts = result.context, [example.prompt for example in result.examples if example.prompt]
     if not prompts:
         yield "Every model spoke in the same stored voice."
-    elif stage.config.prompt == "vector":
+    elif context.config.prompt == "vector":
         yield "Every model got only the speaker vector of another clip of the speaker."
     else:
-        if stage.config.prompt == "mixed":
+        if context.config.prompt == "mixed":
             yield "The base continued another clip of the speaker (zero-shot); the others got only its speaker vector."
         else:
             yield (
@@ -164,14 +172,15 @@ def _method(result: Comparison) -> Iterator[str]:
             )
         if bare := sum(not prompt.audio for prompt in prompts):
             yield f"For {bare:,} clips no prompt's audio could be read, so its stored speaker vector stood in."
-    if stage.sampling:
-        yield f"Every model sampled with {', '.join(f'{name} {value}' for name, value in stage.sampling.items())}."
-    if not (stage.folder.root / VOCODER_WEIGHTS).is_file():
+    if context.sampling:
+        yield f"Every model sampled with {', '.join(f'{name} {value}' for name, value in context.sampling.items())}."
+    if not (context.folder.root / VOCODER_WEIGHTS).is_file():
         yield f"The model has no {VOCODER_WEIGHTS}, so Griffin-Lim made the sound."
     if result.scores:
         yield (
-            f"Errors are counted in what {stage.config.whisper_model} heard. Similarity is the cosine between the "
-            "speaker vectors of the speech and of the voice that was asked for. Ranges are 95% bootstrap intervals."
+            f"Errors are counted in the transcripts of {context.config.whisper_model}. Similarity is the cosine "
+            "between the speaker vectors of the speech and of the voice that was asked for. "
+            "Ranges are 95% bootstrap intervals."
         )
     if BASE in result.scores:
         yield (

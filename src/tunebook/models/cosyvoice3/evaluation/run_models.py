@@ -1,4 +1,4 @@
-"""A training run's systems and clips: its checkpoints against its base, on what it held out."""
+"""Evaluating a training run: its checkpoints against its base, on the clips that it held out."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from tunebook.audio.griffin_lim import griffin_lim
-from tunebook.audio.metrics.verdict import FEWEST_CLIPS, Verdict
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS
@@ -18,21 +17,23 @@ from tunebook.models.cosyvoice3.constants import VOCODER_WEIGHTS
 from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
-from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_trials
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_examples
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity
 from tunebook.models.cosyvoice3.evaluation.held_out import (
-    REPORT,
+    DATA_REPORT,
     listed_rows,
     reported_sources,
     seen_by_model,
     seen_by_run,
-    unseen,
+    unseen_rows,
 )
-from tunebook.models.cosyvoice3.evaluation.results import FOLDER, publish
+from tunebook.models.cosyvoice3.evaluation.results import FOLDER, write_results
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
+from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.modeling.loading import load_trained
+from tunebook.report import Verdict
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, file_name
 from tunebook.utils.console import log_info, warn
 
@@ -41,24 +42,25 @@ _SEEN = "this run, or the one that made its base, trained or validated on the sa
 ALL_SEEN = f"no test clip is left to judge on, as {_SEEN}"
 
 
-class RunSystems:
+class RunEvaluator:
     def __init__(self, config: CosyVoice3Config, folder: ModelFolder, output: Path, device: torch.device) -> None:
         self.config, self.folder, self.output, self.device = config, folder, output, device
         self.scoring = config.evaluation.following(config.data)
         self.sampling = {key: value for key, value in dataclasses.asdict(config.sampling).items() if value is not None}
         self.base = EvalModel(BASE, folder_identity(folder), self._synthesizer)
-        self._left_out, self._base_is_known = 0, True
+        self._left_out, self._base_has_record = 0, True
 
     @property
-    def why_no_trials(self) -> str:
-        """Say why `test_trials` gave none."""
+    def why_no_examples(self) -> str:
+        """Say why `test_examples` gave none."""
         return ALL_SEEN if self._left_out else NO_TEST_CLIPS
 
-    def stage(self, root: Path) -> EvalContext:
-        """The base samples as the export will, so that only the training differs."""
+    def context(self, root: Path) -> EvalContext:
+        """Make the conditions for audio under `root`. The base samples as the export will, so only the training
+        differs."""
         return EvalContext(self.scoring, self.folder, root, self.sampling)
 
-    def system(self, checkpoint: Checkpoint) -> EvalModel:
+    def checkpoint_model(self, checkpoint: Checkpoint) -> EvalModel:
         def load() -> Synthesizer:
             network = load_trained(checkpoint, self.config, self.folder).to(self.device)
             return self._synthesizer(**{"flow" if self.config.model.train_module == "flow" else "lm": network})
@@ -67,10 +69,10 @@ class RunSystems:
             checkpoint.path.name, hash_key(self.base.identity, checkpoint.files.get(file_name(WEIGHT))), load
         )
 
-    def trials(self, rows_of: Callable[[LoadedSplits], np.ndarray], most: int) -> list[EvalExample]:
-        return corpus_trials(open_sources(self.config.data, self.folder), rows_of, most)
+    def draw_examples(self, rows_of: Callable[[LoadedSplits], np.ndarray], limit: int) -> list[EvalExample]:
+        return corpus_examples(open_sources(self.config.data, self.folder), rows_of, limit)
 
-    def test_trials(self, most: int | None = None) -> list[EvalExample]:
+    def test_examples(self, limit: int | None = None) -> list[EvalExample]:
         """Take the test clips in the run's data report, but none that the run or its base has seen in any source."""
         reported, sources = reported_sources(self.output), open_sources(self.config.data, self.folder)
         if len(reported) != len(sources):
@@ -80,38 +82,40 @@ class RunSystems:
         wanted = sum(len(then["test_ids"]) for then in reported)
         found = min(sum(map(len, listed.values())), wanted)
         if wanted and not found:
-            raise UserError(f"none of the test clips in {self.output / REPORT} is in --data.path")
+            raise UserError(f"none of the test clips in {self.output / DATA_REPORT} is in --data.path")
         if found < wanted:
             warn(f"{wanted - found:,} of the run's test clips are no longer in --data.path")
 
-        seen, self._base_is_known = seen_by_model(self.folder.root, sources)
+        seen, self._base_has_record = seen_by_model(self.folder, sources)
         seen += seen_by_run(self.output, pairs)
-        rows = {source.name: unseen(source, listed[source.name], seen) for source in sources}
+        rows = {source.name: unseen_rows(source, listed[source.name], seen) for source in sources}
         self._left_out = max(found - sum(map(len, rows.values())), 0)
-        return corpus_trials(sources, lambda source: rows[source.name], most or self.scoring.max_clips or USUAL_CLIPS)
+        return corpus_examples(
+            sources, lambda source: rows[source.name], limit or self.scoring.max_clips or USUAL_CLIPS
+        )
 
-    def judge(
-        self, trials: Sequence[EvalExample], listener: SpeechScorer, best: Checkpoint, others: Sequence[Checkpoint]
+    def evaluate(
+        self, examples: Sequence[EvalExample], scorer: SpeechScorer, best: Checkpoint, others: Sequence[Checkpoint]
     ) -> None:
+        """Score the base and the checkpoints, and write the verdict on `best`."""
         checkpoints = sorted([best, *others], key=lambda checkpoint: checkpoint.progress.step)
         result = compare(
-            self.stage(self.output / FOLDER), [self.base, *map(self.system, checkpoints)], trials, listener
+            self.context(self.output / FOLDER), [self.base, *map(self.checkpoint_model, checkpoints)], examples, scorer
         )
         name = best.path.name
         notes = [f"The verdict is about {name}. These clips were not trained on, and had no part in picking it."]
-        if not self._base_is_known:
+        if not self._base_has_record:
             notes = [
                 f"The verdict is about {name}. This run did not train on these clips or pick it by them, but its base "
-                "is an export with no record of its training clips, and may have seen them."
+                "has no record of its training clips, and may have seen them."
             ]
         if self._left_out:
             notes.append(f"Left out: {self._left_out:,} of the test clips, as {_SEEN}.")
             log_info(notes[-1])
-        outcome, reason = result.verdict(name)
-        reason += "; a run with a larger --data.test-fraction has more" * (
-            len(trials) < FEWEST_CLIPS and not self.scoring.max_clips
-        )
-        publish(self.output, result, name, Verdict(outcome, reason), notes, best.progress.step)
+        verdict = result.verdict(name)
+        if len(examples) < FEWEST_CLIPS and not self.scoring.max_clips:
+            verdict = Verdict(verdict.outcome, f"{verdict.reason}; a run with a larger --data.test-fraction has more")
+        write_results(self.output, result, name, verdict, notes, best.progress.step)
 
     def _synthesizer(self, **trained: Any) -> Synthesizer:
         synthesizer = Synthesizer(self.folder, device=self.device, **trained)

@@ -18,34 +18,36 @@ _LAYOUT = "id|prompt text|prompt wav|text, and perhaps |real wav"
 _LINES_ABOVE = 20
 
 
-def list_trials(path: Path, most: int | None = None, encoding: str | None = None) -> list[EvalExample]:
-    """The first `most` rows. A published figure covers every row, so a bad one stops the command."""
+def read_seed_tts(path: Path, limit: int | None = None, encoding: str | None = None) -> list[EvalExample]:
+    """Read the first `limit` rows. A published figure covers every row, so a bad one stops the command."""
     lines = read_text(path, MAX_BYTES, encoding).split("\n")
-    first, separator = _first_row(lines, path)
-    trials: dict[str, EvalExample] = {}
+    first, separator = _find_first_row(lines, path)
+    examples: dict[str, EvalExample] = {}
     check_prompt = functools.cache(lambda audio: read_prompt(audio)[1])
     for number, cells in delimited.rows(lines, first, separator, 4, lambda cells: _names_audio(cells[2])):
-        if len(trials) == most:
+        if len(examples) == limit:
             break
         try:
-            name, prompt_text, prompt_file, text, real_file = _checked(cells or [])
-            if name in trials:
+            name, prompt_text, prompt_file, text, real_file = _parse_row(cells or [])
+            if name in examples:
                 raise UserError(f"the id {name} is used twice")
-            prompt = Prompt(prompt_file, prompt_text, _located(prompt_file, path))
+            prompt = Prompt(prompt_file, prompt_text, _find_audio(prompt_file, path))
             check_prompt(prompt.audio)
             # The published sets keep the real recordings there, without naming them.
-            real = _located(real_file or f"wavs/{name}.wav", path)
+            real = _find_audio(real_file or f"wavs/{name}.wav", path)
             has_real = bool(real_file) or Path(real.path).is_file()
             if has_real:
                 decode.probe(real)
         except (UserError, decode.AudioError, OSError) as error:
             raise UserError(f"{path}, line {number}: {error}") from error
-        trials[name] = EvalExample(id=name, source=path.stem, text=text, prompt=prompt, real=real if has_real else None)
-    return list(trials.values())
+        examples[name] = EvalExample(
+            id=name, source=path.stem, text=text, prompt=prompt, real=real if has_real else None
+        )
+    return list(examples.values())
 
 
-def _first_row(lines: list[str], path: Path) -> tuple[int, str]:
-    """A title or a header may stand above it."""
+def _find_first_row(lines: list[str], path: Path) -> tuple[int, str]:
+    """Find the first row's line and its separator. A title or a header may stand above it."""
     filled = (index for index, line in enumerate(lines) if line.strip(delimited.SEPARATORS + ' "'))
     for index, _ in zip(filled, range(_LINES_ABOVE), strict=False):
         splits = {separator: delimited.split(lines[index], separator) for separator in "|\t;,"}
@@ -57,7 +59,7 @@ def _first_row(lines: list[str], path: Path) -> tuple[int, str]:
     raise UserError(f"--seed-tts {path} is not a Seed-TTS-eval list, whose rows are {_LAYOUT}")
 
 
-def _checked(cells: list[str]) -> list[str]:
+def _parse_row(cells: list[str]) -> list[str]:
     cells = [as_text(cell) if index in (0, 1, 3) else cell.strip() for index, cell in enumerate(cells)]
     cells += [""] * (5 - len(cells))
     if any(cells[5:]) or not cells[0] or not _names_audio(cells[2]) or (cells[4] and not _names_audio(cells[4])):
@@ -71,8 +73,8 @@ def _names_audio(cell: str) -> bool:
     return cell.strip().lower().endswith(AUDIO_SUFFIXES)
 
 
-def _located(name: str, listing: Path) -> AudioRef:
-    """From the list's folder, with Windows' separators and its blindness to letter case."""
+def _find_audio(name: str, listing: Path) -> AudioRef:
+    """Resolve a path from the list's folder. As on Windows, backslashes separate and letter case does not matter."""
     found = listing.absolute().parent
     for part in Path(name.replace("\\", "/")).parts:
         alike = [] if (found / part).exists() or not found.is_dir() else _by_lower_case(found).get(part.lower(), [])

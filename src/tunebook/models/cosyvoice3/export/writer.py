@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tunebook.data.seen import read_seen, write_seen
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import constants as files
 from tunebook.models.cosyvoice3.constants import VOICES
 from tunebook.models.cosyvoice3.data.filters import examples
-from tunebook.models.cosyvoice3.evaluation.held_out import record_export
 from tunebook.models.cosyvoice3.export import model_card
 from tunebook.models.cosyvoice3.export.settings import settings_text
 from tunebook.models.cosyvoice3.export.sources import ExportSource, common_base
@@ -32,7 +32,7 @@ from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, writ
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model, load_trained
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published
-from tunebook.training.export import check_target, describe, new_export, save_adapter
+from tunebook.training.export import MARK, check_target, describe, new_export, save_adapter
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import digest, write_text
 
@@ -78,7 +78,7 @@ def write_export(
             beside = pending.enter_context(new_export(adapters[part.module], own))
             save_adapter(model, beside, part.base_name)
             add_voices(beside)
-            record_export(beside, [part.run], [part.base.root])
+            _record_seen(beside, [part.run], [part.base.root])
         return write_network(part, model, folder)
 
     # The adapters wait for the check too, so that they never belong to another step than the export.
@@ -88,7 +88,7 @@ def write_export(
         copies, stale = copy_rest(base, temporary, [part.module for part in parts], vllm)
         write_text(temporary / files.SETTINGS, settings_text(base, *(part.config for part in reversed(parts))))
         add_voices(temporary)
-        record_export(temporary, [part.run for part in parts], [part.base.root for part in parts])
+        _record_seen(temporary, [part.run for part in parts], [part.base.root for part in parts])
         remarks = check_export(temporary, output, expected, copies, stale, names, vllm)
         description["card"] = {"weights": model_card.weights_of(parts), "voices": names, "remarks": remarks}
         missing = model_card.missing_files(temporary)
@@ -103,6 +103,13 @@ def write_export(
         log_info("The demo model is tiny and starts from random weights, so it makes noise rather than speech.")
     elif missing:
         warn(f"CosyVoice also needs {', '.join(missing)}: add them to {base.root}, and export again")
+
+
+def _record_seen(folder: Path, runs: Sequence[Path], bases: Sequence[Path]) -> None:
+    """Give an export the records of its runs and of their bases, if none is missing."""
+    parts = [read_seen(root) for root in {*runs, *(base for base in bases if (base / MARK).is_file())}]
+    if len(known := [part for part in parts if part is not None]) == len(parts):
+        write_seen(folder, known)
 
 
 def _named(part: ExportSource) -> str:

@@ -1,5 +1,7 @@
-"""Several readings of each text: decoded in batches, then voiced and heard. Both steps are kept in shard caches, so
-ranks share them and nothing is done twice."""
+"""Several candidate readings of each text: decoded in batches, then turned into audio and scored.
+
+Both steps go through shard caches, so the ranks share the work and nothing is done twice.
+"""
 
 import dataclasses
 import itertools
@@ -33,71 +35,79 @@ from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 
 _DECODED = pa.schema([SCHEMA.field("speech_tokens"), ("unfinished", pa.bool_())])
-_HEARD = pa.schema({"heard": pa.string(), "similarity": pa.float64(), "seconds": pa.float64()})
+_SCORED = pa.schema({"heard": pa.string(), "similarity": pa.float64(), "seconds": pa.float64()})
 _BATCHES_IN_A_SHARD = 4
 
 
 @dataclass(frozen=True)
-class Text:
-    """The LM gets just what training will give it, so that the pairs are its own readings under that prompt."""
+class PairText:
+    """A text to read. The LM gets the same prompt as in training, so that the pairs are its own readings under it."""
 
-    trial: EvalExample
+    example: EvalExample
     instruct_ids: list[int]
     text_ids: list[int]
     speaker: str
     voice: Voice
-    """For the flow alone."""
+    """Only the flow gets it."""
     real_seconds: float | None = None
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One reading of a text."""
+
     tokens: np.ndarray
     unfinished: bool
-    """The LM had to be stopped. Such a reading is the longest to voice and is sure to lose, so nobody hears it."""
+    """The LM had to be stopped. Such a reading is the slowest to render and is sure to lose, so it is not scored."""
     score: ClipScore
 
 
 def make_candidates(
-    texts: Sequence[Text], settings: PairsSettings, folder: ModelFolder, listener: SpeechScorer, device: torch.device
+    texts: Sequence[PairText], settings: PairsSettings, folder: ModelFolder, scorer: SpeechScorer, device: torch.device
 ) -> list[list[Candidate]]:
-    """Every rank calls this, and gets them all."""
-    languages = listener.languages([text.trial for text in texts])
+    """Sample and score the readings of each text. Every rank must call this, and each gets all results."""
+    languages = scorer.languages([text.example for text in texts])
     sampling = settings.sampling.applied_to(folder_sampling(folder))
     cache, model = cache_of(settings.data), hash_key(tunebook.__version__, folder_identity(folder))
-    # Texts of a like length fill their batches, and the longest show at once whether the memory is enough.
+    # Texts of similar length fill their batches, and the longest show at once whether the memory is enough.
     order = sorted(range(len(texts)), key=lambda index: -len(texts[index].text_ids))
     owners, draws = np.repeat(order, settings.candidates), itertools.cycle(range(settings.candidates))
 
     prompts = [hash_key(text.instruct_ids, text.text_ids, text.speaker) for text in texts]
     keys = [hash_key(prompts[owner], settings.seed, draw) for owner, draw in zip(owners, draws, strict=False)]
     shard_rows = max(ShardCache.shard_rows, _BATCHES_IN_A_SHARD * settings.batch_size)
-    store = ShardCache(cache / f"readings-{hash_key(model, dataclasses.asdict(sampling))}", _DECODED, shard_rows)
+    shards = ShardCache(cache / f"readings-{hash_key(model, dataclasses.asdict(sampling))}", _DECODED, shard_rows)
     rows = pa.table({KEY: keys, "text": owners})
-    decoded = store.map(_decoder(texts, Synthesizer(folder, device=device), sampling, settings), rows, "sampling")
+    decoded = shards.map(
+        _decoding_step(texts, Synthesizer(folder, device=device), sampling, settings), rows, "sampling"
+    )
     tokens = [cell.values.to_numpy() for cell in decoded["speech_tokens"]]
     unfinished = decoded["unfinished"].to_pylist()
 
     voices = [hash_key(np.asarray(text.voice.speaker).tobytes(), text.voice.tokens) for text in texts]
-    sounds = [  # readings that came out the same are heard once
+    sounds = [  # readings that came out the same are scored once
         None if stopped else hash_key(speech.tobytes(), voices[owner], languages[owner])
         for owner, speech, stopped in zip(owners, tokens, unfinished, strict=True)
     ]
-    store = ShardCache(cache / f"hearings-{hash_key(model, listener.key, extract.VERSION)}", _HEARD)
+    shards = ShardCache(cache / f"hearings-{hash_key(model, scorer.key, extract.VERSION)}", _SCORED)
     rows = pa.table({KEY: pa.array(sounds, pa.string()), "text": owners, "tokens": decoded["speech_tokens"]})
-    hearer = _hearer(texts, languages, Synthesizer(folder, device=device), listener)
-    results = store.map(hearer, rows, "listening").to_pylist()
+    scoring_step = _scoring_step(texts, languages, Synthesizer(folder, device=device), scorer)
+    results = shards.map(scoring_step, rows, "scoring").to_pylist()
 
     found: list[list[Candidate]] = [[] for _ in texts]
     for owner, speech, stopped, result in zip(owners, tokens, unfinished, results, strict=True):
         text = texts[owner]
+        if stopped:
+            result = {"heard": "", "similarity": 0.0, "seconds": len(speech) / TOKENS_PER_SECOND}
         score = score_clip(
-            without_tags(text.trial.text),
-            language=languages[owner],
-            **{"heard": "", "similarity": 0.0, "seconds": len(speech) / TOKENS_PER_SECOND} if stopped else result,
+            without_tags(text.example.text),
+            result["heard"],
+            languages[owner],
+            seconds=result["seconds"],
+            similarity=result["similarity"],
             real_seconds=text.real_seconds,
             hit_limit=stopped,
-            spellings=listener.spellings,
+            spellings=scorer.spellings,
         )
         found[owner].append(Candidate(speech, stopped, score))
     return found
@@ -106,10 +116,12 @@ def make_candidates(
 _Step = Callable[[list[dict[str, Any]]], Iterator[dict[str, Any]]]
 
 
-def _decoder(texts: Sequence[Text], synthesizer: Synthesizer, sampling: Sampling, settings: PairsSettings) -> _Step:
+def _decoding_step(
+    texts: Sequence[PairText], synthesizer: Synthesizer, sampling: Sampling, settings: PairsSettings
+) -> _Step:
     layout = Layout(synthesizer.folder.speech_token_size)
 
-    def request(text: Text, key: str) -> decoding.Request:
+    def request(text: PairText, key: str) -> decoding.Request:
         row, limits = layout.build(text.instruct_ids, text.text_ids, ()), length_limits(sampling, len(text.text_ids))
         return decoding.Request(row["input_ids"], row["is_speech"], *limits, seed=[int(key, 16)])
 
@@ -121,10 +133,12 @@ def _decoder(texts: Sequence[Text], synthesizer: Synthesizer, sampling: Sampling
     return decode
 
 
-def _hearer(texts: Sequence[Text], languages: Sequence[str], synthesizer: Synthesizer, listener: SpeechScorer) -> _Step:
+def _scoring_step(
+    texts: Sequence[PairText], languages: Sequence[str], synthesizer: Synthesizer, scorer: SpeechScorer
+) -> _Step:
     frontend = Frontend(synthesizer.folder, threads=torch.get_num_threads())
 
-    def hear(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    def score(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         results = [{"heard": "", "similarity": 0.0, "seconds": 0.0} for _ in rows]
         clips: dict[str, list[tuple[dict[str, Any], Audio]]] = {}
         for row, result in zip(rows, results, strict=True):
@@ -136,8 +150,8 @@ def _hearer(texts: Sequence[Text], languages: Sequence[str], synthesizer: Synthe
                 result |= {"seconds": seconds, "similarity": similarity}
                 clips.setdefault(languages[row["text"]], []).append((result, audio))
         for language, group in clips.items():
-            for (result, _), words in zip(group, listener.transcribe([a for _, a in group], language), strict=True):
+            for (result, _), words in zip(group, scorer.transcribe([a for _, a in group], language), strict=True):
                 result["heard"] = words
         return iter(results)
 
-    return hear
+    return score

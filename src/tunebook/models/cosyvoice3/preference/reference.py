@@ -26,12 +26,13 @@ from tunebook.utils.files import atomic
 
 FORMAT = 1
 REFERENCE = "reference.safetensors"
-_ROW_TOKENS = 2048
+_BATCH_TOKENS = 2048
 
 
 def with_reference(data: TrainingData, model: Any, run: Run) -> TrainingData:
-    """Every rank calls this with the model as it was loaded, before adapters and the engine. So no second model is
-    ever held, and a resumed run that has lost the file computes the same values again."""
+    """Attach the reference log-probabilities to the pairs. Every rank must call this with the model as it was loaded,
+    before adapters and the engine. No second model is ever held, and a resumed run that has lost the file computes the
+    same values again."""
     identity = checked_identity(run, model.fingerprint, data)
     parts: list[Any] = [*data.train.values(), *data.validation.values()]
     path = run.output_dir / REFERENCE
@@ -41,20 +42,20 @@ def with_reference(data: TrainingData, model: Any, run: Run) -> TrainingData:
         run.topology.on_main(lambda: _write(path, key, values))
     pieces = iter(np.split(values, np.cumsum([len(part.pairs) for part in parts])))
 
-    def scored(sources: Mapping[str, Any]) -> dict[str, Any]:
+    def attach(sources: Mapping[str, Any]) -> dict[str, Any]:
         return {name: replace(samples, reference=next(pieces)) for name, samples in sources.items()}
 
-    return replace(data, train=scored(data.train), validation=scored(data.validation))
+    return replace(data, train=attach(data.train), validation=attach(data.validation))
 
 
 def _compute(model: Any, run: Run, parts: list[Any]) -> np.ndarray:
-    """The ranks share the rows, which depend neither on their number nor on the run's batches."""
+    """Score every pair. The ranks share the micro-batches, which depend neither on their number nor on the run's."""
     topology, device = run.topology, run.device
     parts = [replace(part, reference=np.zeros((len(part.pairs), 2))) for part in parts]
-    budget = max(_ROW_TOKENS, *(int(part.lengths.max()) for part in parts))
+    budget = max(_BATCH_TOKENS, *(int(part.lengths.max()) for part in parts))
     sizes = TrainingConfig(micro_batch_size=None, token_budget=budget)
-    plan = GlobalBatchSampler(parts, sizes, LoaderConfig(shuffle=False), replicas=topology.world_size)
-    rows = PackedDataset(plan, SamplerState(), steps := plan.count_steps(SamplerState(), 1), topology.rank)
+    sampler = GlobalBatchSampler(parts, sizes, LoaderConfig(shuffle=False), replicas=topology.world_size)
+    rows = PackedDataset(sampler, SamplerState(), steps := sampler.count_steps(SamplerState(), 1), topology.rank)
     found = []
     model.to(device)
     with (
@@ -70,11 +71,11 @@ def _compute(model: Any, run: Run, parts: list[Any]) -> np.ndarray:
     model.to("cpu")  # an engine that shards or offloads starts from the host
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
-    values = np.full((plan.epoch_size, 2), np.nan, np.float32)
+    values = np.full((sampler.epoch_size, 2), np.nan, np.float32)
     for samples, log_probs in (item for items in topology.all_gather_object(found) for item in items):
         values[samples] = log_probs
     if len(broken := np.flatnonzero(~np.isfinite(values).all(1))):
-        source, index = plan.locate(broken[0])
+        source, index = sampler.locate(broken[0])
         raise UserError(
             f"the starting model's log-probability of {source.name(index)} is not finite: its weights are damaged, "
             "or it needs --training.precision fp32"
@@ -82,18 +83,18 @@ def _compute(model: Any, run: Run, parts: list[Any]) -> np.ndarray:
     return values
 
 
-def _mark(key: str, values: np.ndarray) -> dict[str, str]:
+def _metadata(key: str, values: np.ndarray) -> dict[str, str]:
     return {"format": str(FORMAT), "digest": hash_key(key, values.tobytes())}
 
 
 def _read(path: Path, key: str) -> np.ndarray | None:
-    """None if the file is absent, damaged, or about another model or other pairs."""
+    """Read the stored values. Returns None if the file is absent, damaged, or about another model or other pairs."""
     with contextlib.suppress(OSError, SafetensorError), safe_open(path, framework="np") as file:
-        if file.metadata() == _mark(key, values := file.get_tensor("log_probs")):
+        if file.metadata() == _metadata(key, values := file.get_tensor("log_probs")):
             return values
     return None
 
 
 def _write(path: Path, key: str, values: np.ndarray) -> None:
     with atomic(path) as temporary:
-        temporary.write_bytes(save({"log_probs": values}, _mark(key, values)))
+        temporary.write_bytes(save({"log_probs": values}, _metadata(key, values)))

@@ -21,14 +21,14 @@ from tunebook.models.cosyvoice3.data.sources import open_source, open_sources
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import PAIR_SCHEMA, model_digests
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, own_instruction, prompt_for
-from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_trials, has_words
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_examples, has_words
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.text_file import read_lines
 from tunebook.models.cosyvoice3.inference.voices import Voice
 from tunebook.models.cosyvoice3.modeling.loading import flow_config
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
-from tunebook.models.cosyvoice3.preference.candidates import Text
+from tunebook.models.cosyvoice3.preference.candidates import PairText
 from tunebook.models.cosyvoice3.preference.ranking import NO_GOOD, Choice
 from tunebook.utils.console import log_info, warn
 
@@ -36,31 +36,36 @@ _FILE_SOURCE = "texts"
 
 
 class CorpusTexts:
-    """Each is read in its clip's own voice. The sets keep every clip, so they split and judge as the corpus does."""
+    """A corpus's transcripts, each read in its clip's own voice. The sets keep every clip, so they are split and judged
+    as the corpus is."""
 
     def __init__(self, settings: PairsSettings, folder: ModelFolder) -> None:
         self._sources = open_sources(settings.data, folder)
         log_info(summarize(build_report(self._sources), settings.data))
-        self.texts: list[Text] = []
-        nobody = [0.0] * flow_config(folder).speaker_size
+        self.texts: list[PairText] = []
+        no_speaker = [0.0] * flow_config(folder).speaker_size
         for source in self._sources:
             vectors = source.prepared.speaker_vectors()
-            for trial in corpus_trials([source], _not_test, settings.max_texts or sys.maxsize, prompted=False):
-                [row] = source.clips.slice(trial.row, 1).to_pylist()
-                voice = Voice(speaker=torch.tensor(vectors[trial.row].as_py() or nobody))
+            for example in corpus_examples(
+                [source], _rows_outside_test, settings.max_texts or sys.maxsize, prompted=False
+            ):
+                [row] = source.clips.slice(example.row, 1).to_pylist()
+                voice = Voice(speaker=torch.tensor(vectors[example.row].as_py() or no_speaker))
                 ids = row["instruct_tokens"], row["text_tokens"]
-                self.texts.append(Text(trial, *ids, row["speaker"], voice, row["seconds"]))
+                self.texts.append(PairText(example, *ids, row["speaker"], voice, row["seconds"]))
         if not self.texts:
             raise UserError("no transcript in --data.path has a word to read")
 
     def with_pairs(self, choices: Sequence[Choice]) -> list[LoadedSplits]:
-        made = {(text.trial.source, text.trial.row): choice for text, choice in zip(self.texts, choices, strict=True)}
-        return [_paired(s, [made.get((s.name, row)) for row in range(len(s.clips))]) for s in self._sources]
+        made = {
+            (text.example.source, text.example.row): choice for text, choice in zip(self.texts, choices, strict=True)
+        }
+        return [_attach_pairs(s, [made.get((s.name, row)) for row in range(len(s.clips))]) for s in self._sources]
 
 
 class FileTexts:
-    """All are read in one stored voice. In the set, a text's best reading stands where a recording would, if it is
-    good: any preset may train on it."""
+    """A file's texts, all read in one stored voice. In the set, a text's best good reading takes the place of a
+    recording, so any preset can train on it."""
 
     def __init__(self, settings: PairsSettings, folder: ModelFolder) -> None:
         data = replace(settings.data, min_seconds=0, max_seconds=3600)  # those limits are for recordings
@@ -71,7 +76,7 @@ class FileTexts:
         own, _ = voice.parts(tokenizer.convert_tokens_to_ids(END_OF_PROMPT))
         usual = None if data.instruct else tokenizer.decode(own[:-1], clean_up_tokenization_spaces=False) or None
 
-        found: dict[tuple[str, str], tuple[Text, Clip]] = {}
+        found: dict[tuple[str, str], tuple[PairText, Clip]] = {}
         wordless = []
         for line in lines:
             try:
@@ -85,9 +90,9 @@ class FileTexts:
             if not has_words(words):
                 wordless.append(line.origin)
                 continue
-            trial = EvalExample(id=line.name, source=_FILE_SOURCE, text=words, prompt=None, real=None)
+            example = EvalExample(id=line.name, source=_FILE_SOURCE, text=words, prompt=None, real=None)
             clip = Clip(id=line.name, origin=line.origin, audio=None, text=words, instruct=instruct)
-            found.setdefault((prompt, words), (Text(trial, tokenizer.encode(prompt), ids, "", voice), clip))
+            found.setdefault((prompt, words), (PairText(example, tokenizer.encode(prompt), ids, "", voice), clip))
         if not found:
             raise UserError(f"no text in {self._path} has a word to read")
         if wordless:
@@ -106,13 +111,13 @@ class FileTexts:
         )
         path, corpus = str(self._path), Corpus("text file", clips, [self._path])
         found = prepare_dataset(path, self._data, self._folder, model_digests(self._folder), corpus=corpus)
-        return [_paired(open_source(_FILE_SOURCE, path, found, self._data, self._folder), choices)]
+        return [_attach_pairs(open_source(_FILE_SOURCE, path, found, self._data, self._folder), choices)]
 
 
-def _not_test(source: LoadedSplits) -> np.ndarray:
+def _rows_outside_test(source: LoadedSplits) -> np.ndarray:
     return np.union1d(source.selection.train, source.selection.validation)
 
 
-def _paired(source: LoadedSplits, choices: Sequence[Choice | None]) -> LoadedSplits:
+def _attach_pairs(source: LoadedSplits, choices: Sequence[Choice | None]) -> LoadedSplits:
     rows: list[dict[str, Any]] = [choice.columns() if choice else {} for choice in choices]
     return replace(source, prepared=replace(source.prepared, new_pairs=pa.Table.from_pylist(rows, PAIR_SCHEMA)))

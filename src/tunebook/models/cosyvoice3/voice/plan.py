@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tunebook.audio.metrics.verdict import FEWEST_CLIPS
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import constants as names
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.voice.resume import Done
 from tunebook.models.cosyvoice3.voice.sizing import CLIPS_FOR_A_VERDICT, describe

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tunebook.config.sections import TrainingConfig
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
-from tunebook.models.cosyvoice3.evaluation.callback import SHAPE_THE_SCORE
+from tunebook.models.cosyvoice3.evaluation.callback import SCORE_SETTINGS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model
 from tunebook.models.cosyvoice3.voice.request import Request
@@ -44,7 +44,7 @@ def conflicts(
     """The changes that would be refused, or have no effect, if the run went on. With --retrain, all that matter."""
     decisive: tuple[str, ...] = config.FIXED_ON_RESUME
     if config.evaluation.best_by != "loss":
-        decisive += ("sampling.", *(f"evaluation.{name}" for name in SHAPE_THE_SCORE))
+        decisive += ("sampling.", *(f"evaluation.{name}" for name in SCORE_SETTINGS))
     if request.retrain or work_done(config, checkpoint, clips).trained:
         # The batch may differ merely as it was fitted to the memory, so it counts only if the user has set it.
         decisive += (*_SHAPE_THE_UPDATE, *filter(request.sets, _BATCH), "validation.interval")

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tunebook.audio.metrics.verdict import FEWEST_CLIPS
 from tunebook.config.values import to_mapping
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, full
+from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.voice.request import Request
 from tunebook.training.context import MEMORY_ADVICE, Run
 from tunebook.training.memory.auto_batch import (
