@@ -17,7 +17,7 @@ from tunebook.audio.transcribe import Transcriber
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
-from tunebook.models.cosyvoice3.data.index import SHORTEST_SECONDS
+from tunebook.models.cosyvoice3.data.store import SHORTEST_SECONDS
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, EvalContext, GeneratedAudio, load_audio
