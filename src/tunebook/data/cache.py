@@ -1,41 +1,68 @@
 """A cache of costly per-row results, filled shard by shard by any number of processes.
 
-Results are found by a key per row, so adding, removing or reordering rows redoes nothing. Processes share the work
-through file locks alone: nothing can time out, no process group is needed, and a killed process frees its shard.
+Results are found by a key per row, so adding, removing or reordering rows redoes nothing. The cache of `datasets` is
+keyed by the whole dataset, and would redo every row. Processes share the work through file locks alone: nothing can
+time out, no process group is needed, and a killed process frees its shard.
 """
 
 import contextlib
-import multiprocessing
-import os
-import threading
+import importlib
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from tunebook.data.pool import process_pool
 from tunebook.errors import UserError
 from tunebook.utils import console, files
 from tunebook.utils.files import locked
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 KEY = "key"
 _FORMAT = "shards-1"
 _POLL_SECONDS = 0.1
+
+BATCHED: dict[str, Any] = {"batched": True, "batch_size": 8192, "new_fingerprint": "uncached"}
+"""Options of `Dataset.map` for a dataset from `as_dataset`. With no fingerprint it would hash the function's models."""
 
 ShardFunction = Callable[[list[dict[str, Any]]], Iterable[dict[str, Any]]]
 """From a shard's rows to a result for each. A column that a result leaves out is null."""
 
 
 def hash_key(*parts: object) -> str:
-    """A digest of plain values: strings, bytes, numbers, None, and tuples, lists and dicts of them."""
+    """Hash plain values: strings, bytes, numbers, None, and tuples, lists and dicts of them."""
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+def as_dataset(table: pa.Table) -> "Dataset":
+    """Wrap a table with no copy. The dataset gives Arrow tables, and `datasets` caches nothing that is made from it."""
+    from datasets import Dataset  # takes a second, which the users of `hash_key` need not wait for
+
+    return Dataset(table, fingerprint="uncached").with_format("arrow")
+
+
+@contextlib.contextmanager
+def datasets_progress(shown: bool) -> Iterator[None]:
+    """Show or hide the progress bars of `datasets` inside the block."""
+    import datasets
+
+    switch = {True: datasets.enable_progress_bars, False: datasets.disable_progress_bars}
+    before = not datasets.are_progress_bars_disabled()
+    with warnings.catch_warnings(action="ignore"):  # that HF_DATASETS_DISABLE_PROGRESS_BARS wins, as it should
+        switch[shown]()
+    try:
+        yield
+    finally:
+        switch[before]()
 
 
 @dataclass(frozen=True)
@@ -51,7 +78,7 @@ class ShardCache:
     def map(
         self, function: ShardFunction, rows: pa.Table, description: str, processes: int = 1, start_method: str = "fork"
     ) -> pa.Table:
-        """The results for `rows`, in order. `function` gets one row for each new value in their `key` column.
+        """Return the results for `rows`, in order. `function` gets one row for each new value in their `key` column.
 
         A row with no key gets nulls. Each process gets its own copy of `function`, which should load what is
         heavy on its first call.
@@ -67,22 +94,24 @@ class ShardCache:
     def fill(
         self, function: ShardFunction, rows: pa.Table, description: str, processes: int = 1, start_method: str = "fork"
     ) -> None:
-        """As `map`, for results too large to gather in memory."""
+        """Store the results that `rows` lack, without gathering them in memory."""
         keys = rows[KEY].combine_chunks().cast(pa.string())
         if shards := self._plan(keys):
             total = len(pc.unique(keys).drop_null())
+            writer, done = _ShardWriter(function, rows, self._stored_schema), total - sum(map(len, shards.values()))
+            importlib.import_module("datasets")  # once, for all forked workers
             with (
-                console.progress(description, total, "clip", initial=total - sum(map(len, shards.values()))) as bar,
-                _pool(_Filler(function, rows, self._stored_schema), min(processes, len(shards)), start_method) as run,
+                console.progress(description, total, "clip", initial=done) as bar,
+                process_pool(writer, min(processes, len(shards)), start_method) as run,
             ):
                 while shards:
-                    for path, done in zip(list(shards), run(list(shards.items())), strict=True):
-                        bar.update(len(shards.pop(path)) if done else 0)
+                    for (path, _), exists in run(list(shards.items())):
+                        bar.update(len(shards.pop(path)) if exists else 0)
                     if shards:  # other processes have them, unless they die
                         time.sleep(_POLL_SECONDS)
 
     def stored(self, keys: pa.Array | pa.ChunkedArray) -> pa.Table:
-        """The shards that hold any of `keys`, memory-mapped, with their `key` column."""
+        """Memory-map the shards that hold any of `keys`, with their `key` column."""
         wanted = set(keys.to_pylist())
         shards = (shard for shard in self._shards() if not wanted.isdisjoint(shard[KEY].to_pylist()))
         return pa.concat_tables([self._stored_schema.empty_table(), *shards])
@@ -92,7 +121,7 @@ class ShardCache:
         return self.schema.insert(0, pa.field(KEY, pa.string()))
 
     def _plan(self, keys: pa.Array) -> dict[Path, np.ndarray]:
-        """Each shard still to be made, and its rows.
+        """List each shard still to be made, and its rows.
 
         The bounds are drawn over all rows, done or not, so that a process which comes late draws the same ones.
         """
@@ -102,16 +131,16 @@ class ShardCache:
         missing = ~pc.is_in(unique, stored).to_numpy(zero_copy_only=False)
         size = min(max(len(rows) // 16, 32), self.shard_rows)  # a small job is still split between processes
         parts = (rows[start : start + size][missing[start : start + size]] for start in range(0, len(rows), size))
-        return {self.folder / _FORMAT / _name(keys.take(part)): part for part in parts if len(part)}
+        return {self.folder / _FORMAT / _shard_name(keys.take(part)): part for part in parts if len(part)}
 
     def _shards(self) -> Iterator[pa.Table]:
-        """The finished shards, memory-mapped. A damaged one is deleted, to be made again."""
+        """Memory-map the finished shards. A damaged one is deleted, to be made again."""
         for path in sorted((self.folder / _FORMAT).glob("*.arrow")):
             try:
                 with pa.memory_map(str(path)) as source:
                     shard = pa.ipc.open_stream(source).read_all().replace_schema_metadata()
                 shard.validate(full=True)
-                whole = shard.schema == self._stored_schema and _name(shard[KEY]) == path.name
+                whole = shard.schema == self._stored_schema and _shard_name(shard[KEY]) == path.name
             except (pa.ArrowException, OSError):
                 whole = False
             if whole:
@@ -120,21 +149,18 @@ class ShardCache:
                 path.unlink(missing_ok=True)
 
 
-def _name(keys: pa.Array | pa.ChunkedArray) -> str:
+def _shard_name(keys: pa.Array | pa.ChunkedArray) -> str:
     return f"{hash_key(keys.to_pylist())}.arrow"
 
 
-_Shard = tuple[Path, np.ndarray]
-
-
 @dataclass(frozen=True)
-class _Filler:
+class _ShardWriter:
     function: ShardFunction
     rows: pa.Table
     schema: pa.Schema
 
-    def __call__(self, shard: _Shard) -> bool:
-        """Make the shard unless another process is at it. Returns whether it exists now."""
+    def __call__(self, shard: tuple[Path, np.ndarray]) -> bool:
+        """Make the shard unless another process is at it. Return whether it exists now."""
         path, indices = shard
         if not path.exists():
             # A folder per shard, so that the lock's holder may clear what a killed process left.
@@ -144,71 +170,16 @@ class _Filler:
                     self._write(self.rows.take(indices), scratch, path)
         return path.exists()
 
-    def _results(self, rows: pa.Table) -> pa.Table:
+    def _compute(self, rows: pa.Table) -> pa.Table:
         pairs = zip(rows[KEY].to_pylist(), self.function(rows.to_pylist()), strict=True)
         return pa.Table.from_pylist([{**result, KEY: key} for key, result in pairs], self.schema)
 
     def _write(self, rows: pa.Table, scratch: Path, path: Path) -> None:
-        import datasets
-
+        with datasets_progress(False):
+            results = as_dataset(rows).map(self._compute, **BATCHED | {"batch_size": None})[:]
         if scratch.exists():
             files.discard(scratch)
-        quiet = datasets.are_progress_bars_disabled()
-        datasets.disable_progress_bars()
-        try:
-            with files.atomic(scratch / path.name) as temporary:
-                # Given fingerprints keep `datasets` from hashing the function, and with it the models.
-                datasets.Dataset(rows, fingerprint="rows").with_format("arrow").map(
-                    self._results,
-                    batched=True,
-                    batch_size=None,
-                    features=datasets.Features.from_arrow_schema(self.schema),
-                    cache_file_name=str(temporary),
-                    new_fingerprint=path.stem,
-                )
-            (scratch / path.name).replace(path)
-            files.discard(scratch)
-        finally:
-            if not quiet:
-                datasets.enable_progress_bars()
-
-
-@contextlib.contextmanager
-def _pool(filler: _Filler, processes: int, start_method: str) -> Iterator[Callable[[list[_Shard]], Iterator[bool]]]:
-    if processes <= 1:
-        yield lambda shards: map(filler, shards)
-        return
-    import datasets  # noqa: F401  once, for all forked workers
-
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context(start_method), _start_worker, (filler,))
-    try:
-        yield lambda shards: pool.map(_fill, shards)
-    except BrokenProcessPool as error:
-        raise UserError(
-            "a preparing process was killed, perhaps for lack of memory. Finished shards are kept: "
-            "run the command again, with fewer processes."
-        ) from error
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-_filler: _Filler
-
-
-def _start_worker(filler: _Filler) -> None:
-    global _filler
-    _filler = filler
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _fill(shard: _Shard) -> bool:
-    try:
-        return _filler(shard)
-    except KeyboardInterrupt:  # else the worker would take the next queued shard, and the user would wait for it
-        os._exit(130)
+        with files.atomic(scratch / path.name) as temporary, pa.ipc.new_stream(str(temporary), self.schema) as writer:
+            writer.write_table(results)
+        (scratch / path.name).replace(path)
+        files.discard(scratch)

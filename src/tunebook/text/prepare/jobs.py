@@ -3,22 +3,16 @@
 The cuts depend on the corpus and the settings alone, so any number of workers gives the same bytes.
 """
 
-import collections
 import contextlib
-import gc
-import multiprocessing
+import functools
 import os
-import signal
 import struct
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from tunebook.data.pool import process_pool
 from tunebook.device.cpu import cores
-from tunebook.errors import UserError
 from tunebook.text import tok1
 from tunebook.text.prepare.reading import ReadStats, TextReader
 from tunebook.text.tokenizers import TextTokenizer
@@ -119,43 +113,19 @@ class Worker:
 
 
 Mapper = Callable[[Iterable[Job]], Iterator[tuple[Job, Result]]]
-_worker: Worker
-_thread: ThreadPoolExecutor
 
 
 @contextlib.contextmanager
 def working(worker: Worker, processes: int) -> Iterator[Mapper]:
-    """A function from jobs to their results, in order, which reads only a few jobs ahead.
-
-    Jobs always run in a new thread, which gets a new heap. In the main one the tokenizer's many small allocations
-    would go to the holes that loading it left. That is slower, and makes a worker copy pages that it could share.
-    """
-    pool: Executor
-    work: Callable[[Job], Result]
-
-    def in_pool(jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
-        pending: collections.deque[tuple[Job, Future[Result]]] = collections.deque()
-        for job in jobs:
-            pending.append((job, pool.submit(work, job)))
-            if len(pending) > 3 * processes:
-                yield pending[0][0], pending.popleft()[1].result()
-        while pending:
-            yield pending[0][0], pending.popleft()[1].result()
-
-    with contextlib.ExitStack() as stack:
-        # Each worker is one thread. Unless this is set before the fork, the library also prints a warning in each.
-        stack.callback(_set_parallelism, os.environ.get("TOKENIZERS_PARALLELISM"))
-        _set_parallelism("false")
-        if processes == 1:
-            pool, work = ThreadPoolExecutor(1), worker
-        else:
-            context = multiprocessing.get_context("fork")
-            pool, work = ProcessPoolExecutor(processes, context, _start, (worker, os.getpid())), _work
-        stack.callback(pool.shutdown, cancel_futures=True)
-        try:
-            yield in_pool
-        except BrokenProcessPool:
-            raise UserError("a worker was killed, perhaps for lack of memory. The same command resumes.") from None
+    """Yield a function from jobs to their results, in order."""
+    # Each worker is one thread. Unless this is set before the fork, the library also prints a warning in each.
+    before = os.environ.get("TOKENIZERS_PARALLELISM")
+    _set_parallelism("false")
+    try:
+        with process_pool(functools.partial(_run_in_thread, worker), processes, initializer=cores.spread_out) as run:
+            yield run
+    finally:
+        _set_parallelism(before)
 
 
 def _set_parallelism(value: str | None) -> None:
@@ -164,20 +134,8 @@ def _set_parallelism(value: str | None) -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = value
 
 
-def _start(worker: Worker, parent: int) -> None:
-    global _worker, _thread
-    gc.freeze()  # a collection would write to, and so copy, all the parent's objects
-    _worker, _thread = worker, ThreadPoolExecutor(1)
-    cores.spread_out()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def follow_parent() -> None:  # an orphan would hold the output folder's lock for ever
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-
-
-def _work(job: Job) -> Result:
-    return _thread.submit(_worker, job).result()
+def _run_in_thread(worker: Worker, job: Job) -> Result:
+    """Run the job on a thread's own heap. On the main one, the tokenizer's many small allocations would go to the
+    holes that loading it left. That is slower, and makes a worker copy pages that it could share."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(worker, job).result()
