@@ -18,17 +18,17 @@ from tunebook.config.base import flag
 from tunebook.config.parse import read_saved
 from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_line
-from tunebook.evaluator.cosyvoice3.constants import FLOW_WEIGHTS
-from tunebook.evaluator.cosyvoice3.evaluation.comparison import compare
-from tunebook.evaluator.cosyvoice3.evaluation.examples import EvalExample
-from tunebook.evaluator.cosyvoice3.evaluation.held_out import DATA_REPORT, record_run
-from tunebook.evaluator.cosyvoice3.evaluation.results import FOLDER, SCORES, write_results
-from tunebook.evaluator.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunEvaluator
-from tunebook.evaluator.cosyvoice3.evaluation.scorer import SpeechScorer
-from tunebook.evaluator.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
-from tunebook.evaluator.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS
+from tunebook.models.cosyvoice3.evaluation.comparison import compare
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, delete_synthesized
+from tunebook.models.cosyvoice3.evaluation.held_out import DATA_REPORT, record_run
+from tunebook.models.cosyvoice3.evaluation.results import FOLDER, SCORES, write_results
+from tunebook.models.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunEvaluator
+from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
+from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.training.checkpoints import CONFIG, Checkpoint, Progress
 from tunebook.training.context import Run
 from tunebook.training.workarounds import outside_zero3
