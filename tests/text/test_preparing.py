@@ -11,7 +11,8 @@ from tests.text.helpers import byte_tokenizer, run, sentences, texts_in, tok1_by
 from tunebook import cli
 from tunebook.errors import UserError
 from tunebook.text import tok1
-from tunebook.text.prepare import jobs, listing, reading, records, writer
+from tunebook.text.prepare import jobs, listing, reading, writer
+from tunebook.utils import text_io
 
 TEXTS = [*sentences(0, 40), "two lines,\nin one text"]
 
@@ -26,8 +27,7 @@ def table(separator):
 KINDS = {
     "a.txt": "\n \n".join(TEXTS),
     "a.MD": "\n\n\n".join(TEXTS) + "\n",
-    "a.jsonl": "# note\n"
-    + "\n".join(json.dumps({"title": "not this one", "text": t}, ensure_ascii=False) for t in TEXTS),
+    "a.jsonl": "\n".join(json.dumps({"title": "not this one", "text": t}, ensure_ascii=False) for t in TEXTS),
     "a.json": json.dumps({"name": "not this either", "data": [{"Content": t} for t in TEXTS]}, ensure_ascii=False),
     "strings.json": json.dumps(TEXTS, indent=1, ensure_ascii=False),
     "a.csv": table(";"),
@@ -43,7 +43,7 @@ def report(output):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_every_kind_and_encoding_gives_the_same_texts(tmp_path, monkeypatch, encoding, streamed):
     if streamed:
-        monkeypatch.setattr(records, "BLOCK", 1024)
+        monkeypatch.setattr(text_io, "BLOCK", 1024)
         monkeypatch.setattr(jobs, "JOB_BYTES", 100)
     files = {name: text.replace("\n", "\r\n").encode(encoding) for name, text in KINDS.items()}
     run(write(tmp_path / "in", files), tmp_path / "out", max_seq_len=17)
@@ -54,7 +54,7 @@ def test_every_kind_and_encoding_gives_the_same_texts(tmp_path, monkeypatch, enc
 
 
 def test_a_text_without_end_is_cut_and_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "BLOCK", 512)
+    monkeypatch.setattr(text_io, "BLOCK", 512)
     monkeypatch.setattr(reading, "MAX_TEXT", 400)
     run(write(tmp_path / "in", {"a.txt": "\n".join(TEXTS)}), tmp_path / "out")
     assert len(texts := texts_in(tmp_path / "out")) > 5
@@ -66,7 +66,7 @@ def test_faults_are_counted_and_named(tmp_path, capsys):
         "bad-byte.txt": "中文的第一段在这里面写着呢\n\n".encode() * 2 + b"a bad byte \xff here",
         "binary.txt": bytes(range(256)),
         "cut.json": '[{"text": "the first is whole"}, {"text": "the sec',
-        "line.jsonl": '{"text": "a sound line",}\n{"text": oops}\n{"text": "tiny"}',
+        "line.jsonl": '{"text": "a sound line"}\n{"text": oops}\n{"text": "tiny"}',
         "keys.jsonl": '{"story": "under another key"}',
         "quote.tsv": 'id\ttext\n1\t"an open quote\n2\tthe next row stays',
         "paper.pdf": "%PDF-",

@@ -71,6 +71,13 @@ def test_bad_bytes_in_a_stream_cost_only_their_line():
     assert [line for line in lines if not is_damaged(line)] == ["é\n", "ü\n"]
 
 
+@pytest.mark.parametrize("language", ["gbk", "cp950", "shift_jis", "cp949", "cp1251"])
+def test_utf8_with_an_early_bad_byte_is_not_taken_for_a_code_page(tmp_path, language):
+    data = table(TEXTS[language] * 20).encode().replace(b"1.wav", b"\xe9.wav", 1)
+    with pytest.raises(UserError, match="line 3: this is not utf-8 text"):
+        read(tmp_path, data)
+
+
 def workbook():
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr("xl/workbook.xml", "<workbook/>")

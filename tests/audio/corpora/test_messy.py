@@ -52,8 +52,25 @@ def test_a_stray_space_after_a_quoted_text_changes_nothing(read, header):
 
 
 def test_a_text_typed_without_quotes_stays_whole_before_a_quoted_cell(read):
-    (clip,) = read({"metadata.csv": 'file_name,text,speaker,from,at\na1.wav,Well, yes,bob,"a, b",0'}, ["a1.wav"])
-    assert (clip.text, clip.speaker, clip.problem) == ("Well, yes", "bob", None)
+    table = 'file_name,text,speaker,instruct,recording,at_seconds\na.flac,Well, yes,bob,,"bob/a, b.wav",0'
+    (clip,) = read({"metadata.csv": table}, ["a.flac"])
+    assert (clip.text, clip.speaker, clip.instruct, clip.problem) == ("Well, yes", "bob", None, None)
+
+
+@pytest.mark.parametrize("name", ["none", "NA", "nan", "-"])
+def test_an_id_is_never_taken_for_an_empty_cell(read, name):
+    (clip,) = read({"metadata.csv": f"id,file,text\n{name},a1.wav,Hi"}, ["a1.wav"])
+    assert (clip.id, clip.problem) == (name, None)
+
+
+def test_side_cars_from_several_editors_and_a_damaged_one(read, tmp_path):
+    said = "Сегодня хорошая погода, пойдём в парк."
+    saved = [said.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "cp1251")] + [bytes(500), b"Yes."]
+    (tmp_path / "in").mkdir()
+    for number, data in enumerate(saved):
+        (tmp_path / f"in/{number}.txt").write_bytes(data)
+    clips = read({}, [f"{number}.wav" for number in range(6)])
+    assert [clip.problem or clip.text for clip in clips] == [said] * 4 + ["unreadable_transcript", "Yes."]
 
 
 def test_a_known_speaker_may_have_a_stray_space(read):

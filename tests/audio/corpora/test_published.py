@@ -139,8 +139,8 @@ def test_a_list_of_texts_wins_over_phone_labels(read):
 def test_side_cars_in_a_code_page_are_read_together(read, step):
     said = ["谢谢", "小猫", "今天早上河边有雾，我们明天去买水果。", "请把窗户轻轻关上，小猫在院子里睡觉。"][::step]
     files = {f"{n}.txt": text.encode("gbk") for n, text in enumerate(said)}
-    files |= {"4.txt": "你好".encode(), "5.txt": "再见".encode("utf-16")}
-    assert texts(read(files, [f"{n}.wav" for n in range(6)])) == [*said, "你好", "再见"]
+    files |= {"4.txt": "你好，很高兴见到你".encode(), "5.txt": "再见".encode("utf-16")}
+    assert texts(read(files, [f"{n}.wav" for n in range(6)])) == [*said, "你好，很高兴见到你", "再见"]
 
 
 def test_a_caption_and_empty_cells_are_not_text(read):

@@ -94,11 +94,11 @@ def require(role: str, roles: Mapping[str, int], columns: Sequence[str], path: P
     if role not in roles:
         raise UserError(
             f"cannot tell which column of {path} holds the {role}: it has {', '.join(columns[:20])}. "
-            f"Name it with {flag('data', role + '_column')}.{first_rows(text)}"
+            f"Name it with {flag('data', role + '_column')}.{quote_start(text)}"
         )
 
 
-def first_rows(text: str, count: int = 4) -> str:
+def quote_start(text: str, count: int = 4) -> str:
     """Quote the start of a listing, for the end of a message. What is not text gives nothing."""
     lines = [line for line in text[: 1 << 16].split("\n") if line.strip()][:count]
     if not lines or re.search("[\x01-\x08]", text[:200]):

@@ -1,17 +1,19 @@
 """Telling from a folder's files, or from one file, which reader it needs."""
 
 import functools
+import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from tunebook.audio.corpora import embedded, kaldi, metadata
-from tunebook.audio.corpora.columns import first_rows
+from tunebook.audio.corpora.columns import quote_start
 from tunebook.audio.corpora.corpus import Corpus, is_split, split_of
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, listing
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
+from tunebook.utils.text_io import open_text
 
 _TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list", ".txt", ".data", ".transcription")
 _INDEXES = ("utt2", "spk2")  # look-up files beside parquet shards
@@ -40,7 +42,7 @@ def _shard(path: Path) -> Part:
 def of_file(path: Path) -> Part:
     if path.name.removesuffix(".txt") in kaldi.FILES and _is_kaldi(path.parent):
         return _part(kaldi.read, path.parent)
-    if path.suffix.lower() in embedded.SUFFIXES or head(path).startswith(("PAR1", "ARROW1")):
+    if path.suffix.lower() in embedded.SUFFIXES or _first_bytes(path).startswith((b"PAR1", b"ARROW1")):
         return _shard(path)
     return _part(embedded.read_list if _is_shard_list(path) else metadata.read, path)
 
@@ -78,7 +80,7 @@ def search(path: Path, config: CorpusConfig, folder: AudioFolder, depth: int = 0
     if tables := [file for file in candidates if metadata.names_audio(head(file), file, config, folder)]:
         return [_part(metadata.read, file) for file in _one_corpus(tables)]
     shards = [f for f in files if f.suffix.lower() in embedded.SUFFIXES]
-    if shards := [f for f in shards if f.suffix.lower() != ".tar" or head(f).startswith("PAR1")]:
+    if shards := [f for f in shards if f.suffix.lower() != ".tar" or _first_bytes(f).startswith(b"PAR1")]:
         return [_shard(file) for file in shards]
     inner = [Path(entry.path) for entry in listing(str(path)) if entry.is_dir()] if depth < _MAX_DEPTH else []
     return [part for child in inner for part in search(child, config, folder, depth + 1)]
@@ -107,15 +109,20 @@ def _is_kaldi(path: Path) -> bool:
 
 
 def head(path: Path) -> str:
-    """The start of a file, decoded well enough to see its shape. The reader reports what is wrong with it."""
+    """Read the start of a text file, to see its shape. A binary file gives "", and its reader reports that."""
+    start = io.BytesIO(_first_bytes(path))
+    try:
+        return open_text(start).read().encode(errors="replace").decode().replace("\ufeff", "")
+    except (UserError, UnicodeError):
+        return ""
+
+
+def _first_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(1 << 14)
+            return file.read(1 << 14)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        data = data.decode("utf-16", "replace").encode()
-    return data.replace(b"\0", b"").decode("utf-8-sig", "replace").replace("\r", "\n")
 
 
 def _is_shard_list(path: Path) -> bool:
@@ -123,7 +130,7 @@ def _is_shard_list(path: Path) -> bool:
 
 
 def several_lists(files: list[Path]) -> UserError:
-    starts = "".join(f"\n{file.name}.{first_rows(head(file), 2)}" for file in files[:3])
+    starts = "".join(f"\n{file.name}.{quote_start(head(file), 2)}" for file in files[:3])
     return UserError(
         f"{files[0].parent} has several lists of clips: {', '.join(file.name for file in files[:10])}. "
         f"Give the one to use as --data.path.{starts}"

@@ -13,8 +13,17 @@ from tunebook.audio.corpora import annotation, columns, speakers
 from tunebook.audio.corpora.corpus import Corpus
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, name_shape
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.data.delimited import run_on
-from tunebook.data.tables import MAX_TABLE_BYTES, Table, column_key, parse_table, unprotect
+from tunebook.data import json_records
+from tunebook.data.tables import (
+    MAX_TABLE_BYTES,
+    SAMPLE_LINES,
+    Row,
+    Table,
+    column_key,
+    continues_sentence,
+    parse_table,
+    unprotect,
+)
 from tunebook.errors import UserError
 from tunebook.utils.text_io import read_text
 
@@ -39,9 +48,9 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     if table is None:
         raise UserError(
             f"{path} names no audio. It needs a header such as file_name,text and a row for each clip; "
-            f"--data.audio-column and --data.text-column take other names.{columns.first_rows(text)}"
+            f"--data.audio-column and --data.text-column take other names.{columns.quote_start(text)}"
         )
-    sample = [cells for _, cells in itertools.islice(table.rows(), 200) if cells]
+    sample = [row.cells for row in itertools.islice(table.rows(), SAMPLE_LINES) if row.cells]
     sample = [[_cell(cell)[:5000] for cell in cells] + [""] * (table.width - len(cells)) for cells in sample]
     names = table.columns or [str(number + 1) for number in range(table.width)]
     roles = columns.assign(names, config, path)
@@ -55,7 +64,7 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
             raise UserError(
                 f"cannot tell whether column {roles['unknown'] + 1} of {path} holds speakers. If so, give "
                 f"--data.speaker-column {roles['unknown'] + 1}; if not, --data.text-column {roles['text'] + 1}."
-                + columns.first_rows(text)
+                + columns.quote_start(text)
             )
     columns.require("text", roles, names, path, text)
     if config.text_column is None and "normalized" in column_key(names[roles["text"]]):
@@ -65,18 +74,18 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     return Corpus(layout, _clips(table, roles, config, folder), [path], "speaker" in roles)
 
 
-def as_saved(path: Path, config: CorpusConfig) -> tuple[str, list[str], str]:
-    """The text, the columns and the separator of a table that is to be added to."""
+def read_for_update(path: Path, config: CorpusConfig) -> tuple[str, Table]:
+    """Read a CSV file that is to be changed, as text and as a table. It must have its header."""
     text = read_text(path, MAX_TABLE_BYTES, config.encoding)
     table = _parse(text, path, config, AudioFolder(path.parent))
     if table is None or not table.columns or not table.separator:
         raise UserError(f"{path} has lost its header. Put it back, or delete the file to have it written anew.")
-    return text, table.columns, table.separator
+    return text, table
 
 
 def names_audio(text: str, path: Path, config: CorpusConfig, folder: AudioFolder) -> bool:
     """Whether the start of a file looks like such a table."""
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+    if path.suffix.lower() in json_records.SUFFIXES:
         strings = re.findall(r'"([^"\n]{1,300})"', text)[:200]
         return _is_header(strings, config) or any(is_audio_name(s) or folder.matches(s, path.parent) for s in strings)
     try:
@@ -182,24 +191,29 @@ def _cell(cell: Any) -> str:
     return cell.strip() if isinstance(cell, str) else columns.as_text(cell)
 
 
-def _fitted(cells: list[str], table: Table, separator: str, roles: dict[str, int], usual: set[str]) -> list[str] | None:
-    """A row with its text in one cell, though it was typed with no quotes around its commas. None if in doubt.
+def _join_text(row: Row, table: Table, separator: str, roles: dict[str, int], usual: set[str]) -> list[str] | None:
+    """Return a row's cells with its text in one, though its commas were typed without quotes. None if in doubt.
 
     `usual` has what other rows hold in the column after the text.
     """
-    text, width = roles["text"], table.width
-    is_long = len(cells) > width and any(map(str.strip, cells[width:]))
+    cells, text, width = row.cells, roles["text"], table.width
+    overflows = row.overflows(width)
     if text == width - 1:
-        if not is_long:
+        if not overflows:
             return cells
-        return None if "fallback" in roles else [*cells[:text], separator.join(cells[text:])]
-    pieces = len(list(itertools.takewhile(bool, run_on(cells, separator)[text + 1 :])))
-    if not pieces or (len(cells) == width and cells[text + 1].strip() in usual):
-        return None if is_long else cells
-    joined = [*cells[:text], separator.join(cells[text : text + pieces + 1]), *cells[text + pieces + 1 :]]
+        return None if "fallback" in roles else row.merge(text, len(cells) - width, separator)
+    pieces = len(list(itertools.takewhile(bool, continues_sentence(row.typed, separator)[text + 1 :])))
+    if not pieces:
+        return None if overflows else cells
+    if len(cells) == width:  # a stray space, if it is before a known value or after a text that needed its quotes
+        is_one_word = len(cells[text + 1].split()) < 2
+        is_quoted = row.typed[text].startswith('"') and row.typed[text] != cells[text]
+        if cells[text + 1].strip() in usual or (is_quoted and (is_one_word or separator in cells[text])):
+            return cells
+    joined = row.merge(text, pieces, separator)
     if len(joined) < width and (table.columns is None or any(table.columns[text + 1 :])):
         # `a.wav,Well, yes` under three names: no speaker, or one named yes? After a full stop, the latter.
-        return cells if pieces == 1 and not is_long and cells[text].endswith(_STOPS) else None
+        return cells if pieces == 1 and not overflows and cells[text].endswith(_STOPS) else None
     return None if any(map(str.strip, joined[width:])) else joined
 
 
@@ -232,18 +246,21 @@ def _rows(table: Table, roles: dict[str, int], config: CorpusConfig, folder: Aud
     roles = {role: index for role, index in roles.items() if role not in columns.LISTS}
     width, base, prefix = table.width, table.path.parent, f"{table.path}, {table.unit} "
     header = table.columns and [name.strip() for name in table.columns]
-    head = (cells for _, cells in itertools.islice(table.rows(), 200) if table.separator and cells)
-    sound = (cells for cells in head if len(cells) == width and not any(run_on(cells, table.separator or "")))
-    usual = {cell for cells in sound for cell in cells[roles["text"] + 1 :][:1]}
-    for number, cells in table.rows():
-        origin, fault = f"{prefix}{number}", None
-        if cells is None:
+    head = (row.typed for row in itertools.islice(table.rows(), SAMPLE_LINES))
+    sound = (
+        cells for cells in head if len(cells) == width and not any(continues_sentence(cells, table.separator or ""))
+    )
+    usual = {cell.strip('"') for cells in sound for cell in cells[roles["text"] + 1 :][:1]}
+    for line in table.rows():
+        number, cells, _ = line
+        origin, count, fault = f"{prefix}{number}", len(cells), None
+        if not cells:
             clip = Clip(id=f"{table.path.name}:{number}", origin=origin, audio=None, text="", problem="malformed_row")
             yield _Row(number, 0, "", clip)
             continue
-        count = len(cells)
-        if table.separator and (fitted := _fitted(cells, table, table.separator, roles, usual)) is not cells:
-            cells, fault = fitted or cells, None if fitted else "malformed_row"
+        if table.separator:
+            joined = _join_text(line, table, table.separator, roles, usual)
+            cells, fault = joined or cells, None if joined else "malformed_row"
         cells = cells + [""] * (width - len(cells))
         row = {role: cells[index] for role, index in roles.items()}
         if "fallback" in row and not columns.transcript(row["text"]):

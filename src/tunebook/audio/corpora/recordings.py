@@ -188,35 +188,31 @@ def _follow_moves(table: Path, moved: dict[str, str], speakers: dict[str, str], 
 
     All other rows stay as they were typed, which a CSV writer would not leave them.
     """
-    text, columns, separator = metadata.as_saved(table, config)
-    if not {"file_name", "text", "speaker", "recording"} <= set(columns):
+    text, saved = metadata.read_for_update(table, config)
+    at, separator = {name: index for index, name in enumerate(saved.columns or ())}, saved.separator or ""
+    if not {"file_name", "text", "speaker", "recording"} <= at.keys():
         return
-    between, at = re.escape(separator), {name: number for number, name in enumerate(columns)}
-    cell = rf'"(?:[^"]|"")*+"(?={between}|\n|\Z)|[^{between}\n]*'
-
-    def updated(row: re.Match[str]) -> str:
-        cells = re.findall(f"{between}({cell})", separator + row[0])
-        if (spare := len(cells) - len(columns)) < 0:
-            return row[0]
+    lines: list[str | None] = list(text.split("\n"))
+    for row in saved.rows():
+        if (spare := len(row.cells) - saved.width) < 0:
+            continue
+        cells, typed = row.merge(at["text"], spare, separator), list(row.typed)
         if spare:  # a text that was typed with commas and no quotes
-            typed = slice(at["text"], at["text"] + spare + 1)
-            cells[typed] = [_cell(unprotect(separator.join(cells[typed])))]
-        clip, speaker, old = (_value(cells[at[name]]) for name in ("file_name", "speaker", "recording"))
-        new = moved.get(Path(clip).parent.name, old)
-        if new == old:
-            return row[0]
-        cells[at["recording"]] = _cell(new)
+            typed[at["text"] : at["text"] + spare + 1] = [_cell(unprotect(cells[at["text"]]))]
+        clip, speaker, old = (unprotect(cells[at[name]].strip()) for name in ("file_name", "speaker", "recording"))
+        if (new := moved.get(Path(clip).parent.name, old)) == old:
+            continue
+        typed[at["recording"]] = _cell(new)
         folders = old.split("/")[:-1]
         if folders != new.split("/")[:-1] and set(speaker.split("/")) <= set(folders or [""]):
-            cells[at["speaker"]] = _cell(speakers[new])
-        return separator.join(cells)
-
-    if (changed := re.sub(f"(?m)^(?:{cell})(?:{between}(?:{cell}))*", updated, text)) != text:
+            typed[at["speaker"]] = _cell(speakers[new])
+        more = sum(cell.count("\n") for cell in row.typed)
+        lines[row.number - 1 : row.number + more] = [
+            separator.join(typed),
+            *[None] * more,
+        ]  # later rows keep their place
+    if (changed := "\n".join(line for line in lines if line is not None)) != text:
         files.write_text(table, "\ufeff" + changed.replace("\n", "\r\n"))
-
-
-def _value(cell: str) -> str:
-    return unprotect(cell[1:-1].replace('""', '"') if cell.startswith('"') else cell.strip())
 
 
 def _cell(value: str) -> str:
@@ -294,7 +290,8 @@ def _transcribe(
 def _list(home: Path, folder: Path, recording: str, speaker: str, texts: dict[str, str], config: CorpusConfig) -> None:
     """Add a recording's rows to metadata.csv, in the columns and with the separator that it now has."""
     table = home / "metadata.csv"
-    text, names, separator = metadata.as_saved(table, config) if table.exists() else ("", None, ",")
+    text, saved = metadata.read_for_update(table, config) if table.exists() else ("", None)
+    names, separator = saved and saved.columns, (saved and saved.separator) or ","
     if texts and folder.name not in text:  # it is there already after a kill just before the mark
         buffer = io.StringIO(newline="")
         buffer.write(text.rstrip("\n").replace("\n", "\r\n") + "\r\n" if text else "")

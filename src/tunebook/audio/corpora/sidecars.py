@@ -1,6 +1,5 @@
 """Audio files, each with its transcript in a file of the same name."""
 
-import codecs
 import collections
 import contextlib
 import dataclasses
@@ -18,7 +17,7 @@ from tunebook.audio.corpora.locate import AudioFolder, fold
 from tunebook.audio.corpora.speakers import folder_speakers, is_container
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
-from tunebook.utils.text_io import decode_together, is_damaged, read_bytes
+from tunebook.utils.text_io import decode_together, read_bytes
 
 _SUFFIXES = (".normalized.txt", ".txt", ".lab", ".original.txt", ".trn", ".json", ".srt", ".vtt")  # the earlier wins
 _MAX_BYTES = 1 << 20
@@ -26,8 +25,6 @@ _SAMPLE = 20
 _LONGEST_SECONDS = 30  # a recording whose labels run past this is cut at them
 _MICROPHONE = re.compile(r"[_-]mic\d$")
 _NOT_TRANSCRIPTS = re.compile(r"(?i)/(readme|licen[cs]e|notes?|speakers?|chapters|books|changelog)[^/]*$")
-_UTF_32_MARKS = codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE
-_UTF_16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 TEXT_FOLDER = re.compile(r"(?i)txts?|texts?|labs?|labels?|trans|transcript(ion)?s?|jsons?|subtitles|etc")
 
 
@@ -120,25 +117,11 @@ def _record(text: str | None) -> dict[str, Any] | None:
 def _read_all(paths: Iterable[str], folder: AudioFolder, config: CorpusConfig) -> dict[str, str | None]:
     """Decode the files together, as one sentence is too little to tell a code page by. None for an unreadable one."""
     texts: dict[str, str | None] = dict.fromkeys(paths)
-    groups: dict[str | None, dict[str, bytes]] = collections.defaultdict(dict)
+    files = {}
     for path in texts:
         with contextlib.suppress(UserError):
-            data = read_bytes(Path(path), _MAX_BYTES)
-            groups[_unicode_form(data) or config.encoding][path] = data
-    for encoding, files in groups.items():
-        with contextlib.suppress(UserError):
-            texts.update(zip(files, decode_together(list(files.values()), folder.root, encoding), strict=True))
-    return texts
-
-
-def _unicode_form(data: bytes) -> str | None:
-    """Keep Unicode files apart from the rest, as a corpus may have been saved by several editors."""
-    if data.startswith((*_UTF_32_MARKS, *_UTF_16_MARKS)):
-        return "utf-32" if data.startswith(_UTF_32_MARKS) else "utf-16"
-    text = data.decode("utf-8", "surrogateescape")
-    # A few characters of GBK can be valid UTF-8 too, and then spell letters of two bytes.
-    by_chance = len(data) <= 16 and "\x80" <= max(text, default="") < "\u0800"
-    return None if by_chance or is_damaged(text) else "utf-8"
+            files[path] = read_bytes(Path(path), _MAX_BYTES)
+    return texts | dict(zip(files, decode_together(list(files.values()), folder.root, config.encoding), strict=True))
 
 
 def _clips(

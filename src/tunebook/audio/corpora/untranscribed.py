@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunebook.audio.corpora import detect
-from tunebook.audio.corpora.columns import first_rows
+from tunebook.audio.corpora.columns import quote_start
 from tunebook.audio.corpora.locate import AudioFolder, fold, listing, walk
 from tunebook.audio.corpora.sidecars import TEXT_FOLDER
 from tunebook.audio.corpora.speakers import is_container
@@ -39,20 +39,20 @@ def check(source: Path, folder: AudioFolder) -> None:
             if fold(path.stem) in stems and _SENTENCE.search(head := detect.head(path)):
                 raise UserError(
                     f"cannot tell which key of {path} holds the text. Name it with --data.text-column. "
-                    f"{_INSTEAD}{first_rows(head)}"
+                    f"{_INSTEAD}{quote_start(head)}"
                 )
             unread.append(path)
         elif suffix in _TABLES:
             raise UserError(
                 f"{path} names none of the audio in {source}. It needs a header such as file_name,text. "
-                f"{_INSTEAD}{first_rows(detect.head(path))}"
+                f"{_INSTEAD}{quote_start(detect.head(path))}"
             )
         elif suffix in _LISTINGS and not _ABOUT.match(path.name):
             if (is_companion and suffix in _TRANSCRIPTS) or (len(unread) < _MAX_FILES and _lists(path, stems)):
                 raise UserError(
                     f"{path} seems to hold transcripts, in a form that is not read. Put each in a .txt named as its "
                     f"clip, or all in a metadata.csv with the header file_name,text. "
-                    f"{_INSTEAD}{first_rows(detect.head(path))}"
+                    f"{_INSTEAD}{quote_start(detect.head(path))}"
                 )
             unread.append(path)
     if not folder.audio:
@@ -74,7 +74,7 @@ def _check_above(source: Path, stems: set[str]) -> None:
     if found:
         raise UserError(
             f"the transcripts of {source} seem to be in {found}. Give --data.path {source.parent}. "
-            f"{_INSTEAD}{first_rows(detect.head(found))}"
+            f"{_INSTEAD}{quote_start(detect.head(found))}"
         )
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
-from tunebook.text.prepare.records import Documents, Fields
 from tunebook.utils import files
 from tunebook.utils.console import log_info
 from tunebook.utils.files import locked
@@ -50,19 +49,6 @@ def corpus_of(name: str) -> Path:
                 for number, shard in enumerate(shards):
                     (temporary / f"{number:06}-{shard.stem}{SHARD}").symlink_to(shard)
     return folder
-
-
-def shard_rows(path: Path, fields: Fields) -> Documents:
-    from tunebook.data.columnar import ColumnarFile
-
-    try:
-        file = ColumnarFile(path)
-        if not (columns := [name for name in file.schema.names if fields.has(name)]):
-            raise UserError(f"it has no text under a known key or column, only {', '.join(file.schema.names)}")
-        for batch in file.batches(columns, 1024):
-            yield from map(fields.of_row, batch.select(columns).to_pylist())
-    except ValueError as error:
-        raise UserError(str(error)) from error
 
 
 def _is_saved(folder: Path) -> bool:

@@ -7,7 +7,7 @@ from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.corpora.columns import as_text
 from tunebook.audio.corpora.locate import AUDIO_SUFFIXES
-from tunebook.data import delimited
+from tunebook.data import tables
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt, has_words
 from tunebook.models.cosyvoice3.inference.voices import read_prompt
@@ -15,6 +15,7 @@ from tunebook.utils.text_io import read_text
 
 MAX_BYTES = 32 * 2**20
 _LAYOUT = "id|prompt text|prompt wav|text, and perhaps |real wav"
+_COLUMNS = ["id", "prompt text", "prompt wav", "text"]
 _LINES_ABOVE = 20
 
 
@@ -24,11 +25,12 @@ def read_seed_tts(path: Path, limit: int | None = None, encoding: str | None = N
     first, separator = _find_first_row(lines, path)
     examples: dict[str, EvalExample] = {}
     check_prompt = functools.cache(lambda audio: read_prompt(audio)[1])
-    for number, cells in delimited.rows(lines, first, separator, 4, lambda cells: _names_audio(cells[2])):
+    table = tables.csv_table(path, lines, first, separator, _COLUMNS, lambda cells: _names_audio(cells[2]))
+    for number, cells, _ in table.rows():
         if len(examples) == limit:
             break
         try:
-            name, prompt_text, prompt_file, text, real_file = _parse_row(cells or [])
+            name, prompt_text, prompt_file, text, real_file = _parse_row(cells)
             if name in examples:
                 raise UserError(f"the id {name} is used twice")
             prompt = Prompt(prompt_file, prompt_text, _find_audio(prompt_file, path))
@@ -48,9 +50,9 @@ def read_seed_tts(path: Path, limit: int | None = None, encoding: str | None = N
 
 def _find_first_row(lines: list[str], path: Path) -> tuple[int, str]:
     """Find the first row's line and its separator. A title or a header may stand above it."""
-    filled = (index for index, line in enumerate(lines) if line.strip(delimited.SEPARATORS + ' "'))
+    filled = (index for index, line in enumerate(lines) if tables.is_filled(line))
     for index, _ in zip(filled, range(_LINES_ABOVE), strict=False):
-        splits = {separator: delimited.split(lines[index], separator) for separator in "|\t;,"}
+        splits = {separator: tables.split_line(lines[index], separator) for separator in "|\t;,"}
         for separator, cells in splits.items():
             if len(cells) > 3 and _names_audio(cells[2]):
                 return index, separator

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunebook.audio.corpora.columns import NAMES, as_text, label
-from tunebook.data import delimited
-from tunebook.data.tables import Table, column_key, parse_table, unprotect
+from tunebook.data import tables
+from tunebook.data.tables import Row, Table, column_key, is_filled, parse_table, unprotect
 from tunebook.errors import UserError
 from tunebook.utils.console import warn
 from tunebook.utils.text_io import read_text
@@ -51,7 +51,7 @@ def file_name(name: str) -> str:
 
 def _plain(content: str, path: Path) -> Iterator[Line]:
     for number, line in enumerate(content.split("\n"), 1):
-        if _is_filled(line):
+        if is_filled(line):
             yield Line("", as_text(_unquoted(line, path)), f"{path}, line {number}")
 
 
@@ -61,14 +61,10 @@ def _unquoted(line: str, path: Path) -> str:
     return quoted[1].replace('""', '"') if quoted else line
 
 
-def _is_filled(line: str) -> bool:
-    return bool(line.strip().strip(delimited.SEPARATORS + '" '))
-
-
 def _table(content: str, path: Path) -> Table | None:
     """Prose has commas too, so it takes a header, or an id on every line, to make a table."""
     tabular = path.suffix.lower() in _TABLE_SUFFIXES
-    lines = [line for line in content.split("\n") if _is_filled(line)]
+    lines = [line for line in content.split("\n") if is_filled(line)]
 
     def is_header(cells: Sequence[str]) -> bool:
         roles, keys = _roles(cells), [column_key(cell) for cell in cells if cell]
@@ -87,7 +83,7 @@ def _table(content: str, path: Path) -> Table | None:
             return table
         if path.suffix.lower().startswith(".json") and lines:
             raise UserError(f'{path} must hold records such as {{"id": "a", "text": "Hello."}}')
-    for separator in (*delimited.SEPARATORS, " "):
+    for separator in (*tables.SEPARATORS, " "):
         fits = [_has_id(line, separator, tabular) for line in lines]
         if 2 * sum(fits) > len(lines) and (len(lines) > 1 or tabular or separator in "\t|"):
             if all(fits):
@@ -101,21 +97,18 @@ def _table(content: str, path: Path) -> Table | None:
 
 def _headerless(content: str, path: Path, separator: str) -> Table:
     lines = content.split("\n")
-    width = 2 if separator in ",; " else delimited.usual_width(lines[:200], separator)
     if any(any(map(str.strip, line.split(separator)[2:])) for line in lines if separator in "\t|"):
         raise UserError(f"{path} has more than two columns: put a header above them, with id and text among its names")
-    rows = [[cell.strip() for cell in line.split(separator)] for line in lines if _is_filled(line)]
+    rows = [[cell.strip() for cell in line.split(separator)] for line in lines if is_filled(line)]
     if separator in "\t|" and all(_ID.fullmatch(row[1]) and not _ID.fullmatch(row[0]) for row in rows):
         raise UserError(
             f"{path} seems to have its ids second, as in {rows[0][1]!r}: put a header above the rows, with text and id"
         )
-    return Table(
-        path, ["id", "text"], 2, lambda: delimited.rows(lines, 0, separator, width, lambda _: False), separator
-    )
+    return tables.csv_table(path, lines, 0, separator, ["id", "text"], lambda _: False)
 
 
 def _has_id(line: str, separator: str, tabular: bool) -> bool:
-    first, *rest = (cell.strip() for cell in delimited.split(line, separator))
+    first, *rest = (cell.strip() for cell in tables.split_line(line, separator))
     if not rest or separator in "\t|":
         return bool(rest and first and any(rest))
     if separator == " ":
@@ -146,26 +139,28 @@ def _rows(table: Table) -> Iterator[Line]:
         raise UserError(f"{table.path} has two columns named {names[roles['text']]}: rename one")
     if unused := [name for index, name in enumerate(names) if name and index not in roles.values()]:
         warn(f"{table.path}: these columns are not used: {', '.join(unused[:20])}")
-    for number, cells in table.rows():
+    for record in table.rows():
+        number, cells, _ = record
         origin = f"{table.path}, {table.unit} {number}"
-        if cells is None:
+        if not cells:
             raise UserError(f"{origin} is not valid JSON")
         if table.separator:
             if [cell.strip() for cell in cells[: len(names)]] == names:  # again, where two files were joined
                 continue
-            cells = [unprotect(cell.strip()) for cell in _fitted(cells, len(names), roles, table.separator, origin)]
+            cells = [unprotect(cell.strip()) for cell in _fitted(record, len(names), roles, table.separator, origin)]
             if table.separator == " ":
                 cells = [_unquoted(cell, table.path) for cell in cells]
         row = {role: as_text(cells[index]) if index < len(cells) else "" for role, index in roles.items()}
         yield Line(row.get("id", ""), row["text"], origin, label(row.get("instruct")))
 
 
-def _fitted(cells: list[Any], width: int, roles: dict[str, int], separator: str, origin: str) -> list[Any]:
+def _fitted(row: Row, width: int, roles: dict[str, int], separator: str, origin: str) -> list[Any]:
     """With the text in one cell, though it was typed with no quotes around its commas."""
+    cells = row.cells
     while len(cells) > width and not cells[-1].strip():
         cells = cells[:-1]
     if len(cells) <= width:
         return cells
     if roles["text"] == width - 1:
-        return [*cells[: width - 1], separator.join(cells[width - 1 :])]
+        return row.merge(width - 1, len(cells) - width, separator)[:width]
     raise UserError(f"{origin} has more cells than the header: put its text in quotes")
