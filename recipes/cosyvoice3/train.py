@@ -11,7 +11,11 @@ from tunebook.models import cosyvoice3
 
 @exit_on_user_error
 def main() -> None:
-    config = parse_config(cosyvoice3.PRESETS, importer=cosyvoice3.import_config)
+    train(parse_config(cosyvoice3.PRESETS, importer=cosyvoice3.import_config))
+
+
+def train(config: cosyvoice3.CosyVoice3Config) -> bool:
+    """Train, judge and export. Return False if a signal stopped the run early, after it saved a checkpoint."""
     with training.start_run(config, check=cosyvoice3.check_inputs, sketch=cosyvoice3.sketch_run) as run:
         folder = cosyvoice3.open_folder(config.model.path)
         judge = cosyvoice3.Judge(run, folder)
@@ -31,9 +35,10 @@ def main() -> None:
         judge.follow(trainer)
         best = trainer.fit()
         judge.conclude(best)
-
         export, adapter = run.output_dir / "export", run.output_dir / "adapter"
         run.topology.on_main(lambda: cosyvoice3.export_checkpoint(best, export, adapter, config=run.config))
+        return True
+    return False
 
 
 if __name__ == "__main__":

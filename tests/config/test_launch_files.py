@@ -22,7 +22,7 @@ from tunebook.config.launcher import ACCELERATE_FILE
 from tunebook.config.parse import dump_config, parse_config
 from tunebook.errors import UserError
 from tunebook.models import cosyvoice3, deepseek_v3, neuroflow
-from tunebook.models.cosyvoice3.voice.request import parse_request
+from tunebook.models.cosyvoice3.commands.voice import parse_request
 from tunebook.training.optimizers import rate_factor
 from tunebook.training.preflight import check_deepspeed_json
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # for editors and mypy
     from tunebook.models.cosyvoice3.checks import sketch_run as sketch_run
     from tunebook.models.cosyvoice3.commands.export import export_checkpoint as export_checkpoint
     from tunebook.models.cosyvoice3.config.presets import PRESETS as PRESETS
+    from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config as CosyVoice3Config
     from tunebook.models.cosyvoice3.data.dataset import load_data as load_data
     from tunebook.models.cosyvoice3.evaluation.callback import Judge as Judge
     from tunebook.models.cosyvoice3.export.voices import save_voices as save_voices
@@ -28,6 +29,7 @@ else:
         __name__,
         {
             "PRESETS": "config.presets",
+            "CosyVoice3Config": "config.presets",
             "import_config": "importers.dispatch",
             "check_inputs": "checks",
             "sketch_run": "checks",

@@ -12,7 +12,7 @@ from tunebook.audio import transcribe
 from tunebook.models.cosyvoice3.evaluation import run_models
 from tunebook.models.cosyvoice3.export import writer
 from tunebook.models.cosyvoice3.inference import synthesizer
-from tunebook.models.cosyvoice3.voice import sizing, timing
+from tunebook.models.cosyvoice3.voice import sizing
 from tunebook.training.callbacks.step import StepCallback
 from tunebook.training.memory import auto_batch, estimate
 
@@ -59,7 +59,6 @@ if fault == "interrupt in training":
     )
 if fault == "kill in export":
     before(writer, "_check", lambda *_: send(signal.SIGKILL))
-timing._ENOUGH_SECONDS = 0
 if megabytes := os.environ.get("MEGABYTES"):
     estimate.held_memory = auto_batch.held_memory = lambda device: 0
     estimate._HOST_LIBRARIES = 0

@@ -21,13 +21,12 @@ from tests.models.cosyvoice3.evaluation.hearing import recordings
 from tests.ranks import Job
 from tunebook import cli
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.commands.voice import parse_request
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.inference.voices import read_voices
-from tunebook.models.cosyvoice3.voice import timing
-from tunebook.models.cosyvoice3.voice.request import parse_request
-from tunebook.models.cosyvoice3.voice.sizing import CLIPS_FOR_A_VERDICT, choices, sizes_for
+from tunebook.models.cosyvoice3.voice.sizing import CLIPS_FOR_A_VERDICT, choose_settings, choose_sizes
 from tunebook.models.cosyvoice3.voice.state import VoiceFolder
 
 NAME = "Zoë O'Neil"
@@ -56,7 +55,7 @@ def stamps(folder):
 
 
 def stages(result):
-    return re.findall(r"(?m)^  \d\. (\w+) +[\d.]+ (?:s|min|h) ", result.output)
+    return re.findall(r"(?m)^  \d\. (\w+) ", result.output)
 
 
 def texts(output):
@@ -73,7 +72,7 @@ def test_from_recordings_to_a_voice_through_stops_and_corrections(tmp_path, monk
 
     killed = voice(out, source, *flags, status=-signal.SIGKILL, FAULT="kill in transcription")
     assert stages(killed) == ["transcribe", "check", "train", "judge", "export"]
-    assert killed.output.index(" in all") < killed.output.index("cutting it at pauses")
+    assert killed.output.index("5. export") < killed.output.index("cutting it at pauses")
     [journal] = out.rglob("journal")
     heard = [name for line in journal.read_text().split("\n")[1:] for name in json.loads(line)]
     begun = {path: stamp for path, stamp in stamps(journal.parent).items() if path.name in heard}
@@ -93,14 +92,13 @@ def test_from_recordings_to_a_voice_through_stops_and_corrections(tmp_path, monk
     corrected = table.read_bytes()
 
     stopped = voice(out, source, *flags, status=130, FAULT="interrupt in training")
-    assert stages(stopped)[-4:] == ["check", "train", "judge", "export"]
+    assert "Stopped. To go on from here" in stopped.output
     assert "dropped 1 corrupt_audio" in stopped.output
     assert texts(out) == [row[1] for row in (first, *rest)]
     assert stopped.checkpoints() == [3]
     assert "Listen" not in stopped.output
 
     exporting = voice(out, source, *flags, status=-signal.SIGKILL, FAULT="kill in export")
-    assert stages(exporting) == ["train", "judge", "export"]
     assert (exporting.run["resumed_from_step"], list(exporting.metric("loss"))) == (3, [1, 2, 3, 4, 5, 6])
     assert not (out / "export").exists()
     work = {path: stamp for path, stamp in stamps(out).items() if path.suffix in (".wav", ".flac", ".arrow", ".jsonl")}
@@ -171,7 +169,9 @@ def test_a_corpus_with_transcripts_on_little_memory_and_then_with_other_settings
 
     for checkpoint in out.glob("checkpoint-*"):
         shutil.rmtree(checkpoint)
-    assert "as its checkpoints were deleted" in voice(out, corpus, *flags, "--lora.rank", 2, name="Ann").output
+    last = voice(out, corpus, *flags, "--lora.rank", 2, name="Ann").output
+    assert "as its checkpoints were deleted" in last
+    assert re.search(r"Earlier models take \d+ MB: export.old-1, export.old-2\.", last)
     assert list(read_voices(out / "export.old-2/spk2info.pt")) == ["Ann"]
 
 
@@ -181,7 +181,8 @@ def test_what_cannot_work_is_refused_before_whisper_loads_and_a_dry_run_writes_n
     join(long, list(recordings().values())[:4])
     dry = voice(out, long, "--dry-run", *SILENT, MEGABYTES="1000")
     assert stages(dry) == ["transcribe", "check", "train", "export"]
-    assert "about 4 clips" in dry.output
+    assert f"cut {soundfile.info(long).duration:.0f} s at its pauses" in dry.output
+    assert "loaded Whisper" not in dry.output
     assert "of 1.0 GB" in dry.output
     assert not out.exists()
     pinned = "--merge-speakers", "--training.micro-batch-size", 2, "--training.no-recompute"
@@ -229,7 +230,7 @@ def test_help_needs_no_torch():
 def test_the_users_settings_win_and_never_clash_with_the_chosen_ones(tmp_path):
     def config(*flags):
         asked = request(*flags)
-        (settled := asked.config(choices(asked, sizes_for(np.full(225, 7.0)), can_speak=True))).check()
+        (settled := asked.config(choose_settings(asked, choose_sizes(np.full(225, 7.0)), can_speak=True))).check()
         return settled
 
     usual = config()
@@ -251,31 +252,19 @@ def test_a_corpus_with_transcripts_leaves_whisper_to_the_verdict():
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.integers(1, 60) | st.integers(1, 20_000), st.floats(1, 30))
 def test_any_amount_of_speech_leaves_most_to_train_and_a_verdict_where_promised(count, seconds):
-    sizes = sizes_for(np.full(count, seconds))
+    sizes = choose_sizes(np.full(count, seconds))
     validation, test = (round(sizes[f"data.{name}_fraction"] * count) for name in ("validation", "test"))
     assert validation + test <= 0.4 * count
     assert test >= FEWEST_CLIPS or count < CLIPS_FOR_A_VERDICT
-    assert sizes["lora.rank"] <= sizes_for(np.full(2 * count, seconds))["lora.rank"]
-
-
-@pytest.mark.parametrize(("fixed", "each"), [(0.001, 0.0001), (0.2, 0.05), (2, 1)])
-def test_a_small_sample_gives_the_time_of_the_whole(monkeypatch, fixed, each):
-    clock = [0.0]
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
-
-    def work(size):
-        clock[0] += fixed + each * size
-
-    assert timing._scaled(work, 400) == pytest.approx(fixed + each * 400)
-    assert clock[0] < max(1, (fixed + each * 400) / 4)
+    assert sizes["lora.rank"] <= choose_sizes(np.full(2 * count, seconds))["lora.rank"]
 
 
 def test_a_folder_of_something_else_is_refused(tmp_path):
-    with VoiceFolder(tmp_path / "out", "a.wav", "ann").claimed():
+    with VoiceFolder(tmp_path / "out", "a.wav", "ann").lock():
         (home := tmp_path / "out/data/recordings/a-1").mkdir(parents=True)
         with (
             pytest.raises(UserError, match="another `voice` command"),
-            VoiceFolder(tmp_path / "out", "a.wav", "ann").claimed(),
+            VoiceFolder(tmp_path / "out", "a.wav", "ann").lock(),
         ):
             pass
     with pytest.raises(UserError, match="holds the voice ann"):
@@ -293,10 +282,10 @@ def test_a_folder_of_something_else_is_refused(tmp_path):
 
 
 def test_a_run_that_was_half_set_aside_is_never_resumed(tmp_path):
-    with VoiceFolder(tmp_path, "a.wav", "ann").claimed():
+    with VoiceFolder(tmp_path, "a.wav", "ann").lock():
         for name in ".earlier/checkpoint-2", "checkpoint-5", "export", "notes":
             (tmp_path / name).mkdir(parents=True)
         (tmp_path / ".tunebook").touch()
-    with VoiceFolder(tmp_path, "a.wav", "ann").claimed():
+    with VoiceFolder(tmp_path, "a.wav", "ann").lock():
         folders = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_dir()}
     assert folders == {"earlier-1", "earlier-1/checkpoint-2", "earlier-1/checkpoint-5", "export", "notes"}

@@ -1,11 +1,38 @@
 """`tunebook cosyvoice3 voice`: from one person's recordings to a model that speaks in their voice."""
 
-import contextlib
+import argparse
+import importlib.util
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
 
+from tunebook.config.launcher import Ranks, check_process_count
+from tunebook.config.parse import given_flags
+from tunebook.config.values import convert
+from tunebook.config.yaml_io import read_document
+from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_inputs
-from tunebook.models.cosyvoice3.voice.request import parse_request
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, lora, voice_name_problems
+from tunebook.models.cosyvoice3.voice.request import PROGRAM, VoiceRequest
 from tunebook.training.setup import checked_run
+from tunebook.utils.bundled import bundled_root
 from tunebook.utils.console import log_info
+
+_OPTIONS = "--name", "--output", "--stop-after", "--merge-speakers", "--retrain", "--config"
+_ABOUT = """\
+Make one voice: cut and transcribe the recordings, check the clips, train LoRA, judge the best checkpoint against
+the base, and export it. The same command again goes on where it stopped. You need the speaker's consent.
+
+RECORDINGS is one audio or video file, a folder of them, or a corpus that has transcripts."""
+_MORE = """\
+Every flag of `tunebook cosyvoice3 train --help` works too, and wins over what this command chooses. For example:
+  --model.path MODEL            the model to start from; by default the published one
+  --data.language en            the language that Whisper hears; by default it is detected for each clip
+  --data.whisper-model NAME     openai/whisper-small is quicker on a CPU
+  --training.epochs N           the most passes over the clips
+  --evaluation.scores off       no verdict, only audio samples
+  --dry-run                     list the stages and the settings, and stop"""
 
 
 def main(argv: list[str]) -> None:
@@ -13,11 +40,104 @@ def main(argv: list[str]) -> None:
     try:
         run = checked_run(request.config(), check_inputs)
 
-        from tunebook.models.cosyvoice3.voice.pipeline import Chain
+        from tunebook.models.cosyvoice3.voice.pipeline import VoicePipeline
 
-        chain = Chain(request, run)
-        with contextlib.nullcontext() if run.config.dry_run else chain.output.claimed():
-            chain.advance()
+        pipeline = VoicePipeline(request, run)
+        if run.config.dry_run:
+            pipeline.dry_run()
+        else:
+            pipeline.make_voice(_import_train())
     except KeyboardInterrupt:
-        log_info(f"\nStopped. To go on from here:\n  {request.again}")
+        log_info(f"\nStopped. To go on from here:\n  {request.resume_command}")
         raise
+
+
+def _import_train() -> Callable[[CosyVoice3Config], bool]:
+    """Import `train` from the recipe's train.py. That file is for users to copy, so it lies outside any package."""
+    spec = importlib.util.spec_from_file_location("train", bundled_root() / "recipes/cosyvoice3/train.py")
+    assert spec and spec.loader
+    recipe = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(recipe)
+    return recipe.train
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. Usage: {PROGRAM} RECORDINGS --name NAME --output OUT")
+
+
+def parse_request(argv: list[str]) -> VoiceRequest:
+    parser = _parser()
+    own, rest = parser.parse_known_args(argv)
+    while rest and not rest[0].startswith("-"):
+        own.paths.append(rest.pop(0))
+    if not own.paths or not own.paths[0]:
+        parser.error("RECORDINGS is needed, ahead of any training flags")
+    if len(own.paths) > 1:
+        parser.error(f"RECORDINGS is one file or folder, not {len(own.paths)}: put them in a folder, and give that")
+    if not own.output:
+        parser.error("--output is empty")
+    if any(word.partition("=")[0] == "--preset" for word in rest):
+        raise UserError("--preset has no effect, as this command sizes the lora preset itself: give single flags")
+    check_process_count(ranks := Ranks.from_environment())
+    if ranks.world_size > 1:
+        raise UserError(f"{PROGRAM} is one process on one device. For several, use `tunebook cosyvoice3 train`.")
+    request = VoiceRequest(
+        recordings=own.paths[0],
+        name=_parse_name(own.name),
+        output=Path(own.output).expanduser().absolute(),
+        stop_after=own.stop_after,
+        merge_speakers=own.merge_speakers,
+        retrain=own.retrain,
+        documents=[(name, read_document(Path(name).expanduser())) for name in own.config],
+        flags=given_flags(lora(), rest, PROGRAM, others=_OPTIONS) if rest else {},
+        resume_command=f"{PROGRAM} {shlex.join(_without_stops(argv))}",
+    )
+    if (config := request.config()).dpo.enabled:
+        raise UserError("preference training needs pairs: make the voice, then see `tunebook cosyvoice3 pairs --help`")
+    config.check()
+    return request
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        PROGRAM,
+        usage="%(prog)s RECORDINGS --name NAME --output OUT [options] [training flags]",
+        description=_ABOUT,
+        epilog=_MORE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--name", required=True, help="the voice's name in the exported model")
+    add("--output", required=True, metavar="OUT", help="the folder for the transcripts, the run and the model")
+    add("--stop-after", "--stop_after", choices=("transcription", "check"), help="stop there, to correct the text")
+    add("--merge-speakers", "--merge_speakers", action="store_true", help="the corpus's speakers are all one person")
+    add("--retrain", action="store_true", help="if the settings have changed, set the earlier training aside")
+    add("--config", action="append", default=[], metavar="FILE", help="a file of training settings")
+    # Training's names for the same things, which its messages use.
+    add("--data.path", dest="paths", nargs="+", action="extend", default=[], help=argparse.SUPPRESS)
+    add("--export.voice-name", "--export.voice_name", dest="name", help=argparse.SUPPRESS)
+    add("--training.output-dir", "--training.output_dir", dest="output", help=argparse.SUPPRESS)
+    return parser
+
+
+def _parse_name(name: str) -> str:
+    if problems := voice_name_problems("--name", name):
+        raise UserError(problems[0])
+    if not name.isprintable() or name != name.strip() or convert(name, str | None, "--name") is None:
+        raise UserError(
+            f"--name cannot be {name!r}: it must be visible text with no outer spaces, and not none or null"
+        )
+    return name
+
+
+def _without_stops(argv: list[str]) -> list[str]:
+    kept, words = [], iter(argv)
+    for word in words:
+        name = word.partition("=")[0].replace("_", "-")
+        if name not in ("--stop-after", "--dry-run"):
+            kept.append(word)
+        elif name == "--stop-after" and "=" not in word:
+            next(words)
+    return kept

@@ -2,11 +2,8 @@
 
 import contextlib
 import io
-import os
-import runpy
-import sys
-import tempfile
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +17,7 @@ from tunebook.data.cache import hash_key
 from tunebook.device.memory import release_memory
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER, SPEECH_TOKENIZER, SYNTHESIS_FILES
 from tunebook.models.cosyvoice3.data import prepare_output, store
 from tunebook.models.cosyvoice3.data.filters import examples
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
@@ -27,166 +25,153 @@ from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, data_fingerprint, select
 from tunebook.models.cosyvoice3.data.store import numbers, prepared_root
 from tunebook.models.cosyvoice3.dry_run import sketch
+from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.export.model_card import speaking_command
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.voice import plan
-from tunebook.models.cosyvoice3.voice.request import Request
-from tunebook.models.cosyvoice3.voice.resume import Done, conflicts, work_done
-from tunebook.models.cosyvoice3.voice.sizing import choices, describe, fit_memory, sizes_for
-from tunebook.models.cosyvoice3.voice.state import VoiceFolder
+from tunebook.models.cosyvoice3.voice import sizing
+from tunebook.models.cosyvoice3.voice.request import VoiceRequest
+from tunebook.models.cosyvoice3.voice.state import VoiceFolder, resume_conflicts
 from tunebook.models.cosyvoice3.voice.survey import survey
-from tunebook.models.cosyvoice3.voice.timing import Timer
 from tunebook.report import read_judgement
 from tunebook.training.checkpoints import newest_whole
 from tunebook.training.context import Run
 from tunebook.training.export import MARK
 from tunebook.training.jobs import finished_exports
-from tunebook.training.memory.auto_batch import Estimate
-from tunebook.utils.bundled import bundled_root
 from tunebook.utils.console import log_info, warn
 
-_TIMING = "Timing this machine on a sample of the work"
 
+class VoicePipeline:
+    """Transcription, the check of the clips and the training of one voice, in one output folder."""
 
-class Chain:
-    def __init__(self, request: Request, run: Run) -> None:
-        """Looks at the recordings and the output folder, and refuses what it can tell from them."""
+    def __init__(self, request: VoiceRequest, run: Run[CosyVoice3Config]) -> None:
+        """Look at the recordings and the output folder, and refuse what cannot work."""
         self.run, self.output = run, VoiceFolder(request.output, request.recordings, request.name)
         self.output.check_table()
-        config: Any = run.config
         data = replace(request, transcribed=bool(prepared_root(request.recordings))).config().data
-        is_read_again = Path(request.recordings).expanduser().exists() and not config.dry_run
-        with _quietly() if is_read_again else contextlib.nullcontext():
-            found = survey(data, config.model.path, self.output.home)
-        failed = self.output.state.get("failed", ())
-        backlog = {path: times for path, times in found.backlog.items() if _file_key(path) not in failed}
-        self.found = found = replace(found, backlog=backlog)
-        self.request = replace(request, transcribed=found.source is None)
-        if found.source is None and request.stop_after == "transcription":
+        is_read_again = Path(request.recordings).expanduser().exists() and not run.config.dry_run
+        with _silence() if is_read_again else contextlib.nullcontext():
+            self.survey = survey(data, run.config.model.path)
+        self.request = replace(request, transcribed=self.survey.raw_source is None)
+        if self.request.transcribed and request.stop_after == "transcription":
             raise UserError(f"{request.recordings} has transcripts, so there is no transcription to stop after")
-        if found.source is None and len(named := sorted(found.speakers - {""})) > 1 and not request.merge_speakers:
+        if len(named := sorted(self.survey.speakers - {""})) > 1 and not request.merge_speakers:
             raise UserError(
                 f"{request.recordings} has {len(named):,} speakers ({examples(named)}). If they are one person, give "
                 "--merge-speakers; for several voices in one model, use `tunebook cosyvoice3 train`."
             )
-        self.folder = open_folder(config.model.path)
+        self.base = open_folder(run.config.model.path)
         self.chosen: dict[str, Any] = {}
+        """The settings that this command has chosen, by dotted name. The user's win over them."""
 
-    def advance(self) -> None:
-        request, found, output = self.request, self.found, self.output
-        log_info(f"The voice {request.name}, from {request.recordings}. Make it only with the speaker's consent.")
-        # With no new audio the check comes from the cache, and then tells exactly what is left to do.
-        unchecked = len(found.seconds) > output.state.get("checked", 0) and request.stop_after != "transcription"
-        planned = bool(found.backlog) or unchecked
-        if self.run.config.dry_run:
-            return self._dry_run(None if planned else self._last_check())
-        if planned:
-            self._plan_from_survey()
-
-        with prepare_output.claim_output(output.data, [request.recordings]):
-            if found.source:
-                output.follow(found.source)
-            if request.stop_after == "transcription":
-                read_corpus(request.recordings, self._config().data, output.data / store.RECORDINGS)
-                return self._pause()
-            source = self._check()
-        if request.stop_after:
-            log_info(summarize(build_report([source]), source.config))
-            return self._pause()
-
-        read_at, wanted = _stamp(output.table), self._result_key()
-        if self._is_finished():
-            log_info("Nothing has changed since this voice was finished.")
-            log_info(self._verdict())
-        else:
-            self._train(self._fitted(source, planned))
-            if "scoring failed" not in self._verdict():  # or the next command tries again
-                output.note(finished=wanted)
-        if _stamp(output.table) != read_at:
+    def make_voice(self, train: Callable[[CosyVoice3Config], bool]) -> None:
+        """Run the stages. `train` trains, judges and exports, and returns False if a signal stopped it."""
+        request, output = self.request, self.output
+        with output.lock():
+            self._list_stages()
+            if (source := self._prepare()) is None or request.stop_after:
+                self._pause(source)
+                return
+            table_stamp, result_key = _stamp(output.table), self._result_key()
+            if self._is_finished():
+                log_info("Nothing has changed since this voice was finished.")
+                log_info(self._verdict())
+            else:
+                config = self._plan_training(source)
+                output.update(finished=None)
+                release_memory(self.run.device)
+                if not train(config):
+                    raise KeyboardInterrupt
+                if "scoring failed" not in self._verdict():  # or the next command tries again
+                    output.update(finished=result_key)
+        if _stamp(output.table) != table_stamp:
             warn(f"{output.table} was edited during the training. To train on that text, give this command again.")
+        if earlier := sorted(output.root.glob("export.old-*")):
+            size = _total_size(path for export in earlier for path in export.rglob("*"))
+            names = ", ".join(path.name for path in earlier)
+            log_info(f"Earlier models take {_format_bytes(size)}: {names}. Delete those that you do not need.")
         log_info(f"Listen to it in {output.root / 'report.html'}. To speak in it, with the speaker's consent:")
         log_info(f"  {speaking_command(str(output.root / 'export'), [request.name])}")
 
-    def _dry_run(self, checked: LoadedSplits | None) -> None:
-        if checked is None:
-            if not self.found.backlog and not len(self.found.seconds):
-                raise UserError(f"{self.request.recordings} has no usable clip; without --dry-run, the check says why")
-            return self._plan_from_survey()
+    def dry_run(self) -> None:
+        """List the stages and the settings that training would get. Write nothing."""
+        if not len(seconds := self.survey.seconds):
+            raise UserError(f"{self.request.recordings} has no usable clip; without --dry-run, the check says why")
+        self._list_stages()
+        if (source := self._last_check()) is None:
+            log_info("If the check keeps every clip:")
+            self._choose(sizing.choose_sizes(seconds))
+            self._fit_machine(seconds, on_set=False)
+            return
         log_info("If the clips and their text are as they were at the last check:")
         if self._is_finished():
             log_info("This voice is finished, and nothing is left to do.")
         else:
-            self._fitted(checked, planned=False)
+            self._plan_training(source)
 
-    def _last_check(self) -> LoadedSplits | None:
-        """The prepared set, unless the table or the settings show that it is out of date."""
-        output, table = self.output, self.output.table
-        with contextlib.suppress(UserError, OSError):
-            is_edited = table and table.stat().st_mtime > (output.data / store.MANIFEST).stat().st_mtime
-            if output.state.get("prepared") and not is_edited:
-                self._choose(output.state["sizes"])
-                return open_sources(self._config(on_set=True).data, self.folder)[0]
-        return None
+    def _list_stages(self) -> None:
+        request, config, stages = self.request, self._config(), {}
+        if not request.transcribed:
+            length = _format_duration(self.survey.seconds.sum())
+            stages["transcribe"] = f"cut {length} at its pauses, for {config.data.whisper_model}"
+        stages["check"] = "filter the clips, and extract their speech tokens"
+        stages["train"] = "fine-tune the model, with settings that suit the amount of speech"
+        if self.base.flow_weights.is_file() and (config.evaluation.scores != "off" or config.evaluation.samples):
+            stages["judge"] = "the base and the best checkpoint say the test clips"
+        stages["export"] = f"a model of {_format_bytes(self._export_size())} with the voice, and the report"
+        last = "transcribe" if request.stop_after == "transcription" else request.stop_after
+        log_info(f"The voice {request.name}, from {request.recordings}. Make it only with the speaker's consent.")
+        log_info("Each stage skips the work that it has done before:")
+        for number, (name, work) in enumerate(stages.items(), 1):
+            log_info(f"  {number}. {name:<10} {work}")
+            if name == last:
+                log_info("     It stops here, for you to correct the text.")
 
-    def _config(self, way: dict[str, Any] | None = None, on_set: bool = False) -> CosyVoice3Config:
-        """The settings so far. Training reads the prepared set, where the earlier stages read the recordings."""
-        config = self.request.config(self.chosen | (way or {}))
+    def _config(self, batch_layout: dict[str, Any] | None = None, on_set: bool = False) -> CosyVoice3Config:
+        """Build the settings so far. Training reads the prepared set, and the earlier stages the recordings."""
+        config = self.request.config(self.chosen | (batch_layout or {}))
         config.check()
         model = replace(config.model, path=self.run.config.model.path)  # made absolute
         data = replace(config.data, path=(str(self.output.data),)) if on_set else config.data
         return replace(config, model=model, data=data)
 
     def _choose(self, sizes: dict[str, Any]) -> None:
-        self.chosen = choices(self.request, sizes, plan.can_speak(self.folder))
+        self.chosen = sizing.choose_settings(self.request, sizes, can_speak=self.base.flow_weights.is_file())
 
-    def _fit(self, config: CosyVoice3Config, seconds: np.ndarray) -> tuple[dict[str, Any], Estimate | None]:
-        release_memory(self.run.device)
-        run = replace(self.run, config=config)
-        with _quietly():
-            return fit_memory(self.request, self.chosen, run, sketch(run, plan.training_clips(config, seconds)))
-
-    def _plan_from_survey(self) -> None:
-        log_info(_TIMING)
-        plan.check_disk(self.output.root, self.folder)
-        timer = Timer(self.found, self._config(), self.folder, self.run.device)
-        self._choose(sizes_for(timer.seconds))
-        way, estimate = self._fit(self._config(), timer.seconds)
-        config = self._config(way)
-        stages = plan.data_stages(timer, self.found, config, self.output.state.get("checked", 0))
-        self._show(stages | plan.run_stages(timer, config, self.folder, self.run.device.type, estimate, Done()))
-
-    def _show(self, stages: dict[str, plan.Stage]) -> None:
-        plan.show(stages, self.run.device.type, self.request.stop_after)
-        if not self.run.config.dry_run:
-            self.output.note(plan={name: stage.seconds for name, stage in stages.items()})
+    def _prepare(self) -> LoadedSplits | None:
+        """Transcribe what is new, and go on to the check unless the user wants to stop before it."""
+        request, output = self.request, self.output
+        with prepare_output.claim_output(output.data, [request.recordings]):
+            if self.survey.raw_source:
+                output.follow_move(self.survey.raw_source)
+            if request.stop_after != "transcription":
+                return self._check()
+            read_corpus(request.recordings, self._config().data, output.data / store.RECORDINGS)
+        return None
 
     def _check(self) -> LoadedSplits:
-        """Transcribe and extract what is new, size the settings to the kept clips, and write the prepared set."""
+        """Extract what is new, choose the settings for the kept clips, and write the prepared set."""
         output = self.output
-        release_memory(self.run.device)
-        [source] = open_sources(self._config().data, self.folder, output.data / store.RECORDINGS)
-        if self.found.source:  # a recording that is damaged past its header is never listed, and is no work to plan
-            origins = source.clips["origin"].filter(source.clips["audio_path"].is_null()).to_pylist()
-            output.note(failed=[_file_key(path) for path in origins if os.path.isfile(path)])  # noqa: PTH113
+        [source] = open_sources(self._config().data, self.base, output.data / store.RECORDINGS)
         kept = source.selection.kept
         speech = hash_key(source.clips["sound_hash"].take(kept).to_pylist())
-        if output.state.get("speech") != speech or not output.state.get("sizes"):  # a later release may choose others
-            output.note(speech=speech, sizes=sizes_for(numbers(source.clips, "seconds")[kept]))
-        self._choose(output.state["sizes"])
+        if output.state.speech != speech or not output.state.sizes:  # a later release may choose others
+            output.update(speech=speech, sizes=sizing.choose_sizes(numbers(source.clips, "seconds")[kept]))
+        self._choose(output.state.sizes)
         data = self._config().data
-        split = {"validation_fraction": data.validation_fraction, "test_fraction": data.test_fraction}
-        settings = replace(source.config, **split)  # type: ignore[arg-type]
-        source = self._as_one_speaker(replace(source, config=settings, selection=select(source.clips, settings)))
+        settings = replace(
+            source.config, validation_fraction=data.validation_fraction, test_fraction=data.test_fraction
+        )
+        source = self._merge_speakers(replace(source, config=settings, selection=select(source.clips, settings)))
 
         version = hash_key(source.prepared.manifest, repr(settings), _stamp(output.table), self.request.name)
-        if output.state.get("prepared") != version or not (output.data / store.CLIPS).exists():
-            output.note(prepared=None)
+        if output.state.prepared != version or not (output.data / store.CLIPS).exists():
+            output.update(prepared=None)
             prepare_output.publish(output.data, [source], build_report([source]))
-            output.note(prepared=version, checked=max(len(source.clips), len(self.found.seconds)))
+            output.update(prepared=version, inputs=self.survey.inputs)
         return source
 
-    def _as_one_speaker(self, source: LoadedSplits) -> LoadedSplits:
-        """The folders of raw recordings count as speakers, but here they are one person's sessions."""
+    def _merge_speakers(self, source: LoadedSplits) -> LoadedSplits:
+        """Give all clips the voice's name. The folders of raw recordings count as speakers, but are sessions here."""
         labels = source.clips["speaker"].unique().to_pylist()
         if len(labels) < 2:
             return source
@@ -198,94 +183,113 @@ class Chain:
             source, clips=clips, prepared=replace(source.prepared, clips=clips, manifest=manifest, relocated=True)
         )
 
-    def _pause(self) -> None:
-        if self.found.source and not self.output.table:
-            raise UserError(f"no speech was found in {self.request.recordings}")
-        text = self.output.table if self.found.source else f"the text of {self.request.recordings}"
-        log_info(f"Correct {text} in a spreadsheet or an editor, and go on with:\n  {self.request.again}")
+    def _last_check(self) -> LoadedSplits | None:
+        """Open the prepared set, unless the recordings, the table or the settings show that it is out of date."""
+        output, table = self.output, self.output.table
+        with contextlib.suppress(UserError, OSError):
+            is_edited = table and table.stat().st_mtime > (output.data / store.MANIFEST).stat().st_mtime
+            if output.state.prepared and output.state.inputs in (None, self.survey.inputs) and not is_edited:
+                self._choose(output.state.sizes)
+                return open_sources(self._config(on_set=True).data, self.base)[0]
+        return None
 
-    def _result_key(self) -> str:
-        """Of all that the export and the report depend on. The way of fitting the memory changes neither."""
-        clips = store.read_manifest(self.output.data)["files"]
-        return hash_key(dump_config(self._config(on_set=True)), clips, _stamp(self.folder.weights))
+    def _pause(self, checked: LoadedSplits | None) -> None:
+        request, table = self.request, self.output.table
+        if checked:
+            log_info(summarize(build_report([checked]), checked.config))
+        if not request.transcribed and not table:
+            raise UserError(f"no speech was found in {request.recordings}")
+        text = f"the text of {request.recordings}" if request.transcribed else table
+        log_info(f"Correct {text} in a spreadsheet or an editor, and go on with:\n  {request.resume_command}")
 
-    def _is_finished(self) -> bool:
-        results = (self.output.root / name for name in (f"export/{MARK}", "report.html"))
-        return self.output.state.get("finished") == self._result_key() and all(map(Path.is_file, results))
+    def _plan_training(self, source: LoadedSplits) -> CosyVoice3Config:
+        """Settle the run's settings, and set aside a run in the folder that cannot go on with them."""
+        reason = self._reason_to_restart(self._config(on_set=True), len(source.selection.train))
+        config = self._fit_machine(numbers(source.clips, "seconds")[source.selection.kept], on_set=True)
+        if config.evaluation.scores == "on" and 0 < (count := len(source.selection.test)) < FEWEST_CLIPS:
+            warn(
+                f"a verdict needs {FEWEST_CLIPS} test clips, and this voice has {count}. It gets them from "
+                f"{sizing.CLIPS_FOR_A_VERDICT} clips in all, or with a larger --data.test-fraction."
+            )
+        if reason and config.dry_run:
+            log_info(f"Training would start anew, as {reason}.")
+        elif reason:
+            self.output.set_aside(reason)
+        return config
 
-    def _verdict(self) -> str:
-        judgement = read_judgement(self.output.root)
-        return judgement.verdict.sentence if judgement else "Not measured: the run has no judgement.json."
+    def _reason_to_restart(self, config: CosyVoice3Config, clips: int) -> str | None:
+        """Say why the folder's run cannot go on. Refuse changed settings, unless the user asked to train anew."""
+        if (checkpoint := newest_whole(self.output.root)) is None:
+            return "its checkpoints were deleted" if finished_exports(config, self.output.root) else None
+        with _silence():
+            fingerprint = data_fingerprint(open_sources(config.data, self.base))
+        if checkpoint.identity.get("data") != fingerprint:
+            return "the clips, their text or their split have changed"
+        conflicts = "; ".join(resume_conflicts(self.request, config, checkpoint, self.base, clips))
+        if conflicts and not self.request.retrain:
+            raise UserError(
+                f"the training in {self.output.root} cannot take these settings now ({conflicts}). Restore them, or "
+                "add --retrain to train anew on the same transcripts."
+            )
+        return conflicts or None
 
-    def _fitted(self, source: LoadedSplits, planned: bool) -> CosyVoice3Config:
-        """The run's settings, having said what is left if that has not been said."""
-        seconds = numbers(source.clips, "seconds")[source.selection.kept]
-        config = self._config(on_set=True)
-        done = self._done(config, len(source.selection.train))
-        way, estimate = self._fit(config, seconds)
-        config = self._config(way, on_set=True)
-        if planned:
-            log_info(f"For {plan.duration(seconds.sum())} of speech: {describe(config, estimate)}")
-        else:
-            log_info(_TIMING)
-            plan.check_disk(self.output.root, self.folder)
-            timer = Timer(replace(self.found, seconds=seconds), config, self.folder, self.run.device)
-            self._show(plan.run_stages(timer, config, self.folder, self.run.device.type, estimate, done))
+    def _fit_machine(self, seconds: np.ndarray, on_set: bool) -> CosyVoice3Config:
+        """Fit the batch to the memory for clips of these lengths, and refuse a disk that cannot take the export."""
+        root = self.output.root
+        free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
+        if free < (size := self._export_size()):
+            raise UserError(
+                f"--output {root} has {_format_bytes(free)} free, and the export needs {_format_bytes(size)}"
+            )
+        release_memory(self.run.device)
+        run = replace(self.run, config=self._config(on_set=on_set))
+        held_out = int(len(seconds) * (run.config.data.validation_fraction + run.config.data.test_share))
+        with _silence():
+            layout, estimate = sizing.fit_memory(self.request, self.chosen, run, sketch(run, seconds[held_out:]))
+        config = self._config(layout, on_set)
+        log_info(f"For {_format_duration(seconds.sum())} of speech: {sizing.describe_training(config, estimate)}")
         if estimate and estimate.need > estimate.room:
             warn(f"the memory may run out: training needs {estimate.memory}")
         return config
 
-    def _done(self, config: CosyVoice3Config, clips: int) -> Done:
-        """By the run in the folder. One that cannot go on is set aside."""
-        if (checkpoint := newest_whole(self.output.root)) is None:
-            if finished_exports(config, self.output.root) and not self.run.config.dry_run:
-                self.output.set_aside("its checkpoints were deleted")
-            return Done()
-        with _quietly():
-            fingerprint = data_fingerprint(open_sources(config.data, self.folder))
-        if checkpoint.identity.get("data") != fingerprint:
-            reason = "the clips, their text or their split have changed"
-        elif not (reason := "; ".join(conflicts(self.request, config, checkpoint, self.folder, clips))):
-            return work_done(config, checkpoint, clips)
-        elif not self.request.retrain:
-            raise UserError(
-                f"the training in {self.output.root} cannot take these settings now ({reason}). Restore them, or add "
-                "--retrain to train anew on the same transcripts."
-            )
-        if self.run.config.dry_run:
-            log_info(f"Training would start anew, as {reason}.")
-        else:
-            self.output.set_aside(reason)
-        return Done()
+    def _export_size(self) -> int:
+        others = *SYNTHESIS_FILES, SPEECH_TOKENIZER, SPEAKER_ENCODER
+        return _total_size([self.base.weights, *map(self.base.root.joinpath, others)])
 
-    def _train(self, config: CosyVoice3Config) -> None:
-        """The recipe's train.py trains, judges, exports and reports: in this process, so that no kill orphans it."""
-        self.output.note(finished=None)
-        release_memory(self.run.device)
-        script, argv = str(bundled_root() / "recipes/cosyvoice3/train.py"), sys.argv
-        exported = _stamp(self.output.root / "export" / MARK)
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
-            file.write(dump_config(config))
-            file.flush()
-            sys.argv = [script, "--preset", "lora", "--config", file.name]
-            try:
-                runpy.run_path(script)["main"].__wrapped__()
-            finally:
-                sys.argv = argv
-        if _stamp(self.output.root / "export" / MARK) == exported:  # it was asked to stop, and has saved itself
-            raise KeyboardInterrupt
+    def _result_key(self) -> str:
+        """Hash all that the export and the report depend on. The batch layout changes neither."""
+        clips = store.read_manifest(self.output.data)["files"]
+        return hash_key(dump_config(self._config(on_set=True)), clips, _stamp(self.base.weights))
+
+    def _is_finished(self) -> bool:
+        results = (self.output.root / name for name in (f"export/{MARK}", "report.html"))
+        return self.output.state.finished == self._result_key() and all(map(Path.is_file, results))
+
+    def _verdict(self) -> str:
+        judgement = read_judgement(self.output.root)
+        return judgement.verdict.sentence if judgement else "Not measured: the run has no judgement.json."
 
 
 def _stamp(path: Path | None) -> tuple[int, int] | None:
     return (path.stat().st_size, path.stat().st_mtime_ns) if path and path.exists() else None
 
 
-def _file_key(path: str) -> str:
-    return hash_key(Path(path).name, _stamp(Path(path)))
+def _total_size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.is_file())
+
+
+def _format_bytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
+
+
+def _format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{round(seconds / 60)} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """For a look ahead at work that says the same when it is done."""
+def _silence() -> Iterator[None]:
+    """Hide the output of a look ahead, as the real work prints the same again."""
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         yield

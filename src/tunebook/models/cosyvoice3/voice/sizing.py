@@ -1,4 +1,4 @@
-"""The training settings that `voice` chooses: first for the amount of speech, then for the memory at hand."""
+"""The training settings that `voice` chooses: first for the amount of speech, then for the available memory."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,7 +10,7 @@ from tunebook.config.values import to_mapping
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, full
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
-from tunebook.models.cosyvoice3.voice.request import Request
+from tunebook.models.cosyvoice3.voice.request import VoiceRequest
 from tunebook.training.context import MEMORY_ADVICE, Run
 from tunebook.training.memory.auto_batch import (
     OOM_REFUSAL_RATIO,
@@ -25,18 +25,18 @@ from tunebook.training.memory.estimate import CannotEstimate
 # Up to so many minutes: the rank, the clips in an update, and the most epochs. They follow public reports.
 _BY_MINUTES = {10: (8, 4, 20), 30: (8, 8, 20), 180: (16, 8, 10), np.inf: (32, 16, 5)}
 CLIPS_FOR_A_VERDICT = 30
-"""Fewer cannot spare the test clips that it needs."""
+"""A smaller set cannot spare enough test clips for a verdict."""
 _STEPS_BETWEEN_SAVES = 25
 """An adapter is small, and on a CPU these steps can take ten minutes."""
 
 
-def sizes_for(seconds: np.ndarray) -> dict[str, Any]:
-    """The settings for clips of these lengths, by dotted name."""
+def choose_sizes(seconds: np.ndarray) -> dict[str, Any]:
+    """Choose the settings that suit clips of these lengths. The keys are dotted names."""
     count, minutes = max(len(seconds), 1), seconds.sum() / 60
     rank, update, epochs = next(row for limit, row in _BY_MINUTES.items() if minutes < limit)
-    usual = round(0.05 * count)
-    validation = min(max(usual, 8), 100, count / 10)
-    test = min(max(usual, 12), 50, max(count // 5, FEWEST_CLIPS + 1)) if count >= CLIPS_FOR_A_VERDICT else count / 10
+    share = round(0.05 * count)
+    validation = min(max(share, 8), 100, count / 10)
+    test = min(max(share, 12), 50, max(count // 5, FEWEST_CLIPS + 1)) if count >= CLIPS_FOR_A_VERDICT else count / 10
     return {
         "lora.rank": rank,
         "training.micro_batch_size": update,
@@ -46,8 +46,8 @@ def sizes_for(seconds: np.ndarray) -> dict[str, Any]:
     }
 
 
-def choices(request: Request, sizes: Mapping[str, Any], can_speak: bool) -> dict[str, Any]:
-    """`sizes` and what follows from them, less what the user's own settings would leave without effect."""
+def choose_settings(request: VoiceRequest, sizes: Mapping[str, Any], can_speak: bool) -> dict[str, Any]:
+    """Add what follows from `sizes`, and leave out what the user's own settings would make ineffective."""
     asked, chosen = request.config(sizes), dict(sizes)
     if asked.lora.enabled:
         chosen |= {"lora.alpha": 2 * asked.lora.rank, "checkpoint.interval": _STEPS_BETWEEN_SAVES}
@@ -60,25 +60,25 @@ def choices(request: Request, sizes: Mapping[str, Any], can_speak: bool) -> dict
 
 
 def fit_memory(
-    request: Request, chosen: Mapping[str, Any], run: Run, sketch: Sketch
+    request: VoiceRequest, chosen: Mapping[str, Any], run: Run[CosyVoice3Config], sketch: Sketch
 ) -> tuple[dict[str, Any], Estimate | None]:
-    """The first way to take an update that fits, and its estimate. The update itself is the same in every way."""
+    """Find the quickest batch layout that fits the memory, and its estimate. All layouts give the same update."""
     try:
-        for way in _ways(request, chosen):
-            sized = replace(run, config=replace(run.config, training=request.config({**chosen, **way}).training))
-            found = estimate(resolve_auto_batch_size(sized, sketch.model, sketch.data), sketch)
+        for layout in _batch_layouts(request, chosen):
+            trial = replace(run, config=replace(run.config, training=request.config({**chosen, **layout}).training))
+            found = estimate(resolve_auto_batch_size(trial, sketch.model, sketch.data), sketch)
             if found.need <= USABLE_SHARE * found.room:
                 break
     except CannotEstimate:
         return {}, None
     if found.need > OOM_REFUSAL_RATIO * found.room:
-        advice = "Close other programs, or give a lower --data.max-seconds." if _is_least(way) else MEMORY_ADVICE
+        advice = "Close other programs, or give a lower --data.max-seconds." if _is_smallest(layout) else MEMORY_ADVICE
         raise UserError(f"the memory would run out: training needs {found.memory}. {advice}")
-    return way, found
+    return layout, found
 
 
-def _ways(request: Request, chosen: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """From the quickest to the smallest, without those that the user's settings would undo in part."""
+def _batch_layouts(request: VoiceRequest, chosen: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield overrides from the quickest to the smallest. Skip those that the user's settings would undo in part."""
     yield {}
     training = request.config(chosen).training
     update, passes = training.samples_per_batch, training.gradient_accumulation_steps
@@ -87,21 +87,22 @@ def _ways(request: Request, chosen: Mapping[str, Any]) -> Iterator[dict[str, Any
         for size in range(update - 1, 0, -1)
         if update % size == 0
     ]
-    saving = [] if training.recompute else [{"recompute": True} | split for split in ({}, *splits)]
-    for values in *splits, *saving:
-        way = {f"training.{name}": value for name, value in values.items()}
-        if values.items() <= to_mapping(request.config({**chosen, **way}).training).items():
-            yield way
+    recomputing = [] if training.recompute else [{"recompute": True} | split for split in ({}, *splits)]
+    for values in *splits, *recomputing:
+        layout = {f"training.{name}": value for name, value in values.items()}
+        if values.items() <= to_mapping(request.config({**chosen, **layout}).training).items():
+            yield layout
 
 
-def _is_least(way: Mapping[str, Any]) -> bool:
-    return way.get("training.micro_batch_size") == 1 and bool(way.get("training.recompute"))
+def _is_smallest(layout: Mapping[str, Any]) -> bool:
+    return layout.get("training.micro_batch_size") == 1 and bool(layout.get("training.recompute"))
 
 
-def describe(config: CosyVoice3Config, found: Estimate | None) -> str:
+def describe_training(config: CosyVoice3Config, found: Estimate | None) -> str:
+    """Say in one line what is trained, in which batches, for how long and in how much memory."""
     training = config.training
     parts = [f"LoRA of rank {config.lora.rank}" if config.lora.enabled else "all weights"]
-    parts[0] += f" at a rate of {config.optimizer.lr:g}"
+    parts[0] += f" at a learning rate of {config.optimizer.lr:g}"
     if size := training.samples_per_batch:
         passes = training.gradient_accumulation_steps
         parts.append(f"{size * passes} clips an update" + f" in {passes} passes" * (passes > 1))
