@@ -209,7 +209,7 @@ def request(*flags):
         ("a.wav --name ' ' --output o", "--name is empty"),
         ("a.wav --name None --output o", "--name cannot be"),
         ("a.wav --name a --output o --preset full", "--preset has no effect"),
-        ("a.wav --name a --output o --stop-after train", "invalid choice"),
+        ("a.wav --name a --output o --stop-after train", "--stop-after must be one of"),
         ("a.wav --name a --output o --dpo.enabled", "needs pairs"),
         ("a.wav --name a --output o --lr 1", "Did you mean --optimizer.lr"),
         ("a.wav --name a --output o --lora.rank 0", "--lora.rank must be"),
@@ -218,6 +218,25 @@ def request(*flags):
 def test_mistakes_in_the_command_line(words, message):
     with pytest.raises(UserError, match=message):
         parse_request(shlex.split(words))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "takes --name ann --output out --lora.rank 4 --merge-speakers",
+        "--name=ann --merge_speakers --output out takes --lora.rank=4",
+        "--lora.rank 4 --data.path takes --export.voice-name ann --training.output_dir out --merge-speakers",
+    ],
+)
+def test_the_flags_come_in_any_order_and_under_trainings_names(words):
+    found = parse_request(words.split())
+    assert (found.recordings, found.name, found.output, found.merge_speakers) == (
+        "takes",
+        "ann",
+        Path.cwd() / "out",
+        True,
+    )
+    assert found.flags == {"lora.rank": 4}
 
 
 def test_help_needs_no_torch():

@@ -1,12 +1,15 @@
 """`tunebook cosyvoice3 voice`: from one person's recordings to a model that speaks in their voice."""
 
-import argparse
 import importlib.util
+import itertools
 import shlex
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import ClassVar, Literal
 
+from tunebook.config.base import Settings
+from tunebook.config.flags import flag_names, split_flags
 from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import given_flags
 from tunebook.config.values import convert
@@ -19,20 +22,43 @@ from tunebook.training.setup import checked_run
 from tunebook.utils.bundled import bundled_root
 from tunebook.utils.console import log_info
 
-_OPTIONS = "--name", "--output", "--stop-after", "--merge-speakers", "--retrain", "--config"
-_ABOUT = """\
+_USAGE = f"{PROGRAM} RECORDINGS --name NAME --output OUT"
+_ABOUT = f"""\
+{_USAGE} [options] [training flags]
+
 Make one voice: cut and transcribe the recordings, check the clips, train LoRA, judge the best checkpoint against
 the base, and export it. The same command again goes on where it stopped. You need the speaker's consent.
 
-RECORDINGS is one audio or video file, a folder of them, or a corpus that has transcripts."""
-_MORE = """\
+RECORDINGS is one audio or video file, a folder of them, or a corpus that has transcripts.
+
 Every flag of `tunebook cosyvoice3 train --help` works too, and wins over what this command chooses. For example:
-  --model.path MODEL            the model to start from; by default the published one
-  --data.language en            the language that Whisper hears; by default it is detected for each clip
-  --data.whisper-model NAME     openai/whisper-small is quicker on a CPU
-  --training.epochs N           the most passes over the clips
-  --evaluation.scores off       no verdict, only audio samples
-  --dry-run                     list the stages and the settings, and stop"""
+  --model.path MODEL          the model to start from
+  --data.language en          the language that Whisper hears
+  --data.whisper-model NAME   openai/whisper-small is quicker on a CPU
+  --training.epochs N         the most passes over the clips
+  --evaluation.scores off     no verdict, only audio samples
+  --dry-run                   list the stages and the settings, and stop"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VoiceFlags(Settings):
+    """The flags that `voice` has and training has not."""
+
+    # Training's names for the same things, which its messages use.
+    ALIASES: ClassVar = {"--export.voice-name": "--name", "--training.output-dir": "--output"}
+
+    name: str = ""
+    """The voice's name in the exported model."""
+    output: str = ""
+    """The folder for the transcripts, the run and the model."""
+    stop_after: Literal["transcription", "check"] | None = None
+    """Stop there, to correct the text."""
+    merge_speakers: bool = False
+    """Take all speakers of the corpus as one person."""
+    retrain: bool = False
+    """If the settings have changed, set the earlier training aside."""
+    config: tuple[str, ...] = ()
+    """A file of training settings."""
 
 
 def main(argv: list[str]) -> None:
@@ -61,65 +87,39 @@ def _import_train() -> Callable[[CosyVoice3Config], bool]:
     return recipe.train
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. Usage: {PROGRAM} RECORDINGS --name NAME --output OUT")
-
-
 def parse_request(argv: list[str]) -> VoiceRequest:
-    parser = _parser()
-    own, rest = parser.parse_known_args(argv)
-    while rest and not rest[0].startswith("-"):
-        own.paths.append(rest.pop(0))
-    if not own.paths or not own.paths[0]:
-        parser.error("RECORDINGS is needed, ahead of any training flags")
-    if len(own.paths) > 1:
-        parser.error(f"RECORDINGS is one file or folder, not {len(own.paths)}: put them in a folder, and give that")
-    if not own.output:
-        parser.error("--output is empty")
+    """Read the command line: the recordings, this command's own flags, and any of training's."""
+    own, rest = split_flags(VoiceFlags(), argv, PROGRAM, _ABOUT, add_help=True)
     if any(word.partition("=")[0] == "--preset" for word in rest):
         raise UserError("--preset has no effect, as this command sizes the lora preset itself: give single flags")
+    paths = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
+    rest = rest[len(paths) :]
+    flags = given_flags(lora(), rest, PROGRAM, others=flag_names(own)) if rest else {}
+    paths += flags.pop("data.path", ())
+    if not paths or not paths[0]:
+        raise UserError(f"RECORDINGS is needed, ahead of the flags: {_USAGE}")
+    if len(paths) > 1:
+        raise UserError(f"RECORDINGS is one file or folder, not {len(paths)}: put them in a folder, and give that")
+    if not own.name or not own.output:
+        raise UserError(f"{'--output' if own.name else '--name'} is needed: {_USAGE}")
     check_process_count(ranks := Ranks.from_environment())
     if ranks.world_size > 1:
         raise UserError(f"{PROGRAM} is one process on one device. For several, use `tunebook cosyvoice3 train`.")
     request = VoiceRequest(
-        recordings=own.paths[0],
+        recordings=paths[0],
         name=_parse_name(own.name),
         output=Path(own.output).expanduser().absolute(),
         stop_after=own.stop_after,
         merge_speakers=own.merge_speakers,
         retrain=own.retrain,
         documents=[(name, read_document(Path(name).expanduser())) for name in own.config],
-        flags=given_flags(lora(), rest, PROGRAM, others=_OPTIONS) if rest else {},
+        flags=flags,
         resume_command=f"{PROGRAM} {shlex.join(_without_stops(argv))}",
     )
     if (config := request.config()).dpo.enabled:
         raise UserError("preference training needs pairs: make the voice, then see `tunebook cosyvoice3 pairs --help`")
     config.check()
     return request
-
-
-def _parser() -> _Parser:
-    parser = _Parser(
-        PROGRAM,
-        usage="%(prog)s RECORDINGS --name NAME --output OUT [options] [training flags]",
-        description=_ABOUT,
-        epilog=_MORE,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-    add("--name", required=True, help="the voice's name in the exported model")
-    add("--output", required=True, metavar="OUT", help="the folder for the transcripts, the run and the model")
-    add("--stop-after", "--stop_after", choices=("transcription", "check"), help="stop there, to correct the text")
-    add("--merge-speakers", "--merge_speakers", action="store_true", help="the corpus's speakers are all one person")
-    add("--retrain", action="store_true", help="if the settings have changed, set the earlier training aside")
-    add("--config", action="append", default=[], metavar="FILE", help="a file of training settings")
-    # Training's names for the same things, which its messages use.
-    add("--data.path", dest="paths", nargs="+", action="extend", default=[], help=argparse.SUPPRESS)
-    add("--export.voice-name", "--export.voice_name", dest="name", help=argparse.SUPPRESS)
-    add("--training.output-dir", "--training.output_dir", dest="output", help=argparse.SUPPRESS)
-    return parser
 
 
 def _parse_name(name: str) -> str:

@@ -26,7 +26,7 @@ from tunebook.models.cosyvoice3.modeling.state_dict_adapter import (
 )
 from tunebook.models.cosyvoice3.modeling.vocoder import Vocoder, VocoderConfig
 from tunebook.training.checkpoints import Checkpoint
-from tunebook.training.export import with_trained_weights
+from tunebook.training.export import check_base, with_trained_weights
 from tunebook.training.pretrained import MAX_LAYERS, fingerprint
 
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
@@ -174,7 +174,6 @@ def load_trained(checkpoint: Checkpoint, config: CosyVoice3Config, base: ModelFo
     """The LM or the flow, as the run's `config` says, in fp32 and in eval mode. An adapter is not merged."""
     is_flow = config.model.train_module == "flow"
     model: Any = load_flow(base) if is_flow else load_model(base)
-    if model.fingerprint != checkpoint.identity["model weights"]:
-        source = base.flow_weights if is_flow else base.weights
-        raise UserError(f"{source} is not the model that {checkpoint.path} started from: give it as --model.path")
+    source = base.flow_weights if is_flow else base.weights
+    check_base(checkpoint, source, model.fingerprint, "Give that model as --model.path.")
     return with_trained_weights(model, checkpoint, config.lora, config.lora.also_train).eval()
