@@ -8,7 +8,8 @@ set_up requirements-dev.txt
 # Off the path, so that only the tests of 8-bit training import torchao.
 [[ -n ${TUNEBOOK_PYTHON:-} ]] || install requirements-float8.txt --no-deps --upgrade --target .venv/float8
 cd "$ROOT"
+unset PYTHONDONTWRITEBYTECODE # many images set it, and each process would compile our modules again
 "$PYTHON" -m ruff check
 "$PYTHON" -m ruff format --check
 "$PYTHON" -m mypy
-exec "$PYTHON" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+exec "$PYTHON" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"

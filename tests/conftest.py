@@ -1,4 +1,6 @@
+import gc
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,24 @@ ROOT = Path(__file__).parents[1]
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # threads that wait for a busy core spin on their own
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # also for the tests that import onnxruntime themselves
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the modules that the tests import. Each search of them takes half a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the files that launch most, so that short ones are left to even out the workers at the end."""
+    launches = Counter(item.path for item in items if item.get_closest_marker("launch"))
+    items.sort(key=lambda item: -launches[item.path])
 
 
 def shared_folder(variable, default):

@@ -1,38 +1,60 @@
-"""What the fork server imports once for all ranks."""
+"""What the fork server does once, so that no rank has to."""
 
 import functools
 import gc
 import importlib
 import os
+import pkgutil
 
 os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
-import cpuinfo
-import deepspeed  # noqa: F401
-import peft  # noqa: F401
-import torch.utils.tensorboard  # noqa: F401
-from transformers import Qwen2Tokenizer  # noqa: F401
-
-import tunebook.models.cosyvoice3.data.dataset
-import tunebook.models.cosyvoice3.export.writer
-import tunebook.models.cosyvoice3.modeling.loading
-import tunebook.models.deepseek_v3.evaluation
-import tunebook.models.neuroflow.evaluation
-import tunebook.training.trainer  # noqa: F401
+import tunebook
 from tunebook.audio.torchaudio_compat import import_torchaudio
 
-# Each rank would otherwise spend a second on this question, and two more on imports that come late.
-cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
-cpuinfo.get_cpu_info()
-for name in (
+# The libraries that a run imports late.
+LIBRARIES = (
+    "accelerate.commands.launch",
+    "av",
+    "chardet",
+    "cn2an",
+    "datasets",
+    "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.zero.muon.muon_optimizer",
+    "onnx",
+    "onnxruntime",
+    "pandas",
+    "peft",
+    "pyarrow.acero",
+    "scipy.stats",
     "torch._inductor.compile_fx",
-    "jiwer",
+    "torch.distributed.fsdp",
+    "torch.utils.tensorboard",
+    "transformers.models.qwen2.tokenization_qwen2",
     "tyro",
-    "tunebook.models.cosyvoice3.evaluation.callback",
-):
-    importlib.import_module(name)
-import_torchaudio()
+)
 
+
+def import_everything():
+    ours = (module.name for module in pkgutil.walk_packages(tunebook.__path__, "tunebook."))
+    for name in (*LIBRARIES, *ours, "tests.ranks"):
+        if name != "tunebook.__main__":
+            importlib.import_module(name)
+    import_torchaudio()
+
+
+def probe_the_machine():
+    """Ask the questions that DeepSpeed would ask on every rank, with subprocesses and a compiler."""
+    import cpuinfo
+    import deepspeed
+
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+    cpuinfo.get_cpu_info()
+    deepspeed.ops.__compatible_ops__  # noqa: B018
+
+
+gc.disable()
+import_everything()
+probe_the_machine()
 gc.freeze()
+gc.enable()

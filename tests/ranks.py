@@ -1,6 +1,7 @@
 """Runs the real train.py on ranks that are forked after one import, which is many times quicker than a launch."""
 
 import atexit
+import importlib
 import json
 import multiprocessing
 import os
@@ -141,6 +142,9 @@ def assert_same_run(ours, theirs, tolerance=1e-4):
 
 
 def _rank(argv, env, log, before):
+    importlib.import_module("tests.preload")  # the fork server hides an ImportError, and every run would be slow
+    # With more threads than cores, gloo's listener would preempt the thread that holds its lock, and then spin on it.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.clear()
     os.environ.update(env)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -154,6 +158,5 @@ def _rank(argv, env, log, before):
         before()
     try:
         runpy.run_path(argv[0], run_name="__main__")
-    except SystemExit:
+    finally:
         atexit._run_exitfuncs()  # multiprocessing skips them
-        raise
