@@ -13,16 +13,10 @@ _COSYVOICE3 = "tunebook.models.cosyvoice3.commands"
 # Each verb's module has `main(argv)`. Every recipe also has `train` and `copy`.
 RECIPES = {
     "cosyvoice3": {
-        "voice": (
-            "tunebook.models.cosyvoice3.commands.voice",
-            "from one person's recordings to a model with their voice",
-        ),
+        "voice": (f"{_COSYVOICE3}.voice", "make a model with one person's voice, from their recordings"),
         "prepare": (f"{_COSYVOICE3}.prepare", "extract and check the data ahead of training"),
         "pairs": (f"{_COSYVOICE3}.pairs", "sample and rank readings, for preference training"),
-        "evaluate": (
-            "tunebook.models.cosyvoice3.commands.evaluate",
-            "score a run or any model, and compare it with its base",
-        ),
+        "evaluate": (f"{_COSYVOICE3}.evaluate", "score a run or any model, and compare it with its base"),
         "export": (f"{_COSYVOICE3}.export", "write a checkpoint as a complete model folder"),
         "synthesize": (f"{_COSYVOICE3}.synthesize", "speak a text, or a file of texts"),
     },

@@ -93,7 +93,7 @@ def launched(monkeypatch):
     """The options that `tunebook cosyvoice3 train` gives to accelerate, on machines with 4 accelerators."""
     calls = []
     monkeypatch.setattr(launch, "_accelerate_launch", calls.append)
-    monkeypatch.setattr(launch, "_accelerator_count", lambda: 4)
+    monkeypatch.setattr(launch, "_default_ranks", lambda: 4)
 
     def options(*argv):
         launch.train("cosyvoice3", list(argv))
@@ -135,10 +135,10 @@ def test_mistakes_stop_a_machine_before_it_waits(launched, argv, message):
         launched(*argv)
 
 
-def test_a_bad_value_is_shown_although_notices_are_held_back(launched, capsys):
+def test_a_missing_value_is_shown_although_notices_are_held_back(launched, capsys):
     with pytest.raises(SystemExit):
-        launched("--optimizer.betas", "0.9", "fast")
-    assert "fast" in capsys.readouterr().err
+        launched("--optimizer.lr")
+    assert "--optimizer.lr" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def read_accelerate_file() -> LaunchFile:
     for key, setting in _SETTINGS.items():
         file.add(key, _option(f"ACCELERATE_{key.upper()}"), setting)
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
-        file.reject("dynamo_backend", "packed rows change shape at every step")
+        file.reject("dynamo_backend", "packed batches change shape at every step")
     if is_set("ACCELERATE_USE_MEGATRON_LM"):
         file.reject("distributed_type", "Megatron-LM is not among the engines", "set it to DEEPSPEED")
 
@@ -89,7 +89,7 @@ def _read_deepspeed(file: LaunchFile) -> None:
         return
     offloads = inline_offload("param") == "cpu"
     if offloads and stage < 3:
-        file.pass_over("offload_param_device", "DeepSpeed offloads weights only at stage 3")
+        file.skip("offload_param_device", "DeepSpeed offloads weights only at stage 3")
     name = f"ds_configs/zero{stage}{'_offload' * (offloads and stage == 3)}.json"
     file.add("zero_stage", stage, "deepspeed", name, implied=True)
 
@@ -98,20 +98,20 @@ def _read_fsdp(file: LaunchFile, degrees: dict[str, int]) -> None:
     if is_set("FSDP_ACTIVATION_CHECKPOINTING"):
         file.add("fsdp_activation_checkpointing", True, "training.recompute")
     if is_set("FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD"):
-        file.pass_over("fsdp_activation_checkpointing_offload", "activations stay on the device")
+        file.skip("fsdp_activation_checkpointing_offload", "activations stay on the device")
     if os.environ.get("FSDP_AUTO_WRAP_POLICY", "TRANSFORMER_BASED_WRAP") != "TRANSFORMER_BASED_WRAP":
-        file.pass_over("fsdp_auto_wrap_policy", "each layer is sharded on its own")
+        file.skip("fsdp_auto_wrap_policy", "each layer is sharded on its own")
     if _option("FSDP_IGNORED_MODULES"):
-        file.pass_over("fsdp_ignored_modules", "every module is sharded")
+        file.skip("fsdp_ignored_modules", "every module is sharded")
 
     key, strategy = _fsdp_strategy()
-    # Only DeepSpeed splits layers and offloads weights here. It learns the same.
+    # Only DeepSpeed splits layers and offloads weights here. The result is the same.
     if degrees["tp"] > 1:
         file.add("parallelism_config_tp_size", degrees["tp"], "deepspeed", "ds_configs/zero2.json", implied=True)
     elif is_set("FSDP_OFFLOAD_PARAMS"):
         file.add("fsdp_offload_params", True, "deepspeed", "ds_configs/zero3_offload.json", implied=True)
     elif degrees["dp_replicate"] > 1 or degrees["dp_shard"] > 1:
-        shards = degrees["dp_shard"] * degrees["cp"] * degrees["sp"]  # ranks that split a row share the weights too
+        shards = degrees["dp_shard"] * degrees["cp"] * degrees["sp"]  # ranks that split a sequence shard too
         file.add("parallelism_config_dp_shard_size", degrees["dp_shard"], _SHARDS, shards, block="parallelism_config")
     elif strategy == "NO_SHARD":
         file.add(key, strategy, _SHARDS, 1)

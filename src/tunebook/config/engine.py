@@ -12,6 +12,8 @@ _UNSHARDED = "--parallelism.data-parallel-shard-degree 1"
 
 @dataclass(frozen=True)
 class EngineChoice:
+    """The engine of a run, with its DeepSpeed config or its FSDP2 shard degree."""
+
     name: str
     """single, ddp, fsdp2, or zero0 to zero3."""
     deepspeed: dict[str, Any] | None = None

@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class FileValue:
+    """The value that one key of a launch file gives to a setting."""
+
     setting: str
     """A dotted name."""
     value: Any
@@ -16,11 +18,11 @@ class FileValue:
     implied: bool = False
     """A default of the file's own program. It gives way to any value that was given."""
     block: str = ""
-    """What has to leave the file with the key."""
+    """The block to remove from the file, if removing the key is not enough."""
 
     @property
     def statement(self) -> str:
-        return f"{self.file} sets {self.key} to {shown(self.written)}"
+        return f"{self.file} sets {self.key} to {format_value(self.written)}"
 
     @property
     def removal(self) -> str:
@@ -29,6 +31,8 @@ class FileValue:
 
 @dataclass
 class LaunchFile:
+    """What a launch file sets, what of it is not used, and what is refused."""
+
     name: str
     values: list[FileValue] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
@@ -41,7 +45,7 @@ class LaunchFile:
             value = written if value is None else value
             self.values.append(FileValue(setting, value, self.name, key, written, **options))
 
-    def pass_over(self, key: str, reason: str) -> None:
+    def skip(self, key: str, reason: str) -> None:
         self.unused.append(f"{key} ({reason})")
 
     def reject(self, key: str, reason: str, remedy: str = "remove it") -> None:
@@ -52,7 +56,7 @@ def is_stated(value: Any) -> bool:
     return value is not None and value != "auto"
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, list | tuple):
         return " ".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -11,11 +11,10 @@ from typing import Any, Generic, TypeVar
 
 from tunebook.config import accelerate_file, zero
 from tunebook.config.base import flag, refuse
-from tunebook.config.file_values import FileValue, LaunchFile, shown
+from tunebook.config.file_values import FileValue, LaunchFile, format_value
 from tunebook.config.launcher import Ranks
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import override
-from tunebook.config.zero_optimizer import WARMUP_FLOOR
 from tunebook.errors import UserError
 from tunebook.utils.bundled import find_file
 
@@ -26,13 +25,13 @@ _WARMUP_SHAPE = "optimizer.warmup_type", "optimizer.warmup_min_ratio"
 
 
 class LaunchSettings(Generic[C]):
-    """Settings with the launch files' values in them. Those of an earlier pass come out of another unchanged."""
+    """Settings with the launch files' values in them. Applying the files a second time changes nothing."""
 
     def __init__(
         self, config: C, world_size: int | None = None, file_of: Callable[[str], str | None] = lambda _: None
     ) -> None:
-        """Without `world_size`, a JSON's train_batch_size is left for a later pass. `file_of` names the settings file
-        that gave a setting, if one did."""
+        """Apply the launch files to `config`. Without `world_size`, a JSON's train_batch_size is left for a later
+        pass. `file_of` names the settings file that gave a setting, if one did."""
         self.config, self._file_of = config, file_of
         self._taken: dict[str, FileValue] = {}
         self._problems: list[str] = []
@@ -40,9 +39,10 @@ class LaunchSettings(Generic[C]):
         json = self._choose_json(launcher)
         self._files = [launcher, json] if json else [launcher]
         values = [value for file in self._files for value in file.values if value.setting != "deepspeed"]
-        # The warm-up's shape depends on its length, and a floor on the peak rate.
-        for value in sorted(values, key=lambda v: (v.setting in _WARMUP_SHAPE or v.key == WARMUP_FLOOR, v.implied)):
-            self._take(value)
+        # The warm-up's shape depends on its length, and its floor on the peak learning rate.
+        values.sort(key=lambda v: (v.setting in _WARMUP_SHAPE or v.key == zero.WARMUP_FLOOR, v.implied))
+        for value in values:
+            self._apply(value)
         if json:
             self._check_precision(json)
             if json.global_batch is not None and world_size:
@@ -67,7 +67,7 @@ class LaunchSettings(Generic[C]):
         except UserError as error:
             flags = set(re.findall(r"--[\w.-]*\w", str(error)))
             notes = [
-                f"{flag(setting)} comes from a file, where {value.key} is {shown(value.written)}: "
+                f"{flag(setting)} comes from a file, where {value.key} is {format_value(value.written)}: "
                 f"to change it, {value.removal}"
                 for setting, value in self._taken.items()
                 if flag(setting) in flags and not value.implied
@@ -102,22 +102,22 @@ class LaunchSettings(Generic[C]):
                 )
         return json
 
-    def _take(self, value: FileValue) -> None:
+    def _apply(self, value: FileValue) -> None:
         setting, optimizer = value.setting, self.config.optimizer
         if setting in _WARMUP_SHAPE and not (optimizer.warmup_steps or optimizer.warmup_ratio):
             return
         if setting == _SIZE and value.value == 1 and self.config.training.micro_batch_size is None:
-            return  # a row that is filled to a budget is one batch to DeepSpeed
-        if value.key == WARMUP_FLOOR:
+            return  # a micro-batch that is filled to a budget is one batch to DeepSpeed
+        if value.key == zero.WARMUP_FLOOR:
             value = dataclasses.replace(value, value=value.value / (optimizer.lr or math.inf))
         changed = override(self.config, {setting: value.value}, f"{value.file}, {value.key}")
         value = dataclasses.replace(value, value=attrgetter(setting)(changed))
-        rival = self._given(setting)
-        if rival is None:
+        existing = self._given(setting)
+        if existing is None:
             self.config = changed
-        elif rival != setting or not _same(setting, attrgetter(setting)(self.config), value.value):
+        elif existing != setting or not _same_value(setting, attrgetter(setting)(self.config), value.value):
             if not value.implied:
-                self._clash(value, rival)
+                self._report_conflict(value, existing)
             return
         self._taken.setdefault(setting, value)
 
@@ -131,25 +131,25 @@ class LaunchSettings(Generic[C]):
             return None
         return f"{prefix}.{given[0]}"
 
-    def _clash(self, value: FileValue, rival: str) -> None:
-        ours = shown(attrgetter(rival)(self.config))
-        if other := self._taken.get(rival):
+    def _report_conflict(self, value: FileValue, existing: str) -> None:
+        ours = format_value(attrgetter(existing)(self.config))
+        if other := self._taken.get(existing):
             statement, remedy = other.statement, other.removal
-        elif file := self._file_of(rival):
-            statement = f"{file} sets {rival} to {ours}"
+        elif file := self._file_of(existing):
+            statement = f"{file} sets {existing} to {ours}"
             has_flag = value.value is not None and not isinstance(value.value, bool)
             remedy = f"give {_as_flag(value)}" if has_flag else f"remove that from {file}"
         else:
-            statement, remedy = f"{flag(rival)} is {ours}", f"leave out {flag(rival)}"
+            statement, remedy = f"{flag(existing)} is {ours}", f"leave out {flag(existing)}"
         self._problems.append(f"{value.statement}, but {statement}: {remedy}, or {value.removal}")
 
     def _check_precision(self, json: zero.DeepSpeedJson) -> None:
         setting, kind = "training.precision", self.config.training.precision
         if kind in json.excluded_precisions:
-            self._clash(FileValue(setting, None, json.name, f"{kind}.enabled", False), setting)
+            self._report_conflict(FileValue(setting, None, json.name, f"{kind}.enabled", False), setting)
 
     def _split_batch(self, json: zero.DeepSpeedJson, total: int, world_size: int) -> None:
-        """Meet train_batch_size with whichever of the row size and the accumulation nobody gave."""
+        """Meet train_batch_size with whichever of the micro-batch size and the accumulation nobody gave."""
         training, replicas = self.config.training, self.config.parallelism.replicas(world_size)
         size, passes, share = training.samples_per_batch or 1, training.gradient_accumulation_steps, total // replicas
         if min(size, passes) < 1:
@@ -163,7 +163,7 @@ class LaunchSettings(Generic[C]):
         if not self._given(_ACCUMULATION):
             passes = max(1, share // size)
         if training.automatic_size == "micro_batch_size":
-            self._clash(FileValue(_SIZE, None, json.name, "train_batch_size", total), _SIZE)
+            self._report_conflict(FileValue(_SIZE, None, json.name, "train_batch_size", total), _SIZE)
         elif size * passes * replicas != total:
             self._problems.append(
                 f"{json.name} sets train_batch_size to {total}, but {flag(_SIZE)} {size} x {flag(_ACCUMULATION)} "
@@ -171,14 +171,14 @@ class LaunchSettings(Generic[C]):
             )
         else:
             for setting, count in (_SIZE, size), (_ACCUMULATION, passes):
-                self._take(FileValue(setting, count, json.name, "train_batch_size", total))
+                self._apply(FileValue(setting, count, json.name, "train_batch_size", total))
 
 
-def _same(setting: str, ours: Any, theirs: Any) -> bool:
+def _same_value(setting: str, ours: Any, theirs: Any) -> bool:
     if setting == "parallelism.data_parallel_shard_degree" and ours == -1:
         return theirs in (-1, Ranks.from_environment().world_size)
     return math.isclose(ours, theirs) if isinstance(theirs, float) else bool(ours == theirs)
 
 
 def _as_flag(value: FileValue) -> str:
-    return flag(value.setting) if value.value is True else f"{flag(value.setting)} {shown(value.value)}"
+    return flag(value.setting) if value.value is True else f"{flag(value.setting)} {format_value(value.value)}"

@@ -12,7 +12,7 @@ _SNAPSHOT_FIELDS = "first_step", "last_step", "ranks", "dir", "stacks", "max_ent
 
 @dataclass(frozen=True, kw_only=True)
 class ProfilingConfig(Section):
-    """A trace and a memory snapshot, each of a window of steps. Steps count from 1."""
+    """A profiler trace and a memory snapshot, each over a range of steps. Steps count from 1."""
 
     enabled: bool = False
     """Record a trace."""
@@ -25,15 +25,15 @@ class ProfilingConfig(Section):
     output_dir: str | None = None
     """Where traces go. By default, profiling/ in the run's output folder."""
     with_cpu: bool = True
-    """Trace the host's side as well as the accelerator's."""
+    """Trace the CPU as well as the accelerator."""
     with_stack: bool = False
-    """Trace Python's calls."""
+    """Record Python call stacks."""
     with_memory: bool = False
-    """Trace each allocation."""
+    """Record each memory allocation."""
     record_shapes: bool = False
-    """Trace the shapes of each operator's inputs."""
+    """Record the shapes of each operator's inputs."""
     npu_level: Literal["level0", "level1", "level2"] = "level1"
-    """How much torch_npu collects."""
+    """The level of detail that torch_npu collects."""
     npu_metrics: Literal[
         "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "MemoryAccess",
         "ResourceConflictRatio", "L2Cache",
@@ -52,15 +52,17 @@ class ProfilingConfig(Section):
     snapshot_dir: str | None = None
     """Where snapshots go. By default, profiling/ in the run's output folder."""
     snapshot_stacks: Literal["all", "python"] = "all"
-    """The frames kept for each allocation; all adds those of C++."""
+    """The stack frames kept for each allocation. all keeps C++ frames as well as Python's."""
     snapshot_max_entries: Count | None = None
     """Keep only this many of the newest events."""
     step_peaks: bool = False
-    """Measure peak memory anew for each step, and add the highest rank's to metrics.jsonl."""
+    """Measure the peak memory of each step separately, and add the highest of all ranks to metrics.jsonl."""
 
 
 @dataclass(frozen=True)
 class Window:
+    """The steps and ranks that are recorded."""
+
     first: int
     last: int
     ranks: tuple[int, ...]
@@ -78,26 +80,28 @@ def snapshot_window(config: ProfilingConfig) -> Window:
     return Window(first, config.snapshot_last_step or first, config.snapshot_ranks)
 
 
-def idle_fields(config: ProfilingConfig) -> dict[str, str]:
-    """The fields that the others leave without effect, each with the reason."""
-    idle = {}
+def fields_without_effect(config: ProfilingConfig) -> dict[str, str]:
+    """Map each field that has no effect with the other values to the reason."""
+    unused = {}
     if config.npu_level == "level0":
-        idle["npu_metrics"] = "with --profiling.npu-level level0"
+        unused["npu_metrics"] = "with --profiling.npu-level level0"
     if not config.enabled:
-        idle |= dict.fromkeys((*_TRACE_FIELDS, "record_shapes", *_NPU_FIELDS), "without --profiling.enabled")
+        unused |= dict.fromkeys((*_TRACE_FIELDS, "record_shapes", *_NPU_FIELDS), "without --profiling.enabled")
     if not config.snapshot:
-        idle |= {f"snapshot_{name}": "without --profiling.snapshot" for name in _SNAPSHOT_FIELDS}
-    return idle
+        unused |= {f"snapshot_{name}": "without --profiling.snapshot" for name in _SNAPSHOT_FIELDS}
+    return unused
 
 
 def check_profiling(
     config: ProfilingConfig, steps: int | None, world_size: int | None = None, device_type: str | None = None
 ) -> None:
-    """What is not yet known of the run is None, so this can be called early and again."""
-    idle = idle_fields(config)
+    """Refuse profiling settings that cannot work. Pass None for what is not known yet, and call again once it is."""
+    unused = fields_without_effect(config)
     if device_type not in (None, "npu"):
-        idle = dict.fromkeys(_NPU_FIELDS, f"on {device_type}") | idle
-    found = [text for name, reason in idle.items() for text in config.without_effect("profiling", name, reason=reason)]
+        unused = dict.fromkeys(_NPU_FIELDS, f"on {device_type}") | unused
+    found = []
+    for name, reason in unused.items():
+        found += config.without_effect("profiling", name, reason=reason)
     if config.enabled:
         found += _window_problems(trace_window(config), "", steps, world_size)
         if device_type == "cpu" and not config.with_cpu:

@@ -26,7 +26,7 @@ class ModelConfig(ModelSource):
     """The model to start from."""
 
     converters: tuple[str, ...] = ("auto",)
-    """Fused operators to swap in, by name. auto is all that suit the device; no value is none."""
+    """The fused operators to use, by name. auto uses all that suit the device. The flag with no value uses none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +36,9 @@ class DataConfig(Section):
     path: tuple[str, ...] = ()
     """One or more sources: folders, files or hub names."""
     weights: tuple[Annotated[float, Field(gt=0)], ...] = ()
-    """Each source's share of the samples in an epoch. By default every sample is seen once."""
+    """The share of an epoch's samples that comes from each source. By default, every sample is used once."""
     validation_fraction: Annotated[float, Field(ge=0, le=0.9)] = 0.05
-    """The share of each source that is held out. 0 turns validation off."""
+    """The share of each source that is held out for validation. 0 turns validation off."""
 
     def problems(self) -> list[str]:
         found = []
@@ -54,23 +54,23 @@ class LoaderConfig(Section):
     """The order of the samples, and the processes that fetch them."""
 
     shuffle: bool = True
-    """Draw a new order for each epoch."""
+    """Shuffle the samples again for each epoch."""
     shuffle_window: Count | None = None
-    """Shuffle only inside consecutive runs of this many samples. By default, the whole set is shuffled."""
+    """Shuffle only within consecutive groups of this many samples. By default, the whole set is shuffled."""
     sort_window: Count | None = None
-    """After shuffling, sort runs of this many samples by length. Packed batches gain nothing from it."""
+    """After shuffling, sort each group of this many samples by length. Packed batches gain nothing from it."""
     curriculum: bool = False
     """Take the sources one after another, in the order of --data.path. By default they are mixed evenly."""
     replay_ratio: Fraction = 0.0
-    """The share of samples that give their place to an earlier one. It lowers forgetting in a curriculum."""
+    """The share of samples that are replaced by a sample seen earlier. It reduces forgetting in a curriculum."""
     replay_buffer: Annotated[int, Field(ge=0, le=10**12)] = 10_000
-    """How many of the latest samples a replay draws from."""
+    """A replayed sample is chosen among this many of the latest samples."""
     num_workers: Annotated[int, Field(ge=0, le=256)] = 0
-    """Processes per rank that build batches. 0 builds them in the training process."""
+    """The number of processes per rank that build batches. 0 builds them in the training process."""
     prefetch_factor: Count = 2
-    """Batches that each worker builds ahead."""
+    """The number of batches that each worker builds in advance."""
     pin_memory: bool = True
-    """Keep batches in page-locked memory on the way to an accelerator."""
+    """Use pinned (page-locked) memory to copy batches to an accelerator."""
 
     def problems(self) -> list[str]:
         found = []
@@ -87,125 +87,127 @@ class LoaderConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig(Section):
-    """The length of the run, its batches and its arithmetic."""
+    """The length of the run, its batch size, precision and device."""
 
     ALTERNATIVES = (("steps", "epochs"), ("micro_batch_size", "token_budget", "seconds_budget"))
 
     output_dir: Annotated[str, Field(min_length=1)] = "out"
-    """Where the run writes. The same command again resumes from the newest checkpoint in it."""
+    """The folder that the run writes to. Running the same command again resumes from its newest checkpoint."""
     steps: Count | None = None
-    """Optimizer steps to take, in place of a number of epochs."""
+    """The number of optimizer steps. Give this or a number of epochs."""
     epochs: Annotated[float, Field(ge=0.001, le=1e6)] | None = 1
-    """Passes over the data."""
+    """The number of passes over the data."""
     seed: Seed = 42
-    """Decides the order of the data, dropout and new weights."""
+    """The random seed for the data order, dropout and new weights."""
     log_interval: Count = 1
-    """Steps between lines of metrics."""
+    """Log metrics every this many steps."""
     report_to: tuple[str, ...] = ("tensorboard",)
-    """Trackers, by their names in transformers. metrics.jsonl is always written."""
+    """The experiment trackers to log to, by their names in transformers. metrics.jsonl is always written."""
     micro_batch_size: Count | Literal["auto"] | None = 16
-    """Samples per rank and forward pass, packed into one row. auto is as many as fit the memory and suit the corpus."""
+    """The number of samples per rank in one forward pass. They are packed without padding. auto chooses the largest
+    number that fits in memory and suits the size of the corpus."""
     token_budget: Count | Literal["auto"] | None = None
-    """In place of a count: fill each row with up to this many tokens. It can be auto too."""
+    """Instead of a number of samples: fill each micro-batch with up to this many tokens. It can also be auto."""
     seconds_budget: Annotated[float, Field(ge=0.001, le=1e6)] | None = None
-    """In place of a count: fill each row while its longest clip times its count stays within these seconds."""
+    """Instead of a number of samples: add clips to a micro-batch while their number times the longest one's length
+    stays within this many seconds."""
     gradient_accumulation_steps: Count = 1
-    """Forward passes per rank and optimizer step."""
+    """The number of micro-batches per rank in one optimizer step."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The type of the matrix products; weights are updated in fp32. auto is bf16 where the hardware has it."""
+    """The data type of matmuls. Weights are always updated in fp32. auto is bf16 if the hardware supports it."""
     reduce_dtype: Literal["auto", "fp32"] = "auto"
-    """The type in which ranks sum gradients. auto is the engine's choice: 16 bits under 16-bit ZeRO, else fp32."""
+    """The data type in which ranks sum gradients. auto is 16 bits for ZeRO in bf16 or fp16, and otherwise fp32."""
     device: DeviceName = "auto"
-    """auto takes the first of npu, cuda and cpu that is present."""
+    """The kind of device. auto takes the first available of npu, cuda and cpu."""
     recompute: bool = False
-    """Recompute each layer's activations in the backward pass, to save memory."""
+    """Gradient checkpointing: compute each layer's activations again in the backward pass, to save memory."""
     swap_optimizer: bool = False
-    """Keep Adam's state in host memory. The result is the same."""
+    """Keep AdamW's state in host memory, to save device memory. The result is the same."""
     deterministic: bool = False
-    """Use only operations that repeat bit for bit on an accelerator. Slower."""
+    """Use only deterministic operations, so that a run on an accelerator repeats exactly. It is slower."""
     allow_tf32: bool = False
-    """Let fp32 products use TF32 on CUDA or HF32 on NPU."""
+    """Let fp32 matmuls use TF32 on CUDA, or HF32 on NPU."""
     timeout: Count = 1800
-    """Seconds that a rank waits for the others inside a step before it gives up."""
+    """The seconds that a rank waits for the others during a step, before it stops with an error."""
     flight_recorder: Annotated[int, Field(ge=0)] = 0
-    """Remember this many HCCL or NCCL calls, and write them to the output folder when a rank times out."""
+    """Keep the last this many HCCL or NCCL calls, and write them to the output folder if a rank times out."""
 
     @property
     def automatic_size(self) -> str | None:
-        """The name of the field that is `auto`, until the Trainer has made it a number."""
+        """Name the batch size field that is `auto`, if the Trainer has not yet replaced it with a number."""
         return next((name for name in ("micro_batch_size", "token_budget") if getattr(self, name) == "auto"), None)
 
     @property
     def samples_per_batch(self) -> int:
-        """0 if rows are not sized by a count, or not yet."""
+        """Give the micro-batch size in samples, or 0 if it is a budget or still `auto`."""
         return self.micro_batch_size if isinstance(self.micro_batch_size, int) else 0
 
     @property
-    def tokens_per_row(self) -> int:
-        """0 if rows are not sized by tokens, or not yet."""
+    def tokens_per_batch(self) -> int:
+        """Give the token budget, or 0 if there is none or it is still `auto`."""
         return self.token_budget if isinstance(self.token_budget, int) else 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig(Section):
-    """How the losses of single targets become the loss of a step."""
+    """How the loss of a step is computed from the losses of its targets."""
 
     normalize: Literal["token", "sample"] = "token"
-    """Divide the summed loss by the number of target tokens, or of samples."""
+    """Divide the summed loss by the number of target tokens, or by the number of samples."""
     mean_of_means: bool = False
-    """Normalise each micro-batch alone and average those. The result then depends on how a step is split."""
+    """Normalise each micro-batch's loss on its own, then average them. The result then depends on how a step is split
+    into micro-batches."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Section):
-    """The update rule and the schedule of its rate."""
+    """The optimizer and the learning rate schedule."""
 
     ALTERNATIVES = (("warmup_ratio", "warmup_steps"),)
     INHERITED = ("warmup_ratio", "warmup_type", "min_lr_ratio", "muon_adjust_lr_fn")  # from DeepSpeed's defaults
 
     name: Literal["adamw", "muon", "sgd"] = "adamw"
-    """muon updates the layers' matrices, and leaves embeddings, heads, norms and biases to AdamW."""
+    """The optimizer. muon updates the layers' matrices, and leaves embeddings, heads, norms and biases to AdamW."""
     lr: Annotated[float, Field(ge=0)] = 1e-5
     """The peak learning rate."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    """Decay of every trained weight."""
+    """The weight decay, applied to every trained weight."""
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
-    """AdamW's two decay rates."""
+    """AdamW's beta1 and beta2."""
     eps: Annotated[float, Field(ge=0)] = 1e-8
     """AdamW's epsilon."""
     fused: bool = True
-    """Update each weight in one pass, where the device has a kernel for that."""
+    """Use the fused optimizer kernel, if the device has one."""
     schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
-    """The rate after the warm-up: constant, falling to 0 at the last step, or as 1 / sqrt(step)."""
+    """The learning rate after the warm-up. linear and cosine decay to 0 at the last step. inverse_sqrt decays as 1 /
+    sqrt(step)."""
     decay_steps: Annotated[int, Field(ge=0, le=10**12)] | None = None
-    """The step at which the rate ends its fall, if that is not the last."""
+    """The step at which the learning rate stops decaying. By default, the last step."""
     min_lr_ratio: Fraction = 0.0
-    """The share of the peak rate at which the fall ends."""
+    """The learning rate at the end of the decay, as a share of the peak."""
     warmup_ratio: Fraction | None = 0.0
-    """The share of all steps, rounded down, over which the rate rises from 0."""
+    """The length of the warm-up, as a share of all steps (rounded down)."""
     warmup_steps: Annotated[int, Field(ge=0, le=10**12)] | None = None
-    """The length of the warm-up in steps, in place of a share."""
+    """The length of the warm-up in steps. Give this or a share."""
     warmup_type: Literal["linear", "log"] = "linear"
     """The shape of the warm-up. log rises fast at first, as DeepSpeed's schedulers do."""
     warmup_min_ratio: Fraction = 0.0
-    """The share of the peak rate at which the warm-up starts."""
+    """The learning rate at the start of the warm-up, as a share of the peak."""
     muon_momentum: Fraction = 0.95
     """Muon's momentum."""
     muon_adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
-    """How Muon scales its update to a matrix's shape. match_rms_adamw suits the rate that AdamW would take."""
+    """How Muon scales its update to a matrix's shape. With match_rms_adamw, use the same learning rate as for AdamW."""
     muon_lr: Annotated[float, Field(ge=0)] | None = None
-    """A separate peak rate for Muon's matrices."""
+    """A separate peak learning rate for the matrices that Muon updates."""
 
     def problems(self) -> list[str]:
         found = []
         if not (self.warmup_ratio or self.warmup_steps):
             found += self.without_effect("optimizer", "warmup_type", "warmup_min_ratio", reason="without a warm-up")
             if self.schedule == "inverse_sqrt":
-                found.append(
-                    "--optimizer.schedule inverse_sqrt takes its pace from --optimizer.warmup-steps: give that"
-                )
+                found.append("--optimizer.schedule inverse_sqrt needs a warm-up: give --optimizer.warmup-steps")
         if self.schedule in ("constant", "inverse_sqrt"):
             reason = f"with --optimizer.schedule {self.schedule}"
             found += self.without_effect("optimizer", "decay_steps", "min_lr_ratio", reason=reason)
@@ -219,12 +221,12 @@ class OptimizerConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig(Section):
-    """Train low-rank adapters in place of the weights."""
+    """LoRA: train small low-rank adapters instead of the model's weights."""
 
     enabled: bool = False
     """Freeze the model and train adapters."""
     rank: Annotated[int, Field(ge=1, le=4096)] = 16
-    """The inner size of each adapter."""
+    """The rank (inner size) of each adapter."""
     alpha: Annotated[float, Field(ge=0.001)] = 32
     """An adapter's output is scaled by alpha / rank."""
     dropout: Annotated[float, Field(ge=0, le=0.99)] = 0.0
@@ -242,36 +244,38 @@ class LoraConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig(Section):
-    """When the held-out samples are scored. The first and the last step always are."""
+    """When validation runs. It always runs at the first and the last step."""
 
     interval: Count | None = None
-    """Steps between scores. By default, an epoch, but at most 500 steps."""
+    """Validate every this many steps. By default, once per epoch, and at least every 500 steps."""
     patience: Annotated[int, Field(ge=0)] = 3
-    """Stop after this many scores in a row without a new best. 0 never stops early."""
+    """Stop after this many validations in a row without a new best score. 0 never stops early."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig(Section):
-    """When the run is saved. A new best score and the last step always are."""
+    """When checkpoints are saved. One is always saved at a new best score and at the last step."""
 
     interval: Count = 500
-    """Steps between checkpoints."""
+    """Save a checkpoint every this many steps."""
     keep: Annotated[int, Field(ge=0)] = 1
-    """How many of the newest checkpoints to keep, beside the best. 0 keeps all."""
+    """How many of the newest checkpoints to keep, in addition to the best one. 0 keeps all."""
     load: str | None = None
-    """Resume from this checkpoint, or the newest in this folder, into an output folder that has none yet."""
+    """Resume from this checkpoint, or from the newest one in this folder. It applies only while the output folder has
+    no checkpoint of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelismConfig(Section):
-    """How ranks share the work. By default each takes its own samples."""
+    """How the work is split among ranks. By default, each rank takes different samples (data parallelism)."""
 
     data_parallel_shard_degree: int | None = None
-    """Use FSDP2, sharding over groups of this many ranks; -1 is all. Fewer than all gives hybrid sharding."""
+    """Use FSDP2, and shard the weights over groups of this many ranks. -1 is all ranks. Smaller groups give hybrid
+    sharding."""
     context_parallel_degree: Count = 1
-    """Ulysses: this many ranks split each packed row."""
+    """Split each micro-batch's sequence among this many ranks (Ulysses sequence parallelism)."""
     tensor_parallel_degree: Count = 1
-    """DeepSpeed AutoTP: this many ranks split each layer."""
+    """Split each layer among this many ranks (DeepSpeed AutoTP)."""
 
     def problems(self) -> list[str]:
         degree = self.data_parallel_shard_degree
@@ -294,13 +298,13 @@ class ParallelismConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertParallelismConfig(ParallelismConfig):
-    """For a mixture of experts, which can be too large for the machine that plans its run."""
+    """How a mixture of experts is split among ranks."""
 
     expert_parallel_degree: Annotated[int, Field(ge=1, le=2**20)] = 1
-    """This many ranks share out each layer's routed experts, and send each other the tokens."""
+    """Split each layer's routed experts among this many ranks, which send the tokens to each other."""
     world_size: Annotated[int, Field(ge=1, le=2**20)] | None = None
-    """The ranks that the run is for. --dry-run plans for that many without starting them; a run with another number
-    stops."""
+    """The number of ranks that the run is meant for. --dry-run plans for that many without starting them. A real run
+    with another number stops with an error."""
 
     @property
     def expert_degree(self) -> int:
@@ -316,18 +320,10 @@ class RecipeConfig(Settings):
     """All settings of a training run."""
 
     FIXED_ON_RESUME: ClassVar[tuple[str, ...]] = (
-        *("lora.", "optimizer.name"),
-        *(
-            "training.seed",
-            "data.weights",
-            "loader.shuffle",
-            "loader.sort_window",
-            "loader.curriculum",
-            "loader.replay",
-        ),
-        "loss.normalize",
+        *("lora.", "optimizer.name", "training.seed", "data.weights", "loss.normalize"),
+        *("loader.shuffle", "loader.sort_window", "loader.curriculum", "loader.replay"),
     )
-    """The starts of the names that give a checkpoint's tensors, data position and scores their meaning."""
+    """Prefixes of the settings that a resume cannot change, as the checkpoint's state depends on them."""
     KEEP_THE_WEIGHTS: ClassVar[tuple[str, ...]] = (
         *("model.path", "data."),  # what they load is compared instead
         *("model.converters", "optimizer.fused", "parallelism.", "checkpoint.", "profiling."),
@@ -335,13 +331,13 @@ class RecipeConfig(Settings):
         *(f"training.{name}" for name in ("output_dir", "log_interval", "report_to", "timeout", "flight_recorder")),
         *(f"training.{name}" for name in ("device", "recompute", "swap_optimizer")),
     )
-    """The starts of the names that may differ when a finished run is exported again. FIXED_ON_RESUME comes first."""
+    """Prefixes of the settings that may change when a finished run is exported again. FIXED_ON_RESUME comes first."""
     FORMER_DEFAULTS: ClassVar[tuple[tuple[str, float], ...]] = ()
     """Settings with the default of an earlier release. A run that began with one keeps it, unless another is given."""
     EXPORTS: ClassVar[tuple[str, ...]] = ("export", "adapter")
     """The names under which a run leaves its model in the output folder."""
     RUN_FILES: ClassVar[tuple[str, ...]] = ()
-    """What else this recipe alone writes there."""
+    """The other files that only this recipe writes to the output folder."""
     WEIGHT_SUFFIXES: ClassVar[tuple[str, ...]] = ()
     """The suffixes of a --model.path file that holds weights. Any other file describes a new model."""
     REPORTS_PERPLEXITY: ClassVar[bool] = False
@@ -359,9 +355,10 @@ class RecipeConfig(Settings):
     parallelism: ParallelismConfig = ParallelismConfig()
     profiling: ProfilingConfig = ProfilingConfig()
     deepspeed: str | None = None
-    """A DeepSpeed JSON, in place of one that the accelerate file names. Its values fill the settings not given."""
+    """A DeepSpeed JSON. It replaces the one that the accelerate file names. Its values are used for the settings that
+    you do not give."""
     dry_run: bool = False
-    """Resolve, check and print the settings, with estimates of memory and time; train nothing."""
+    """Check and print the settings, with an estimate of the memory that they need. Nothing is trained."""
 
     def problems(self) -> list[str]:
         found = []

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunebook.config import accelerate_file
-from tunebook.config.file_values import LaunchFile, is_stated
+from tunebook.config.file_values import LaunchFile, format_value, is_stated
 from tunebook.config.launcher import is_set
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert
 from tunebook.config.yaml_io import read_document
-from tunebook.config.zero_optimizer import read_optimizer, read_scheduler
 from tunebook.errors import UserError
 from tunebook.utils.bundled import find_file
 
@@ -35,13 +34,36 @@ _NEEDED_VALUES = {
     "bf16.bf16_master_weights_and_grads": (False, "weights are updated in fp32"),
     "bf16.bf16_optimizer_states": (False, "weights are updated in fp32"),
     "fp16.fp16_master_weights_and_grads": (False, "weights are updated in fp32"),
-    "compile.deepcompile": (False, "packed rows change shape at every step"),
+    "compile.deepcompile": (False, "packed batches change shape at every step"),
     "amp.enabled": (False, "DeepSpeed no longer has Apex"),
 }
+
+# The optimizer and the scheduler become settings, so that every engine and every resume has the same ones.
+_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd", "muon": "muon"}
+_PARAMETERS = {name: name for name in ("lr", "weight_decay", "betas", "eps")}
+_MUON_PARAMETERS = {"momentum": "muon_momentum", "muon_lr": "muon_lr"}
+_KERNEL_CHOICES = "torch_adam", "fused", "foreach"
+_FIXED = {"bias_correction": True, "fp32_optimizer_states": True, "amsgrad": False, "nesterov": False, "momentum": 0}
+
+_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_SCHEDULE_PARAMETERS = {
+    "warmup_max_lr": "lr",
+    "warmup_num_steps": "warmup_steps",
+    "warmup_type": "warmup_type",
+    "warmup_min_ratio": "warmup_min_ratio",
+    "total_num_steps": "decay_steps",
+    "cos_min_ratio": "min_lr_ratio",
+}
+_SCHEDULE_DEFAULTS = {"warmup_num_steps": 1000, "warmup_type": "log", "cos_min_ratio": 1e-4}
+
+WARMUP_FLOOR = "scheduler.params.warmup_min_lr"
+"""A learning rate, whereas our setting is a share of the peak."""
 
 
 @dataclass
 class DeepSpeedJson(LaunchFile):
+    """A DeepSpeed JSON after its values have been read as settings."""
+
     document: dict[str, Any] = field(default_factory=dict)
     """What is left for DeepSpeed."""
     global_batch: int | None = None
@@ -91,10 +113,10 @@ def read_json(name: str) -> DeepSpeedJson:
 
     schedule = file.block("scheduler", "params")
     if file.block("optimizer"):
-        read_optimizer(file, file.get("optimizer.type"), file.block("optimizer", "params"), schedule)
+        _read_optimizer(file, file.get("optimizer.type"), file.block("optimizer", "params"), schedule)
     if file.block("scheduler"):
-        read_scheduler(file, file.get("scheduler.type"), schedule)
-    _check_the_rest(file)
+        _read_scheduler(file, file.get("scheduler.type"), schedule)
+    _check_other_keys(file)
     for key in "optimizer", "scheduler", "torch_autocast", *_UNUSED_BLOCKS:
         document.pop(key, None)
     file.document = _without_auto(document)
@@ -145,7 +167,7 @@ def _read_stage(file: DeepSpeedJson) -> None:
             if block == "offload_optimizer" and stage:
                 file.add(f"{key}.device", device, "training.swap_optimizer", False)
         elif stage < needed:
-            file.pass_over(key, f"DeepSpeed has it only from stage {needed}")
+            file.skip(key, f"DeepSpeed has it only from stage {needed}")
             del section[block]
         elif device == "nvme":
             file.reject(f"{key}.device nvme", "offloading goes only to the host's memory", 'set it to "cpu"')
@@ -171,15 +193,59 @@ def _read_precision(file: DeepSpeedJson) -> None:
         file.add("communication_data_type", dtype, "training.reduce_dtype", "fp32" if dtype == "fp32" else "auto")
 
 
-def _check_the_rest(file: DeepSpeedJson) -> None:
+def _read_optimizer(file: LaunchFile, kind: Any, parameters: dict[str, Any], scheduler: dict[str, Any]) -> None:
+    """Add the optimizer's values to `file`. `scheduler` has the parameters of that block."""
+    name = _OPTIMIZERS.get(str(kind).lower())
+    if name is None and is_stated(kind):
+        file.reject(f"optimizer.type {kind}", "there are only AdamW, SGD and Muon", "remove the optimizer block")
+        return
+    file.add("optimizer.type", kind, "optimizer.name", name, block="the optimizer block")
+    if name == "muon":
+        file.add("optimizer.type", kind, "optimizer.muon_adjust_lr_fn", "original", implied=True)
+    settings = _PARAMETERS | (_MUON_PARAMETERS if name == "muon" else {})
+    for parameter, value in parameters.items():
+        key = f"optimizer.params.{parameter}"
+        if not is_stated(value) or parameter in _KERNEL_CHOICES:
+            continue
+        if parameter == "lr" and is_stated(peak := scheduler.get("warmup_max_lr")) and peak != value:
+            file.skip(key, "the scheduler's warmup_max_lr replaces it, as in DeepSpeed")
+        elif parameter in settings:
+            file.add(key, value, f"optimizer.{settings[parameter]}")
+        elif parameter == "adam_w_mode":
+            if not value and str(kind).lower() == "adam" and parameters.get("weight_decay"):
+                file.reject(f"{key} false", "weight decay is always AdamW's")
+        elif parameter not in _FIXED or _FIXED[parameter] != value:
+            file.reject(f"{key} {format_value(value)}", "the optimizer here has no such option")
+
+
+def _read_scheduler(file: LaunchFile, kind: Any, parameters: dict[str, Any]) -> None:
+    if (schedule := _SCHEDULES.get(str(kind))) is None:
+        file.reject(f"scheduler.type {kind}", f"there are only {', '.join(_SCHEDULES)}", "remove the scheduler block")
+        return
+    file.add("scheduler.type", kind, "optimizer.schedule", schedule, block="the scheduler block")
+    lacking = {"constant": ("total_num_steps", "cos_min_ratio"), "linear": ("cos_min_ratio",), "cosine": ()}[schedule]
+    for parameter, value in (_SCHEDULE_DEFAULTS | parameters).items():
+        key, implied = f"scheduler.params.{parameter}", parameter not in parameters
+        if key == WARMUP_FLOOR:
+            floor = convert(value, float, f"{file.name}: {key}") if is_stated(value) else None
+            file.add(key, floor, "optimizer.warmup_min_ratio")
+            if schedule == "linear":  # it falls back to where it started
+                file.add(key, floor, "optimizer.min_lr_ratio")
+        elif parameter in _SCHEDULE_PARAMETERS and parameter not in lacking:
+            file.add(key, value, f"optimizer.{_SCHEDULE_PARAMETERS[parameter]}", implied=implied)
+        elif not implied and is_stated(value) and (parameter, value) != ("last_batch_iteration", -1):
+            file.reject(key, f"{kind} has no such option here")
+
+
+def _check_other_keys(file: DeepSpeedJson) -> None:
     for key, (value, reason) in _NEEDED_VALUES.items():
         if file.get(key) not in (None, value):
             file.reject(key, reason)
     for block, reason in _UNUSED_BLOCKS.items():
         if block in file.document:
-            file.pass_over(block, reason)
+            file.skip(block, reason)
     if file.get("zero_force_ds_cpu_optimizer"):
-        file.pass_over("zero_force_ds_cpu_optimizer", "the optimizer is torch's under every engine")
+        file.skip("zero_force_ds_cpu_optimizer", "the optimizer is torch's under every engine")
     if "expert_parallel" in file.document:
         file.reject("expert_parallel", "--parallelism.expert-parallel-degree splits the experts, where there are any")
     if file.get("data_types.grad_accum_dtype") and file.stage < 2:

@@ -100,9 +100,9 @@ class GlobalBatchSampler:
         training, size = self.training, self.epoch_size
         if training.samples_per_batch:
             yield from range(offset + training.samples_per_batch, size, training.samples_per_batch)
-        elif training.tokens_per_row:
+        elif training.tokens_per_batch:
             before = np.concatenate([[0], self.lengths[self.order(epoch)].cumsum()])
-            while (offset := int(before.searchsorted(before[offset] + training.tokens_per_row, "right")) - 1) < size:
+            while (offset := int(before.searchsorted(before[offset] + training.tokens_per_batch, "right")) - 1) < size:
                 yield offset
         elif training.seconds_budget:
             longest = 0.0
@@ -169,7 +169,7 @@ def check_budget(samples: Samples, training: TrainingConfig) -> None:
     if training.seconds_budget and not samples.seconds.any():
         raise UserError("--training.seconds-budget needs audio; use --training.token-budget")
     budgets = {
-        "token": (training.tokens_per_row, samples.lengths),
+        "token": (training.tokens_per_batch, samples.lengths),
         "seconds": (training.seconds_budget, samples.seconds),
     }
     for name, (budget, sizes) in budgets.items():

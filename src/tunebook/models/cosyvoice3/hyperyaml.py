@@ -97,10 +97,10 @@ class _Reference:
 
 
 class TagLoader(DocumentLoader):
-    """Tags only mark data."""
+    """A YAML loader that reads the content under a tag as plain data."""
 
 
-def _untagged(loader: DocumentLoader, tag: str, node: yaml.Node) -> Any:
+def _strip_tag(loader: DocumentLoader, tag: str, node: yaml.Node) -> Any:
     if isinstance(node, yaml.MappingNode):
         return loader.construct_mapping(node, deep=True)
     if isinstance(node, yaml.SequenceNode):
@@ -108,4 +108,4 @@ def _untagged(loader: DocumentLoader, tag: str, node: yaml.Node) -> Any:
     return _Reference(node.value.strip()) if tag == "ref" else None
 
 
-TagLoader.add_multi_constructor("!", _untagged)
+TagLoader.add_multi_constructor("!", _strip_tag)

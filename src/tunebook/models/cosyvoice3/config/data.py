@@ -14,7 +14,7 @@ READING_FIELDS = (
     *(field.name for field in fields(CorpusConfig) if not hasattr(DataConfig, field.name)),
     "reuse_tokens",
 )
-"""Fixed once a set is prepared."""
+"""The settings that cannot change once a set is prepared."""
 PROMPT_FIELDS = ("instruct", "speaker_template")
 SELECTION_FIELDS = (
     "min_seconds",
@@ -31,7 +31,7 @@ SELECTION_FIELDS = (
     "trim_to_mel",
     "shared_speakers",
 )
-"""Applied each time that a set is opened, so changing them extracts nothing again."""
+"""The filters. They are applied each time a set is opened, so changing one needs no new extraction."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,51 +41,59 @@ class SpeechDataConfig(CorpusConfig):
     INHERITED = (*SELECTION_FIELDS, *PROMPT_FIELDS)
 
     test_fraction: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """The share of each source that only judges the finished run. By default, the validation fraction."""
+    """The share of each source that is held out to test the finished model. By default, the same as the validation
+    fraction."""
     max_validation_clips: Count = 250
-    """The most clips that each fraction holds out of one source. More make each score slower, and hardly surer."""
+    """The most clips that are held out of one source for validation, and the most for the test. More clips make scoring
+    slower, but hardly more accurate."""
     min_seconds: Annotated[float, Field(ge=0)] = 1
-    """Drop shorter clips."""
+    """Drop clips shorter than this many seconds."""
     max_seconds: Annotated[float, Field(ge=0)] = 30
-    """Drop longer clips. Past 30 s, a clip is of use only if the corpus holds its speech tokens."""
+    """Drop clips longer than this many seconds. A clip over 30 s can be used only if the corpus already has its speech
+    tokens."""
     min_text_tokens: Annotated[int, Field(ge=0)] = 1
-    """Drop clips with a shorter transcript."""
+    """Drop clips whose transcript has fewer tokens than this."""
     max_text_tokens: Annotated[int, Field(ge=0)] = 200
-    """Drop clips with a longer transcript."""
+    """Drop clips whose transcript has more tokens than this."""
     min_tokens_per_second: Annotated[float, Field(ge=0)] = 0.05
-    """Drop clips with fewer text tokens per second of audio."""
+    """Drop clips with fewer text tokens per second of audio than this."""
     max_tokens_per_second: Annotated[float, Field(ge=0)] = 100
-    """Drop clips with more text tokens per second of audio."""
+    """Drop clips with more text tokens per second of audio than this."""
     min_sample_rate: Annotated[int, Field(ge=0)] = 16000
-    """Drop clips recorded at a lower rate, in Hz."""
+    """Drop clips with a lower sample rate than this, in Hz."""
     max_clipping: Fraction = 1
-    """Drop clips with a larger share of their samples at full scale."""
+    """Drop clips in which more than this share of the audio samples is clipped (at full scale)."""
     max_silence: Fraction = 1
-    """Drop clips with a larger share of silence."""
+    """Drop clips in which more than this share is silence."""
     drop_unknown_tags: bool = False
     """Drop clips whose transcript has a [tag] or <tag> that the model does not know."""
     check_transcripts: bool = False
     """Transcribe each clip with Whisper, and report the transcripts that disagree with it."""
     max_word_error_rate: Annotated[float, Field(ge=0)] | None = None
-    """Drop clips that disagree more with Whisper; 0.5 is every second word. It turns the check on."""
+    """Drop clips whose transcript differs from Whisper's by more than this word error rate (0.5 is half the words). It
+    turns on --data.check-transcripts."""
     trim_to_mel: bool = False
     """Keep no more speech tokens than half the clip's 24 kHz mel frames, as MindSpeed-MM does."""
     instruct: str | None = None
-    """The instruction for clips that have none. By default, the published model's: You are a helpful assistant."""
+    """The instruction for clips that have none. By default, the published model's, which is "You are a helpful
+    assistant"."""
     speaker_template: str | None = None
-    """Words that name the speaker after the instruction, such as "Speak as {speaker}."."""
+    """A sentence that names the speaker, added after the instruction. For example, "Speak as {speaker}." becomes "Speak
+    as Ann." for Ann."""
     shared_speakers: bool = False
-    """A speaker's name means the same person in every source. By default each source's speakers are its own."""
+    """Treat speakers with the same name in different sources as one person. By default they are different people."""
     as_prepared: bool = True
-    """On a prepared set, a filter or instruction that you do not give takes the value given to `prepare`."""
+    """With a prepared set, use the filters and the instruction that were given to `prepare`, unless you give them
+    again."""
     reuse_tokens: bool = True
-    """Use the speech tokens and speaker vectors that a corpus holds. Turn it off if another model made them."""
+    """Use the speech tokens and speaker vectors that a corpus already has. Turn it off if another model made them."""
     cache_dir: str | None = None
-    """Where extracted tokens are kept. By default TUNEBOOK_CACHE, or else ~/.cache/tunebook."""
+    """The folder for extracted tokens. By default, $TUNEBOOK_CACHE if it is set, or else ~/.cache/tunebook."""
     processes: Annotated[int, Field(ge=1, le=256)] | None = None
-    """Processes per rank that extract tokens. By default one per core, up to 8; one on an accelerator."""
+    """The number of processes per rank that extract tokens. By default, one per CPU core up to 8, or one on an
+    accelerator."""
     extract_on: DeviceName = "auto"
-    """The device for extraction. auto takes this rank's accelerator if onnxruntime supports it."""
+    """The device that extracts tokens. auto uses this rank's accelerator if onnxruntime supports it."""
 
     @property
     def needs_whisper(self) -> bool:

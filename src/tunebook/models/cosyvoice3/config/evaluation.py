@@ -13,25 +13,29 @@ USUAL_CLIPS = 250
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringConfig(Section):
-    """How speech is made and scored. Every model gets the same texts and seed."""
+    """How speech is generated and scored. Every model gets the same texts and seed."""
 
     whisper_model: str | None = None
-    """The Whisper model that listens: a folder or a hub name. By default, that of --data.whisper-model."""
+    """The Whisper model that transcribes the generated speech: a folder or a hub name. By default, the same as
+    --data.whisper-model."""
     language: str | None = None
-    """The language of the texts, such as en or zh. By default --data.language, or else it is found for each source."""
+    """The language of the texts, such as en or zh. By default --data.language, or else it is detected for each
+    source."""
     max_clips: Count | None = None
-    """The most clips to judge from each source. By default 250, and all of a Seed-TTS-eval list."""
+    """The most clips to score from each source. By default 250, or all clips of a Seed-TTS-eval list."""
     samples: Annotated[int, Field(ge=0, le=100)] = 3
-    """How many clips get audio players in report.html."""
+    """The number of clips that you can listen to in report.html."""
     prompt: Literal["clip", "vector", "mixed"] = "clip"
-    """What a model gets of the speaker: another clip to continue (zero-shot), or only that clip's speaker vector.
-    mixed gives the base the clip and the others the vector, as a trained voice speaks without a reference."""
+    """How a model learns who should speak. clip gives it another clip of the speaker (zero-shot cloning). vector gives
+    it only that clip's speaker vector. mixed gives the clip to the base model and the vector to the others, as a
+    trained voice needs no reference audio."""
     seed: Seed = 0
-    """Decides the draws of speech tokens."""
+    """The random seed for sampling speech tokens."""
     batch_size: Count = 16
-    """Texts that the LM decodes at once. The scores do not depend on it."""
+    """The number of texts that the LM decodes at once. The scores do not depend on it."""
 
     def following(self, data: SpeechDataConfig) -> Self:
+        """Fill in the Whisper model and the language from the data's settings, where none is given here."""
         return replace(
             self, whisper_model=self.whisper_model or data.whisper_model, language=self.language or data.language
         )
@@ -39,16 +43,18 @@ class ScoringConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationConfig(ScoringConfig):
-    """Hearing and scoring the model: at the end of the run on the test clips, and at validations if asked."""
+    """Generating and scoring speech: on the test clips at the end of the run, and optionally at each validation."""
 
     scores: Literal["auto", "on", "off"] = "auto"
-    """Score the base and the best checkpoint at the end, for a verdict. auto is on with an accelerator."""
+    """At the end, score the base model and the best checkpoint, and say which is better. auto is on if there is an
+    accelerator."""
     at_validation: Literal["none", "samples", "scores"] = "none"
-    """At each validation, also write audio samples; or those and their scores, into metrics.jsonl."""
+    """What each validation does besides computing the loss. samples writes audio samples. scores also scores the
+    speech, into metrics.jsonl."""
     validation_clips: Count = 32
-    """The most clips of each source that such a score covers."""
+    """The most clips from each source that are scored at a validation."""
     best_by: Literal["loss", "error_rate", "similarity"] = "loss"
-    """The validation score that picks the best checkpoint, and stops the run early."""
+    """The validation score that chooses the best checkpoint, and decides early stopping."""
 
     @property
     def asks_for_scores(self) -> bool:
@@ -62,8 +68,8 @@ class EvaluationConfig(ScoringConfig):
         if self.at_validation == "samples" and not self.samples:
             found.append("--evaluation.at-validation samples has no effect with --evaluation.samples 0")
         if self.scores == "off":
-            idle = ["max_clips", *(() if self.asks_for_scores else ("whisper_model", "language"))]
-            found += self.without_effect("evaluation", *idle, reason="with --evaluation.scores off")
+            unused = ["max_clips", *(() if self.asks_for_scores else ("whisper_model", "language"))]
+            found += self.without_effect("evaluation", *unused, reason="with --evaluation.scores off")
         return found
 
     def problems_with(self, data: SpeechDataConfig) -> list[str]:

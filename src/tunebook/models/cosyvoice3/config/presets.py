@@ -26,39 +26,41 @@ class SpeechModelConfig(ModelConfig):
     """The model to start from."""
 
     path: str = PUBLISHED_MODEL
-    """A model folder, a weights file inside one (such as llm.rl.pt), or either by its Hugging Face name.
-    MODEL+FILE puts a checkpoint of CosyVoice's own trainer in place of the LM's or the flow's weights."""
+    """A model folder, a weights file inside one (such as llm.rl.pt), or the Hugging Face name of either. MODEL+FILE
+    replaces the LM's or the flow's weights with FILE, a checkpoint of CosyVoice's own trainer."""
     train_module: Literal["llm", "flow"] = "llm"
     """The network to train: llm turns text into speech tokens, and flow turns those into a mel spectrogram."""
     interleave_probability: Fraction = 0.5
-    """How often a sample alternates blocks of text and speech, which keeps streamed input working."""
+    """The probability that a sample alternates blocks of text and speech. Such samples keep streaming input working."""
     mix_ratio: tuple[Count, Count] | None = None
-    """Text and speech tokens in each such block. By default the folder's: 5 15."""
+    """The numbers of text tokens and of speech tokens in each such block. By default, those of the model folder: 5
+    15."""
     compile: Literal["auto", "on", "off"] = "auto"
-    """Compile the LM's norm, rotation and SwiGLU. auto does so on CUDA, if torch.compile works there."""
+    """Compile the LM's RMSNorm, rotary embedding and SwiGLU. auto does so on CUDA, if torch.compile works there."""
     skip_work: bool = True
-    """Compute the start that samples share once, and train only the text rows in use. The result is the same."""
+    """Compute a prefix that samples share only once, and train only the rows of the text embedding that the data uses.
+    The result is the same."""
     pass_tokens: Annotated[int, Field(ge=0)] | None = None
-    """Take a longer row in passes of about this many tokens, for the same result in less memory. By default 1,024 on a
-    CPU with few cores, and 0, which leaves rows whole, on an accelerator."""
+    """Split a longer micro-batch into forward passes of about this many tokens. The result is the same, with less
+    memory. 0 never splits. By default, 1,024 on a CPU with few cores and 0 on an accelerator."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechLossConfig(LossConfig):
-    """How the losses of single targets become the loss of a step."""
+    """How the loss of a step is computed from the losses of its targets."""
 
     label_smoothing: Annotated[float, Field(ge=0, le=0.99)] = 0.0
-    """The probability that is spread over the wrong tokens, in a KL divergence."""
+    """Label smoothing: the probability that is spread over the wrong tokens. The loss is then a KL divergence."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechLoraConfig(LoraConfig):
-    """Train low-rank adapters in place of the weights."""
+    """LoRA: train small low-rank adapters instead of the model's weights."""
 
     train_speech_head: bool = False
     """Also train the whole output layer."""
     train_speech_embedding: bool = False
-    """Also train the whole table of speech tokens."""
+    """Also train the whole embedding of speech tokens."""
 
     @property
     def also_train(self) -> tuple[str, ...]:
@@ -67,47 +69,52 @@ class SpeechLoraConfig(LoraConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig(Section):
-    """How the exported model draws speech tokens. Each goes into its cosyvoice3.yaml; by default the base's stays."""
+    """How the exported model samples speech tokens. The values go into its cosyvoice3.yaml. By default they are the
+    base model's."""
 
     top_p: Annotated[float, Field(ge=0.001, le=1)] | None = None
-    """Draw among the likeliest tokens that together have this probability."""
+    """Sample only from the most likely tokens that together have this probability."""
     top_k: Count | None = None
-    """Draw among at most this many."""
+    """Sample only from this many of the most likely tokens."""
     win_size: Count | None = None
-    """Look for repetition among this many recent tokens."""
+    """The number of recent tokens that are checked for repetition."""
     tau_r: Annotated[float, Field(ge=0.001, le=1)] | None = None
-    """Draw again when the token already makes up this share of them."""
+    """Sample again if the chosen token already makes up this share of those recent tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FlowTrainingConfig(Section):
-    """For --model.train-module flow."""
+    """Settings for --model.train-module flow."""
 
     speaker_vector: Literal["utterance", "speaker"] = "utterance"
-    """Give the flow each clip's own vector, as cloning does, or its speaker's mean, as a stored voice does."""
+    """The speaker vector that the flow gets. utterance is each clip's own, as in cloning. speaker is the mean of the
+    speaker's clips, as in a stored voice."""
     dropout: Annotated[float, Field(ge=0, le=0.99)] = 0.1
     """Dropout inside each block. Above 0, the result depends on how a step is split among ranks."""
     prompt_probability: Fraction = 0.5
-    """How often the start of a clip's mel is given as a prompt, which keeps cloning working."""
+    """The probability that the start of a clip's mel spectrogram is given as a prompt. Such samples keep cloning
+    working."""
     chunked_probability: Fraction = 0.5
-    """How often a clip's frames see no further than their own chunk, which keeps streaming working."""
+    """The probability that a clip's frames cannot attend to later chunks. Such samples keep streaming working."""
     mel_cache_gb: Annotated[float, Field(ge=0)] = 4
-    """Keep the mels in the cache if they fit in this; an hour takes 0.06. Otherwise each epoch decodes the audio."""
+    """Cache the mel spectrograms if they fit in this many GB; an hour of audio takes 0.06. Otherwise the audio is
+    decoded in each epoch."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DpoConfig(Section):
-    """Preference training, on pairs of a chosen and a rejected reading. --preset dpo turns it on."""
+    """Preference training on pairs of a chosen and a rejected reading of a text. --preset dpo turns it on."""
 
     enabled: bool = False
-    """Train by direct preference optimisation, against the model that the run starts from."""
+    """Train by direct preference optimisation (DPO). The reference model is the one that the run starts from."""
     beta: Annotated[float, Field(ge=1e-6)] = 0.1
-    """A reward is this times the rise in a reading's log-probability. More keeps the model nearer to its start."""
+    """DPO's beta. A larger value keeps the model closer to the reference model."""
     log_probs: Literal["sum", "mean"] = "sum"
-    """A reading's log-probability: the sum over its speech tokens, or their mean, which needs a far larger beta."""
+    """Take a reading's log-probability as the sum over its speech tokens, or as their mean. mean needs a much larger
+    beta."""
     supervised_weight: Annotated[float, Field(ge=0)] = 20.0
-    """Add this much of the chosen reading's cross-entropy per token. Without it both readings grow unlikely, and the
-    speech gets worse while the loss falls."""
+    """The weight of an added supervised loss: the chosen reading's cross-entropy per token. Without it, both readings
+    become less likely, and the speech gets worse while the loss falls."""
 
     def problems(self) -> list[str]:
         if self.enabled:
@@ -129,18 +136,18 @@ _ATTENTION = {"llm": LoraConfig.target_modules, "flow": ("to_q", "to_k", "to_v",
 
 
 def unused_settings(train_module: str) -> dict[str, tuple[str, ...]]:
-    """By section, the settings that only the other network has."""
+    """List, by section, the settings that apply only to the network that is not trained."""
     return _LM_ONLY if train_module == "flow" else {"flow": tuple(field.name for field in fields(FlowTrainingConfig))}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(Section):
-    """What the export holds beside the weights."""
+    """What the export holds in addition to the weights."""
 
     voice_name: str | None = None
-    """The name of the run's only voice. By default its speaker's, or else that of its data."""
+    """The voice's name, if the run has only one. By default, the name of the speaker, or else of the data."""
     max_voices: Annotated[int, Field(ge=0, le=10_000)] = 20
-    """Store the voices of at most this many speakers, those with the most audio."""
+    """Store the voices of at most this many speakers: those with the most audio."""
     vllm: bool = False
     """Also write vllm/, the LM in the Hugging Face layout that vLLM serves."""
 
@@ -154,6 +161,8 @@ def voice_name_problems(flag: str, name: str | None) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class CosyVoice3Config(RecipeConfig):
+    """All settings of a CosyVoice3 training run."""
+
     FIXED_ON_RESUME = (
         *RecipeConfig.FIXED_ON_RESUME,
         "loss.label_smoothing",
@@ -185,7 +194,7 @@ class CosyVoice3Config(RecipeConfig):
     dpo: DpoConfig = DpoConfig()
 
     def __post_init__(self, origin: Origin) -> None:
-        """By default LoRA adapts attention's four projections, which each network names in its own way."""
+        """Point LoRA at attention's four projections by default, which each network names in its own way."""
         super().__post_init__(origin)
         if self.lora.target_modules in _ATTENTION.values():
             targets = _ATTENTION[self.model.train_module if self.lora.enabled else "llm"]
@@ -210,7 +219,7 @@ class CosyVoice3Config(RecipeConfig):
 
 
 def full() -> CosyVoice3Config:
-    """The published recipe's update, with validation and early stopping on top."""
+    """Train as the published recipe does, with validation and early stopping added."""
     return CosyVoice3Config(
         training=TrainingConfig(epochs=5, micro_batch_size=16, gradient_accumulation_steps=2, max_grad_norm=5.0),
         optimizer=OptimizerConfig(lr=1e-5),
@@ -218,7 +227,7 @@ def full() -> CosyVoice3Config:
 
 
 def lora() -> CosyVoice3Config:
-    """For minutes to hours of one voice, on one card."""
+    """Train LoRA adapters on minutes to hours of one voice, on one device."""
     base = full()
     return replace(
         base,
@@ -229,11 +238,11 @@ def lora() -> CosyVoice3Config:
 
 
 def dpo() -> CosyVoice3Config:
-    """Repairs misreadings, from the pairs of `tunebook cosyvoice3 pairs`."""
+    """Reduce misreadings, with the pairs of `tunebook cosyvoice3 pairs`."""
     base = full()
     return replace(
         base,
-        model=replace(base.model, interleave_probability=0.0),  # the layout that the candidates were drawn in
+        model=replace(base.model, interleave_probability=0.0),  # the layout that the candidates were sampled in
         training=replace(base.training, epochs=3, micro_batch_size=8),
         loss=replace(base.loss, normalize="sample"),
         optimizer=replace(base.optimizer, lr=1e-6),
@@ -242,7 +251,7 @@ def dpo() -> CosyVoice3Config:
 
 
 def demo() -> CosyVoice3Config:
-    """A small random model on a few synthetic clips, with no download."""
+    """Train a small random model on a few synthetic clips, with no download."""
     return CosyVoice3Config(
         model=SpeechModelConfig(path=DEMO),
         data=SpeechDataConfig(path=(DEMO,), validation_fraction=0.15),

@@ -15,7 +15,7 @@ from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.utils.console import is_main_process
 
 _STAGES = "tokenize", "filter", "resample", "compute_fbank", "parse_embedding", "shuffle", "sort", "batch", "padding"
-"""Those with settings. MindSpeed-MM has the same ones, under the same names."""
+"""The pipeline stages that have settings. MindSpeed-MM has the same ones, under the same names."""
 _PLAIN_STAGES = "parquet_opener", "compute_whisper_fbank"
 _NETWORK = Inert("the model folder describes its networks")
 _RULES: dict[str, Mapped | Checked | Inert] = {
@@ -45,6 +45,8 @@ _RULES: dict[str, Mapped | Checked | Inert] = {
 
 
 class CosyVoiceFile:
+    """The training part of a cosyvoice3.yaml, as settings for `parse_config`."""
+
     def __init__(self, document: dict[str, Any], name: str) -> None:
         self.name, self._document = name, document
         stages = referred_names(document.get("data_pipeline", []))
@@ -61,11 +63,11 @@ class CosyVoiceFile:
     def settle(self, config: CosyVoice3Config) -> CosyVoice3Config:
         if not config.data.path:
             raise UserError(f"{self.name} names no data: give CosyVoice's --train_data as --data.path")
-        idle = _unused(config.model.train_module)
-        idle += ["optimizer.betas", "optimizer.eps"] * (config.optimizer.name == "sgd")
-        idle += ["loss.normalize", "loss.label_smoothing"] * config.dpo.enabled
+        unused = _unused(config.model.train_module)
+        unused += ["optimizer.betas", "optimizer.eps"] * (config.optimizer.name == "sgd")
+        unused += ["loss.normalize", "loss.label_smoothing"] * config.dpo.enabled
         values = self._late | self._schedule(config)
-        values = {setting: value for setting, value in values.items() if setting not in idle}
+        values = {setting: value for setting, value in values.items() if setting not in unused}
         config = override(config, {s: value for s, value in values.items() if not config.given(s)}, self.name)
         if not config.loader.shuffle and config.loader.shuffle_window == self.values.get("loader.shuffle_window"):
             config = override(config, {"loader.shuffle_window": None}, self.name)

@@ -14,7 +14,7 @@ _MARKS = {"llm", "train_conf"}
 
 
 class _Loader(TagLoader):
-    """Passes over tags in CosyVoice's file, and refuses them in any other."""
+    """A YAML loader that skips the tags in CosyVoice's file, and refuses them in any other."""
 
     def construct_document(self, node: yaml.Node) -> Any:
         if not isinstance(node, yaml.MappingNode) or _MARKS.isdisjoint(str(key.value) for key, _ in node.value):

@@ -1,13 +1,13 @@
 """Reading MindSpeed-MM's CosyVoice3 YAML as this recipe's settings, by the table in mindspeed_keys.py."""
 
-import functools
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from tunebook.config.profiling import idle_fields
+from tunebook.config.profiling import fields_without_effect
 from tunebook.config.values import convert, override
 from tunebook.config.yaml_io import read_document
 from tunebook.config.zero import uses_deepspeed
@@ -37,6 +37,8 @@ def import_config(document: dict[str, Any], name: str) -> "MindSpeedFile | None"
 
 
 class MindSpeedFile:
+    """A MindSpeed-MM config, as settings for `parse_config`."""
+
     def __init__(self, leaves: list[tuple[str, Any]], name: str) -> None:
         self.name, self._leaves = name, dict(leaves)
         self._given: dict[str, Any] = {}
@@ -46,29 +48,29 @@ class MindSpeedFile:
             self._given[key] = self._read(key, value)
         self._given = {key: value for key, value in self._given.items() if value is not None}
         self.values = self._translate()
-        self._own = override(_DEFAULTS, self.values, name)
+        self._file_config = override(_DEFAULTS, self.values, name)
 
     def settle(self, config: CosyVoice3Config) -> CosyVoice3Config:
         self._check_paths(config)
         notes = self._check_model(config)
         if config.model.train_module == "flow":
             self._check_mel()
-        if self._is_own(config, _SHARDS) and self._own.parallelism.data_parallel_shard_degree == -1:
-            config = self._automatic_sharding(config, notes)
+        if self._is_from_file(config, _SHARDS) and self._file_config.parallelism.data_parallel_shard_degree == -1:
+            config = self._resolve_auto_sharding(config, notes)
         # Their file keeps values for features that are off. Ours would be refused as having no effect.
-        idle = [f"profiling.{field}" for field in idle_fields(config.profiling)]
-        idle += [] if config.loader.num_workers else ["loader.prefetch_factor"]
-        idle += [] if config.loader.shuffle else ["loader.shuffle_window"]
-        idle += [] if config.data.validation_fraction else ["validation.patience"]
-        idle += [f"{part}.{n}" for part, names in unused_settings(config.model.train_module).items() for n in names]
-        config = override(config, {s: _get(_DEFAULTS, s) for s in idle if self._is_own(config, s)}, self.name)
+        unused = [f"profiling.{field}" for field in fields_without_effect(config.profiling)]
+        unused += [] if config.loader.num_workers else ["loader.prefetch_factor"]
+        unused += [] if config.loader.shuffle else ["loader.shuffle_window"]
+        unused += [] if config.data.validation_fraction else ["validation.patience"]
+        unused += [f"{part}.{n}" for part, names in unused_settings(config.model.train_module).items() for n in names]
+        config = override(config, {s: _get(_DEFAULTS, s) for s in unused if self._is_from_file(config, s)}, self.name)
         if is_main_process():  # not on stdout, where a dry run prints a file that --config reads
-            lines = [f"{self.name} is read as a MindSpeed-MM config.", *_consequences(config), *notes]
+            lines = [f"{self.name} is read as a MindSpeed-MM config.", *_describe_run(config), *notes]
             print("\n  - ".join(lines), file=sys.stderr, flush=True)
         return config
 
     def _read(self, key: str, value: Any) -> Any:
-        """Their value as its type, or None if it says nothing."""
+        """Convert and check the value of one key. Return None if it sets nothing."""
         if (rule := KEYS.get(key)) is None:
             if key not in _SECTIONS:
                 raise UserError(f"{self.name}: a MindSpeed-MM config has no key {key}. {_suggest(key)}")
@@ -98,7 +100,7 @@ class MindSpeedFile:
         return {"model.path": _DEFAULTS.model.path, "data.path": []} | values
 
     def _choose_batching(self, given: dict[str, Any]) -> None:
-        """Leaves in `given` the one key that sizes a batch."""
+        """Remove from `given` the batch size key that the batch type does not use."""
         count, frames = f"{_BATCH}.batch_size", f"{_BATCH}.max_frames_in_batch"
         if given.get(f"{_BATCH}.batch_type") == "dynamic":
             given.pop(count, None)
@@ -109,17 +111,17 @@ class MindSpeedFile:
         if (size := given.get("training.micro_batch_size")) is not None and given.setdefault(count, size) != size:
             raise UserError(f"{self.name}: training.micro_batch_size is {size}, but {count} is {given[count]}")
 
-    def _is_own(self, config: CosyVoice3Config, setting: str) -> bool:
-        """Whether the setting is still as this file gave it."""
-        return setting in self.values and _get(config, setting) == _get(self._own, setting)
+    def _is_from_file(self, config: CosyVoice3Config, setting: str) -> bool:
+        """Tell whether the setting still has the value that this file gave it."""
+        return setting in self.values and _get(config, setting) == _get(self._file_config, setting)
 
     def _check_paths(self, config: CosyVoice3Config) -> None:
         if not config.data.path:
             raise UserError(f"{self.name} has no {_DATASET}: add it, or give --data.path")
         for key, option in (_WEIGHTS, "--model.path"), (_DATASET, "--data.path"):
-            if self._is_own(config, option.removeprefix("--")):
+            if self._is_from_file(config, option.removeprefix("--")):
                 self._refuse_placeholder(key, option)
-        if self._is_own(config, "training.output_dir"):
+        if self._is_from_file(config, "training.output_dir"):
             self._refuse_placeholder("training.save", "--training.output-dir")
 
     def _refuse_placeholder(self, key: str, option: str) -> None:
@@ -127,8 +129,8 @@ class MindSpeedFile:
             raise UserError(f"{self.name}: {key} still holds the placeholder {found[0]}. Fill it in, or give {option}.")
 
     def _check_model(self, config: CosyVoice3Config) -> list[str]:
-        """Returns a note for each size that a replaced model changes."""
-        replaced = not self._is_own(config, "model.path")
+        """Check the file's paths and sizes against the model. Return a note for each size that --model.path changes."""
+        replaced = not self._is_from_file(config, "model.path")
         try:
             folder = open_folder(config.model.path, "inspect")
         except UserError as error:
@@ -162,8 +164,8 @@ class MindSpeedFile:
                     f"{self.name}: {key} is {value:g}, but must be {wanted} for the mel that the flow learns"
                 )
 
-    def _automatic_sharding(self, config: CosyVoice3Config, notes: list[str]) -> CosyVoice3Config:
-        """`auto` gives way to whatever FSDP2 excludes."""
+    def _resolve_auto_sharding(self, config: CosyVoice3Config, notes: list[str]) -> CosyVoice3Config:
+        """Turn FSDP2 off where the file's `auto` meets a setting that FSDP2 cannot run with."""
         if uses_deepspeed(config) or config.parallelism.tensor_parallel_degree > 1:
             degree, engine = None, "DeepSpeed"
         elif config.optimizer.name == "muon" or config.training.swap_optimizer:
@@ -174,7 +176,8 @@ class MindSpeedFile:
         return override(config, {_SHARDS: degree}, self.name)
 
 
-def _consequences(config: CosyVoice3Config) -> list[str]:
+def _describe_run(config: CosyVoice3Config) -> list[str]:
+    """Say how this run will differ from what a user of either trainer expects."""
     if not config.data.validation_fraction:
         run = "No clip is held out and the run never stops early; --data.validation-fraction 0.02 adds validation."
     else:
@@ -196,7 +199,7 @@ def _leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _suggest(key: str) -> str:
-    """A key at the wrong depth is the usual slip in YAML. Long shared prefixes would make any key look near."""
+    """Find the key that was meant. The usual mistake is a wrong depth; long prefixes make any two keys look alike."""
     section, _, name = key.rpartition(".")
     if section in _SECTIONS:
         beside = {known.rpartition(".")[2] for known in (*KEYS, *_SECTIONS) if known.rpartition(".")[0] == section}
@@ -207,4 +210,4 @@ def _suggest(key: str) -> str:
 
 
 def _get(config: CosyVoice3Config, setting: str) -> Any:
-    return functools.reduce(getattr, setting.split("."), config)
+    return attrgetter(setting)(config)

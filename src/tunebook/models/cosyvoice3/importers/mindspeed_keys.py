@@ -9,6 +9,8 @@ from tunebook.config.base import flag
 
 @dataclass(frozen=True)
 class Mapped:
+    """A key that gives one of our settings its value."""
+
     setting: str
     kind: Any
     """The type of their value."""
@@ -18,6 +20,8 @@ class Mapped:
 
 @dataclass(frozen=True)
 class Checked:
+    """A key with no setting of ours, whose value must be one that we can honour."""
+
     kind: Any
     reason: str
     required: Any = None
@@ -26,6 +30,8 @@ class Checked:
 
 @dataclass(frozen=True)
 class Inert:
+    """A key that cannot change the result."""
+
     reason: str
 
 
