@@ -284,5 +284,8 @@ def test_a_huge_cell_costs_no_more_than_its_file(read, tmp_path):
     table, _ = scan(clips(tmp_path), 100, True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert table.select(["problem", "text"]).to_pydict() == {"problem": ["oversized_text", None], "text": ["", "Fine."]}
+    assert table[:].select(["problem", "text"]).to_pydict() == {
+        "problem": ["oversized_text", None],
+        "text": ["", "Fine."],
+    }
     assert peak < 40 << 20

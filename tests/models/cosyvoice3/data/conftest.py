@@ -65,10 +65,10 @@ def model(tmp_path):
 
 @pytest.fixture
 def load(model, tmp_path):
-    def load(*paths, folder=model, **settings):
+    def load(*paths, folder=model, steps=(), **settings):
         settings = {"processes": 1, "cache_dir": str(tmp_path / "cache"), **settings}
         config = SpeechDataConfig(path=tuple(map(str, paths)), **settings)
-        sources = open_sources(config, folder)
+        sources = open_sources(config, folder, steps=steps)
         report, splits = build_report(sources), ("train", "validation", "test")
         return SimpleNamespace(
             sources=[

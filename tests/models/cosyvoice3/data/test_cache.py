@@ -9,7 +9,7 @@ import pytest
 
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.constants import BACKBONE, SPEAKER_ENCODER, SPEECH_TOKENIZER
-from tunebook.models.cosyvoice3.data import extract
+from tunebook.models.cosyvoice3.data import extract, pipeline
 
 
 def swap_two_letters(model):
@@ -99,8 +99,8 @@ def test_a_damaged_cache_is_mended(clips, load, tmp_path):
 
 def test_audio_that_vanishes_for_a_while_is_not_remembered_as_missing(clips, load, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        real = extract.extract
-        patch.setattr(extract, "extract", lambda *args: clips.root.rename(tmp_path / "away") and real(*args))
+        real = extract.extract_tokens
+        patch.setattr(pipeline, "extract_tokens", lambda *args: clips.root.rename(tmp_path / "away") and real(*args))
         with pytest.raises(UserError, match="changed or vanished"):
             load(clips.root)
     (tmp_path / "away").rename(clips.root)

@@ -196,7 +196,7 @@ def test_settings_that_cannot_work_are_refused(clips, load):
     problems = SpeechDataConfig(path=("x",), min_seconds=40, speaker_template="{name}", processes=0).all_problems(
         "data"
     )
-    assert [problem.split()[0] for problem in problems] == [
+    assert sorted(problem.split()[0] for problem in problems) == [
         "--data.min-seconds",
         "--data.processes",
         "--data.speaker-template",

@@ -9,10 +9,12 @@ from tunebook.models.cosyvoice3.data import transcript_check
     ("text", "heard", "rate"),
     [
         ("Don't [breath]stop, now!", " don’t stop now", 0),
-        ("one two three four", "one too three", 0.5),
+        ("red green blue black", "red grin blue", 0.5),
         ("你好，世界。", "你好世间", 0.25),
         ("नमस्ते दुनिया", "नमस्ते", 0.5),
         ("Words", "", 1),
+        ("Room twenty-one, Mr. Lee", "room 21 mister Lee", 0),
+        ("共有二十一个", "共有21個", 0),
         ("[laughter]", "ha", None),
     ],
 )
@@ -43,6 +45,16 @@ def test_wrong_transcripts_are_reported_or_dropped_and_heard_once(clips, load, p
     assert (finding["kind"], finding["ids"]) == ("transcript_mismatch", ["3.wav"])
     assert load(clips.root, max_word_error_rate=0.5).report["dropped"] == {"wrong_transcript": ["3.wav"]}
     assert load(prepare(clips.root, "--data.check-transcripts"), max_word_error_rate=0.5).report["kept"] == 5
+    assert len(heard) == 6
+
+    def mend(dataset):
+        return dataset.map(lambda clip: {"text": f"This is {clip['id']}"})
+
+    assert load(clips.root, max_word_error_rate=0.5, steps=[mend]).report["kept"] == 6
+    checked = prepare(clips.root, "--data.max-word-error-rate", 0.5)
+    with pytest.raises(UserError, match="Whisper's check of the old ones"):
+        load(checked, steps=[mend])
+    assert not load(checked, as_prepared=False, steps=[mend]).report["findings"]
     assert len(heard) == 6
     load(clips.root, check_transcripts=True, language="en")
     assert len(heard) == 12

@@ -16,6 +16,7 @@ from tunebook.models.cosyvoice3.data.pair_dataset import only_pairs, pair_splits
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.data.splits import Utterances, data_fingerprint
+from tunebook.models.cosyvoice3.data.user_steps import Step
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.utils.console import log_info, warn
@@ -46,9 +47,13 @@ class SpeechSamples:
         return self.layout.build(clip.instruct, clip.text, clip.speech, rng.random() < self.interleave_probability)
 
 
-def load_data(config: CosyVoice3Config, folder: ModelFolder) -> TrainingData:
-    """Extracts tokens from whatever has none yet, and sums up on screen what was kept and dropped."""
-    sources = open_sources(config.data, folder)
+def load_data(config: CosyVoice3Config, folder: ModelFolder, steps: Sequence[Step] = ()) -> TrainingData:
+    """Prepare each `--data.path` that needs it, show what was kept and dropped, and return the samples.
+
+    Each of `steps` takes a source's clips as a `datasets.Dataset`, and returns them after its `map` or `filter`. It may
+    change `text`, `instruct`, `speaker` and `split`. The report lists the clips that it drops under its name.
+    """
+    sources = open_sources(config.data, folder, steps=steps)
     if config.dpo.enabled:
         sources = only_pairs(sources, folder.speech_token_size)
     report, fingerprint = build_report(sources), data_fingerprint(sources)

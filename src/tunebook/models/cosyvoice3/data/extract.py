@@ -1,4 +1,4 @@
-"""The passes over the audio, each kept in a shard cache.
+"""The steps of the pipeline that open audio. Each keeps its results in a shard cache.
 
 The first takes a digest of each clip's bytes, and is redone when a file's size or dates change. The costly ones are
 kept under that digest, so they survive an edited transcript, a touched file and a moved folder.
@@ -16,22 +16,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 import xxhash
+from datasets import Dataset
 
 from tunebook.audio import decode
 from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.config.launcher import Ranks
-from tunebook.data.cache import KEY, ShardCache, ShardFunction, hash_key
+from tunebook.data.cache import BATCHED, KEY, ShardCache, ShardFunction, as_dataset, hash_key
 from tunebook.device.runtime import available_cores
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.data.scan import file_key
+from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.store import (
     LONGEST_SECONDS,
     REFERENCE,
     SCHEMA,
     SHORTEST_SECONDS,
+    TOKENS_PER_SECOND,
     VECTOR,
     audio_ref,
+    file_key,
     numbers,
     with_columns,
 )
@@ -43,74 +46,90 @@ VERSION = 2
 """Raise it when the same audio would give other results."""
 
 _MOST_PROCESSES = 8  # each holds the published tokenizer, 1 GB
-_INSPECTED = pa.schema([*map(SCHEMA.field, ("problem", "seconds", "sample_rate")), ("digest", pa.string())])
+_HEADER_SCHEMA = pa.schema([*map(SCHEMA.field, ("problem", "seconds", "sample_rate")), ("digest", pa.string())])
 _MEASURED = "problem", "seconds", "clipping", "silence", "sound_hash", "speech_tokens"
-_EXTRACTED = pa.schema([*map(SCHEMA.field, _MEASURED), ("speaker_vector", VECTOR)])
+_TOKEN_SCHEMA = pa.schema([*map(SCHEMA.field, _MEASURED), ("speaker_vector", VECTOR)])
 
 
-def inspect_audio(clips: pa.Table, config: SpeechDataConfig, cache: Path) -> pa.Table:
-    """Adds each clip's digest, length and rate, and the problems that these show."""
-    store = ShardCache(cache / f"audio-{VERSION}", _INSPECTED, shard_rows=1024)
-    inspector = functools.partial(map, _inspect)
-    found = map_audio(store, inspector, clips, {KEY: clips["file_key"]}, "reading audio", cpu_processes(config))
+def map_audio(
+    clips: Dataset,
+    function: ShardFunction,
+    cache: ShardCache,
+    description: str,
+    keys: pa.ChunkedArray,
+    inputs: dict[str, Any] | None = None,
+    processes: int = 1,
+    start_method: str = "fork",
+) -> Dataset:
+    """Fill the columns of `cache.schema`, calling `function` only for the clips whose key the cache lacks.
 
-    stored = pc.list_value_length(clips["speech_tokens"]).to_numpy()  # NaN where there are none
-    seconds = np.where(clips["audio_path"].is_null().to_numpy(), stored / 25, numbers(found, "seconds"))
+    `function` gets a shard of rows, each with its audio reference and `inputs`. A clip with no key is skipped. A value
+    that a result leaves out stays as it was, and so does a `problem` that the clip has already.
+    """
+    table = store.with_missing_columns(clips[:], cache.schema)
+    rows = with_columns(table.select([*REFERENCE, "file_key"]), {KEY: keys, **(inputs or {})})
+    results = cache.map(functools.partial(_call_if_unchanged, function), rows, description, processes, start_method)
+    columns = {name: pc.coalesce(results[name], table[name]) for name in results.column_names}
+    if "problem" in columns:
+        columns["problem"] = pc.coalesce(table["problem"], results["problem"])
+    return as_dataset(with_columns(table, columns))
+
+
+def read_headers(clips: Dataset, config: SpeechDataConfig) -> Dataset:
+    """Add each clip's length and sample rate, and a digest of its bytes."""
+    cache = ShardCache(store.cache_folder(config) / f"audio-{VERSION}", _HEADER_SCHEMA, shard_rows=1024)
+    function = functools.partial(map, _read_header)
+    return map_audio(clips, function, cache, "reading audio", clips["file_key"], processes=cpu_processes(config))
+
+
+def mark_untokenizable(batch: pa.Table) -> pa.Table:
+    """Drop the clips whose length the speech tokenizer cannot take, and mark those that bring their own tokens."""
+    stored = pc.list_value_length(batch["speech_tokens"]).to_numpy()  # NaN where there are none
+    seconds = np.where(batch["audio_path"].is_null().to_numpy(), stored / TOKENS_PER_SECOND, numbers(batch, "seconds"))
     limits = {
         "too_long_to_tokenize": (seconds > LONGEST_SECONDS) & ~(stored > 0),
         "no_speech_tokens": stored == 0,
         "too_short_to_tokenize": seconds < SHORTEST_SECONDS,
     }
-    beyond = (pc.if_else(rows, pa.scalar(reason, pa.large_string()), None) for reason, rows in limits.items())
+    reasons = (pc.if_else(rows, pa.scalar(reason, pa.large_string()), None) for reason, rows in limits.items())
+    problems = pc.coalesce(batch["problem"], *reasons)
     return with_columns(
-        clips,
-        {
-            "problem": pc.coalesce(clips["problem"], found["problem"], *beyond),
-            "seconds": pa.array(seconds, from_pandas=True),
-            "sample_rate": found["sample_rate"],
-            "digest": found["digest"],
-            "reused": stored > 0,
-        },
+        batch, {"problem": problems, "seconds": pa.array(seconds, from_pandas=True), "reused": stored > 0}
     )
 
 
-def extract(
-    clips: pa.Table, config: SpeechDataConfig, folder: ModelFolder, digests: dict[str, str], cache: Path
-) -> pa.Table:
-    """Adds the tokens and speaker vectors that the corpus lacks, and the measures of the sound."""
+def extract_tokens(clips: Dataset, config: SpeechDataConfig, folder: ModelFolder, digests: dict[str, str]) -> Dataset:
+    """Add the speech tokens and speaker vectors that the corpus lacks, and measure the decoded sound."""
     provider = choose_provider(config.extract_on)
     processes = cpu_processes(config) if provider == CPU else config.processes or 1
-    extractor = _Extractor(Frontend(folder, provider, threads=max(1, _cores() // processes)))
+    # A forked process cannot use an accelerator that its parent has opened.
+    start_method = "fork" if provider == CPU else "spawn"
+    extractor = _Extractor(Frontend(folder, provider, threads=max(1, _cores_per_rank() // processes)))
 
     needs = {"need_tokens": clips["speech_tokens"].is_null(), "need_vector": clips["speaker_vector"].is_null()}
     keys = pc.binary_join_element_wise(usable_digests(clips), *(need.cast(pa.string()) for need in needs.values()), "-")
     models = hash_key(VERSION, digests["speech tokenizer"], digests["speaker encoder"])
-    store = ShardCache(cache / f"tokens-{models}", _EXTRACTED)
-    # A forked process cannot use an accelerator that its parent has opened.
-    start_method = "fork" if provider == CPU else "spawn"
+    cache = ShardCache(store.cache_folder(config) / f"tokens-{models}", _TOKEN_SCHEMA)
     with one_torch_thread():
-        found = map_audio(store, extractor, clips, {KEY: keys, **needs}, "extracting tokens", processes, start_method)
-
-    merged = {name: pc.coalesce(clips[name], found[name]) for name in ("problem", "speech_tokens", "speaker_vector")}
-    measured = {name: found[name] for name in ("clipping", "silence", "sound_hash")}
-    # A header's length can be an estimate.
-    return with_columns(clips, {**merged, **measured, "seconds": pc.coalesce(found["seconds"], clips["seconds"])})
+        clips = map_audio(clips, extractor, cache, "extracting tokens", keys, needs, processes, start_method)
+    return clips.map(_hash_reused_tokens, **BATCHED) if pc.any(clips["reused"]).as_py() else clips
 
 
-def usable_digests(clips: pa.Table) -> pa.ChunkedArray:
+def usable_digests(clips: Dataset) -> pa.ChunkedArray:
+    """Give the usual keys for `map_audio`: the digest of each clip that has not been dropped."""
     return pc.if_else(clips["problem"].is_null(), clips["digest"], None)
 
 
-def map_audio(
-    store: ShardCache, function: ShardFunction, clips: pa.Table, columns: dict[str, Any], *options: Any
-) -> pa.Table:
-    """`store.map` over the clips' audio references and `columns`."""
-    rows = with_columns(clips.select([*REFERENCE, "file_key"]), columns)
-    return store.map(functools.partial(_if_unchanged, function), rows, *options)
+def _hash_reused_tokens(batch: pa.Table) -> pa.Table:
+    """Count stored tokens as part of the sound: they are what is trained on, and the audio may be a placeholder."""
+    (tokens, offsets), hashes = store.ragged(batch["speech_tokens"]), batch["sound_hash"].to_pylist()
+    for row in np.flatnonzero(batch["reused"]):
+        hashes[row] = xxhash.xxh3_64_intdigest(tokens[offsets[row] : offsets[row + 1]].data, seed=hashes[row] or 0)
+    return with_columns(batch, {"sound_hash": pa.array(hashes, pa.uint64())})
 
 
-def _if_unchanged(function: ShardFunction, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """What came of a file that changed, or of a disk that went away, must not be stored under the old key."""
+def _call_if_unchanged(function: ShardFunction, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Call `function`, but refuse results from a file that changed or vanished meanwhile, as its key is stale."""
     results = list(function(rows))
     for row in rows:
         if file_key(row) != row["file_key"]:
@@ -120,7 +139,7 @@ def _if_unchanged(function: ShardFunction, rows: list[dict[str, Any]]) -> list[d
 
 @contextlib.contextmanager
 def one_torch_thread() -> Iterator[None]:
-    """The features are too small to gain from torch's threads, and its thread pool does not survive a fork."""
+    """Turn torch's threads off: the features are too small to gain from them, and they do not survive a fork."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -129,15 +148,15 @@ def one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _cores() -> int:
+def _cores_per_rank() -> int:
     return max(1, available_cores() // Ranks.from_environment().local_size)
 
 
 def cpu_processes(config: SpeechDataConfig) -> int:
-    return config.processes or min(_cores(), _MOST_PROCESSES)
+    return config.processes or min(_cores_per_rank(), _MOST_PROCESSES)
 
 
-def _inspect(row: dict[str, Any]) -> dict[str, Any]:
+def _read_header(row: dict[str, Any]) -> dict[str, Any]:
     ref = audio_ref(row)
     try:
         seconds, rate = decode.probe(ref)
@@ -157,7 +176,7 @@ class _Extractor:
     frontend: Frontend
 
     def __call__(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """One clip at a time: padding to a batch changes the tokens."""
+        """Extract one clip at a time: padding to a batch changes the tokens."""
         return [self._extract(row) for row in rows]
 
     def _extract(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -174,7 +193,7 @@ class _Extractor:
         found: dict[str, Any] = {
             "seconds": seconds,
             "clipping": audio.clipped_share(),
-            "silence": _silence(mono, audio.rate),
+            "silence": _silent_share(mono, audio.rate),
             "sound_hash": sound_hash(mono, audio.rate),
         }
         if row["need_tokens"] or row["need_vector"]:
@@ -190,8 +209,8 @@ def sound_hash(mono: np.ndarray, rate: int) -> int:
     return xxhash.xxh3_64_intdigest(mono.data, seed=rate)
 
 
-def _silence(mono: np.ndarray, rate: int) -> float:
-    """The share of 20 ms frames that are 40 dB below the loudest, or below -70 dB of full scale."""
+def _silent_share(mono: np.ndarray, rate: int) -> float:
+    """Measure the share of 20 ms frames that are 40 dB below the loudest, or below -70 dB of full scale."""
     size = max(1, rate // 50)
     power = mono[: len(mono) // size * size].reshape(-1, size).var(1)
     return float(np.mean(power < max(power.max() * 1e-4, 1e-7)))

@@ -1,4 +1,4 @@
-"""Which clips of a source are used, and which of those are held out. It works on whole columns, to stay quick."""
+"""The reasons for which clips are dropped. The filters work on whole columns, as they run at every start."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tunebook.config.base import flag
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.data.store import LONGEST_SECONDS, SHORTEST_SECONDS, lengths, marked, numbers
 
@@ -25,6 +25,8 @@ FILTER_FIELDS = {
     "wrong_transcript": "max_word_error_rate",
 }
 """Each reason that a setting decides, and that setting."""
+STEP_REASON = "step:"
+"""With a step's name after it, the reason of the clips that a user's own step dropped."""
 
 _ADVICE = {
     "too_long_to_tokenize": f"the speech tokenizer takes {LONGEST_SECONDS} s at most: slice these recordings, "
@@ -62,7 +64,7 @@ _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_token
 
 
 def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndarray]:
-    """The rows dropped for each reason; a row has the first that applies. A value not yet measured drops nothing."""
+    """List the dropped rows under the first reason that applies. A value not yet measured drops nothing."""
     seconds, tokens = numbers(clips, "seconds"), lengths(clips, "text_tokens")
     worst_errors = np.inf if config.max_word_error_rate is None else config.max_word_error_rate
     tests = {reason: marked(clips, "problem", reason) for reason in pc.unique(clips["problem"].drop_null()).to_pylist()}
@@ -97,7 +99,8 @@ def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndar
 
 def require_usable(source: str, clips: pa.Table, dropped: dict[str, np.ndarray], config: SpeechDataConfig) -> None:
     """Stop if nothing is left, or most rows are broken. Filters may take most: the user chose them."""
-    broken = sum(len(rows) for reason, rows in dropped.items() if reason not in _SOUND_BUT_UNUSED | _NOT_ASKED_FOR)
+    harmless = _SOUND_BUT_UNUSED | _NOT_ASKED_FOR | {reason for reason in dropped if reason.startswith(STEP_REASON)}
+    broken = sum(len(rows) for reason, rows in dropped.items() if reason not in harmless)
     asked_for = len(clips) - sum(len(dropped.get(reason, ())) for reason in _NOT_ASKED_FOR)
     if not len(clips):
         raise UserError(f"--data.path {source} holds no clips")
@@ -108,17 +111,16 @@ def require_usable(source: str, clips: pa.Table, dropped: dict[str, np.ndarray],
     else:
         return
     for reason, rows in sorted(dropped.items(), key=lambda item: -len(item[1])):
-        names = examples(clips["id"].take(rows[:4]).to_pylist())
+        names = first_few(clips["id"].take(rows[:4]).to_pylist())
         lines.append(f"  {len(rows):,} {reason} ({advice(reason, config)}): {names}; see {clips['origin'][rows[0]]}")
     raise UserError("\n".join(lines))
 
 
 def advice(reason: str, config: SpeechDataConfig) -> str:
+    """Name the setting behind a reason, or say how to mend its clips."""
     if field := FILTER_FIELDS.get(reason):
         value = getattr(config, field)
         return flag("data", field) + ("" if value is True else f" is {value:g}")
+    if reason.startswith(STEP_REASON):
+        return "a step that train.py gives to load_data"
     return _ADVICE.get(reason, "mend or remove these rows")
-
-
-def examples(names: list[str]) -> str:
-    return ", ".join(name[:120] for name in names[:3]) + (", ..." if len(names) > 3 else "")

@@ -17,20 +17,20 @@ from tunebook.audio.features import MEL_HOP, MEL_RATE, WHISPER_RATE, log_mel_24k
 from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data import extract
-from tunebook.models.cosyvoice3.data.scan import file_key
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import (
     LONGEST_SECONDS,
     MELS,
     REFERENCE,
     audio_ref,
+    cache_folder,
+    file_key,
     lengths,
     numbers,
     with_columns,
 )
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
-from tunebook.utils import files
 
 BYTES_PER_TOKEN = 2 * 80 * 4
 _SCHEMA = pa.schema({"mel": pa.large_binary(), "checksum": pa.uint64()})
@@ -80,15 +80,12 @@ class Mels:
 def open_mels(source: LoadedSplits, rows: np.ndarray, folder: ModelFolder, keep: bool) -> Mels:
     """Whatever the set's own cache lacks is decoded now, so that no bad file stops the run later. That is done once
     for each version of a file. Without `keep` only the outcome is remembered, and each epoch decodes again."""
-    clips, root = _rows(source, rows), source.prepared.root
-    own = _store(root.parent.parent / MELS if root.parent.name == "sources" else root / MELS)
+    clips, own = _rows(source, rows), _store(source.prepared.mel_folder)
     lacking = pc.invert(pc.is_in(clips[KEY], own.stored(clips[KEY])[KEY]))
     needed = _with_file_keys(clips.filter(lacking), source)
     keys = pc.binary_join_element_wise(needed[KEY], needed["file_key"], "")
 
-    directory = source.config.cache_dir
-    cache = (Path(directory).expanduser() if directory else files.cache_root()).absolute() / "cosyvoice3"
-    store = _store(cache / (MELS if keep else f"checked-{MELS}"))
+    store = _store(cache_folder(source.config) / (MELS if keep else f"checked-{MELS}"))
     _fill(store, with_columns(needed, {KEY: keys}), source, folder, keep)
     keys = pc.replace_with_mask(clips[KEY].combine_chunks(), lacking.combine_chunks(), keys.combine_chunks())
     return Mels(with_columns(clips, {KEY: keys}), [own, store] if keep else [own])

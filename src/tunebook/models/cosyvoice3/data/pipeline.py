@@ -1,37 +1,43 @@
-"""From a corpus in any layout to a prepared set in the cache. Every rank runs this, and they share the work."""
+"""The steps from a corpus in any layout to a prepared set in the cache. Every rank runs them, and they share the work.
+
+The clips are one `datasets.Dataset`, with a row for each row of the corpus. A step fills columns, or drops a clip by
+setting its `problem`: the row stays, for the data report. A step that opens audio goes through `extract.map_audio`,
+which keeps each clip's result. The others are quick, and are redone after any change.
+"""
 
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import xxhash
+from datasets import Dataset
 
-from tunebook.audio.corpora import read_corpus
-from tunebook.audio.corpora.corpus import Corpus
+from tunebook.audio.corpora import Corpus, read_corpus
 from tunebook.audio.transcribe import language_code
-from tunebook.data.cache import hash_key
+from tunebook.data.cache import BATCHED, as_dataset, datasets_progress, hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
-from tunebook.models.cosyvoice3.data import extract, store, transcript_check
+from tunebook.models.cosyvoice3.data import extract, store
+from tunebook.models.cosyvoice3.data.extract import extract_tokens, mark_untokenizable, read_headers
 from tunebook.models.cosyvoice3.data.filters import drop_reasons, require_usable
 from tunebook.models.cosyvoice3.data.scan import scan
-from tunebook.models.cosyvoice3.data.transcripts import text_columns
+from tunebook.models.cosyvoice3.data.transcript_check import compare_transcripts, transcribe, whisper_key
+from tunebook.models.cosyvoice3.data.transcripts import hash_tokens, tokenize_texts
+from tunebook.models.cosyvoice3.data.user_steps import Step, apply_user_steps
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 from tunebook.utils import files
-from tunebook.utils.files import locked
 from tunebook.utils.outputs import CACHE_MARK
 
+VERSION = 2
+"""Raise it when a quick step gives other results, so that the sets in the cache are made again."""
 UNUSED_SECONDS = 30 * 24 * 3600
 
 
-def cache_of(config: SpeechDataConfig) -> Path:
-    return (Path(config.cache_dir).expanduser() if config.cache_dir else files.cache_root()).absolute() / "cosyvoice3"
-
-
+@datasets_progress(False)
 def prepare_dataset(
     path: str,
     config: SpeechDataConfig,
@@ -39,80 +45,129 @@ def prepare_dataset(
     digests: dict[str, str],
     workdir: Path | None = None,
     corpus: Corpus | None = None,
+    steps: Sequence[Step] = (),
 ) -> store.PreparedSet:
-    """The set for this corpus as it is now. `workdir` takes the clips and transcripts of raw recordings.
+    """Give the prepared set of the corpus as it is now. `workdir` takes the clips and transcripts of raw recordings.
     `corpus` is what `path` holds, if the caller has read it."""
-    cache = cache_of(config)
-    place = hash_key(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (as the readers see it)
+    cache = _SetCache(path, config, folder, digests)
+    corpus = corpus or _read_corpus(path, config, cache.root, workdir)
+    clips, corpus_key = scan(corpus.clips, folder.speech_token_size, config.reuse_tokens)
+    clips = read_headers(clips, config)
+    clips = clips.map(mark_untokenizable, **BATCHED)
+    clips, applied = apply_user_steps(clips, steps)
+
+    manifest = _describe_set(corpus, config, digests) | applied
+    key = hash_key(VERSION, store.FORMAT, corpus_key, manifest)
+    if prepared := cache.find(key):
+        return prepared
+
+    language = language_code(config.whisper_model, config.language) if config.needs_whisper else None
+    tokenizer = load_tokenizer(folder)
+    clips = clips.map(tokenize_texts, fn_kwargs={"config": config, "tokenizer": tokenizer}, **BATCHED)
+    require_usable(path, clips[:], drop_reasons(clips[:], config), config)  # stop before the costly steps
+    clips = extract_tokens(clips, config, folder, digests)
+    clips = clips.map(hash_tokens, **BATCHED)
+    if config.needs_whisper:
+        clips = transcribe(clips, config)
+        clips = clips.map(compare_transcripts, fn_kwargs={"language": language}, **BATCHED)
+    return cache.add(key, clips, manifest | {"text_token_size": len(tokenizer)})
+
+
+@datasets_progress(False)
+def edit_prepared_set(
+    original: store.PreparedSet,
+    config: SpeechDataConfig,
+    folder: ModelFolder,
+    digests: dict[str, str],
+    steps: Sequence[Step],
+) -> store.PreparedSet:
+    """Give a copy of a prepared set, in the cache, as a user's steps leave it. No audio is needed."""
+    cache = _SetCache(str(original.root), config, folder, digests)
+    clips, applied = apply_user_steps(as_dataset(original.clips), steps)
+    changed = {column for step in applied["steps"] for column in step["changed"]}
+    if config.needs_whisper and "text" in changed:
+        raise UserError(
+            f"a step changes texts, but {original.root} holds Whisper's check of the old ones. "
+            "Give its corpus as --data.path, or turn the check off with --data.max-word-error-rate None."
+        )
+
+    manifest = original.manifest | applied | {"original": str(original.root)}
+    key = hash_key(VERSION, manifest, _prompt_settings(config))
+    if prepared := cache.find(key):
+        return prepared
+
+    if changed:
+        clips = clips.map(tokenize_texts, fn_kwargs={"config": config, "tokenizer": load_tokenizer(folder)}, **BATCHED)
+        clips = clips.map(hash_tokens, **BATCHED)
+        manifest |= {"prompts": _prompt_settings(config)}
+    clips = as_dataset(store.with_columns(clips[:], {"speaker_vector": original.speaker_vectors()}))
+    return cache.add(key, clips, manifest, original.pairs())
+
+
+def _read_corpus(path: str, config: SpeechDataConfig, lock_folder: Path, workdir: Path | None) -> Corpus:
     if workdir is None and config.cache_dir:
-        workdir = cache.parent / "recordings"
-    versions = cache / "sets" / place
-    with locked(versions / "reading.lock"):
-        (cache / CACHE_MARK).open("a").close()  # it may lie inside the corpus
-        corpus = corpus or read_corpus(path, config, workdir)
+        workdir = store.cache_folder(config).parent / store.RECORDINGS
+    with files.locked(lock_folder / "reading.lock"):  # one rank transcribes or downloads, and the others find it done
+        corpus = read_corpus(path, config, workdir)
     if len(config.path) == 1 and corpus.layout != "raw recordings" and not config.needs_whisper:
         reason = f"as {path} has transcripts, unless you give --data.check-transcripts"
         if unused := config.without_effect("data", "whisper_model", "language", reason=reason):
             raise UserError("; ".join(unused))
-    clips, content = scan(corpus.clips, folder.speech_token_size, config.reuse_tokens)
+    return corpus
 
-    manifest: dict[str, Any] = {
+
+def _describe_set(corpus: Corpus, config: SpeechDataConfig, digests: dict[str, str]) -> dict[str, Any]:
+    """List all that a set depends on, apart from its clips."""
+    return {
         "layout": corpus.layout,
         "model": digests,
         "extraction": extract.VERSION,
         "reading": {name: getattr(config, name) for name in READING_FIELDS},
-        "prompts": {name: getattr(config, name) for name in PROMPT_FIELDS},
+        "prompts": _prompt_settings(config),
         "settings": {},
-        "whisper": transcript_check.listener_key(config) if config.needs_whisper else None,
+        "whisper": whisper_key(config) if config.needs_whisper else None,
     }
-    root = versions / hash_key(store.FORMAT, content, manifest)
-    with contextlib.suppress(UserError, OSError):  # one that is absent or damaged is made anew
-        os.utime(root)
-        return store.open_set(root, folder, digests)
-
-    if config.needs_whisper:
-        language_code(config.whisper_model, config.language)  # now, as Whisper's turn comes after the extraction
-    tokenizer = load_tokenizer(folder)
-    clips = extract.inspect_audio(clips, config, cache)
-    clips = store.with_columns(clips, text_columns(clips, config, tokenizer))
-    require_usable(path, clips, drop_reasons(_completed(clips), config), config)  # before the costly part
-    clips = extract.extract(clips, config, folder, digests, cache)
-    if config.needs_whisper:
-        rates = transcript_check.word_error_rates(clips, config, cache / f"heard-{manifest['whisper']}")
-        clips = store.with_columns(clips, {"word_error_rate": rates})
-
-    with locked(versions / "writing.lock"):
-        with contextlib.suppress(UserError):  # another rank may have been quicker
-            return store.open_set(root, folder, digests)
-        _remove_unused(versions)
-        with files.atomic(root) as temporary:
-            manifest |= {"text_token_size": len(tokenizer)}
-            pairs = clips.select(["rejected_tokens"]) if "rejected_tokens" in clips.column_names else None
-            store.write_set(temporary, _completed(_with_hashes(clips)), clips["speaker_vector"], manifest, pairs)
-    return store.open_set(root, folder, digests)
 
 
-def _completed(clips: pa.Table) -> pa.Table:
-    return store.filled(clips, store.SCHEMA)
+def _prompt_settings(config: SpeechDataConfig) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in PROMPT_FIELDS}
 
 
-def _with_hashes(clips: pa.Table) -> pa.Table:
-    text, text_offsets = store.ragged(clips["text_tokens"])
-    speech, speech_offsets = store.ragged(clips["speech_tokens"])
-    token_hashes, sound_hashes = [], clips["sound_hash"].to_pylist()
-    for row, reused in enumerate(clips["reused"].to_pylist()):
-        spoken = speech[speech_offsets[row] : speech_offsets[row + 1]].data
-        written = xxhash.xxh3_64_intdigest(text[text_offsets[row] : text_offsets[row + 1]].data)
-        token_hashes.append(xxhash.xxh3_64_intdigest(spoken, seed=written))
-        if reused:  # then the tokens are what is trained on, and the audio may be absent or a placeholder
-            sound_hashes[row] = xxhash.xxh3_64_intdigest(spoken, seed=sound_hashes[row] or 0)
-    hashes = {"token_hash": token_hashes, "sound_hash": sound_hashes}
-    return store.with_columns(clips, {name: pa.array(values, pa.uint64()) for name, values in hashes.items()})
+class _SetCache:
+    """The prepared sets that were made from one `--data.path`. Each edit of the corpus adds one."""
 
+    def __init__(self, path: str, config: SpeechDataConfig, folder: ModelFolder, digests: dict[str, str]) -> None:
+        cache = store.cache_folder(config)
+        place = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (as the readers see it)
+        self.root, self._folder, self._digests = cache / "sets" / hash_key(place), folder, digests
+        with files.locked(self.root / "reading.lock"):  # which makes the folders, or says why it cannot
+            (cache / CACHE_MARK).open("a").close()  # the cache may lie inside the corpus
 
-def _remove_unused(versions: Path) -> None:
-    """Each edit of a corpus leaves a set behind. Recent ones stay, as a run may be reading them."""
-    files.remove_leftovers(versions)
-    for root in versions.iterdir():
-        if root.is_dir() and time.time() - root.stat().st_mtime > UNUSED_SECONDS:
-            files.discard(root)
+    def find(self, key: str) -> store.PreparedSet | None:
+        """Open a set and mark it as used. Return None if it is absent or damaged."""
+        with contextlib.suppress(UserError, OSError):
+            os.utime(self.root / key)
+            return store.open_set(self.root / key, self._folder, self._digests)
+        return None
+
+    def add(
+        self, key: str, clips: Dataset, manifest: dict[str, Any], pairs: pa.Table | None = None
+    ) -> store.PreparedSet:
+        """Write a set and open it. The pairs are by default those among the columns of `clips`."""
+        with files.locked(self.root / "writing.lock"):
+            if prepared := self.find(key):  # another rank was quicker
+                return prepared
+            self._remove_unused()
+            table = clips[:]
+            if "rejected_tokens" in table.column_names:
+                pairs = table.select(["rejected_tokens"])
+            with files.atomic(self.root / key) as temporary:
+                store.write_set(temporary, table, table["speaker_vector"], manifest, pairs)
+        return store.open_set(self.root / key, self._folder, self._digests)
+
+    def _remove_unused(self) -> None:
+        """Delete old sets. Recent ones stay, as a run may be reading them."""
+        files.remove_leftovers(self.root)
+        for root in self.root.iterdir():
+            if root.is_dir() and time.time() - root.stat().st_mtime > UNUSED_SECONDS:
+                files.discard(root)

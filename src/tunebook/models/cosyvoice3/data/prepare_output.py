@@ -16,7 +16,7 @@ from tunebook.utils import files
 from tunebook.utils.files import locked
 
 PARQUET = "parquet"
-_SOURCES, _LOCK = "sources", ".prepare.lock"
+_LOCK = ".prepare.lock"
 
 
 @contextlib.contextmanager
@@ -52,16 +52,16 @@ def publish(output: Path, sources: Sequence[LoadedSplits], report: dict[str, Any
         store.write_manifest(output, {"unfinished": True})
         files.write_json(output / "data_report.json", report)
         if len(sources) == 1:
-            if (output / _SOURCES).exists():
-                files.discard(output / _SOURCES)
+            if (output / store.SOURCES).exists():
+                files.discard(output / store.SOURCES)
             _copy(sources[0], output)
             return
-        with files.atomic(output / _SOURCES) as temporary:
+        with files.atomic(output / store.SOURCES) as temporary:
             for source in sources:
                 _copy(source, temporary / source.name)
         for name in store.CLIPS, store.VECTORS, store.PAIRS:
             (output / name).unlink(missing_ok=True)
-        store.write_manifest(output, {"sources": [f"{_SOURCES}/{source.name}" for source in sources]})
+        store.write_manifest(output, {"sources": [f"{store.SOURCES}/{source.name}" for source in sources]})
 
 
 def _copy(source: LoadedSplits, root: Path) -> None:

@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tunebook.config.base import flag
+from tunebook.errors import first_few
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SELECTION_FIELDS, SpeechDataConfig
-from tunebook.models.cosyvoice3.data.filters import advice, examples
+from tunebook.models.cosyvoice3.data.filters import advice
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, has_own_split, speech_lengths
-from tunebook.models.cosyvoice3.data.store import lengths, marked, numbers
+from tunebook.models.cosyvoice3.data.store import cache_folder, lengths, marked, numbers
 
 FORMAT = 1
 _CLIPPED, _SILENT, _RATE_FACTOR, _WORD_ERRORS = 0.001, 0.5, 2.5, 0.5
@@ -65,20 +66,27 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
             lines[-1] += f" (--data.max-validation-clips is {config.max_validation_clips})"
         if stored := [f"{flag('data', k)} {v}" for k, v in source["settings"].items() if v != getattr(config, k)]:
             lines.append(f"  as prepared: {', '.join(stored)} (for the defaults, give --data.no-as-prepared)")
+        for step in source.get("steps", ()):
+            effects = [f"changed the {column} of {count:,}" for column, count in step["changed"].items()]
+            effects += [f"dropped {step['dropped']:,}"] * bool(step["dropped"])
+            lines.append(f"  step {step['name']}: {', '.join(effects) or 'changed nothing'}")
         lines += [f"  read {_as_read(clip)}" for clip in source["examples"]]
         for reason, group in source["dropped"].items():
             lines.append(
                 f"  dropped {len(group['ids']):,} {reason}, {_duration(group['hours'])} ({group['advice']}): "
-                f"{examples(group['ids'])}"
+                f"{first_few(group['ids'])}"
             )
         for finding in report["findings"]:
             if finding["source"] == source["name"]:
-                lines.append(f"  note: {finding['message']} ({finding['flag']}): {examples(finding['ids'])}")
+                lines.append(f"  note: {finding['message']} ({finding['flag']}): {first_few(finding['ids'])}")
     return "\n".join(lines)
 
 
 def _describe(source: LoadedSplits) -> dict[str, Any]:
     selection, clips, kept = source.selection, source.clips, source.selection.kept
+    stepped = {}
+    if steps := source.prepared.steps:  # `open_run_sources` finds the set again by this
+        stepped = {"steps": steps, "cache": {"set": str(source.prepared.root.relative_to(cache_folder(source.config)))}}
     return {
         "name": source.name,
         "path": source.path,
@@ -105,6 +113,7 @@ def _describe(source: LoadedSplits) -> dict[str, Any]:
         "examples": _examples(clips, kept),
         "validation_ids": source.ids(selection.validation),
         "test_ids": source.ids(selection.test),
+        **stepped,
     }
 
 
@@ -122,7 +131,7 @@ def _as_read(clip: dict[str, Any]) -> str:
 
     speaker = f"speaker {clip['speaker']}" if clip["speaker"] else "no speaker"
     instruction = f", instruction {quoted(clip['instruct'])}" if clip["instruct"] else ""
-    return f"{examples([clip['id']])} ({speaker}{instruction}): {quoted(clip['text'])}"
+    return f"{first_few([clip['id']])} ({speaker}{instruction}): {quoted(clip['text'])}"
 
 
 def _finding(source: LoadedSplits, kind: str, rows: np.ndarray, what: str, flags: str) -> dict[str, Any]:
@@ -162,7 +171,7 @@ def _findings(source: LoadedSplits) -> Iterator[dict[str, Any]]:
 
     tagged = kept[lengths(clips, "unknown_tags")[kept] > 0]
     tags = collections.Counter(pc.list_flatten(clips["unknown_tags"].take(tagged)).to_pylist())
-    what = f"with tags that the model reads as plain text, such as {examples([tag for tag, _ in tags.most_common(3)])}"
+    what = f"with tags that the model reads as plain text, such as {first_few([tag for tag, _ in tags.most_common(3)])}"
     finding = _finding(source, "unknown_tags", tagged, what, "--data.drop-unknown-tags drops them")
     yield finding | {"tags": dict(tags.most_common())}
 

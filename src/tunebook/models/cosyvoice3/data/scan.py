@@ -1,7 +1,6 @@
-"""From a reader's clips to a table, with no audio opened yet."""
+"""From a reader's clips to a dataset, with no audio opened yet."""
 
 import itertools
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,13 +9,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from datasets import Dataset
 
 from tunebook.audio.clip import Clip
 from tunebook.audio.corpora.annotation import MAX_CHARACTERS
 from tunebook.audio.corpora.lost_letters import with_lost_letters
-from tunebook.data.cache import hash_key
+from tunebook.data.cache import as_dataset
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.data.store import PAIR_SCHEMA, REFERENCE, SCHEMA, VECTOR, reference_columns
+from tunebook.models.cosyvoice3.data.store import (
+    PAIR_SCHEMA,
+    REFERENCE,
+    SCHEMA,
+    VECTOR,
+    file_key,
+    reference_columns,
+    with_missing_columns,
+)
 from tunebook.models.cosyvoice3.data.transcripts import own_instruction
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT
 from tunebook.utils import console
@@ -29,12 +37,14 @@ _SCHEMA = pa.schema([*map(SCHEMA.field, _READ), ("speaker_vector", VECTOR), ("fi
 _REJECTED = PAIR_SCHEMA.field("rejected_tokens")
 
 
-def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[pa.Table, str]:
-    """The table, and a key that changes with any row or audio file. It has `rejected_tokens` only if a clip does."""
+def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[Dataset, str]:
+    """Give the clips as a dataset, and a key that changes with any row or audio file.
+
+    It has a prepared set's columns, empty where later steps fill them, and `rejected_tokens` only if a clip does."""
     if token_size > 2**16:
         raise UserError(f"the model has {token_size:,} speech tokens, but a prepared set can hold only 65,536")
     hasher, batches, rejected = xxhash.xxh3_128(), [], []
-    rows = (_row(clip, token_size, reuse) for clip in clips)
+    rows = (_clip_row(clip, token_size, reuse) for clip in clips)
     while chunk := list(itertools.islice(rows, 4096)):
         batches.append(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
         hasher.update(batches[-1].serialize())
@@ -44,46 +54,39 @@ def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[pa.Table,
         if len(batches) == 10:
             console.log_info("Reading a large corpus. A set from `tunebook cosyvoice3 prepare` opens at once.")
     table, column = pa.Table.from_batches(batches, _SCHEMA), pa.chunked_array(rejected, _REJECTED.type)
-    if lost := _lost_letters(table):
+    if lost := _rows_with_lost_letters(table):
         hasher.update(repr(lost).encode())
         marks = np.isin(np.arange(len(table)), lost)
         problems = pc.if_else(marks, "lost_letters", table["problem"])
         table = table.set_column(_SCHEMA.get_field_index("problem"), _SCHEMA.field("problem"), problems)
-    return table.append_column(_REJECTED, column) if column.null_count < len(column) else table, hasher.hexdigest()
+    if column.null_count < len(column):
+        table = table.append_column(_REJECTED, column)
+    return as_dataset(with_missing_columns(table, SCHEMA)), hasher.hexdigest()
 
 
-def _lost_letters(table: pa.Table) -> list[int]:
+def _rows_with_lost_letters(table: pa.Table) -> list[int]:
     asking = pc.and_(pc.match_substring(table["text"], "?"), table["problem"].is_null())
     rows = np.flatnonzero(asking.to_numpy())
     return [int(rows[index]) for index in with_lost_letters(table["text"].take(rows).to_pylist())]
 
 
-def _row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
-    row: dict[str, Any] = {name: _printable(getattr(clip, name)) for name in ("id", "origin", "speaker")}
+def _clip_row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {name: _escape_surrogates(getattr(clip, name)) for name in ("id", "origin", "speaker")}
     row |= {"split": clip.split, "text": "", **(reference_columns(clip.audio) if clip.audio else {})}
     if clip.problem:
         return row | {"problem": clip.problem}
-    if max(len(clip.text), len(clip.instruct or ""), len(clip.speaker)) > MAX_CHARACTERS:
-        return row | {"problem": "oversized_text", "speaker": ""}
-
-    try:
-        (clip.text + (clip.instruct or "")).encode()
-        row["instruct"], row["text"] = own_instruction(clip.text, clip.instruct)
-    except (UnicodeError, UserError):
-        return row | {"problem": "invalid_text"}
-    if END_OF_PROMPT in clip.speaker or _LOST_TEXT.search(row["text"]):
-        return row | {"problem": "invalid_text"}
-    if not row["text"].strip():
-        return row | {"problem": "empty_text"}
+    row |= check_texts(clip.text, clip.instruct, clip.speaker)
+    if "problem" in row:
+        return row
 
     if reuse and clip.speech_tokens is not None:
-        if (tokens := _tokens(clip.speech_tokens, token_size)) is None:
+        if (tokens := _checked_tokens(clip.speech_tokens, token_size)) is None:
             return row | {"problem": "invalid_speech_tokens"}
         row["speech_tokens"] = tokens
     if reuse and clip.rejected_tokens is not None:  # bad ones are left empty, which costs plain training no clip
-        tokens = _tokens(clip.rejected_tokens, token_size)
+        tokens = _checked_tokens(clip.rejected_tokens, token_size)
         row[_REJECTED.name] = [] if tokens is None else tokens
-    vector = _flat(clip.embedding) if reuse and clip.embedding is not None else None
+    vector = _finite_array(clip.embedding) if reuse and clip.embedding is not None else None
     if vector is not None and vector.size == _VECTOR_SIZE:  # any other is made anew
         row["speaker_vector"] = vector.astype(np.float32)
 
@@ -93,26 +96,31 @@ def _row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
     return row | ({"file_key": key} if key else {"problem": "missing_audio"})
 
 
-def file_key(row: dict[str, Any]) -> str | None:
-    """Changes when the row's audio file does. None if there is no such file."""
+def check_texts(text: str, instruct: str | None, speaker: str) -> dict[str, Any]:
+    """Give a clip's `text` and `instruct` columns, and its `problem` if they cannot be trained on."""
+    if max(len(text), len(instruct or ""), len(speaker)) > MAX_CHARACTERS:
+        return {"problem": "oversized_text", "speaker": ""}
     try:
-        status = os.stat(row["audio_path"])  # noqa: PTH116 (a Path costs more than the call)
-    except (OSError, ValueError):
-        return None
-    # The change time also shows a rewrite that kept the size and put the old date back.
-    return hash_key([row[name] for name in REFERENCE], status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        (text + (instruct or "")).encode()
+        instruct, text = own_instruction(text, instruct)
+    except (UnicodeError, UserError):
+        return {"problem": "invalid_text"}
+    columns = {"text": text, "instruct": instruct}
+    if END_OF_PROMPT in speaker or _LOST_TEXT.search(text):
+        return columns | {"problem": "invalid_text"}
+    return columns if text.strip() else columns | {"problem": "empty_text"}
 
 
-def _tokens(values: Sequence[int], token_size: int) -> np.ndarray | None:
-    """None unless all are speech tokens of this model."""
-    tokens = _flat(values)
+def _checked_tokens(values: Sequence[int], token_size: int) -> np.ndarray | None:
+    """Convert stored tokens. Return None unless all are speech tokens of this model."""
+    tokens = _finite_array(values)
     if tokens is None or not np.all((tokens >= 0) & (tokens < token_size) & (tokens == tokens.round())):
         return None
     return tokens.astype(np.uint16)
 
 
-def _flat(values: Sequence[float]) -> np.ndarray | None:
-    """None unless they are finite numbers."""
+def _finite_array(values: Sequence[float]) -> np.ndarray | None:
+    """Convert values to a flat array. Return None unless they are finite numbers."""
     try:
         array = np.asarray(values, np.float64).ravel()
     except (TypeError, ValueError, OverflowError):
@@ -120,5 +128,5 @@ def _flat(values: Sequence[float]) -> np.ndarray | None:
     return array if np.isfinite(array).all() else None
 
 
-def _printable(name: str) -> str:
+def _escape_surrogates(name: str) -> str:
     return name.encode("utf-8", "backslashreplace").decode()

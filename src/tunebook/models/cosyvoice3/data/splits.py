@@ -134,7 +134,11 @@ class LoadedSplits:
 def data_fingerprint(sources: Sequence[LoadedSplits]) -> str:
     """Hash the tokens, their order and the split, which a resumed run must find unchanged. No path counts."""
     parts = [(s.utterances(s.selection.train), s.utterances(s.selection.validation)) for s in sources]
-    return hash_key([(train.fingerprint(), validation.fingerprint()) for train, validation in parts])
+    fingerprint = hash_key([(train.fingerprint(), validation.fingerprint()) for train, validation in parts])
+    if any("speaker" in step["changed"] for source in sources for step in source.prepared.steps):
+        # The speakers decide the voices of the export and the flow's mean vectors, though no token shows them.
+        return hash_key(fingerprint, [train.speakers.to_pylist() for train, _ in parts])
+    return fingerprint
 
 
 def select(clips: pa.Table, config: SpeechDataConfig) -> Selection:

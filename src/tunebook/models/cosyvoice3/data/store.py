@@ -3,7 +3,6 @@
 It holds every row, usable or not. Filters and the split are applied when it is opened.
 """
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,21 +15,25 @@ import pyarrow.compute as pc
 from tunebook.audio.clip import AudioRef
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER, SPEECH_TOKENIZER, TEXT_TOKENIZER
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import added_tokens
 from tunebook.utils import files
+from tunebook.utils import manifest as manifests
 
 FORMAT = 1
 MANIFEST = "prepared.json"
 CLIPS = "clips.arrow"
 VECTORS = "speaker_vectors.arrow"
 RECORDINGS = "recordings"
+SOURCES = "sources"
+"""The folder with a set for each source, if there are several."""
 MELS = "mels-1"
 """The optional mel cache. Raise its number when the same audio would give another mel."""
 PAIRS = "pairs-1.arrow"
 """Only in a set for preference training. The number is the version of its columns."""
-_ENTRIES = {"model": dict, "files": dict, "settings": dict, "reading": dict, "layout": str, "text_token_size": int}
+_ADVICE = "Copy or prepare it again."
 
 LONGEST_SECONDS = 30
 """The published speech tokenizer takes no more."""
@@ -74,6 +77,24 @@ PAIR_SCHEMA = pa.schema(
 )
 
 
+@dataclass(frozen=True)
+class _Manifest:
+    """The entries that a single set's prepared.json must have, and the types of those that are used unchecked."""
+
+    layout: str
+    model: dict[str, str]
+    reading: dict[str, Any]
+    settings: dict[str, Any]
+    text_token_size: int
+    files: dict[str, str]
+    steps: tuple[dict[str, Any], ...] = ()
+    original: str = ""
+
+
+def cache_folder(config: SpeechDataConfig) -> Path:
+    return (Path(config.cache_dir).expanduser() if config.cache_dir else files.cache_root()).absolute() / "cosyvoice3"
+
+
 def model_digests(folder: ModelFolder) -> dict[str, str]:
     """What tokens and vectors depend on, apart from the data."""
     try:
@@ -94,6 +115,16 @@ def audio_ref(row: dict[str, Any]) -> AudioRef:
 def reference_columns(ref: AudioRef) -> dict[str, Any]:
     values = ref.path.encode("utf-8", "surrogateescape"), ref.row, ref.column, ref.start, ref.end
     return dict(zip(REFERENCE, values, strict=True))
+
+
+def file_key(row: dict[str, Any]) -> str | None:
+    """Give a key that changes when the row's audio file does, or None if there is no such file."""
+    try:
+        status = os.stat(row["audio_path"])  # noqa: PTH116 (a Path costs more than the call)
+    except (OSError, ValueError):
+        return None
+    # The change time also shows a rewrite that kept the size and put the old date back.
+    return hash_key([row[name] for name in REFERENCE], status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def ragged(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
@@ -120,7 +151,7 @@ def with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
     return pa.table({**dict(zip(table.column_names, table.columns, strict=True)), **columns})
 
 
-def filled(table: pa.Table, schema: pa.Schema) -> pa.Table:
+def with_missing_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """`table` with nulls for the columns of `schema` that it lacks."""
     absent = [field for field in schema if field.name not in table.column_names]
     return with_columns(table, {field.name: pa.nulls(len(table), field.type) for field in absent})
@@ -146,6 +177,17 @@ class PreparedSet:
     def extraction(self) -> int:
         """The version of its tokens and vectors. 1 averaged any channels, and pooled as its onnxruntime did."""
         return self.manifest.get("extraction", 1)
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        """List what each of a user's own steps has changed and dropped."""
+        return self.manifest.get("steps", [])
+
+    @property
+    def mel_folder(self) -> Path:
+        """Locate the mels of `prepare --mels`. A copy that a user's steps have edited uses its original's."""
+        root = Path(self.manifest.get("original", self.root))
+        return (root.parent.parent if root.parent.name == SOURCES else root) / MELS
 
     def pairs(self) -> pa.Table | None:
         """A row of `PAIR_SCHEMA` for each row of `clips`, if the set has any pairs."""
@@ -179,7 +221,9 @@ def write_set(
         VECTORS: pa.table({"speaker_vector": vectors}),
     }
     if pairs is not None:
-        tables[PAIRS] = filled(pairs, PAIR_SCHEMA).select(PAIR_SCHEMA.names).cast(PAIR_SCHEMA).combine_chunks()
+        tables[PAIRS] = (
+            with_missing_columns(pairs, PAIR_SCHEMA).select(PAIR_SCHEMA.names).cast(PAIR_SCHEMA).combine_chunks()
+        )
     for name, table in tables.items():
         with files.atomic(root / name) as temporary, pa.ipc.new_file(str(temporary), table.schema) as writer:
             writer.write_table(table)
@@ -191,17 +235,11 @@ def write_manifest(root: Path, manifest: dict[str, Any]) -> None:
 
 
 def read_manifest(root: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((root / MANIFEST).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise _damaged(root, f"{MANIFEST}: {first_line(error)}") from error
-    if not isinstance(manifest, dict) or manifest.get("kind") != "tunebook-cosyvoice3":
+    """Read the manifest of a set, of a folder of several sets, or of an unfinished one."""
+    manifest = manifests.read_manifest(root / MANIFEST, dict[str, Any], advice=_ADVICE)
+    if manifest.get("kind") != "tunebook-cosyvoice3":
         raise UserError(f"{root / MANIFEST} was not written by `tunebook cosyvoice3 prepare`")
-    if manifest.get("format") != FORMAT:
-        raise UserError(
-            f"{root} is a prepared set of format {manifest.get('format')}, but this tunebook reads format {FORMAT}: "
-            "upgrade tunebook, or prepare the recordings again"
-        )
+    manifests.check_format(root, manifest.get("format"), FORMAT)
     return manifest
 
 
@@ -228,9 +266,7 @@ def member_sets(root: Path) -> list[Path]:
 def open_set(root: Path, folder: ModelFolder, digests: dict[str, str]) -> PreparedSet:
     """Map the set, having checked that it is whole and fits the model."""
     manifest = read_manifest(root)
-    for name, kind in _ENTRIES.items():
-        if not isinstance(manifest.get(name), kind):
-            raise _damaged(root, f"{MANIFEST} lacks `{name}`")
+    manifests.read_manifest(root / MANIFEST, _Manifest, advice=_ADVICE)
     if other := [name for name, digest in digests.items() if manifest["model"].get(name) != digest]:
         raise UserError(
             f"{root} was prepared with another {' and '.join(other)} than that of {folder.root}. "
@@ -259,4 +295,4 @@ def _checked_table(root: Path, name: str, manifest: dict[str, Any]) -> pa.Table:
 
 
 def _damaged(root: Path, cause: str) -> UserError:
-    return UserError(f"the prepared set {root} is damaged ({cause}). Copy or prepare it again.")
+    return UserError(f"the prepared set {root} is damaged ({cause}). {_ADVICE}")

@@ -1,61 +1,61 @@
 """How far each transcript is from what Whisper hears in its clip."""
 
 import functools
-import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jiwer
 import pyarrow as pa
 import pyarrow.compute as pc
+from datasets import Dataset
 
 from tunebook.audio import decode
 from tunebook.audio.features import WHISPER_SECONDS
+from tunebook.audio.metrics.error_rate import count_errors, language_by_script
 from tunebook.audio.transcribe import Transcriber
-from tunebook.data.cache import KEY, ShardCache, hash_key
+from tunebook.data.cache import ShardCache, hash_key
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.data import extract
-from tunebook.models.cosyvoice3.data.store import audio_ref
+from tunebook.models.cosyvoice3.data.store import audio_ref, cache_folder, with_columns
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
 from tunebook.utils import files
 
-# Thai, Lao, Burmese, Khmer, kana and Han are written without spaces.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_SCHEMA = pa.schema({"heard": pa.string()})
 
 
-def listener_key(config: SpeechDataConfig) -> str:
-    """Covers what Whisper's output depends on, apart from the audio."""
+def whisper_key(config: SpeechDataConfig) -> str:
+    """Hash what Whisper's output depends on, apart from the audio."""
     folder = Path(config.whisper_model).expanduser()
     model = files.digest(*sorted(filter(Path.is_file, folder.iterdir()))) if folder.is_dir() else config.whisper_model
     return hash_key(extract.VERSION, model, config.language)
 
 
-def word_error_rates(clips: pa.Table, config: SpeechDataConfig, store: Path) -> pa.Array:
-    """Null for unusable clips and those over 30 s. What was heard is kept in `store`, so an edit costs nothing."""
-    cache = ShardCache(store, pa.schema({"heard": pa.string()}), shard_rows=32)
-    keys = {KEY: pc.if_else(pc.less_equal(clips["seconds"], WHISPER_SECONDS), extract.usable_digests(clips), None)}
-    heard = extract.map_audio(cache, _Listener(config), clips, keys, "checking transcripts")["heard"]
-    pairs = zip(clips["text"].to_pylist(), heard.to_pylist(), strict=True)
-    return pa.array([None if words is None else word_error_rate(text, words) for text, words in pairs], pa.float32())
+def transcribe(clips: Dataset, config: SpeechDataConfig) -> Dataset:
+    """Add what Whisper hears in each usable clip of up to 30 s. It is kept, so an edited transcript costs nothing."""
+    cache = ShardCache(cache_folder(config) / f"heard-{whisper_key(config)}", _SCHEMA, shard_rows=32)
+    keys = pc.if_else(pc.less_equal(clips["seconds"], WHISPER_SECONDS), extract.usable_digests(clips), None)
+    return extract.map_audio(clips, _Whisper(config), cache, "checking transcripts", keys)
 
 
-def word_error_rate(text: str, heard: str) -> float | None:
-    """None if the transcript has no words."""
-    written = _words(text)
-    return jiwer.wer(written, _words(heard)) if written else None
+def compare_transcripts(batch: pa.Table, language: str | None) -> pa.Table:
+    """Add the word error rate of each clip that was transcribed."""
+    pairs = zip(batch["text"].to_pylist(), batch["heard"].to_pylist(), strict=True)
+    rates = [None if hypothesis is None else word_error_rate(text, hypothesis, language) for text, hypothesis in pairs]
+    return with_columns(batch, {"word_error_rate": pa.array(rates, pa.float32())})
 
 
-def _words(text: str) -> str:
-    text = re.sub("['’]", "", unicodedata.normalize("NFKC", without_tags(text)).casefold())
-    text = "".join(" " if unicodedata.category(character)[0] in "PS" else character for character in text)
-    return " ".join(_UNSPACED.sub(r" \g<0> ", text).split())
+def word_error_rate(text: str, hypothesis: str, language: str | None = None) -> float | None:
+    """Count errors as evaluation does. Return None if the transcript has no words."""
+    text = without_tags(text)
+    # The language picks only how both sides are normalised, so a wrong guess changes no word that is trained on.
+    is_ascii = all(letter.isascii() for letter in text if letter.isalpha())
+    counts = count_errors(text, hypothesis, language or language_by_script(text) or ("en" if is_ascii else ""))
+    return counts.errors / counts.units if counts.units else None
 
 
 @dataclass
-class _Listener:
+class _Whisper:
     config: SpeechDataConfig
 
     def __call__(self, rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

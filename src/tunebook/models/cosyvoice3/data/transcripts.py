@@ -10,7 +10,7 @@ import xxhash
 
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.data.store import IDS, SCHEMA
+from tunebook.models.cosyvoice3.data.store import IDS, SCHEMA, ragged, with_columns
 from tunebook.models.cosyvoice3.modeling.sequence import DEFAULT_INSTRUCT, prompt_and_text
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT
 
@@ -20,13 +20,13 @@ _BATCH = 4096
 
 
 def own_instruction(text: str, instruct: str | None) -> tuple[str | None, str]:
-    """A clip's instruction without the marker, wherever the corpus put it, and its bare transcript."""
+    """Give a clip's instruction without the marker, wherever the corpus put it, and its bare transcript."""
     prompt, text = prompt_and_text(text, instruct, default="")
     return prompt.removesuffix(END_OF_PROMPT) or None, text
 
 
 def prompt_for(config: SpeechDataConfig, instruct: str | None = None, speaker: str = "") -> str:
-    """The prompt that training puts before a clip with this instruction and speaker."""
+    """Build the prompt that training puts before a clip with this instruction and speaker."""
     prompt, _ = prompt_and_text("", instruct, default=config.instruct or DEFAULT_INSTRUCT)
     if config.speaker_template and speaker:
         naming = config.speaker_template.replace("{speaker}", speaker)
@@ -48,25 +48,36 @@ def instruct_tokens(clips: pa.Table, config: SpeechDataConfig, tokenizer: Any) -
     return encode([prompt_for(config, *pair) for pair in prompts], tokenizer).take(indices)
 
 
-def text_columns(clips: pa.Table, config: SpeechDataConfig, tokenizer: Any) -> dict[str, Any]:
-    """The columns of a prepared set that follow from its texts."""
-    texts, known = clips["text"].to_pylist(), set(tokenizer.get_added_vocab())
+def tokenize_texts(batch: pa.Table, config: SpeechDataConfig, tokenizer: Any) -> pa.Table:
+    """Fill the columns that follow from the texts: the token ids, the unknown tags and a hash of the words."""
+    texts, known = batch["text"].to_pylist(), set(tokenizer.get_added_vocab())
     tags = [[tag for tag in _TAG.findall(text) if tag not in known] for text in texts]
-    return {
-        "instruct_tokens": instruct_tokens(clips, config, tokenizer),
+    columns = {
+        "instruct_tokens": instruct_tokens(batch, config, tokenizer),
         "text_tokens": encode(texts, tokenizer),
         "unknown_tags": pa.array(tags, SCHEMA.field("unknown_tags").type),
-        "text_hash": pa.array([xxhash.xxh3_64_intdigest(_spoken(text).encode()) for text in texts], pa.uint64()),
+        "text_hash": pa.array([_hash_words(text) for text in texts], pa.uint64()),
     }
+    return with_columns(batch, columns)
+
+
+def hash_tokens(batch: pa.Table) -> pa.Table:
+    """Hash each clip's text and speech tokens, for the split and the data fingerprint."""
+    (text, text_offsets), (speech, speech_offsets) = ragged(batch["text_tokens"]), ragged(batch["speech_tokens"])
+    hashes = []
+    for row in range(len(batch)):
+        seed = xxhash.xxh3_64_intdigest(text[text_offsets[row] : text_offsets[row + 1]].data)
+        hashes.append(xxhash.xxh3_64_intdigest(speech[speech_offsets[row] : speech_offsets[row + 1]].data, seed=seed))
+    return with_columns(batch, {"token_hash": pa.array(hashes, pa.uint64())})
 
 
 def without_tags(text: str) -> str:
     return _TAG.sub(" ", text)
 
 
-def _spoken(text: str) -> str:
-    """The same for two writings of a sentence that differ in case, spacing or punctuation."""
-    return _NOT_A_WORD.sub("", unicodedata.normalize("NFKC", text).casefold())
+def _hash_words(text: str) -> int:
+    """Give the same hash to two writings of a sentence that differ in case, spacing or punctuation."""
+    return xxhash.xxh3_64_intdigest(_NOT_A_WORD.sub("", unicodedata.normalize("NFKC", text).casefold()).encode())
 
 
 def encode(texts: Sequence[str], tokenizer: Any) -> pa.ChunkedArray:

@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
-from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.data.filters import examples
+from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import audio_ref, numbers
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for, without_tags
@@ -89,7 +88,7 @@ def _source_examples(
             known = {"id": row["id"], "source": source.name, "text": row["text"], "row": int(index)}
             yield EvalExample(**known, instruction=instruction, prompt=prompt, real=real)
     if ids := prompts.unprompted_ids:
-        warn(f"{len(ids)} clips are not judged, as their speaker has no other to prompt with: {examples(ids)}")
+        warn(f"{len(ids)} clips are not judged, as their speaker has no other to prompt with: {first_few(ids)}")
 
 
 class _PromptPicker:

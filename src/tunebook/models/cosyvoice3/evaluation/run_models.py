@@ -14,7 +14,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import VOCODER_WEIGHTS
-from tunebook.models.cosyvoice3.data.sources import open_sources
+from tunebook.models.cosyvoice3.data.sources import open_run_sources
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.evaluation.comparison import compare
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_examples
@@ -70,11 +70,11 @@ class RunEvaluator:
         )
 
     def draw_examples(self, rows_of: Callable[[LoadedSplits], np.ndarray], limit: int) -> list[EvalExample]:
-        return corpus_examples(open_sources(self.config.data, self.folder), rows_of, limit)
+        return corpus_examples(open_run_sources(self.config.data, self.folder, self.output), rows_of, limit)
 
     def test_examples(self, limit: int | None = None) -> list[EvalExample]:
         """Take the test clips in the run's data report, but none that the run or its base has seen in any source."""
-        reported, sources = reported_sources(self.output), open_sources(self.config.data, self.folder)
+        reported, sources = reported_sources(self.output), open_run_sources(self.config.data, self.folder, self.output)
         if len(reported) != len(sources):
             raise UserError(f"the run had {len(reported)} sources, but --data.path gives {len(sources)}")
         pairs = list(zip(sources, reported, strict=True))

@@ -14,10 +14,9 @@ import torch
 
 from tunebook.audio.features import MEL_RATE, log_mel_24k, resample
 from tunebook.data.samples import TrainingData
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.presets import ExportConfig
 from tunebook.models.cosyvoice3.data import store
-from tunebook.models.cosyvoice3.data.filters import examples
 from tunebook.models.cosyvoice3.data.splits import Utterances
 from tunebook.models.cosyvoice3.data.store import lengths, numbers
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_prompt, read_voices, write_voices
@@ -70,7 +69,7 @@ def named(voices: Mapping[str, Voice], name: str | None, flag: str) -> dict[str,
 
 def _check_one(names: Sequence[str], name: str | None, flag: str) -> None:
     if name and len(names) != 1:
-        found = f"{len(names):,} ({examples(list(names))})" if names else "none"
+        found = f"{len(names):,} ({first_few(list(names))})" if names else "none"
         is_repeated = len({name.partition("/")[2] or name for name in names}) == 1
         advice = ". If they are one person, train with --data.shared-speakers" if is_repeated else ""
         raise UserError(f"{flag} names a run's only voice, but this one has {found}{advice}")
@@ -90,7 +89,7 @@ def _save(path: Path, data: TrainingData, config: ExportConfig, resumed: bool) -
             f"Of {len(speakers):,} speakers, the export names the {len(names):,} most heard (--export.max-voices)."
         )
     if bare := [name for name, voice in voices.items() if not voice.tokens]:
-        log_info(f"No recording of {examples(bare)} can serve as a reference, so only the speaker vector is stored.")
+        log_info(f"No recording of {first_few(bare)} can serve as a reference, so only the speaker vector is stored.")
 
 
 def _speakers(data: TrainingData) -> dict[str, list[_Share]]:

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from tunebook.data.seen import read_seen, write_seen
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3 import constants as files
 from tunebook.models.cosyvoice3.constants import VOICES
-from tunebook.models.cosyvoice3.data.filters import examples
 from tunebook.models.cosyvoice3.export import model_card
 from tunebook.models.cosyvoice3.export.settings import settings_text
 from tunebook.models.cosyvoice3.export.sources import ExportSource, common_base
@@ -97,7 +96,7 @@ def write_export(
 
     beside = "".join(f", and {'its' if len(parts) == 1 else 'an'} adapter to {path}" for path in adapters.values())
     log_info(f"Exported {' and '.join(map(_named, parts))} to {output}{beside}")
-    for line in [*remarks, *([f"Voices: {examples(names)}"] if names else [])]:
+    for line in [*remarks, *([f"Voices: {first_few(names)}"] if names else [])]:
         log_info(f"  {line}")
     if history[0]["base_model"] == files.DEMO:
         log_info("The demo model is tiny and starts from random weights, so it makes noise rather than speech.")

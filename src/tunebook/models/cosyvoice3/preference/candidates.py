@@ -19,8 +19,7 @@ from tunebook.audio.metrics.scores import ClipScore, cosine_similarity, score_cl
 from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data import extract
-from tunebook.models.cosyvoice3.data.pipeline import cache_of
-from tunebook.models.cosyvoice3.data.store import SCHEMA, SHORTEST_SECONDS, TOKENS_PER_SECOND
+from tunebook.models.cosyvoice3.data.store import SCHEMA, SHORTEST_SECONDS, TOKENS_PER_SECOND, cache_folder
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import folder_identity, speaker_vector
@@ -68,7 +67,7 @@ def make_candidates(
     """Sample and score the readings of each text. Every rank must call this, and each gets all results."""
     languages = scorer.languages([text.example for text in texts])
     sampling = settings.sampling.applied_to(folder_sampling(folder))
-    cache, model = cache_of(settings.data), hash_key(tunebook.__version__, folder_identity(folder))
+    cache, model = cache_folder(settings.data), hash_key(tunebook.__version__, folder_identity(folder))
     # Texts of similar length fill their batches, and the longest show at once whether the memory is enough.
     order = sorted(range(len(texts)), key=lambda index: -len(texts[index].text_ids))
     owners, draws = np.repeat(order, settings.candidates), itertools.cycle(range(settings.candidates))

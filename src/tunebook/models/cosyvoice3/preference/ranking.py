@@ -7,10 +7,10 @@ from typing import Any
 
 from tunebook.audio.metrics.scores import ClipScore, aggregate, format_metric
 from tunebook.config.values import to_mapping
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.data.filters import advice, examples
+from tunebook.models.cosyvoice3.data.filters import advice
 from tunebook.models.cosyvoice3.preference.candidates import Candidate, PairText
 
 FORMAT = 1
@@ -98,7 +98,7 @@ def summarize(report: dict[str, Any]) -> str:
     """Format a report for the screen. One with no pair at all is raised as an error."""
     lines = [f"{report['pairs']:,} of {len(report['texts']):,} texts gave a pair"]
     for reason, ids in report["unpaired"].items():
-        lines.append(f"  {len(ids):,} {reason} ({advice(reason, SpeechDataConfig())}): {examples(ids)}")
+        lines.append(f"  {len(ids):,} {reason} ({advice(reason, SpeechDataConfig())}): {first_few(ids)}")
     for name, totals in report["readings"].items():
         errors, similarity, failures = (format_metric(metric, totals[metric] or 0) for metric in _METRICS)
         lines.append(

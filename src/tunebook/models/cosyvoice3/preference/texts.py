@@ -12,9 +12,8 @@ import torch
 
 from tunebook.audio.clip import Clip
 from tunebook.audio.corpora.corpus import Corpus
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
-from tunebook.models.cosyvoice3.data.filters import examples
 from tunebook.models.cosyvoice3.data.pipeline import prepare_dataset
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_source, open_sources
@@ -96,7 +95,7 @@ class FileTexts:
         if not found:
             raise UserError(f"no text in {self._path} has a word to read")
         if wordless:
-            warn(f"{len(wordless):,} texts have no word to read, and are left out: {examples(wordless)}")
+            warn(f"{len(wordless):,} texts have no word to read, and are left out: {first_few(wordless)}")
         if repeats := len(lines) - len(wordless) - len(found):
             log_info(f"{repeats:,} texts repeat an earlier one, and are left out")
         self.texts, self._clips = map(list, zip(*list(found.values())[: settings.max_texts], strict=True))

@@ -15,11 +15,10 @@ from tunebook.audio.corpora import read_corpus
 from tunebook.config.parse import dump_config
 from tunebook.data.cache import hash_key
 from tunebook.device.memory import release_memory
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER, SPEECH_TOKENIZER, SYNTHESIS_FILES
 from tunebook.models.cosyvoice3.data import prepare_output, store
-from tunebook.models.cosyvoice3.data.filters import examples
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, data_fingerprint, select
@@ -56,7 +55,7 @@ class VoicePipeline:
             raise UserError(f"{request.recordings} has transcripts, so there is no transcription to stop after")
         if len(named := sorted(self.survey.speakers - {""})) > 1 and not request.merge_speakers:
             raise UserError(
-                f"{request.recordings} has {len(named):,} speakers ({examples(named)}). If they are one person, give "
+                f"{request.recordings} has {len(named):,} speakers ({first_few(named)}). If they are one person, give "
                 "--merge-speakers; for several voices in one model, use `tunebook cosyvoice3 train`."
             )
         self.base = open_folder(run.config.model.path)
@@ -175,7 +174,7 @@ class VoicePipeline:
         labels = source.clips["speaker"].unique().to_pylist()
         if len(labels) < 2:
             return source
-        log_info(f"The clips of {examples(sorted(filter(None, labels)))} are all taken as {self.request.name}'s.")
+        log_info(f"The clips of {first_few(sorted(filter(None, labels)))} are all taken as {self.request.name}'s.")
         speaker = pa.repeat(pa.scalar(self.request.name, pa.large_string()), len(source.clips))
         clips = store.with_columns(source.clips, {"speaker": speaker})
         manifest = source.prepared.manifest | {"prompts": None}  # made anew, as they may name the speaker
