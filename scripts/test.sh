@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Usage: scripts/test.sh [pytest flags]
+# Usage: scripts/test.sh [--quick] [pytest flags]
 # Sets up on first use, then checks style and types and runs the tests.
+# --quick leaves out mypy, and the tests marked launch or slow but for three short runs.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
@@ -11,5 +12,9 @@ cd "$ROOT"
 unset PYTHONDONTWRITEBYTECODE # many images set it, and each process would compile our modules again
 "$PYTHON" -m ruff check
 "$PYTHON" -m ruff format --check
-"$PYTHON" -m mypy
+if [[ ${1:-} == --quick ]]; then
+    set -- -m "smoke or not (launch or slow)" "${@:2}"
+else
+    "$PYTHON" -m mypy
+fi
 exec "$PYTHON" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"

@@ -6,6 +6,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# A run, a comparison on two ranks and a resume.
+SMOKE_TESTS = (
+    "test_a_run_equals_a_plain_loop_over_stock_parts[False]",
+    "test_lora_matches_one_process_and_its_adapter_is_whole[zero2]",
+    "test_three_steps_and_three_more_equal_six",
+)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # threads that wait for a busy core spin on their own
@@ -21,6 +27,11 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_itemcollected(item):
+    if item.name in SMOKE_TESTS:
+        item.add_marker("smoke")
 
 
 def pytest_collection_modifyitems(items):
