@@ -22,7 +22,7 @@ import psutil
 import pyarrow as pa
 import torch
 
-from tunebook.data.loader import PackedDataset, data_loader
+from tunebook.data.loader import INFO, PackedDataset, data_loader
 from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.models.cosyvoice3.config import presets
 from tunebook.models.cosyvoice3.data import store
@@ -102,7 +102,7 @@ def loader_speed(folder: ModelFolder, data: Path, workers: int, steps: int = 150
     plan = GlobalBatchSampler(sources, config.training, replace(config.loader, num_workers=workers))
     start = time.perf_counter()
     tokens = sum(
-        batch["row"].tokens for batch in data_loader(PackedDataset(plan, SamplerState(), steps), torch.device("cpu"))
+        batch[INFO].tokens for batch in data_loader(PackedDataset(plan, SamplerState(), steps), torch.device("cpu"))
     )
     return tokens / (time.perf_counter() - start)
 

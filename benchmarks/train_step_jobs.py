@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from train_step_work import Batch
 
-from tunebook.training.metrics import peak_memory
+from tunebook.training.callbacks.metrics import peak_memory
 
 LORA_RANK, LORA_ALPHA, LORA_TARGETS = 16, 32, ("q_proj", "k_proj", "v_proj", "o_proj")
 LEARNING_RATE, MAX_GRAD_NORM = 1e-5, 5.0

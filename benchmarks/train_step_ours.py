@@ -50,14 +50,14 @@ class Samples:
         return self.utterances[index].arrays()
 
 
-class GivenRows(GlobalBatchSampler):
+class GivenBatches(GlobalBatchSampler):
     """Cuts the rows where the baseline's batches end."""
 
     def __init__(self, plan: GlobalBatchSampler, batches: Sequence[Batch]) -> None:
         super().__init__(plan.sources, plan.training, plan.loader, replicas=plan.replicas, balance=False)
         self.ends = list(itertools.accumulate(map(len, batches)))
 
-    def _row_ends(self, epoch: int, offset: int) -> Iterator[int]:
+    def _batch_ends(self, epoch: int, offset: int) -> Iterator[int]:
         return (end for end in self.ends if end > offset)
 
 
@@ -141,7 +141,7 @@ def train(job: Job, clock: Clock) -> None:
         seed_adapters(model)
 
         trainer = training.RecipeTrainer(run, model, data, "benchmark")
-        trainer.loop.sampler = GivenRows(trainer.loop.sampler, batches)
+        trainer.loop.sampler = GivenBatches(trainer.loop.sampler, batches)
         with contextlib.suppress(CannotEstimate):
             clock.outcome.estimated_bytes = estimate(trainer)
         trainer.callback_handler.add_callback(Timing(trainer, job, clock))

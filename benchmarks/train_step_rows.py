@@ -101,7 +101,7 @@ class Bench:
         )
         plan = GlobalBatchSampler([train_step_ours.Samples(corpus)], settings, LoaderConfig(), replicas=2)
         steps = zip(range(self.options.steps or 2), plan.steps(SamplerState()), strict=False)
-        rows = [[corpus[n] for n in plan.order(step.epoch)[row]] for _, step in steps for row in step.rows]
+        rows = [[corpus[n] for n in plan.order(step.epoch)[row]] for _, step in steps for row in step.micro_batches]
         one = dataclasses.replace(job, batches=rows[::2])
         zero2 = job.settings | {"deepspeed": str(ROOT / "ds_configs/zero2.json")}
         warm_up = [batch for batch in job.warm_up for _ in range(2)]

@@ -6,6 +6,7 @@ import graphlib
 import importlib
 import re
 import tomllib
+from importlib.util import resolve_name
 
 import pytest
 from packaging.requirements import Requirement
@@ -98,7 +99,7 @@ def test_editors_and_mypy_see_what_a_package_exports_lazily(package):
     [table] = (ast.literal_eval(node) for node in nodes if isinstance(node, ast.Dict))
     [block] = (node for node in nodes if isinstance(node, ast.If))
     declared = {alias.asname: node.module for node in block.body for alias in node.names}
-    assert declared == {name: f"{package}.{module}" for name, module in table.items()}
+    assert declared == {name: resolve_name(f".{module}", package) for name, module in table.items()}
     assert all(hasattr(importlib.import_module(package), name) for name in declared)
 
 

@@ -8,7 +8,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_data_paths
 from tunebook.models.cosyvoice3.locate import check_local_folder
 from tunebook.text.prepare.sets import is_set
-from tunebook.training.preflight import check_base_is_safe
+from tunebook.training.setup import check_base_is_safe
 from tunebook.utils.hub import check_model_name
 
 

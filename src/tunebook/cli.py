@@ -21,12 +21,12 @@ RECIPES = {
         "synthesize": (f"{_COSYVOICE3}.synthesize", "speak a text, or a file of texts"),
     },
     "neuroflow": {
-        "prepare": ("tunebook.models.neuroflow.prepare", "tokenise a corpus of text, once"),
+        "prepare": ("tunebook.models.text_lm.prepare", "tokenise a corpus of text, once"),
         "generate": ("tunebook.models.neuroflow.generate", "continue a text with a trained model"),
     },
     "deepseek_v3": {
-        "prepare": ("tunebook.models.deepseek_v3.prepare", "tokenise a corpus of text, once"),
-        "export": ("tunebook.models.deepseek_v3.export", "write a checkpoint in the published layout"),
+        "prepare": ("tunebook.models.text_lm.prepare", "tokenise a corpus of text, once"),
+        "export": ("tunebook.models.deepseek_v3.export_command", "write a checkpoint in the published layout"),
     },
 }
 COMMANDS = {

@@ -1,9 +1,11 @@
 """A user's mistake ends in one message and exit status 2, with no traceback."""
 
+import atexit
 import contextlib
 import difflib
 import errno
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -77,6 +79,7 @@ def exit_on_user_error(main: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(main)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        atexit.register(gc.freeze)  # or Python spends a second at exit searching torch's modules for cycles
         try:
             with explaining_paths():
                 return main(*args, **kwargs)

@@ -23,8 +23,8 @@ from tunebook.config.parse import dump_config, parse_config
 from tunebook.errors import UserError
 from tunebook.models import cosyvoice3, deepseek_v3, neuroflow
 from tunebook.models.cosyvoice3.commands.voice import parse_request
-from tunebook.training.optimizers import rate_factor
-from tunebook.training.preflight import check_deepspeed_json
+from tunebook.training.optimizers import lr_factor
+from tunebook.training.setup import check_deepspeed_json
 
 SIZE, PASSES = "training.micro_batch_size", "training.gradient_accumulation_steps"
 CLIP, PRECISION = "training.max_grad_norm", "training.precision"
@@ -317,7 +317,7 @@ def test_the_rate_follows_deepspeeds_own_scheduler(tmp_path, kind, params, shape
     for step in range(40):
         scheduler.step(step)
         ahead = kind == "WarmupCosineLR" and step >= 7  # its fall alone counts from 1
-        assert settings.lr * rate_factor(settings, 40, step + ahead) == pytest.approx(scheduler.get_last_lr()[0])
+        assert settings.lr * lr_factor(settings, 40, step + ahead) == pytest.approx(scheduler.get_last_lr()[0])
 
 
 @pytest.mark.launch

@@ -45,7 +45,7 @@ def steps_of(plan, epochs, start=None):
     """Each step as its rows of sample numbers."""
     start = start or SamplerState()
     steps = itertools.islice(plan.steps(start), plan.count_steps(start, epochs))
-    return [[plan.order(step.epoch)[row].tolist() for row in step.rows] for step in steps]
+    return [[plan.order(step.epoch)[row].tolist() for row in step.micro_batches] for step in steps]
 
 
 @quick

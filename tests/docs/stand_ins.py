@@ -92,7 +92,7 @@ def install(folder):
     import huggingface_hub
 
     from tunebook.audio import transcribe
-    from tunebook.training import trainer
+    from tunebook.data.sampler import GlobalBatchSampler
 
     def download(repository, **_):
         assert repository == PUBLISHED_MODEL
@@ -100,8 +100,8 @@ def install(folder):
 
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     huggingface_hub.snapshot_download = download
-    planned = trainer.total_steps
-    trainer.total_steps = lambda *arguments: min(planned(*arguments), MOST_STEPS)
+    planned = GlobalBatchSampler.total_steps
+    GlobalBatchSampler.total_steps = lambda *arguments: min(planned(*arguments), MOST_STEPS)
     real = transcribe.Transcriber
     for name, module in list(sys.modules.items()):
         if name.startswith("tunebook.") and vars(module).get("Transcriber") is real:

@@ -18,8 +18,8 @@ from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.report import write_report
 from tunebook.text.config import TextDataConfig
 from tunebook.text.dataset import choose_tokenizer, load_text_data
+from tunebook.training.callbacks.metrics import read_metrics
 from tunebook.training.checkpoints import best_checkpoint, newest_whole
-from tunebook.training.metrics import read_metrics
 
 
 def checkpoint(folder):

@@ -143,7 +143,7 @@ def skipping_ddp(tmp_path_factory):
 
 def assert_skipped_step_2(result):
     assert result.metric("skipped") == {2: ["synthetic-05.ogg"]}
-    assert "step 2 is skipped: the loss is not finite on the rows with synthetic-05.ogg" in result.output
+    assert "step 2 is skipped: the loss is not finite on the micro-batches with synthetic-05.ogg" in result.output
     assert list(result.metric("loss")) == [1, 3]
     for file in "weights", "optimizer.exp_avg":
         assert_same_tensors(result.tensors(file, 2), result.tensors(file, 1), tolerance=0)

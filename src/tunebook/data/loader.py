@@ -1,4 +1,4 @@
-"""One rank's micro-batches of a plan, built and packed."""
+"""One rank's micro-batches, built and packed."""
 
 import itertools
 import os
@@ -15,12 +15,14 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from tunebook.data.packing import IGNORE, blank, pack
 from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 
+INFO = "micro_batch_info"
+"""The key of a micro-batch's `MicroBatchInfo`. All its other keys are the model's arguments."""
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 @dataclass(frozen=True)
 class MicroBatchInfo:
-    """What a micro-batch holds, before it is split for context parallelism. It travels under the key `row`."""
+    """What a micro-batch holds, before it is split for context parallelism."""
 
     samples: tuple[int, ...]
     tokens: int
@@ -31,44 +33,52 @@ class MicroBatchInfo:
 
 
 class PackedDataset(IterableDataset):
+    """One replica's packed micro-batches for a number of steps."""
+
     def __init__(
-        self, plan: GlobalBatchSampler, start: SamplerState, steps: int, replica: int = 0, part: int = 0, parts: int = 1
+        self,
+        sampler: GlobalBatchSampler,
+        start: SamplerState,
+        steps: int,
+        replica: int = 0,
+        part: int = 0,
+        parts: int = 1,
     ) -> None:
-        """`part` of `parts` is this rank's slice of each row."""
-        self.plan, self.start, self.steps = plan, start, steps
+        """Start at `start`. `part` of `parts` is this rank's slice of each packed row."""
+        self.sampler, self.start, self.steps = sampler, start, steps
         self.replica, self.part, self.parts = replica, part, parts
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        plan, worker = self.plan, get_worker_info()
-        steps = itertools.islice(plan.steps(self.start), self.steps)
-        rows = ((step, places) for step in steps for places in step.rows[self.replica :: plan.replicas])
+        sampler, worker = self.sampler, get_worker_info()
+        steps = itertools.islice(sampler.steps(self.start), self.steps)
+        batches = ((step, places) for step in steps for places in step.micro_batches[self.replica :: sampler.replicas])
         # The loader asks its workers in turn, which puts these strides back in order.
-        for step, places in itertools.islice(rows, worker.id, None, worker.num_workers) if worker else rows:
-            numbers = plan.order(step.epoch)[places]
+        for step, places in itertools.islice(batches, worker.id, None, worker.num_workers) if worker else batches:
+            numbers = sampler.order(step.epoch)[places]
             samples = [self._build(n, step.epoch, p) for n, p in zip(numbers.tolist(), places.tolist(), strict=True)]
-            row = MicroBatchInfo(
+            info = MicroBatchInfo(
                 samples=tuple(numbers.tolist()),
                 tokens=sum(len(sample["labels"]) for sample in samples),
                 targets=sum(int(np.count_nonzero(sample["labels"] != IGNORE)) for sample in samples),
-                seconds=float(plan.seconds[numbers].sum()),
+                seconds=float(sampler.seconds[numbers].sum()),
                 end=step.end,
             )
-            yield {**pack(samples or [blank(self._build(0, 0, 0), 2)], self.part, self.parts), "row": row}
+            yield {**pack(samples or [blank(self._build(0, 0, 0), 2)], self.part, self.parts), INFO: info}
 
     def _build(self, number: int, epoch: int, place: int) -> dict[str, np.ndarray]:
-        source, index = self.plan.locate(number)
-        return source.build(index, np.random.default_rng([self.plan.training.seed, 1, epoch, place]))
+        source, index = self.sampler.locate(number)
+        return source.build(index, np.random.default_rng([self.sampler.training.seed, 1, epoch, place]))
 
 
-def data_loader(rows: PackedDataset, device: torch.device) -> Iterator[dict[str, Any]]:
-    config = rows.plan.loader
+def data_loader(dataset: PackedDataset, device: torch.device) -> Iterator[dict[str, Any]]:
+    config = dataset.sampler.loader
     loader = DataLoader(
-        rows,
+        dataset,
         batch_size=None,
         collate_fn=_as_arrays,
         num_workers=config.num_workers,
         prefetch_factor=config.prefetch_factor if config.num_workers else None,
-        worker_init_fn=_heed_parent_only,
+        worker_init_fn=_obey_parent_signals_only,
         generator=torch.Generator(),  # or starting the loader would draw from the one that dropout uses
     )
     pin = config.pin_memory and device.type != "cpu"
@@ -84,12 +94,14 @@ def data_loader(rows: PackedDataset, device: torch.device) -> Iterator[dict[str,
 
 
 def _as_arrays(batch: Any) -> dict[str, Any]:
-    """A tensor leaves a worker through a shared-memory file of its own, which costs more than building the row."""
+    """Turn the tensors into arrays. Each tensor would leave a worker through a shared-memory file, which costs more
+    than building the batch."""
     return {name: value.numpy() if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
 
 
-def _heed_parent_only(_worker: int) -> None:
-    """Terminals and schedulers signal every process. A worker must outlive that, so that the step can be saved."""
+def _obey_parent_signals_only(_worker: int) -> None:
+    """Make a worker ignore stop signals from all but its parent. Terminals and schedulers signal every process, and a
+    worker must outlive that, so that the step can be saved."""
 
     def wait() -> None:
         while signal.sigwaitinfo(_STOP_SIGNALS).si_pid != os.getppid():

@@ -15,11 +15,11 @@ each other, yet always share a row and a pass."""
 
 
 def pack(samples: Sequence[Mapping[str, np.ndarray]], part: int = 0, parts: int = 1) -> dict[str, Any]:
-    """A model's keyword arguments, from samples that are each a few arrays of one length, `labels` among them.
+    """Build a model's keyword arguments, from samples that are each a few arrays of one length, `labels` among them.
 
-    Beside each array as a [1, length] tensor there are `position_ids`, `target_index` (the positions that have a
-    label) and `segments`. With `parts`, the row is cut into equal slices and only slice `part` is returned, while
-    `segments` still describes the whole.
+    Beside each array as a [1, length] tensor there are `position_ids`, `target_index` (the positions that have a label)
+    and `segments`. With `parts`, the row is cut into equal slices and only slice `part` is returned, while `segments`
+    still describes the whole.
     """
     import torch
 
@@ -42,7 +42,7 @@ def pack(samples: Sequence[Mapping[str, np.ndarray]], part: int = 0, parts: int 
 
 
 def blank(like: Mapping[str, np.ndarray], length: int) -> dict[str, np.ndarray]:
-    """A sample with no targets, for a rank that has nothing to do but must take part."""
+    """Make a sample with no targets, for a rank that has nothing to do but must take part."""
     return {
         name: np.full((length, *x.shape[1:]), IGNORE if name == "labels" else 0, x.dtype) for name, x in like.items()
     }
@@ -56,7 +56,7 @@ def _sequences(sample: Mapping[str, np.ndarray]) -> list[Mapping[str, np.ndarray
 
 
 def _origins(samples: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
-    """In sorted order, the longest start that a sample shares with any before it is the one with its neighbour."""
+    """Compute `Segments.origins`. In sorted order, a sample's longest shared prefix is the one with its neighbour."""
     inputs = [np.column_stack([sample[name] for name in samples[0] if name != "labels"]) for sample in samples]
     starts = [0, *itertools.accumulate(map(len, inputs))]
     origins = np.arange(starts[-1])
@@ -81,7 +81,7 @@ class Segments:
 
     @property
     def computed(self) -> int:
-        """The positions that are left when equal starts count once."""
+        """Count the positions that are left when each shared prefix counts once."""
         return sum(self.lengths) if self.origins is None else len(np.unique(self.origins))
 
     @property

@@ -1,4 +1,4 @@
-"""Which samples make up each step. Every rank works out the same plan, so none can run out before the others."""
+"""Which samples make up each step. Every rank works out the same steps, so none can run out before the others."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunebook.config.sections import LoaderConfig, TrainingConfig
-from tunebook.data.samples import Samples
+from tunebook.config.sections import LoaderConfig, RecipeConfig, TrainingConfig
+from tunebook.data.samples import Samples, TrainingData
 from tunebook.errors import UserError
 
 
@@ -22,13 +22,15 @@ class SamplerState:
 @dataclass(frozen=True)
 class Step:
     epoch: int
-    rows: list[np.ndarray]
-    """For each micro-batch, its places in the epoch's order. Replica r takes rows r, r + replicas, and so on.
+    micro_batches: list[np.ndarray]
+    """For each micro-batch, its places in the epoch's order. Replica r takes numbers r, r + replicas, and so on.
     At an epoch's end some may be empty."""
     end: SamplerState
 
 
 class GlobalBatchSampler:
+    """Cuts each epoch's order of samples into the micro-batches of all ranks."""
+
     def __init__(
         self,
         sources: Sequence[Samples],
@@ -39,7 +41,8 @@ class GlobalBatchSampler:
         weights: Sequence[float] = (),
         balance: bool = True,
     ) -> None:
-        """`replicas` counts the ranks that take different samples. `balance` evens out the tokens of a step's rows."""
+        """Index the sources. `replicas` counts the ranks that take different samples. `balance` evens out the tokens of
+        a step's micro-batches."""
         self.sources, self.training, self.loader = sources, training, loader
         self.replicas, self.balance = replicas, balance
         self.lengths = np.concatenate([source.lengths for source in sources]).astype(np.int64)
@@ -54,30 +57,34 @@ class GlobalBatchSampler:
             check_budget(source, training)
 
     def order(self, epoch: int) -> np.ndarray:
-        """The epoch's samples, numbered through all sources."""
+        """Give the epoch's samples, numbered through all sources."""
         if self._cached_order[0] != epoch:
             self._cached_order = (epoch, self._draw_order(epoch))
         return self._cached_order[1]
 
     def locate(self, sample: int) -> tuple[Samples, int]:
-        """The source of a sample from `order`, and its index there."""
+        """Find the source of a sample from `order`, and its index there."""
         source = int(self._starts.searchsorted(sample, side="right")) - 1
         return self.sources[source], int(sample - self._starts[source])
 
     def steps(self, start: SamplerState) -> Iterator[Step]:
-        """The steps from `start` on, without end."""
+        """Yield the steps from `start` on, without end."""
         for epoch, cuts, end in self._cuts(start):
-            rows = [np.arange(first, last) for first, last in itertools.pairwise(cuts)]
-            rows += [np.arange(0)] * (self._slots - len(rows))
+            micro_batches = [np.arange(first, last) for first, last in itertools.pairwise(cuts)]
+            micro_batches += [np.arange(0)] * (self._slots - len(micro_batches))
             if self.balance and self.training.samples_per_batch:
-                rows = self._balance_by_length(np.concatenate(rows), epoch)
-            yield Step(epoch, rows, end)
+                micro_batches = self._balance_by_length(np.concatenate(micro_batches), epoch)
+            yield Step(epoch, micro_batches, end)
 
     def count_steps(self, start: SamplerState, until_epochs: float) -> int:
         count, position, cuts = 0, start, self._cuts(start)
         while self.epochs_at(position) < until_epochs:
             count, position = count + 1, next(cuts)[2]
         return count
+
+    def total_steps(self, step: int = 0, position: SamplerState = SamplerState()) -> int:
+        """Count the steps of a whole run that has reached `position` after `step` steps."""
+        return self.training.steps or step + self.count_steps(position, self.training.epochs or 0)
 
     def epochs_at(self, position: SamplerState) -> float:
         return position.epoch + position.offset / self.epoch_size
@@ -87,16 +94,16 @@ class GlobalBatchSampler:
         return self.replicas * self.training.gradient_accumulation_steps
 
     def _cuts(self, start: SamplerState) -> Iterator[tuple[int, list[int], SamplerState]]:
-        """For each step: its epoch, the bounds of its rows, and the position after it."""
+        """Yield for each step its epoch, the bounds of its micro-batches, and the position after it."""
         for epoch in itertools.count(start.epoch):
             offset = start.offset if epoch == start.epoch else 0
-            ends = self._row_ends(epoch, offset)
+            ends = self._batch_ends(epoch, offset)
             while cuts := list(itertools.islice(ends, self._slots)):
                 end = SamplerState(epoch, cuts[-1]) if cuts[-1] < self.epoch_size else SamplerState(epoch + 1)
                 yield epoch, [offset, *cuts], end
                 offset = cuts[-1]
 
-    def _row_ends(self, epoch: int, offset: int) -> Iterator[int]:
+    def _batch_ends(self, epoch: int, offset: int) -> Iterator[int]:
         training, size = self.training, self.epoch_size
         if training.samples_per_batch:
             yield from range(offset + training.samples_per_batch, size, training.samples_per_batch)
@@ -114,31 +121,32 @@ class GlobalBatchSampler:
         yield size
 
     def _balance_by_length(self, places: np.ndarray, epoch: int) -> list[np.ndarray]:
-        """Deal longest first, there and back again, so that no rank waits long for another."""
+        """Assign the samples, longest first, to the micro-batches in snake order, so that no rank waits long."""
         places = places[np.argsort(-self.lengths[self.order(epoch)[places]], kind="stable")]
-        lap, seat = np.divmod(np.arange(len(places)), self._slots)
-        slots = np.where(lap % 2, self._slots - 1 - seat, seat)
+        rounds, positions = np.divmod(np.arange(len(places)), self._slots)
+        slots = np.where(rounds % 2, self._slots - 1 - positions, positions)
         return np.split(places[slots.argsort(kind="stable")], np.bincount(slots, minlength=self._slots).cumsum()[:-1])
 
     def _draw_order(self, epoch: int) -> np.ndarray:
-        order = self._fresh(epoch)
+        order = self._draw_fresh(epoch)
         if self.loader.replay_ratio:
             self._replay(order, epoch)
         if window := self.loader.sort_window:
             order = order[np.lexsort((self.lengths[order], np.arange(len(order)) // window))]
         return order
 
-    def _fresh(self, epoch: int) -> np.ndarray:
+    def _draw_fresh(self, epoch: int) -> np.ndarray:
         draws = [self._draw(source, epoch) for source in range(len(self.sources))]
         if self.loader.curriculum or len(draws) == 1:
             return np.concatenate(draws)
-        # Each source is spread evenly through the epoch, so any stretch of steps has the wanted mix.
+        # Each source is spread evenly through the epoch, so any span of steps has the wanted mix.
         spread = np.concatenate([(np.arange(len(draw)) + 0.5) / len(draw) for draw in draws])
         return np.concatenate(draws)[spread.argsort(kind="stable")]
 
     def _replay(self, order: np.ndarray, epoch: int) -> None:
-        """Evenly spaced places go to a uniform draw from the latest fresh samples, of earlier epochs too. That depends
-        on the seed and the place alone, so there is no buffer to save, and no batch size or layout can change it."""
+        """Fill evenly spaced places of `order` with uniform draws from the latest fresh samples, of earlier epochs too.
+        That depends on the seed and the place alone, so there is no buffer to save, and no batch size or layout can
+        change it."""
         size, rng = self.epoch_size, np.random.default_rng([self.training.seed, 2, epoch])
         # The random start keeps an unshuffled order from losing the same samples in every epoch.
         places = np.flatnonzero(np.diff(np.floor(np.arange(size + 1) * self.loader.replay_ratio + rng.random())))
@@ -146,16 +154,16 @@ class GlobalBatchSampler:
         epochs, offsets = np.divmod(seen - rng.integers(np.minimum(seen + 1, self.loader.replay_buffer)), size)
         for earlier in np.unique(epochs)[::-1].tolist():  # this epoch first, while `order` is still fresh
             chosen = epochs == earlier
-            order[places[chosen]] = (order if earlier == epoch else self._fresh(earlier))[offsets[chosen]]
+            order[places[chosen]] = (order if earlier == epoch else self._draw_fresh(earlier))[offsets[chosen]]
 
     def _draw(self, source: int, epoch: int) -> np.ndarray:
-        """The epoch's stretch of the source's endless passes, so no sample repeats before all have been seen."""
+        """Take the epoch's share of the source's successive permutations, so no sample repeats before all are seen."""
         size, quota = self._sizes[source], self._quotas[source]
         first, skip = divmod(epoch * quota, size)
-        passes = [self._pass(source, number) for number in range(first, first + (skip + quota - 1) // size + 1)]
+        passes = [self._permutation(source, number) for number in range(first, first + (skip + quota - 1) // size + 1)]
         return np.concatenate(passes)[skip : skip + quota] + self._starts[source]
 
-    def _pass(self, source: int, number: int) -> np.ndarray:
+    def _permutation(self, source: int, number: int) -> np.ndarray:
         size = self._sizes[source]
         if not self.loader.shuffle:
             return np.arange(size)
@@ -164,8 +172,16 @@ class GlobalBatchSampler:
         return order[(order // window).argsort(kind="stable")] if window else order
 
 
+def build_sampler(config: RecipeConfig, data: TrainingData, replicas: int) -> GlobalBatchSampler:
+    """Make the sampler of a run's training data."""
+    sources, weights, balance = list(data.train.values()), config.data.weights, not config.loss.mean_of_means
+    return GlobalBatchSampler(
+        sources, config.training, config.loader, replicas=replicas, weights=weights, balance=balance
+    )
+
+
 def check_budget(samples: Samples, training: TrainingConfig) -> None:
-    """A row cannot hold less than one sample."""
+    """Refuse a token or seconds budget that one sample alone exceeds."""
     if training.seconds_budget and not samples.seconds.any():
         raise UserError("--training.seconds-budget needs audio; use --training.token-budget")
     budgets = {

@@ -12,17 +12,18 @@ class Samples(Protocol):
 
     @property
     def lengths(self) -> np.ndarray:
-        """The positions that each takes in a packed row."""
+        """Give the number of positions that each sample takes in a packed row."""
 
     @property
     def seconds(self) -> np.ndarray:
-        """The audio behind each; zeros where there is none."""
+        """Give the seconds of audio behind each sample; zeros where there is none."""
 
     def name(self, index: int) -> str:
-        """What messages call it."""
+        """Name a sample, for messages."""
 
     def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """Its arrays for `packing.pack`. All chance comes from `rng`, which is the same on any layout of ranks."""
+        """Build a sample's arrays for `packing.pack`. All randomness comes from `rng`, which is the same on any layout
+        of ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ def held_memory(device: torch.device) -> int:
 def free_memory(device: torch.device, local_ranks: int) -> int:
     """What it could still get. Ranks on CPU share the host's, and each has an accelerator to itself."""
     if device.type == "cpu":
-        return max(0, min(psutil.virtual_memory().available, *cgroup_room(), 2**63)) // local_ranks
+        return max(0, min(psutil.virtual_memory().available, *cgroup_free_bytes(), 2**63)) // local_ranks
     return torch.get_device_module(device).mem_get_info(device)[0]
 
 
@@ -39,7 +39,9 @@ def release_memory(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-def cgroup_room(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+def cgroup_free_bytes(
+    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
+) -> Iterator[int]:
     """The bytes left under each limit of a container or batch job. Cached files do not count: they give way."""
     try:
         groups = [line.split(":", 2)[1:] for line in membership.read_text().splitlines()]

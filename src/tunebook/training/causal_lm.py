@@ -64,6 +64,7 @@ def pack_causal_lm(model: Any) -> Route:
 
 
 def has_plain_attention(config: Any) -> bool:
+    """Tell whether a model's positions meet in plain causal attention only, so that it can take packed rows."""
     known = config.model_type in _PLAIN_ATTENTION
     return known and not config.attention_dropout and not getattr(config, "sliding_window", None)
 
@@ -91,7 +92,8 @@ def _forward(
     target_index: torch.Tensor,
     num_items_in_batch: float | None = None,
 ) -> PackedOutput:
-    """Takes one row from `packing.pack`. The summed loss is divided by `num_items_in_batch`, or by the targets."""
+    """Compute the loss of one row from `packing.pack`. The summed loss is divided by `num_items_in_batch`, or by the
+    targets."""
     targets = labels[0].index_select(0, target_index)
     if route.packed:
         inputs, places = {"input_ids": input_ids, "position_ids": position_ids, "segments": segments}, target_index

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -23,7 +23,9 @@ from tunebook.data.sampler import SamplerState
 from tunebook.errors import UserError, first_line
 from tunebook.utils.console import warn
 from tunebook.utils.files import atomic, digest, discard
-from tunebook.utils.manifest import check_format
+from tunebook.utils.manifest import check_format, read_manifest
+
+T = TypeVar("T")
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -33,12 +35,14 @@ WEIGHT = "weight"
 
 
 class DamagedCheckpointError(UserError):
-    pass
+    """A checkpoint that cannot be read. A run falls back on the one before it."""
 
 
 @dataclass
 class Progress:
     """Where a run stands, apart from its tensors."""
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}  # or a damaged key would leave its default in place
 
     step: int = 0
     updates: int = 0
@@ -51,12 +55,12 @@ class Progress:
     """By step after 0: a recipe's own score, lower being better, which then ranks the steps in place of the loss."""
 
     def ranking(self) -> list[int]:
-        """The scored steps after 0, best first."""
+        """List the validated steps after 0, best first."""
         steps = (step for step in self.costs or self.scores if step and math.isfinite(self.scores[step]))
         return sorted(steps, key=lambda step: (self.costs.get(step, 0), self.scores[step]))
 
     def out_of_patience(self, patience: int) -> bool:
-        """Whether so many validations have passed since the best. 0 never runs out."""
+        """Tell whether `patience` validations have passed since the best one. A patience of 0 never runs out."""
         best = [*self.ranking(), 0][0]
         return 0 < patience <= sum(step > best for step in self.costs or self.scores)
 
@@ -71,6 +75,33 @@ class Change(NamedTuple):
 
     def __str__(self) -> str:
         return f"{flag(self.setting)} was {self.before} up to step {self.after_step}, and then {self.after}"
+
+
+@dataclass
+class _Version:
+    format: int
+
+
+@dataclass
+class _Manifest:
+    progress: Progress
+    identity: dict[str, Any]
+    files: dict[str, str]
+    job: str = ""
+    changes: list[Change] = field(default_factory=list)
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        counts = self.progress.step, self.progress.updates, *dataclasses.astuple(self.progress.position)
+        if not all(0 <= count < 1 << 63 for count in counts):
+            raise ValueError("a count is out of range")
+
+
+def _read_manifest(path: Path, kind: type[T]) -> T:
+    try:
+        return read_manifest(path / MANIFEST, kind)
+    except UserError as error:
+        raise DamagedCheckpointError(f"{path} is not a whole checkpoint: {MANIFEST} is missing or damaged") from error
 
 
 @dataclass(frozen=True)
@@ -90,34 +121,21 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        try:
-            manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
-            check_format(path, manifest["format"], FORMAT)
-            values = manifest["progress"]
-            for name, by_step in ("scores", values["scores"]), ("costs", values.get("costs", {})):
-                values[name] = {int(step): float(score) for step, score in by_step.items()}
-            progress = Progress(**values | {"position": SamplerState(**values["position"])})
-            counts = progress.step, progress.updates, progress.position.epoch, progress.position.offset
-            if not all(type(count) is int and 0 <= count < 1 << 63 for count in counts):
-                raise ValueError(counts)
-            identity, files = dict(manifest["identity"]), dict(manifest["files"])
-            job = str(manifest.get("job") or hash_key(identity, files.get(CONFIG)))  # the first release stored none
-            changes = [Change(**change) for change in manifest.get("changes", ())]
-            callbacks = {name: dict(state) for name, state in dict(manifest.get("callbacks", {})).items()}
-            return cls(path, progress, identity, files, job=job, changes=changes, callbacks=callbacks)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-            raise DamagedCheckpointError(
-                f"{path} is not a whole checkpoint: {MANIFEST} is missing or damaged"
-            ) from error
+        """Read a checkpoint's manifest. Its tensors are read only on request."""
+        check_format(path, _read_manifest(path, _Version).format, FORMAT)
+        manifest = _read_manifest(path, _Manifest)
+        progress, identity, files = manifest.progress, manifest.identity, manifest.files
+        job = manifest.job or hash_key(identity, files.get(CONFIG))  # the first release stored none
+        return cls(path, progress, identity, files, job=job, changes=manifest.changes, callbacks=manifest.callbacks)
 
     def verify(self, *names: str) -> None:
-        """Check these files, or all."""
+        """Compare the named files, or all, with their digests."""
         for name in names or self.files:  # a damaged name may be too long, for which Path.is_file raises
             if not os.path.isfile(self.path / name) or digest(self.path / name) != self.files.get(name):  # noqa: PTH113
                 raise DamagedCheckpointError(f"{self.path} is not a whole checkpoint: {name} is missing or damaged")
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """The trained parameters only: under LoRA, the adapters."""
+        """Load the trained parameters: under LoRA, only the adapters."""
         self.verify(file_name(WEIGHT))
         return load_file(self.path / file_name(WEIGHT))
 
@@ -136,7 +154,7 @@ def write_checkpoint(
     changes: Sequence[Change] = (),
     callbacks: Mapping[str, Any] | None = None,
 ) -> Path:
-    """`tensors` yields each key with its tensors by parameter. The folder appears whole or not at all."""
+    """Write a checkpoint's folder, whole or not at all. `tensors` yields each key with its tensors by parameter."""
     path = folder / f"checkpoint-{progress.step}"
     with atomic(path) as temporary:
         temporary.mkdir()
@@ -160,18 +178,19 @@ def write_checkpoint(
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """Without the tensor-sized temporaries of `isfinite`."""
+    """Tell whether all values are finite, without the tensor-sized temporaries of `torch.isfinite`."""
     return tensor.numel() == 0 or all(math.isfinite(bound) for bound in torch.aminmax(tensor))
 
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Map each step to its checkpoint's folder, oldest first."""
     found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.glob("checkpoint-*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match and path.is_dir()))
 
 
 def newest_whole(folder: Path) -> Checkpoint | None:
-    """None only if there are no checkpoints at all: a run never silently starts over."""
+    """Find the newest undamaged checkpoint. Return None only if there are none at all, so that a run never silently
+    starts over."""
     paths = list(list_checkpoints(folder).values())
     for path in reversed(paths):
         try:
@@ -189,7 +208,7 @@ def newest_whole(folder: Path) -> Checkpoint | None:
 
 
 def best_checkpoint(folder: Path, progress: Progress) -> Checkpoint:
-    """The best scored checkpoint whose weights are still whole; without scores, that of `progress` itself."""
+    """Find the best validated checkpoint with undamaged weights; without validation, that of `progress`."""
     paths = list_checkpoints(folder)
     for step in itertools.takewhile(lambda step: step != progress.step, progress.ranking()):
         if step in paths:
@@ -203,7 +222,7 @@ def best_checkpoint(folder: Path, progress: Progress) -> Checkpoint:
 
 
 def find_checkpoints(path: Path, average_best: int | None) -> list[Checkpoint]:
-    """The checkpoint at `path`, or the best of the run there."""
+    """Open the checkpoint at `path`; or, if that is a run's folder, its best one or its `average_best` best."""
     if (path / MANIFEST).exists():
         if average_best:
             raise UserError(f"--average-best needs a run's output folder, and {path} is one checkpoint")
@@ -247,7 +266,7 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def prune(folder: Path, progress: Progress, keep: int) -> None:
-    """Leave the newest `keep` and the best."""
+    """Delete all checkpoints but the newest `keep` and the best."""
     paths = {step: path for step, path in list_checkpoints(folder).items() if step <= progress.step}
     for step in list(paths)[:-keep] if keep else ():
         if step not in progress.ranking()[:1]:

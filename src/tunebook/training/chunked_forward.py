@@ -1,6 +1,6 @@
-"""Taking a long row in several passes. Its loss is a sum over sequences, so the gradient is the same.
+"""Running a long micro-batch in chunks. Its loss is a sum over sequences, so the gradient is the same.
 
-A CPU's products are at full speed from a few hundred tokens on. Beyond that a longer pass only takes more memory, and
+A CPU's matmuls are at full speed from a few hundred tokens on. Beyond that a longer pass only takes more memory, and
 time to fault it in. A model asks for this with a `pass_tokens` attribute.
 """
 
@@ -20,7 +20,7 @@ _LEAST_TOKENS, _TOKENS_PER_THREAD = 1024, 256
 
 
 def choose_pass_tokens(wanted: int | None, config: RecipeConfig, device: torch.device) -> int:
-    """What `--model.pass-tokens` means in this run. 0 leaves rows whole."""
+    """Resolve `--model.pass-tokens` for this run. 0 leaves micro-batches whole."""
     ranks, degrees = Ranks.from_environment().world_size, config.parallelism
     sharded = choose_engine(config, ranks).name in ("zero2", "zero3", "fsdp2")
     in_step = ranks > 1 and (sharded or degrees.context_parallel_degree * degrees.tensor_parallel_degree > 1)
@@ -38,9 +38,9 @@ def choose_pass_tokens(wanted: int | None, config: RecipeConfig, device: torch.d
 
 
 def split_into_chunks(model: Any, inputs: dict[str, Any]) -> list[dict[str, Any]]:
-    """The row from `pack` as rows of whole sequences and about equal length, on average within the model's limit."""
+    """Split a packed row into rows of whole sequences and about equal length, on average within the model's limit."""
     lengths = np.array(inputs["segments"].lengths)
-    owners = pass_numbers(model, lengths)
+    owners = chunk_numbers(model, lengths)
     if owners[0] == owners[-1]:
         return [inputs]
     ends = lengths.cumsum()
@@ -50,8 +50,8 @@ def split_into_chunks(model: Any, inputs: dict[str, Any]) -> list[dict[str, Any]
     return [inputs | pack([samples[n] for n in np.flatnonzero(owners == owner)]) for owner in np.unique(owners)]
 
 
-def pass_numbers(model: Any, lengths: np.ndarray) -> np.ndarray:
-    """The pass of each sequence in a row, which goes by the sequence's middle."""
+def chunk_numbers(model: Any, lengths: np.ndarray) -> np.ndarray:
+    """Assign each sequence of a packed row to the chunk in which its middle lies."""
     total = lengths.sum()
     count = math.ceil(total / (getattr(model, "pass_tokens", 0) or total))
     return (2 * lengths.cumsum() - lengths) * count // (2 * total)

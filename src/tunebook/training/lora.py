@@ -16,7 +16,7 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|\.modules_to_save|\.default|\._che
 
 
 def add_lora(model: Any, config: LoraConfig, also_train: Sequence[str] = ()) -> Any:
-    """`model` with adapters and all else frozen, but for the modules in `also_train`. Unchanged if LoRA is off."""
+    """Add adapters, and freeze all else but the modules in `also_train`. With LoRA off, return the model as it is."""
     if not config.enabled:
         return model
     import peft
@@ -47,7 +47,8 @@ def check_targets(model: torch.nn.Module, config: LoraConfig, also_train: Sequen
 
 
 def _linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """One for each last part of a name; a layer in a list goes by the list, as to_out.0. GPT-2's are Conv1D."""
+    """Map the last part of each linear layer's name to one such layer. A layer in a list goes by the list, as to_out.0.
+    GPT-2's are Conv1D."""
     kinds = torch.nn.Linear, Conv1D
     return {
         re.sub(r".*\.(?=\D)", "", name): module for name, module in model.named_modules() if isinstance(module, kinds)
@@ -63,13 +64,13 @@ def _targets(model: Any, config: LoraConfig) -> list[str]:
 
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
-    """By the names that checkpoints use."""
+    """List the trained parameters by the names that checkpoints use."""
     return {_WRAPPERS.sub("", name): p for name, p in model.named_parameters() if p.requires_grad}
 
 
 def trained_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Those that a module names in its `trained_buffers`: training changes them, but not through the optimizer.
-    Checkpoints hold them among the weights."""
+    """List the buffers that a module names in its `trained_buffers`: training changes them, but not through the
+    optimizer. Checkpoints hold them among the weights."""
     return {
         _WRAPPERS.sub("", f"{path}.{name}"): getattr(module, name)
         for path, module in model.named_modules()

@@ -1,4 +1,4 @@
-"""The update rules: AdamW, AdamW with its state on the host, Muon paired with AdamW, and SGD; and their rate."""
+"""The optimizers (AdamW, AdamW with its state on the host, Muon with AdamW, and SGD) and the learning rate schedule."""
 
 import collections
 import contextlib
@@ -19,7 +19,7 @@ _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 def build_optimizer(
     config: OptimizerConfig, model: torch.nn.Module, device: torch.device, swap: bool = False
 ) -> torch.optim.Optimizer:
-    """With `swap`, Adam's state stays on the host."""
+    """Make the optimizer of the model's trained parameters. With `swap`, Adam's state stays on the host."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     # On an NPU the fused kernel depends on the CANN release; without it torch picks `foreach`.
@@ -37,8 +37,8 @@ def build_optimizer(
     return MuonWithAdamW(list(matrices), others, muon, adam, list(matrices.values()))
 
 
-def rate_factor(config: OptimizerConfig, total_steps: int, step: int) -> float:
-    """Compute the share of the peak rate for the update that follows `step` finished ones."""
+def lr_factor(config: OptimizerConfig, total_steps: int, step: int) -> float:
+    """Compute the share of the peak learning rate for the update that follows `step` finished ones."""
     warmup = config.warmup_steps or int(total_steps * (config.warmup_ratio or 0))
     if step < warmup:
         risen = math.log(step + 1, max(2, warmup)) if config.warmup_type == "log" else step / warmup
@@ -57,7 +57,7 @@ def rate_factor(config: OptimizerConfig, total_steps: int, step: int) -> float:
 
 
 def state_keys(optimizer: torch.optim.Optimizer, parameter: torch.Tensor | None) -> tuple[str, ...]:
-    """The tensors, each of the parameter's shape, that the optimizer keeps for it."""
+    """Name the tensors, each of the parameter's shape, that the optimizer keeps for it."""
     if isinstance(optimizer, MuonWithAdamW) and any(parameter is p for p in optimizer.param_groups[0]["params"]):
         return ("momentum_buffer",)
     return () if isinstance(optimizer, torch.optim.SGD) else _ADAM_STATE
@@ -74,7 +74,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
         adam: dict[str, Any],
         rows: Sequence[int] = (),
     ) -> None:
-        """Each of `matrices` that has more `rows` than given there is a stack of matrices, which are updated apart."""
+        """Make both optimizers. A matrix with more rows than its entry in `rows` is a stack of matrices, which are
+        updated apart."""
         self._rows = rows or [len(matrix) for matrix in matrices]
         self._rules: list[torch.optim.Optimizer] = [torch.optim.Muon([torch.empty(0, 0)], **muon)]
         self._rules[0].param_groups[0]["params"] = matrices  # which it would refuse, were any a stack
@@ -94,7 +95,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
             rule.param_groups, rule.state = [group], self.state  # the views would keep the gradients alive
 
     def _single_matrices(self, stacks: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
-        """Views of each matrix that has a gradient, with its state."""
+        """Yield a view of each matrix that has a gradient, with its state."""
         for stack, rows in zip(stacks, self._rows, strict=True):
             if stack.grad is None:
                 continue
@@ -142,7 +143,7 @@ class SwappedAdamW(torch.optim.AdamW):
                     moment.copy_(updated)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch's own would move every moment to the device."""
+        """Load the moments into host memory. torch's own method would move them to the device."""
         self.state.clear()
         held = [(p, bool(group["fused"])) for group in self.param_groups for p in group["params"]]
         for number, saved in state_dict["state"].items():
@@ -168,8 +169,8 @@ class SwappedAdamW(torch.optim.AdamW):
 
 
 def _layer_matrices(model: Any) -> Iterator[tuple[torch.Tensor, int]]:
-    """The matrices inside the repeated layers, with their rows. Going by place, not by name, leaves out every embedding
-    and head. A module names its stacks of matrices, such as experts, in `matrix_rows`."""
+    """Yield the matrices inside the repeated layers, with their rows. Going by place, not by name, leaves out every
+    embedding and head. A module names its stacks of matrices, such as experts, in `matrix_rows`."""
     layers = (layer for layer in model.modules() if type(layer).__name__ in model._no_split_modules)
     for module in (module for layer in layers for module in layer.modules()):
         stacks = vars(module).get("matrix_rows", {})

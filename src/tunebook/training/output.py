@@ -1,18 +1,21 @@
-"""A run's output folder: claiming it, and finding the checkpoint to resume."""
+"""A run's output folder: checking it, locking it, and recording in it how the run ended."""
 
+import contextlib
+import json
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tunebook.config.sections import RecipeConfig
-from tunebook.config.yaml_io import read_document
-from tunebook.errors import UserError
-from tunebook.training.checkpoints import CONFIG, MANIFEST, Checkpoint, list_checkpoints, newest_whole
-from tunebook.training.jobs import check_exports, resumed
-from tunebook.utils.files import check_writable, locked, remove_leftovers
+from tunebook.errors import UserError, first_line
+from tunebook.report import write_report
+from tunebook.training.checkpoints import MANIFEST, Checkpoint, list_checkpoints
+from tunebook.training.context import StopRun
+from tunebook.utils.console import log_info, warn
+from tunebook.utils.files import check_writable, locked, remove_leftovers, write_json
 from tunebook.utils.outputs import MARK, RUN_FILES
 
 RUN_FORMAT = 1
@@ -25,13 +28,13 @@ def check_output(
     """Refuse a folder that cannot be written, or in which a run would replace files that no run made."""
     check_writable(folder, option)
     ours = (folder / MARK).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
-    if not ours and (taken := _present(folder, recipe)):
+    if not ours and (taken := _existing_files(folder, recipe)):
         raise UserError(f"{option} {folder} holds {', '.join(taken)}, which a run would replace: use another")
 
 
 def run_files(folder: Path, recipe: type[RecipeConfig]) -> list[Path]:
     """List what a run has written there."""
-    named = map(folder.joinpath, _present(folder, recipe))
+    named = map(folder.joinpath, _existing_files(folder, recipe))
     return [*named, *folder.glob("tensorboard"), *list_checkpoints(folder).values()]
 
 
@@ -50,39 +53,55 @@ def claim_output(
     remove_leftovers(folder)
 
 
-def find_resume(config: RecipeConfig, folder: Path) -> Checkpoint | None:
-    """Find the output folder's newest whole checkpoint, else that of `--checkpoint.load`. Refuse a run that would be
-    taken for the one there, or would replace its results."""
-    checkpoint = own = newest_whole(folder)
-    if checkpoint is not None and config.checkpoint.load:
-        # The same command again is a resume. A new --checkpoint.load cannot apply to a folder with checkpoints.
-        earlier = read_document(checkpoint.path / CONFIG).get("checkpoint", {}).get("load")
-        source = Path(config.checkpoint.load).expanduser().resolve()
-        if earlier != config.checkpoint.load and source not in (folder.resolve(), checkpoint.path.resolve()):
-            raise UserError(
-                f"--checkpoint.load would have no effect, as {checkpoint.path} would be resumed: "
-                "give another --training.output-dir"
-            )
-    elif config.checkpoint.load:
-        source = Path(config.checkpoint.load).expanduser().absolute()
-        if (source / MANIFEST).is_file():
-            checkpoint = Checkpoint.open(source)
-            checkpoint.verify()
-        elif (checkpoint := newest_whole(source)) is None:
-            raise UserError(f"--checkpoint.load {source} is not a tunebook checkpoint, and holds none")
-    checkpoint = checkpoint and resumed(config, checkpoint, folder)
-    if own is None:
-        check_exports(config, folder, checkpoint)
-    return checkpoint
-
-
-def check_identity(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
-    if other := [name for name, value in identity.items() if checkpoint.identity.get(name, value) != value]:
-        raise UserError(
-            f"{checkpoint.path} was trained with other {' and other '.join(other)}, so it cannot be resumed. "
-            "Give another --training.output-dir; to build on that run, give its export as --model.path."
-        )
-
-
-def _present(folder: Path, recipe: type[RecipeConfig]) -> list[str]:
+def _existing_files(folder: Path, recipe: type[RecipeConfig]) -> list[str]:
     return [name for name in (*RUN_FILES, *recipe.EXPORTS, *recipe.RUN_FILES) if (folder / name).exists()]
+
+
+@contextlib.contextmanager
+def finalize_run(folder: Path) -> Iterator[None]:
+    """Write into run.json how the block ended, and then write report.html. Only the first rank calls this. It waits for
+    no other, as they may have failed."""
+    before = _run_json_stamp(folder)
+    try:
+        yield
+    except (StopRun, KeyboardInterrupt):
+        if _run_json_stamp(folder) != before:
+            _record_end(folder, "stopped")
+        raise
+    except Exception as error:
+        if (
+            _run_json_stamp(folder) != before
+        ):  # else it was refused before its first step, and the folder stays as it was
+            _record_end(folder, "failed", str(error) if isinstance(error, UserError) else first_line(error))
+        raise
+    _record_end(folder, "finished")
+
+
+def _run_json_stamp(folder: Path) -> tuple[int, int] | None:
+    """Identify the present run.json, which is written anew when training starts."""
+    with contextlib.suppress(OSError):
+        status = (folder / "run.json").stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _record_end(folder: Path, ended: str, error: str | None = None) -> None:
+    try:
+        with contextlib.suppress(FileNotFoundError, ValueError):  # the page says what it could not read
+            description = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+            description |= {"ended": ended, "error": error} | _checkpoint_summary(folder)
+            write_json(folder / "run.json", description)
+        log_info(f"The report is {write_report(folder)}")
+    except UserError as problem:  # it must not hide the run's own error, or fail a run that has been exported
+        warn(f"{problem}; `tunebook report {folder}` tries again")
+
+
+def _checkpoint_summary(folder: Path) -> dict[str, Any]:
+    """Give the step of the checkpoint that an export takes, and how the settings were changed on the way."""
+    paths = list_checkpoints(folder)
+    for path in reversed(paths.values()):
+        with contextlib.suppress(UserError):
+            newest = Checkpoint.open(path)
+            best = next((step for step in newest.progress.ranking() if step in paths), newest.progress.step)
+            return {"best_step": best, "changed_settings": "; ".join(map(str, newest.changes)) or None}
+    return {"best_step": None}

@@ -20,7 +20,7 @@ MAX_LAYERS = 1024
 
 
 def open_config(name: str) -> Any:
-    """`name` is a model folder, a hub name, or a config.json under any name."""
+    """Read the config of a model folder, of a hub name, or in a config.json under any name."""
     path = Path(name).expanduser()
     if path.is_dir():
         if (path / "adapter_config.json").is_file():
@@ -31,7 +31,7 @@ def open_config(name: str) -> Any:
     elif not path.is_file():
         check_model_name(name)
         problem = f"{name} is not a folder here, and the Hugging Face hub gave no such model"
-        with _blaming(problem), fetching(name) as options:
+        with _explaining_errors(problem), fetching(name) as options:
             path = Path(cached_file(name, "config.json", **options))
     elif path.suffix in (".safetensors", ".bin", ".pt"):
         raise UserError(f"{path} is one file of a model: give its folder")
@@ -39,8 +39,8 @@ def open_config(name: str) -> Any:
     values = read_document(path)
     if not isinstance(kind := values.pop("model_type", None), str) or kind not in CONFIG_MAPPING:
         raise UserError(f"{path} has the model_type {kind}, which transformers lacks; a model's own code is never run")
-    with _blaming(f"{path} cannot be used"):
-        config = CONFIG_MAPPING[kind].from_dict(_as_typed(values, CONFIG_MAPPING[kind]))
+    with _explaining_errors(f"{path} cannot be used"):
+        config = CONFIG_MAPPING[kind].from_dict(_convert_types(values, CONFIG_MAPPING[kind]))
         layers = getattr(config.get_text_config(), "num_hidden_layers", 0)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"{path} describes a {kind}, which is not a causal language model")
@@ -49,8 +49,8 @@ def open_config(name: str) -> Any:
     return config
 
 
-def _as_typed(values: dict[str, Any], config_class: type) -> dict[str, Any]:
-    """transformers refuses "64" and 64.0 for 64. What is still wrong after this, it names."""
+def _convert_types(values: dict[str, Any], config_class: type) -> dict[str, Any]:
+    """Convert the values to the types of the config's fields, as transformers refuses "64" and 64.0 for 64."""
     typed = dict(values)
     for key, value in values.items():
         if (kind := type(getattr(config_class, key, None))) in (bool, int, float) and isinstance(value, str | float):
@@ -60,7 +60,7 @@ def _as_typed(values: dict[str, Any], config_class: type) -> dict[str, Any]:
 
 
 def _export_hint(folder: Path) -> str:
-    """For a run's folder, or a checkpoint in one."""
+    """Point to the export of a run, if `folder` is a run's folder or a checkpoint in one."""
     run = folder.parent if (folder / "checkpoint.json").is_file() else folder
     if (run / "export/config.json").is_file():
         return f": did you mean {run / 'export'}?"
@@ -70,14 +70,14 @@ def _export_hint(folder: Path) -> str:
 
 
 def new_model(config: Any) -> Any:
-    """With random fp32 weights from torch's generator."""
-    with _blaming(f"this {config.model_type} cannot be built"):
+    """Build a model with random fp32 weights from torch's generator."""
+    with _explaining_errors(f"this {config.model_type} cannot be built"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
 def load_pretrained(name: str, config: Any) -> Any:
-    """In fp32 and whole: a weight that the files lack is an error, where transformers would draw a random one."""
-    with _blaming(f"the weights of {name} cannot be read"), fetching(name) as options:
+    """Load a model in fp32. A weight that the files lack is an error, where transformers would draw a random one."""
+    with _explaining_errors(f"the weights of {name} cannot be read"), fetching(name) as options:
         model, found = AutoModelForCausalLM.from_pretrained(
             str(Path(name).expanduser()),
             config=config,
@@ -94,7 +94,7 @@ def load_pretrained(name: str, config: Any) -> Any:
 
 
 def fingerprint(tensors: Iterable[tuple[str, torch.Tensor]], source: object) -> str:
-    """Identifies these weights, in this order, and refuses damaged ones."""
+    """Hash these weights, in this order, and refuse damaged ones."""
     import xxhash  # here, so that the step's benchmark runs without it
 
     hasher = xxhash.xxh3_128()
@@ -107,7 +107,7 @@ def fingerprint(tensors: Iterable[tuple[str, torch.Tensor]], source: object) -> 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' tables and bars, which every rank would print."""
+    """Hide transformers' tables and progress bars, which every rank would print."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -120,7 +120,8 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _blaming(problem: str) -> Iterator[None]:
+def _explaining_errors(problem: str) -> Iterator[None]:
+    """Turn any error of transformers or the hub into a UserError that starts with `problem`."""
     unset_hf_deepspeed_config()  # after a ZeRO-3 run, a new model would be split among ranks that are not listening
     try:
         with quietly():

@@ -2,12 +2,17 @@
 
 import contextlib
 import dataclasses
+import gc
 import io
 import json
+import logging
 import os
-from collections.abc import Callable, Iterator
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 from tunebook.config import accelerate_file
 from tunebook.config.engine import choose_engine
@@ -17,25 +22,34 @@ from tunebook.config.parse import dump_config
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import override
-from tunebook.device.cpu import cores as cpus
+from tunebook.device.cpu import cores
 from tunebook.device.environment import prepare_environment
 from tunebook.device.runtime import BACKENDS, available_cores, resolve_precision, set_up_device
-from tunebook.errors import UserError, first_line
-from tunebook.training.context import MEMORY_ADVICE, Run, StopRun
-from tunebook.training.notices import hide_notices, is_disk_full
-from tunebook.training.signals import StopRequest
+from tunebook.errors import UserError, disk_full_reason, first_line, nearest
+from tunebook.training.context import MEMORY_ADVICE, Run, Sketch, StopRequest, StopRun
 from tunebook.utils import hub
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import check_writable, write_json
 
-if TYPE_CHECKING:
-    from tunebook.training.memory.auto_batch import Sketch
-
 C = TypeVar("C", bound=RecipeConfig)
+
+_HIDDEN_WARNINGS = (
+    r"`torch.distributed.\w+` is deprecated",
+    "`broadcast_buffers` is deprecated",
+    "Slicing a flattened dim from root mesh",
+    "This DataLoader will create",  # we say it once, with the flag
+)
+_HIDDEN_LOG_LINES = {
+    "accelerate.accelerator": "Gradient accumulation steps mismatch",
+    "DeepSpeed": "untested optimizer",
+    "transformers.trainer_callback": "without load_best_model_at_end",  # fit() returns the best checkpoint
+    "torchao": "Failed to load",  # its compiled kernels, which training does not use
+    "torch.utils._pytree": "is an Enum subclass",
+}
 
 
 def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run[C]:
-    """The run that these settings would give, to estimate from. It has claimed no folder and met no other rank."""
+    """Check the settings, and make the `Run` that they would give. It has locked no folder and met no other rank."""
     ranks = Ranks.from_environment()
     check_process_count(ranks)
     if (planned := config.parallelism.planned_ranks or ranks.world_size) != ranks.world_size and not config.dry_run:
@@ -44,29 +58,28 @@ def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run[C]
             "change either, or add --dry-run to plan for those ranks"
         )
     launch = LaunchSettings(config, planned)
-    with launch.naming_sources():
+    with launch.naming_sources(), _without_gc_of_imports():
         if launch.config != config:
             launch.config.check()
-        run = _checked_run(launch.config, dataclasses.replace(ranks, world_size=planned), check)
+        run = _check_and_set_up(launch.config, dataclasses.replace(ranks, world_size=planned), check)
     accelerate_file.hide_from_libraries()
     return dataclasses.replace(run, from_files=tuple(launch.summary()))
 
 
-def _checked_run(config: C, ranks: Ranks, check: Callable[[C], object] | None) -> Run[C]:
+def _check_and_set_up(config: C, ranks: Ranks, check: Callable[[C], object] | None) -> Run[C]:
     stop_request = StopRequest()
     choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
     config = _with_absolute_paths(config)
     if ranks.local_size == ranks.world_size:  # of several machines, only the first needs the folder
         check_writable(Path(config.training.output_dir), "--training.output-dir")
     prepare_environment(config)
-    hide_notices()
+    _hide_notices()
     _use_earlier_revisions(config)
     if check:
         check(config)
 
     import torch
 
-    from tunebook.training import preflight
     from tunebook.training.distributed.topology import Topology
 
     device = set_up_device(config.training)
@@ -74,25 +87,28 @@ def _checked_run(config: C, ranks: Ranks, check: Callable[[C], object] | None) -
     engine = choose_engine(config, ranks.world_size, precision)
     _align_libraries(device.type, torch.get_num_threads())
     check_profiling(config.profiling, config.training.steps, ranks.world_size, device.type)
-    preflight.check_trackers(config.training.report_to)
+    _check_trackers(config.training.report_to)
     if engine.deepspeed is not None:
-        preflight.check_deepspeed_json(engine.deepspeed, config.deepspeed)
+        check_deepspeed_json(engine.deepspeed, config.deepspeed)
     alone = Topology(config, device, needs_group=False, join=False)
     return Run(config, device, precision, engine, alone, None, stop_request)
 
 
 @contextlib.contextmanager
 def start_run(
-    config: C, check: Callable[[C], object] | None = None, sketch: "Callable[[Run[C]], Sketch] | None" = None
+    config: C, check: Callable[[C], object] | None = None, sketch: Callable[[Run[C]], Sketch] | None = None
 ) -> Iterator[Run[C]]:
-    """Everything before the model and the data. `check` is the recipe's own look at its inputs, and should be quick.
-    A dry run prints the settings after it, estimates memory and time from the recipe's `sketch`, and exits."""
+    """Set up everything that comes before the model and the data, and yield the `Run`.
+
+    `check` is the recipe's own check of its inputs, and should be quick. A dry run then prints the settings, estimates
+    memory and time from the recipe's `sketch`, and exits.
+    """
     run = checked_run(config, check)
 
     import torch
 
     from tunebook.device import converters
-    from tunebook.training import ending, jobs, output, workarounds
+    from tunebook.training import jobs, output, workarounds
     from tunebook.training.distributed.topology import Topology
 
     config, device, engine, folder = run.config, run.device, run.engine, run.output_dir
@@ -107,21 +123,21 @@ def start_run(
         if engine.deepspeed is not None:
             log_info(f"# The JSON resolves to {json.dumps(engine.deepspeed)}")
         if run.topology.is_main:
-            _forecast(run, sketch)
+            _print_forecast(run, sketch)
         raise SystemExit(0)
 
     for line in f"Running as {summary}", *run.from_files:
         log_info(line)
     if device.type == "cpu":
-        log_info(f"Using {cpus.describe()}")
-    if (workers := config.loader.num_workers) > (cores := available_cores()):
-        warn(f"--loader.num-workers is {workers} on {cores} cores; one worker is enough for any rank")
+        log_info(f"Using {cores.describe()}")
+    if (workers := config.loader.num_workers) > (count := available_cores()):
+        warn(f"--loader.num-workers is {workers} on {count} cores; one worker is enough for any rank")
     topology = Topology(config, device, needs_group=engine.deepspeed is not None)
     with contextlib.ExitStack() as stack:
         stack.push(lambda _type, error, _trace: topology.close(error))
         stack.enter_context(_explaining_failures(config.training.timeout))
         topology.on_main(lambda: output.claim_output(folder, stack, recipe=type(config)))
-        resume = topology.on_main(lambda: output.find_resume(config, folder))
+        resume = topology.on_main(lambda: jobs.find_resume(config, folder))
         config = override(config, topology.on_main(lambda: jobs.kept_defaults(config, folder, resume)), str(folder))
         hub.revisions.update(topology.on_main(lambda: _record_revisions(config)))
         if engine.deepspeed is not None or topology.context_degree > 1:
@@ -130,9 +146,24 @@ def start_run(
                 workarounds.keep_deepspeed_from_float64()
 
         torch.manual_seed(config.training.seed)  # new weights, such as adapters, start alike on every rank
-        reporting = ending.finalize_run(folder) if topology.rank == 0 else contextlib.nullcontext()
-        with contextlib.suppress(StopRun), reporting:
+        finalizing = output.finalize_run(folder) if topology.rank == 0 else contextlib.nullcontext()
+        with contextlib.suppress(StopRun), finalizing:
             yield dataclasses.replace(run, config=config, topology=topology, resume=resume)
+
+
+@contextlib.contextmanager
+def _without_gc_of_imports() -> Iterator[None]:
+    """Keep the garbage collector away from the libraries that the block imports. They live as long as the process,
+    and searching them for cycles costs seconds. A process that has used torch may hold models, which must be freed."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _use_earlier_revisions(config: RecipeConfig) -> None:
@@ -150,29 +181,28 @@ def _record_revisions(config: RecipeConfig) -> dict[str, str]:
     return hub.revisions
 
 
-def _forecast(run: Run[C], sketch: "Callable[[Run[C]], Sketch] | None") -> None:
-    """As comments, so that the output stays a settings file."""
-    from tunebook.training.memory.auto_batch import forecast
+def _print_forecast(run: Run[C], sketch: Callable[[Run[C]], Sketch] | None) -> None:
+    """Print a dry run's estimates as comments, so that its output stays a settings file."""
+    from tunebook.training.memory.dry_run import forecast
 
     if sketch is None:
         log_info("# No estimate of memory or time, as this train.py gives start_run no sketch")
         return
     with contextlib.redirect_stdout(io.StringIO()):  # what a real run would say as it loads
-        drawn = sketch(run)
-    for line in forecast(run, drawn):
+        dummy = sketch(run)
+    for line in forecast(run, dummy):
         log_info(f"# {' '.join(line.split())}")
 
 
 @contextlib.contextmanager
 def _explaining_failures(seconds: int) -> Iterator[None]:
+    """Turn a full disk, a lack of memory and a rank's timeout into messages with a remedy."""
     try:
         yield
     except OSError as error:  # from a tracker; our own files say so where they are written
-        if not is_disk_full(error):
+        if not (reason := disk_full_reason(error)):
             raise
-        raise UserError(
-            f"cannot write the run's logs: {error.strerror}. Make room; the same command resumes."
-        ) from error
+        raise UserError(f"cannot write the run's logs: {reason}. Make room; the same command resumes.") from error
     except RuntimeError as error:
         if "out of memory" in str(error) or "can't allocate memory" in str(error):
             raise UserError(f"the memory ran out ({first_line(error)}). {MEMORY_ADVICE}") from error
@@ -185,7 +215,7 @@ def _explaining_failures(seconds: int) -> Iterator[None]:
 
 
 def _with_absolute_paths(config: C) -> C:
-    """So that config.yaml and the checkpoints mean the same from any working folder."""
+    """Make the local paths absolute, so that config.yaml and the checkpoints mean the same from any folder."""
 
     def absolute(name: str) -> str:
         path = Path(name).expanduser()
@@ -201,7 +231,73 @@ def _with_absolute_paths(config: C) -> C:
 
 
 def _align_libraries(device_type: str, threads: int) -> None:
-    """We have chosen the device and the threads, and tell the libraries; left alone, each would choose again."""
+    """Tell the libraries which device and threads were chosen; left alone, each would choose again."""
     os.environ.pop("ACCELERATE_USE_CPU", None)  # with it, accelerate silently drops DeepSpeed
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ.setdefault("DS_ACCELERATOR", device_type)
+
+
+def check_base_is_safe(base: str | Path, output: str | Path, *written: str) -> None:
+    """Refuse a run that would overwrite its base model. `written` names the recipe's model files beside export/."""
+    base, output = (Path(path).expanduser().resolve() for path in (base, output))
+    if base == output or any(base.is_relative_to((output / name).resolve()) for name in ("export", *written)):
+        raise UserError(f"a run in {output} would overwrite the model that it starts from: use another output folder")
+
+
+def _check_trackers(names: Sequence[str]) -> None:
+    from transformers.integrations import get_available_reporting_integrations
+
+    available = get_available_reporting_integrations()
+    if missing := [name for name in names if name not in available]:
+        raise UserError(f"--training.report-to: {', '.join(missing)} is not installed; there is {', '.join(available)}")
+
+
+def check_deepspeed_json(document: dict[str, Any], name: str | None) -> None:
+    """Let DeepSpeed parse the JSON now. It would pass over an unknown top-level key without a word."""
+    from deepspeed import DeepSpeedConfig
+    from pydantic import ValidationError
+
+    # The batch size depends on ranks that DeepSpeed has yet to meet.
+    recorder = _KeyRecorder(document | {"train_batch_size": None})
+    try:
+        DeepSpeedConfig(recorder)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(f"{name}: DeepSpeed rejects {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from error
+    except Exception as error:  # it also raises AssertionError, ValueError and its own types
+        raise UserError(f"{name}: DeepSpeed rejects it: {first_line(error)}") from error
+    if unknown := [str(key) for key in document if key not in recorder.asked]:
+        raise UserError(f"{name}: DeepSpeed has no setting {unknown[0]}. {nearest(unknown[0], recorder.asked)}")
+
+
+class _KeyRecorder(dict[str, Any]):
+    """A dict that records which keys are looked up."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.asked: set[str] = set()
+
+    def __contains__(self, key: object) -> bool:
+        self.asked.add(str(key))
+        return super().__contains__(key)
+
+    def __getitem__(self, key: str) -> Any:
+        self.asked.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def keys(self) -> Any:
+        return self
+
+
+def _hide_notices() -> None:
+    """Hide, by name, the libraries' notices about how they call each other. A user cannot act on them."""
+    for start in _HIDDEN_WARNINGS:
+        warnings.filterwarnings("ignore", start)
+    for name in _HIDDEN_LOG_LINES:
+        logging.getLogger(name).addFilter(lambda record: _HIDDEN_LOG_LINES[record.name] not in record.getMessage())
+    # TensorBoard's writer prints this error, and then raises it again in the training thread, which explains it.
+    usual = threading.excepthook
+    threading.excepthook = lambda failure: None if disk_full_reason(failure.exc_value) else usual(failure)

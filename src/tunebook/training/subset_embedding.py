@@ -35,17 +35,18 @@ class SubsetEmbedding(nn.Embedding):
         return torch.where(slots[..., None] < 0, self.frozen[ids].to(trained.dtype), trained)
 
     def widen(self, rows: torch.Tensor, is_weight: bool) -> torch.Tensor:
-        """The whole table, or the whole of a moment, from its trained rows."""
+        """Expand the trained rows to the whole table, or to the whole of a moment."""
         whole = self._whole if is_weight else torch.zeros_like(self._whole)  # no lookup reads the rows written here
         return whole.index_copy_(0, self._used, rows.to(whole))
 
     def narrow(self, whole: torch.Tensor, is_weight: bool) -> torch.Tensor:
-        """The reverse. A table's other rows are taken over too: an earlier part of the run may have decayed them."""
+        """Take the trained rows from a whole table or moment. A table's other rows are loaded too, as an earlier part
+        of the run may have decayed them."""
         if is_weight:
             self.frozen.copy_(self._whole.copy_(whole))
         return whole[self._used]
 
 
-def narrowed_tables(model: nn.Module) -> dict[str, SubsetEmbedding]:
-    """By the names of their weights."""
+def subset_embeddings(model: nn.Module) -> dict[str, SubsetEmbedding]:
+    """Find the model's subset embeddings, by the names of their weights."""
     return {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, SubsetEmbedding)}

@@ -1,4 +1,4 @@
-"""The Trainer that every recipe uses: packed rows from a plan, and a loss that does not depend on the layout."""
+"""The Trainer that every recipe uses: packed micro-batches, and a loss that does not depend on the layout of ranks."""
 
 import contextlib
 import copy
@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -16,35 +16,41 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from tunebook.config.sections import LoaderConfig
-from tunebook.data.loader import MicroBatchInfo, PackedDataset, data_loader
-from tunebook.data.sampler import GlobalBatchSampler, SamplerState
+from tunebook.data.loader import INFO, MicroBatchInfo, PackedDataset, data_loader
+from tunebook.data.sampler import GlobalBatchSampler, SamplerState, build_sampler
 from tunebook.data.samples import Samples, TrainingData
 from tunebook.device.runtime import dtype_of
 from tunebook.errors import UserError
-from tunebook.training.arguments import clips_by_hook, splits_experts_under_ddp, training_arguments
-from tunebook.training.callbacks.base import LoopState
+from tunebook.training import workarounds
+from tunebook.training.arguments import (
+    clips_by_hook,
+    refuse_arguments,
+    refuse_changes,
+    refused_method,
+    splits_experts_under_ddp,
+    training_arguments,
+)
+from tunebook.training.callbacks.base import ActionCallback, LoopState
 from tunebook.training.callbacks.checkpoint import CheckpointCallback
 from tunebook.training.callbacks.logging import LoggingCallback
+from tunebook.training.callbacks.metrics import StepRecord, validation_metrics
 from tunebook.training.callbacks.profiling import profiling_callbacks
 from tunebook.training.callbacks.resume import ResumeCallback
 from tunebook.training.callbacks.step import StepCallback
 from tunebook.training.callbacks.validation import ValidationCallback
-from tunebook.training.checkpoint_state import gather_weights
-from tunebook.training.checkpoints import Progress, adopt
+from tunebook.training.checkpoints import WEIGHT, Progress, adopt, best_checkpoint
 from tunebook.training.chunked_forward import split_into_chunks
-from tunebook.training.context import Run
+from tunebook.training.context import Run, StopRun
 from tunebook.training.distributed import expert_parallel
-from tunebook.training.jobs import check_job
-from tunebook.training.memory.auto_batch import build_sampler, check_host_memory, resolve_auto_batch_size, total_steps
-from tunebook.training.metrics import StepRecord, validation_metrics
-from tunebook.training.optimizers import build_optimizer, rate_factor
-from tunebook.training.outcome import conclude_training
-from tunebook.training.output import check_identity
-from tunebook.training.unsupported import refuse_arguments, refuse_method
+from tunebook.training.distributed.state import gather_state
+from tunebook.training.jobs import check_identity, check_job
+from tunebook.training.memory.auto_batch import check_host_memory, resolve_auto_batch_size
+from tunebook.training.optimizers import build_optimizer, lr_factor
+from tunebook.utils.console import log_info, warn
 
 
 def checked_identity(run: Run, model_fingerprint: str, data: TrainingData) -> dict[str, str]:
-    """What must be the same on every rank, and in the checkpoint that is resumed."""
+    """Return the fingerprints of the weights and the data, once every rank and the resumed checkpoint agree on them."""
     identity = {"model weights": model_fingerprint, "data": data.fingerprint}
     if any(other != identity for other in run.topology.all_gather_object(identity)):
         raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
@@ -63,6 +69,15 @@ class RecipeTrainer(Trainer):
     optimizer: Any
     control: Any
 
+    predict = refused_method("predict")
+    prediction_step = refused_method("prediction_step")
+    evaluation_loop = refused_method("evaluation_loop")
+    get_eval_dataloader = refused_method("get_eval_dataloader")
+    get_test_dataloader = refused_method("get_test_dataloader")
+    save_model = refused_method("save_model")
+    push_to_hub = refused_method("push_to_hub")
+    hyperparameter_search = refused_method("hyperparameter_search")
+
     def __init__(
         self,
         run: Run,
@@ -78,16 +93,17 @@ class RecipeTrainer(Trainer):
         topology = run.topology
         identity = checked_identity(run, model_fingerprint, data)
         self.run = run = resolve_auto_batch_size(run, model, data)
-        sampler, progress = build_sampler(run, data), copy.deepcopy(run.resume.progress) if run.resume else Progress()
+        sampler = build_sampler(run.config, data, topology.replicas)
+        progress = copy.deepcopy(run.resume.progress) if run.resume else Progress()
         self.data, self.loop = data, LoopState(run, sampler, progress, identity)
         self._validation_samplers = {name: self._scoring_sampler(samples) for name, samples in data.validation.items()}
-        steps = total_steps(sampler, progress)
+        steps = sampler.total_steps(progress.step, progress.position)
         topology.on_main(lambda: check_job(run, identity, steps))
         if resume := run.resume:
             topology.on_main(lambda: adopt(resume, run.output_dir))
         check_host_memory(run, model, sampler, progress, steps)
         if topology.expert_degree > 1:
-            expert_parallel.tell_engine(model, run.engine.name, topology)
+            expert_parallel.declare_experts(model, run.engine.name, topology)
         arguments = training_arguments(run, steps, sampler.count_steps(SamplerState(), 1), bool(data.validation))
         own = [callback() if isinstance(callback, type) else callback for callback in callbacks or ()]
         super().__init__(
@@ -97,6 +113,9 @@ class RecipeTrainer(Trainer):
             policy = MixedPrecisionPolicy(dtype_of(run.precision), torch.float32)
             self.accelerator.state.fsdp_plugin.mixed_precision_policy = policy
         self._order_callbacks(own)
+        self._original_arguments = dict(vars(self.args))
+        while run.deferred_writes:
+            topology.on_main(run.deferred_writes.pop(0))
 
     @property
     def record(self) -> StepRecord:
@@ -109,22 +128,28 @@ class RecipeTrainer(Trainer):
         super().add_callback(callback)
         if hasattr(self, "_logging"):  # Trainer calls this in its constructor too
             callbacks = self.callback_handler.callbacks
-            place = callbacks.index(self._step) + 1 if first else callbacks.index(self._logging) - self._tracker_count
-            callbacks.insert(place, callbacks.pop())
+            end = next(n for n, x in enumerate(callbacks) if x in self._trackers or isinstance(x, ActionCallback))
+            callbacks.insert(callbacks.index(self._step) + 1 if first else end, callbacks.pop())
 
     def fit(self) -> Path:
-        """Train, or go on from the newest checkpoint. Returns the best checkpoint; without validation, the last."""
+        """Train, or go on from the newest checkpoint. Return the best checkpoint; without validation, the last."""
         if not self.loop.is_finished(self.args.max_steps):
             self.train()
-        return conclude_training(self.loop, self.args.max_steps)
+        elif not self.state.global_step:
+            self.loop.restore_state(self.args, self.state)
+        return _conclude(self.loop, self.args.max_steps)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None) -> Any:
-        refuse_arguments(
-            {"resume_from_checkpoint": resume_from_checkpoint, "trial": trial, "ignore_keys": ignore_keys_for_eval}
-        )
+        path = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
+        if resume_from_checkpoint is False and self.run.resume:
+            raise UserError(f"{self.run.resume.path} would be resumed: to start over, use another output folder")
+        refuse_arguments({"resume_from_checkpoint": path, "trial": trial, "ignore_keys": ignore_keys_for_eval})
+        refuse_changes(self.args, self._original_arguments)
         if hasattr(self.loop, "engine_state") or self.loop.is_finished(self.args.max_steps):
             raise UserError("this run has trained already. Call fit(), which returns its best checkpoint.")
-        with self.run.stop_request.listening():
+        for callback in self.callback_handler.callbacks:
+            workarounds.upload_checkpoint_as_final_model(callback)
+        with self.run.stop_request.handling_signals():
             output = super().train()
         return output._replace(training_loss=output.metrics["train_loss"])
 
@@ -132,16 +157,22 @@ class RecipeTrainer(Trainer):
         if "train_runtime" in logs:  # Trainer's totals assume batches of one size, and a run that began at step 0
             logs |= self._logging.totals(logs["train_runtime"])
             logs.pop("total_flos", None)
+        logs |= {key: value.tolist() for key, value in logs.items() if hasattr(value, "tolist")}  # a callback's tensor
+        due = self.control.should_log
         super().log(logs, start_time)
+        self.control.should_log |= due  # a callback's own line does not replace the step's
 
     def trained_weights(self) -> dict[str, torch.Tensor]:
         """Gather on the first rank what a checkpoint would hold now. All ranks must call this. Do not change them."""
-        return gather_weights(self.run, self.loop.engine_state)
+        return dict(gather_state(self.loop.engine_state, self.run.topology, with_optimizer=False))[WEIGHT]
+
+    def remaining_batches(self) -> PackedDataset:
+        """Give this rank's micro-batches from the current step on. Reading them does not advance the run."""
+        progress = self.loop.progress
+        return self._batches(self.loop.sampler, progress.position, self.args.max_steps - progress.step)
 
     def get_train_dataloader(self) -> Iterator[dict[str, Any]]:
-        progress = self.loop.progress
-        rows = self._rows(self.loop.sampler, progress.position, self.args.max_steps - progress.step)
-        return data_loader(rows, self.run.device)
+        return data_loader(self.remaining_batches(), self.run.device)
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -154,14 +185,14 @@ class RecipeTrainer(Trainer):
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> LambdaLR:
-        factor = functools.partial(rate_factor, self.run.config.optimizer, num_training_steps)
+        factor = functools.partial(lr_factor, self.run.config.optimizer, num_training_steps)
         self.lr_scheduler = LambdaLR(optimizer or self.optimizer, factor)
         return self.lr_scheduler
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, None]:
         started = time.perf_counter()
         batches = [next(epoch_iterator) for _ in range(num_batches)]
-        self.loop.record = StepRecord.start([batch["row"] for batch in batches], self.run.topology)
+        self.loop.record = StepRecord.start([batch[INFO] for batch in batches], self.run.topology)
         self.loop.record.started = started
         return batches, None
 
@@ -169,20 +200,22 @@ class RecipeTrainer(Trainer):
         *early, last = split_into_chunks(self.model, inputs)
         accelerator, losses = self.accelerator, self.record.losses
         updating = accelerator.sync_gradients
-        for piece in early:
+        for chunk in early:
             accelerator.sync_gradients = False  # which is all that DeepSpeed needs
             with contextlib.nullcontext() if self.is_deepspeed_enabled else accelerator.no_sync(model):
-                self._take_pass(model, piece)
+                self._forward_backward(model, chunk)
         accelerator.sync_gradients = updating
-        loss = self._take_pass(model, last)
-        if early:  # the record has one loss for each row
+        loss = self._forward_backward(model, last)
+        if early:  # the record has one loss for each micro-batch
             losses[-1 - len(early) :] = [torch.stack(losses[-1 - len(early) :]).sum()]
         return loss
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> torch.Tensor:
-        row, record, config = inputs["row"], self.record, self.run.config.loss
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        info, record, config = inputs[INFO], self.record, self.run.config.loss
         if config.mean_of_means:
-            divisor = record.filled_rows * max(1, row.targets if config.normalize == "token" else len(row.samples))
+            divisor = record.filled_batches * max(1, info.targets if config.normalize == "token" else len(info.samples))
         else:
             divisor = record.targets if config.normalize == "token" else record.samples
         output = self._forward(model, inputs, divisor)
@@ -190,7 +223,8 @@ class RecipeTrainer(Trainer):
         # Engines average gradients over these ranks, but the divisor already counts them all.
         ranks = self.run.topology.world_size // self.run.topology.tensor_degree
         # Adding 0 x loss turns an infinite loss into a NaN gradient, which makes every rank skip the step.
-        return output.loss * (ranks + 0 * output.loss.detach())
+        loss = output.loss * (ranks + 0 * output.loss.detach())
+        return (loss, output) if return_outputs else loss
 
     @torch.no_grad()
     def evaluate(
@@ -216,40 +250,34 @@ class RecipeTrainer(Trainer):
         means = validation_metrics(records, self.run.config, by_source)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
         self.log(dict(metrics))
-        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics, eval_dataset=eval_dataset)
+        due = self.control.should_evaluate
+        self.control = self.callback_handler.on_evaluate(
+            self.args, self.state, self.control, metrics, eval_dataset=eval_dataset
+        )
+        self.control.should_evaluate |= due  # a callback's own call does not replace the step's validation
         return metrics
-
-    def predict(self, *_: Any, **__: Any) -> NoReturn:
-        refuse_method("predict")
-
-    def save_model(self, *_: Any, **__: Any) -> NoReturn:
-        refuse_method("save_model")
-
-    def push_to_hub(self, *_: Any, **__: Any) -> NoReturn:
-        refuse_method("push_to_hub")
-
-    def hyperparameter_search(self, *_: Any, **__: Any) -> NoReturn:
-        refuse_method("hyperparameter_search")
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return 0  # Trainer's estimate walks every parameter for every micro-batch, and nothing reads it
 
     def _order_callbacks(self, own: list[TrainerCallback]) -> None:
-        """Order them as: those that update the state, the user's, the trackers, and those that act on the flags."""
+        """Order the callbacks: those that update the state, the user's, the trackers, and those that act on the
+        flags."""
         self.remove_callback(PrinterCallback)
         flow, *others = self.callback_handler.callbacks
-        trackers = [callback for callback in others if callback not in own]
-        self._step, self._tracker_count = StepCallback(self, self.loop), len(trackers)
+        self._trackers = [callback for callback in others if callback not in own]
+        self._step = StepCallback(self, self.loop)
         self._logging = LoggingCallback(self, self.loop, self.data.report)
         self.callback_handler.callbacks = [
             *(flow, ResumeCallback(self, self.loop), *profiling_callbacks(self.run, self.args.max_steps), self._step),
             *own,
-            *trackers,
+            *self._trackers,
             *(self._logging, ValidationCallback(self, self.loop), CheckpointCallback(self, self.loop)),
         ]
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        """The one private method that we override: no callback sees the norm before the update."""
+        """Record the norm, and skip a non-finite update. This is the one private method that we override, as no
+        callback sees the norm before the update."""
         if splits_experts_under_ddp(run := self.run):
             grad_norm = expert_parallel.finish_gradients(self.model, run.topology, run.config.training.max_grad_norm)
         grad_norm = super()._get_grad_norm(model, grad_norm)
@@ -264,15 +292,17 @@ class RecipeTrainer(Trainer):
         return grad_norm
 
     def _skips_on_device(self) -> bool:
-        """torch's fused AdamW does nothing while its `found_inf` is 1, so the host need not wait to see the norm."""
+        """Tell whether the optimizer can skip an update by itself. torch's fused AdamW does nothing while its
+        `found_inf` is 1, so the host need not wait to see the norm."""
         if self.run.engine.name not in ("single", "ddp") or self.accelerator.scaler is not None:
             return False
         inner = self.optimizer.optimizer
         return type(inner) is torch.optim.AdamW and inner.defaults["fused"] and self.run.device.type in ("cpu", "cuda")
 
-    def _take_pass(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
-        """Trainer's own step would set every module's mode again, and wait for the device at each input's copy."""
-        if not self._in_training_mode:
+    def _forward_backward(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        """Run one forward and backward pass. Trainer's own step would set every module's mode again, and wait for the
+        device at each input's copy."""
+        if not (self._in_training_mode and self.model.training):  # a callback may have left it in eval mode
             model.train()
             self._in_training_mode = True
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
@@ -287,35 +317,70 @@ class RecipeTrainer(Trainer):
         self._accept_norm(float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)))
 
     def _accept_norm(self, norm: float) -> None:
-        """The gradient has been summed over the ranks, so all decide alike. fp16's scaler skips by itself."""
+        """Record the norm, and drop a non-finite gradient. It has been summed over the ranks, so all decide alike.
+        fp16's scaler skips by itself."""
         self.record.grad_norm = norm
         if not math.isfinite(norm) and self.accelerator.scaler is None:
             self.model.zero_grad(set_to_none=True)
 
     def _forward(self, model: Any, inputs: dict[str, Any], divisor: float) -> Any:
-        inputs = {name: value for name, value in inputs.items() if name != "row"}
+        inputs = {name: value for name, value in inputs.items() if name != INFO}
         if (group := self.run.topology.context_group) is not None:
             inputs["context_group"] = group
         return model(**inputs, num_items_in_batch=divisor)
 
     def _scoring_sampler(self, samples: Samples) -> GlobalBatchSampler:
-        """The same draws at every validation, whatever the run's seed."""
+        """Make a sampler that gives the same batches at every validation, whatever the run's seed."""
         if not hasattr(samples, "build"):
             raise UserError(f"evaluate() takes tunebook.data.samples.Samples, not a {type(samples).__name__}")
         training = dataclasses.replace(self.run.config.training, seed=0, gradient_accumulation_steps=1)
         return GlobalBatchSampler([samples], training, LoaderConfig(shuffle=False), replicas=self.run.topology.replicas)
 
-    def _score(self, plan: GlobalBatchSampler) -> StepRecord:
-        rows: list[MicroBatchInfo] = []
+    def _score(self, sampler: GlobalBatchSampler) -> StepRecord:
+        infos: list[MicroBatchInfo] = []
         record = StepRecord()
-        for batch in self._rows(plan, SamplerState(), plan.count_steps(SamplerState(), 1)):
-            rows.append(batch["row"])
+        for batch in self._batches(sampler, SamplerState(), sampler.count_steps(SamplerState(), 1)):
+            infos.append(batch[INFO])
             record.add(self._forward(self.model_wrapped, self._prepare_inputs(batch), 1))
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        counts = StepRecord.start(rows, self.run.topology)
+        counts = StepRecord.start(infos, self.run.topology)
         record.finish(self.run.topology)
         return dataclasses.replace(record, targets=counts.targets, samples=counts.samples)
 
-    def _rows(self, plan: GlobalBatchSampler, start: SamplerState, steps: int) -> PackedDataset:
+    def _batches(self, sampler: GlobalBatchSampler, start: SamplerState, steps: int) -> PackedDataset:
         topology = self.run.topology
-        return PackedDataset(plan, start, steps, topology.replica, topology.context_rank, topology.context_degree)
+        return PackedDataset(sampler, start, steps, topology.replica, topology.context_rank, topology.context_degree)
+
+
+def _conclude(loop: LoopState, max_steps: int) -> Path:
+    """Say how the run ended, and return its best checkpoint."""
+    run, progress, patience = loop.run, loop.progress, loop.run.config.validation.patience
+    if loop.interrupted and not loop.is_finished(max_steps):
+        log_info(f"Stopped and saved at step {progress.step}. The same command goes on from there.")
+        raise StopRun
+    if not progress.step:
+        raise UserError("a callback stopped the run before its first step, so nothing was learned")
+    if not progress.updates:
+        raise UserError("every step was skipped for a non-finite loss or gradient, so nothing was learned")
+    if run.resume and run.resume.progress.step == progress.step:
+        log_info(f"{run.resume.path} has already finished this run, so only its export is written again.")
+        log_info("To train longer, raise --training.epochs or --training.steps; for a new run, use another folder.")
+    if progress.step < max_steps:
+        reason = f"no new best in {patience} validations (--validation.patience)"
+        log_info(
+            f"Stopped early at step {progress.step}: {reason if loop.is_finished(max_steps) else 'a callback asked'}."
+        )
+    best = run.topology.on_main(lambda: best_checkpoint(run.output_dir, progress))
+    path, score = best.path, progress.scores.get(best.progress.step)
+    if progress.costs:
+        log_info(f"The best checkpoint by its validation scores is {path.name}")
+    elif score is not None and 0 in progress.scores:
+        base, last = progress.scores[0], progress.scores[max(progress.scores)]
+        log_info(f"Validation loss: base {base:.4f}, best {score:.4f} ({path.name}), last {last:.4f}")
+        if not last <= base:
+            which = "every trained checkpoint" if base < score else "the last checkpoint, though not the best one"
+            warn(
+                f"the base model scored better on validation than {which}. See report.html; "
+                "a lower --optimizer.lr, fewer steps or more data may help."
+            )
+    return path

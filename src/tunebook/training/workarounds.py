@@ -19,30 +19,54 @@ def start_deepspeed(backend: str) -> None:
 
 
 def _share_in_place(groups_flat: Any, partitions: list[list[torch.Tensor]], groups: list[Any]) -> None:
-    """ZeRO 1 and 2 all-gather the new weights after each step, for which gloo makes a second copy of the whole model
-    in fresh pages. A broadcast from each rank needs none."""
+    """Broadcast each rank's new weights in place. ZeRO 1 and 2 would all-gather them after each step, for which gloo
+    makes a second copy of the whole model."""
     for parts, group in zip(partitions, groups, strict=True):
         for owner, part in enumerate(parts):
             torch.distributed.broadcast(part, group=group, group_src=owner)
 
 
 def keep_deepspeed_from_float64() -> None:
-    """ZeRO sums gradient norms in float64 unless its accelerator says that it has none, which the NPU's omits to."""
+    """Tell DeepSpeed that the NPU has no float64, in which ZeRO would sum the gradient norms."""
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().is_fp64_supported = lambda: False
 
 
 def forbid_data_parallel(arguments: Any) -> None:
-    """With several cards and one process, Trainer would scatter a packed row over them with DataParallel."""
+    """Keep Trainer from using DataParallel, which would scatter a packed row over one process's cards."""
     arguments._n_gpu = min(arguments.n_gpu, 1)
 
 
 def allow_fsdp_on_cpu() -> None:
-    """accelerate silently gives CPU ranks DDP in place of FSDP2, although torch's FSDP2 runs there."""
+    """Let FSDP2 run on CPU ranks. torch supports that, but accelerate would silently give them DDP."""
     from accelerate import DistributedType, PartialState
 
     PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+
+
+def upload_checkpoint_as_final_model(callback: Any) -> None:
+    """Make a tracker upload the best checkpoint as its final model. W&B and DVCLive would save the live model through
+    a second Trainer on one rank, which may hold only a shard of it, some experts, or some rows of the embedding."""
+    from transformers.integrations import DVCLiveCallback, WandbCallback
+
+    def on_train_end(args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not (callback._initialized and state.is_world_process_zero):
+            return
+        folder = state.best_model_checkpoint or f"{args.output_dir}/checkpoint-{state.global_step}"
+        if isinstance(callback, DVCLiveCallback):
+            if callback._log_model is True:
+                callback.live.log_artifact(folder, name="best", type="model", copy=True)
+            callback.live.end()
+        elif callback._log_model.is_enabled:
+            run = callback._wandb.run
+            name = f"model-{run.id if args.run_name in (None, args.output_dir) else run.name}"  # as in its on_save
+            artifact = callback._wandb.Artifact(name=name, type="model", metadata={"final_model": True})
+            artifact.add_dir(folder)
+            run.log_artifact(artifact, aliases=["final_model"])
+
+    if isinstance(callback, WandbCallback | DVCLiveCallback):
+        vars(callback)["on_train_end"] = on_train_end
 
 
 class MuonInFp32(torch.overrides.TorchFunctionMode):
@@ -56,8 +80,8 @@ class MuonInFp32(torch.overrides.TorchFunctionMode):
 
 @contextlib.contextmanager
 def outside_zero3() -> Iterator[None]:
-    """Under ZeRO-3, transformers splits each new model among the ranks and keeps `generate` in step with theirs.
-    One rank that uses a model of its own would wait for the others for ever."""
+    """Let one rank use a model of its own. Under ZeRO-3, transformers would split each new model among the ranks and
+    keep `generate` in step with theirs, so that rank would wait for ever."""
     from transformers.integrations import deepspeed
 
     config, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
@@ -68,13 +92,13 @@ def outside_zero3() -> Iterator[None]:
 
 
 def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
-    """DDP has no public way to leave parameters that differ between the ranks alone."""
+    """Make DDP ignore the parameters that differ between the ranks. It has no public way to do so."""
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
 
 
 def declare_experts_to_deepspeed(model: torch.nn.Module, parameters: list[Any], degree: int, stage3: bool) -> None:
-    """ZeRO shards and sums an expert among the ranks that hold it, but only knows the experts of its own layers. These
-    get the marks that AutoEP gives, and the model an empty layer of that class, which is what the engine looks for."""
+    """Mark our experts as DeepSpeed's AutoEP marks its own, so that ZeRO shards and sums each among the ranks that hold
+    it. The model also gets an empty AutoEP layer, which is what the engine looks for."""
     from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
     from deepspeed.utils import groups
 
@@ -95,28 +119,28 @@ def declare_experts_to_deepspeed(model: torch.nn.Module, parameters: list[Any], 
 
 
 def zero_groups(parameters: list[Any]) -> list[dict[str, Any]]:
-    """The optimizer's groups: ZeRO needs the experts that were declared to it in one of their own."""
+    """Make the optimizer's parameter groups. ZeRO needs the declared experts in a group of their own."""
     experts = [parameter for parameter in parameters if not getattr(parameter, "allreduce", True)]
     groups: list[dict[str, Any]] = [{"params": [p for p in parameters if getattr(p, "allreduce", True)]}]
     return [*groups, {"params": experts, "moe": True, "name": experts[0].group_name}] if experts else groups
 
 
 def zero_partitions(zero_optimizer: Any) -> list[torch.Tensor]:
-    """The flat fp32 tensors that stand for the parameters in the optimizer under ZeRO 1 to 3."""
+    """List the flat fp32 tensors that stand for the parameters in the optimizer under ZeRO 1 to 3."""
     if hasattr(zero_optimizer, "fp32_partitioned_groups_flat"):
         return zero_optimizer.fp32_partitioned_groups_flat
     return [flat for group in zero_optimizer.optimizer.param_groups for flat in group["params"]]
 
 
 def link_zero_state(zero_optimizer: Any) -> None:
-    """ZeRO 1 and 2 connect their public state accessors only after a first step, which a resume precedes; and then
-    only those of the optimizer's first group."""
+    """Connect the public state accessors of ZeRO 1 and 2. DeepSpeed does so only after a first step, which is too late
+    for a resume, and only for the optimizer's first group."""
     if hasattr(zero_optimizer, "_relink_hp_params_optimizer_state"):
         zero_optimizer._relink_hp_params_optimizer_state()
 
 
 def refresh_zero_weights(zero_optimizer: Any) -> None:
-    """`safe_set_full_fp32_param` sets the master weights alone; the model's would follow only after a step."""
+    """Copy the master weights into the model. After `safe_set_full_fp32_param` that would wait for the next step."""
     if hasattr(zero_optimizer, "fp32_partitioned_groups_flat"):
         zero_optimizer._partition_all_parameters()
         for group in range(len(zero_optimizer.fp16_groups)):
@@ -126,14 +150,14 @@ def refresh_zero_weights(zero_optimizer: Any) -> None:
 
 
 def stage0_masters(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Stage 0 in 16 bits keeps an fp32 copy of each weight that DeepSpeed's accessors do not reach."""
+    """Yield each weight with its fp32 copy under 16-bit stage 0, which DeepSpeed's accessors do not reach."""
     if type(optimizer).__name__ == "FP16_UnfusedOptimizer":
         for weights, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
             yield from zip(weights, masters, strict=True)
 
 
 def loss_scale_owner(accelerator: Any, engine: Any) -> tuple[Any, str] | None:
-    """The object and attribute that hold fp16's loss scale, which no engine lets a caller set."""
+    """Find the object and attribute that hold fp16's loss scale, which no engine lets a caller set."""
     if (scaler := accelerator.scaler) is not None:
         return scaler, "_init_scale" if scaler._scale is None else "_scale"
     if hasattr(engine, "fp16_enabled") and engine.fp16_enabled():

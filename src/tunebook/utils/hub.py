@@ -137,7 +137,7 @@ def _best_cached(name: str, needed: Sequence[str]) -> str | None:
 
 
 def _is_refusal(error: BaseException | None) -> bool:
-    """The client's own first line is a status code and a request's id."""
+    """Tell whether the hub denied the repository. The client's own message gives only a status code and an id."""
     from huggingface_hub.errors import RepositoryNotFoundError
 
     return error is not None and (isinstance(error, RepositoryNotFoundError) or _is_refusal(error.__cause__))

@@ -14,7 +14,7 @@ from tunebook.config.sections import OptimizerConfig
 from tunebook.data.packing import IGNORE, pack
 from tunebook.models.deepseek_v3.balancing import bias_change
 from tunebook.models.deepseek_v3.config import DEMO, FLAVOURS
-from tunebook.models.deepseek_v3.data import LookingAhead
+from tunebook.models.deepseek_v3.data import LaterLabels
 from tunebook.models.deepseek_v3.model import BIAS, empty_model, new_model
 from tunebook.training.optimizers import build_optimizer
 
@@ -29,7 +29,7 @@ class Texts:
         return {"input_ids": self.texts[index][:-1], "labels": self.texts[index][1:]}
 
     def row(self, depth, **cut):
-        source = LookingAhead(self, depth) if depth else self
+        source = LaterLabels(self, depth) if depth else self
         return pack([source.build(index, None) for index in range(len(self.texts))], **cut)
 
 

@@ -19,8 +19,8 @@ from tunebook import cli, report
 from tunebook.config.parse import parse_config
 from tunebook.models import neuroflow
 from tunebook.models.neuroflow.config import TextModelConfig
-from tunebook.models.neuroflow.data import DEMO_TEXT
 from tunebook.models.neuroflow.nfv1 import read_nfv1
+from tunebook.models.text_lm.data import DEMO_TEXT
 from tunebook.text.tokenizers import open_tokenizer
 
 pytestmark = pytest.mark.launch

@@ -1,10 +1,14 @@
 """RecipeTrainer as a Trainer: its arguments, its events and its state, seen from a user's own callbacks."""
 
+import dataclasses
 import functools
 import inspect
 import json
 import shutil
+import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -55,18 +59,30 @@ def steps_of(result, name):
 
 
 def meddler(trainer):
-    """Asks for a checkpoint at step 3 and a validation at step 5, and scores two samples of its own at the end."""
+    """Does what users' callbacks do, with no care for the run: it asks for a checkpoint at step 3 and a validation at
+    step 5, logs and scores by itself at step 4, looks at a batch, and leaves the model in eval mode."""
+    import torch
     from transformers import TrainerCallback
+    from transformers.integrations import TensorBoardCallback
 
     class Meddler(TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
+        def on_train_begin(self, args, state, control, model, train_dataloader, **_):
+            assert next(iter(train_dataloader))["labels"].numel()
+
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            assert all(module.training for module in model.modules())
+
+        def on_step_end(self, args, state, control, model, **_):
+            assert trainer.record.total_loss > 0
             control.should_save |= state.global_step == 3
-            control.should_evaluate |= state.global_step == 5
+            if state.global_step == 4:
+                trainer.log({"own": torch.tensor(0.5), "eval_remark": "fine"})
+                trainer.evaluate(trainer.data.validation, metric_key_prefix="same")
+                trainer.evaluate(*trainer.data.train.values(), metric_key_prefix="seen")
+            model.eval()
+            return dataclasses.replace(control, should_evaluate=True) if state.global_step == 5 else None
 
-        def on_train_end(self, args, state, control, **_):
-            trainer.evaluate(trainer.data.validation, metric_key_prefix="same")
-            trainer.evaluate(*trainer.data.train.values(), metric_key_prefix="seen")
-
+    trainer.remove_callback(TensorBoardCallback)
     return [Meddler()]
 
 
@@ -90,7 +106,9 @@ def test_every_event_fires_when_it_should(watched):
     assert ends == [(per_epoch, 1, 2), (2 * per_epoch, 2, 2)]
     validated = sorted({0, 5, *steps[1::2]})
     assert list(watched.metric("eval_loss")) == validated
-    assert steps_of(watched, "on_evaluate") == [*validated, steps[-1], steps[-1]]
+    assert list(watched.metric("loss")) == steps
+    assert watched.metric("own") == {4: 0.5}
+    assert steps_of(watched, "on_evaluate") == sorted([*validated, 4, 4])
     assert set(steps_of(watched, "on_prediction_step")) == set(validated)
     assert steps_of(watched, "on_save") == watched.checkpoints()
     assert {3, steps[-1]} <= {*watched.checkpoints()}
@@ -104,6 +122,12 @@ def test_the_state_names_the_best_checkpoint(watched):
         assert (line["best_global_step"], line["best_metric"]) == (best, losses[best])
         assert line["best_model_checkpoint"] == str(watched.folder / f"checkpoint-{best}")
     assert best == watched.run["best_step"]
+
+
+def test_each_epoch_trains_on_every_sample(watched):
+    lines = [line["logs"] for line in events(watched, "on_log") if "lr" in line["logs"]]
+    samples = sum(line["samples_per_second"] * line["step_seconds"] for line in lines)
+    assert samples == pytest.approx(2 * json.loads((watched.folder / "data_report.json").read_text())["train"])
 
 
 def test_the_last_line_holds_the_mean_loss(watched):
@@ -129,6 +153,7 @@ def test_a_resumed_run_has_the_state_of_one_that_went_through(watched, tmp_path)
     )
     for field in "global_step", "epoch", "best_metric", "best_global_step", "history":
         assert begin[field] == then[field], field
+    assert begin["best_model_checkpoint"] == str(folder / f"checkpoint-{then['best_global_step']}")
     assert_same_tensors(resumed.tensors(), watched.tensors(), 0)
 
 
@@ -141,17 +166,49 @@ def impatient(_trainer):
 def test_early_stopping_of_transformers_works_across_a_resume(tmp_path):
     first = run(tmp_path / "out", impatient, "--training.steps", 4)
     assert "Stopped early" not in first.output
+    assert "load_best_model_at_end" not in first.output
     result = run(tmp_path / "out", impatient, "--training.steps", 20, *zero(2), ranks=2)
     assert "Stopped early at step 8: a callback asked" in result.output  # the best of step 2, then 4, 6 and 8
     assert result.checkpoints()[-1] == max(result.metric("loss")) == 8
     assert (result.folder / "export/llm.pt").is_file()
 
 
+def with_trackers():
+    """Gives transformers' callbacks for W&B and DVCLive stand-ins for their clients, which print each upload."""
+
+    def upload(tracker, folder, kind):
+        print(f"{tracker} got {Path(folder).name} as {kind}: {Path(folder, 'weights.safetensors').is_file()}")
+
+    def log_artifact(artifact, aliases):
+        for call in artifact.add_dir.call_args_list:
+            upload("wandb", *call.args, aliases[-1])
+
+    wandb, dvclive = (mock.MagicMock(__spec__=ModuleSpec(name, None)) for name in ("wandb", "dvclive"))
+    wandb.Artifact = lambda **_: mock.MagicMock()
+    wandb.summary, wandb.log_artifact, wandb.run.log_artifact = {}, log_artifact, log_artifact
+    live = dict.fromkeys(["log_params", "log_metric", "next_step", "end"], mock.Mock())
+    dvclive.Live = type("Live", (), live | {"log_artifact": lambda _, path, name, **__: upload("dvclive", path, name)})
+    sys.modules |= dict.fromkeys(["wandb", "wandb.sdk.lib.config_util"], wandb)
+    sys.modules |= dict.fromkeys(["dvclive", "dvclive.plots", "dvclive.utils"], dvclive)
+
+
+def test_trackers_upload_whole_checkpoints_from_a_sharded_run(tmp_path):
+    flags = "--training.steps", 3, "--training.report-to", "wandb", "dvclive", *zero(3)
+    env = {"WANDB_LOG_MODEL": "checkpoint", "HF_DVCLIVE_LOG_MODEL": "true"}
+    result = train(tmp_path / "out", *SHORT, *flags, ranks=2, before=with_trackers, env=env)
+    best = f"checkpoint-{result.run['best_step']}"
+    assert [line for line in result.output.splitlines() if " got " in line] == [
+        *(f"wandb got checkpoint-{step} as checkpoint_global_step_{step}: True" for step in (2, 3)),
+        f"wandb got {best} as final_model: True",
+        f"dvclive got {best} as best: True",
+    ]
+
+
 def skipper(_trainer):
     from transformers import TrainerCallback
 
     class Skipper(TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
+        def on_optimizer_step(self, args, state, control, **_):
             control.should_epoch_stop = True
 
     return [Skipper()]
@@ -172,6 +229,22 @@ def test_each_argument_of_trainer_works_or_is_refused():
     for name in theirs - ours:
         with pytest.raises(UserError, match=f"takes no {name}: (?!it is not)"):
             RecipeTrainer(None, None, None, "", **{name: object()})
-    for name in "predict", "save_model", "push_to_hub", "hyperparameter_search":
+    for name in "predict", "evaluation_loop", "save_model", "push_to_hub", "hyperparameter_search":
         with pytest.raises(UserError, match=f"has no {name}"):
             getattr(RecipeTrainer, name)(None)
+
+
+def test_a_change_to_the_arguments_works_or_is_refused(tmp_path):
+    from transformers import TrainingArguments
+
+    from tunebook.errors import UserError
+    from tunebook.training.arguments import refuse_changes
+
+    arguments = TrainingArguments(str(tmp_path), use_cpu=True)
+    original = dict(vars(arguments))
+    arguments.eval_steps, arguments.run_name = 7, "mine"
+    refuse_changes(arguments, original)
+    for name, value in ("learning_rate", 1.0), ("load_best_model_at_end", True):
+        setattr(arguments, name, value)
+        with pytest.raises(UserError, match=f"trainer.args.{name} cannot be changed"):
+            refuse_changes(arguments, original)

@@ -1,4 +1,4 @@
-"""Estimates of memory, rows of size `auto`, and the check of the host's memory."""
+"""Estimates of memory, the batch size `auto`, and the check of the host's memory."""
 
 import os
 import random
@@ -16,13 +16,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.ranks import assert_same_run, refusal, train, zero
 from tunebook.config.parse import parse_config
 from tunebook.data.packing import pack
-from tunebook.device.memory import cgroup_room
+from tunebook.device.memory import cgroup_free_bytes
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, demo
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.training.memory.auto_batch import largest_within
-from tunebook.training.memory.estimate import heaviest_rows
+from tunebook.training.memory.estimate import heaviest_batches
 from tunebook.training.memory.tracing import Tracer
 
 RUN = ["--data.validation-fraction", 0]
@@ -61,7 +61,7 @@ def test_a_trace_gives_what_the_allocator_and_the_counter_see_in_a_real_pass(rec
 def test_the_peak_is_sought_in_the_longest_passes_and_not_the_longest_row():
     rows = [np.arange(count) for count in (9, 10, 11, 20, 21)]  # the last is three passes of 70 tokens
     for limit, expected in (100, [10, 20]), (0, [21]):
-        found = heaviest_rows(SimpleNamespace(pass_tokens=limit), np.full(21, 10), rows)
+        found = heaviest_batches(SimpleNamespace(pass_tokens=limit), np.full(21, 10), rows)
         assert list(map(len, found)) == expected
 
 
@@ -95,8 +95,8 @@ def test_every_limit_above_a_process_counts_and_cached_files_do_not(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(cgroup_room(tmp_path / "cgroup", tmp_path)) == [520, 130]
-    assert list(cgroup_room(tmp_path / "absent", tmp_path)) == []
+    assert list(cgroup_free_bytes(tmp_path / "cgroup", tmp_path)) == [520, 130]
+    assert list(cgroup_free_bytes(tmp_path / "absent", tmp_path)) == []
 
 
 def test_auto_is_read_from_flags_and_files(tmp_path):
@@ -115,7 +115,7 @@ def test_auto_suits_the_poorest_rank_and_a_resume_keeps_its_size(tmp_path):
     first = train(tmp_path / "auto", *flags, "auto", "--training.steps", 2, ranks=2, before=tight)
     size = yaml.safe_load((first.folder / "config.yaml").read_text())["training"]["token_budget"]
     assert f"--training.token-budget auto is {size}, " in first.output
-    assert "of 0.04 GB at hand. Larger rows would not be safe" in first.output
+    assert "of 0.04 GB available. Larger micro-batches would not be safe" in first.output
     resumed = train(tmp_path / "auto", *flags, "auto", "--training.steps", 4, ranks=2)
     assert f"auto is {size}, as in checkpoint-2" in resumed.output
     assert "token-budget was" not in resumed.output

@@ -12,12 +12,11 @@ from tunebook.models.cosyvoice3.constants import BACKBONE, DEMO, FLOW_WEIGHTS, S
 from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, weights_file
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.training.preflight import check_base_is_safe
+from tunebook.training.setup import check_base_is_safe
 from tunebook.utils.hub import is_hub_name, split_model_name
 
 if TYPE_CHECKING:
-    from tunebook.training.context import Run
-    from tunebook.training.memory.auto_batch import Sketch
+    from tunebook.training.context import Run, Sketch
 
 
 def check_data_paths(names: Sequence[str]) -> None:

@@ -27,9 +27,8 @@ from tunebook.models.cosyvoice3.modeling.loading import empty_flow, empty_model
 from tunebook.models.cosyvoice3.modeling.parallelize import adapt_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
-from tunebook.training.context import Run
+from tunebook.training.context import Run, Sketch
 from tunebook.training.lora import add_lora
-from tunebook.training.memory.auto_batch import Sketch
 
 _SPEECH_RATE, _TEXT_RATE = 25, 3.5
 """Tokens a second."""

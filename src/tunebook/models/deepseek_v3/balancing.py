@@ -6,14 +6,16 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
+from tunebook.models.deepseek_v3.config import DeepseekRecipeConfig
 from tunebook.models.deepseek_v3.model import BIAS
 from tunebook.models.deepseek_v3.report import write_load
+from tunebook.training.context import Run
 from tunebook.training.trainer import RecipeTrainer
 
 
 def bias_change(tokens: np.ndarray, rate: float) -> np.ndarray:
-    """Up by `rate` for each expert under its layer's mean, and down for each above it; then centred, so that the
-    biases do not drift together. `tokens` is [layers, experts]."""
+    """Compute the step of each bias: up by `rate` under its layer's mean load, and down above it. The steps are
+    centred, so that the biases do not drift together. `tokens` is [layers, experts]."""
     change = rate * np.sign(tokens.sum(1, keepdims=True) - tokens * tokens.shape[1])
     return change - change.mean(1, keepdims=True)
 
@@ -23,8 +25,9 @@ class Balancer(TrainerCallback):
     next but what it logs, so a checkpoint needs only the biases."""
 
     def __init__(self, trainer: RecipeTrainer) -> None:
-        config: Any = trainer.run.config
-        self.trainer, self.run, self.rate = trainer, trainer.run, config.balance_rate
+        self.trainer = trainer
+        self.run: Run[DeepseekRecipeConfig] = trainer.run
+        self.rate = self.run.config.balance_rate
         self.blocks = trainer.model.moe_blocks()
         self._loads: list[torch.Tensor] = []
         self._losses: list[torch.Tensor] = []

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from tunebook.config.base import Fraction
+from tunebook.config.base import Fraction, Settings
 from tunebook.config.sections import (
     ExpertParallelismConfig,
     ModelConfig,
+    ModelSource,
     OptimizerConfig,
     RecipeConfig,
     TrainingConfig,
 )
-from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig, for_finetuning, for_lora
+from tunebook.models.text_lm.config import TextRecipeConfig
+from tunebook.text.config import DEMO, TextDataConfig, for_finetuning, for_lora
 
 SMALL = "builtin:small"
 BALANCE_RATE = 1e-3
@@ -30,8 +32,8 @@ _PUBLISHED = {
 _FOUR_LAYERS = _PUBLISHED | _UNGROUPED | {"num_hidden_layers": 4}
 
 
-def _sized(width: int, layers: int, heads: int, head: int, experts: int, chosen: int, inner: int) -> dict[str, Any]:
-    """The published proportions: one dense layer first, and a rotary part of half a head."""
+def _sizes(width: int, layers: int, heads: int, head: int, experts: int, chosen: int, inner: int) -> dict[str, Any]:
+    """Make sizes in the published proportions: one dense layer first, and a rotary part of half a head."""
     return _UNGROUPED | {
         **{"vocab_size": 0, "hidden_size": width, "num_hidden_layers": layers, "first_k_dense_replace": 1},
         **{"num_attention_heads": heads, "num_key_value_heads": heads, "q_lora_rank": width // 2},
@@ -42,9 +44,9 @@ def _sized(width: int, layers: int, heads: int, head: int, experts: int, chosen:
 
 
 FLAVOURS: dict[str, dict[str, Any]] = {
-    DEMO: _sized(width=64, layers=3, heads=4, head=16, experts=8, chosen=2, inner=32),
-    SMALL: _sized(width=256, layers=4, heads=4, head=32, experts=16, chosen=2, inner=128),
-    "builtin:debugmodel": _sized(width=256, layers=6, heads=16, head=128, experts=8, chosen=3, inner=256)
+    DEMO: _sizes(width=64, layers=3, heads=4, head=16, experts=8, chosen=2, inner=32),
+    SMALL: _sizes(width=256, layers=4, heads=4, head=32, experts=16, chosen=2, inner=128),
+    "builtin:debugmodel": _sizes(width=256, layers=6, heads=16, head=128, experts=8, chosen=3, inner=256)
     | _PUBLISHED
     | {"vocab_size": 2048, "q_lora_rank": None, "kv_lora_rank": 512, "n_shared_experts": 2},
     "builtin:671b_debug": _FOUR_LAYERS
@@ -106,11 +108,9 @@ class DeepseekParallelismConfig(ExpertParallelismConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepseekRecipeConfig(RecipeConfig):
+class DeepseekRecipeConfig(TextRecipeConfig):
     FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, "training.num_mtp_modules")
     RUN_FILES = ("architecture", "expert_load.json")
-    FORMER_DEFAULTS = (("optimizer.lr", 1e-3),)  # for saved models too
-    REPORTS_PERPLEXITY = True
     ALIASES: ClassVar = {
         "--data": "--data.path",
         "--output": "--training.output-dir",
@@ -119,10 +119,7 @@ class DeepseekRecipeConfig(RecipeConfig):
     }
 
     model: DeepseekModelConfig = DeepseekModelConfig()
-    data: TextDataConfig = TextDataConfig()
     training: DeepseekTrainingConfig = DeepseekTrainingConfig()
-    lora: TextLoraConfig = TextLoraConfig()
-    validation: TextValidationConfig = TextValidationConfig()
     parallelism: DeepseekParallelismConfig = DeepseekParallelismConfig()
 
     @property
@@ -136,6 +133,35 @@ class DeepseekRecipeConfig(RecipeConfig):
             found.append("--training.balance-rate must be 0 with --lora.enabled, as an adapter cannot hold the bias")
         if self.training.num_mtp_modules > self.data.max_seq_len - 2:
             found.append(f"--training.num-mtp-modules leaves no target in samples of {self.data.max_seq_len} tokens")
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(Settings):
+    """Write a checkpoint as a model folder in the published layout, or a saved model in another type."""
+
+    checkpoint: str = ""
+    """A checkpoint, or a run's output folder for its best one. Without it, --model.path is converted."""
+    output: str = ""
+    """The folder to write; a LoRA adapter goes beside it, with -adapter added to the name.
+    For a checkpoint in fp32, the default is export/ and adapter/ in the run's output folder."""
+    dtype: Literal["fp32", "bf16", "fp8"] = "fp32"
+    """fp32 is exact. fp8 has the projections in blocks of 128 x 128 with a scale each, and the rest in bf16."""
+    partial_blocks: bool = False
+    """Also put in FP8 the projections whose sizes are no multiples of 128, as the published model does. transformers
+    may then fail on the export, or misread it, on a device without FP8."""
+    shard_gb: Annotated[float, Field(ge=1e-6, le=1000)] = 4
+    """The size of a file of weights, which is also about the memory that the export takes."""
+    model: ModelSource = ModelSource()
+
+    def problems(self) -> list[str]:
+        found = []
+        if self.dtype != "fp8":
+            found += self.without_effect("", "partial_blocks", reason="without --dtype fp8")
+        if not self.checkpoint and not self.model.path:
+            found.append("--checkpoint is needed, or --model.path to convert a saved model")
+        elif not self.output and (self.dtype != "fp32" or not self.checkpoint):
+            found.append("--output is needed for anything but a run's own export in fp32")
         return found
 
 
@@ -175,7 +201,8 @@ def demo() -> DeepseekRecipeConfig:
 
 
 def _debug(flavour: str, length: int = 2048) -> DeepseekRecipeConfig:
-    """torchtitan-npu's debug run, but for a cosine that ends at 0, on the demo's text unless --data.path names one."""
+    """Make torchtitan-npu's debug run, but for a cosine that ends at 0, on the demo's text unless --data.path names
+    one."""
     return DeepseekRecipeConfig(
         model=DeepseekModelConfig(path=f"builtin:{flavour}"),
         data=TextDataConfig(path=(DEMO,), max_seq_len=length),

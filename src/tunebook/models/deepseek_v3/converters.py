@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +12,8 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock
 
 from tunebook.device import converters, float8, fused, npu_kernels
 from tunebook.device.converters import CONVERTERS, PORTABLE, Converter, Offer, forward_by, portable_forward
+from tunebook.training.context import Run
 from tunebook.utils.console import log_info
-
-if TYPE_CHECKING:
-    from tunebook.training.context import Run
 
 LINEAR_FLOAT8, GROUPED_FLOAT8 = "quantize.linear.float8", "quantize.grouped_mm.float8"
 """torchtitan's names."""
@@ -25,8 +23,8 @@ def choose_converters(names: Sequence[str], device: torch.device, config: Any, p
     return converters.choose_converters(names, device, config, offer_on(device), precision)
 
 
-def convert_model(model: Any, run: "Run") -> None:
-    """Adapters and the engine come after this."""
+def convert_model(model: Any, run: Run) -> None:
+    """Apply the run's converters. Adapters and the engine come after this."""
     names = choose_converters(run.config.model.converters, run.device, model.config, run.precision)
     if not names:
         return
@@ -35,7 +33,7 @@ def convert_model(model: Any, run: "Run") -> None:
     if LINEAR_FLOAT8 in names and (left := float8.plain_layers(model.model.layers)):
         log_info(f"Not in 8 bits, as their sizes are no multiples of {float8.MULTIPLE}: {', '.join(left)}")
     if run.device.type == "cpu" and {LINEAR_FLOAT8, GROUPED_FLOAT8} & set(names):
-        log_info("On a CPU, 8-bit products are emulated: they round as on a GPU, and are slower than plain ones")
+        log_info("On a CPU, 8-bit matmuls are emulated: they round as on a GPU, and are slower than plain ones")
 
 
 def _attention(
@@ -47,7 +45,8 @@ def _attention(
     cache: Any = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Latent attention, with `rotate` for the rotary part of each query and for the key that all heads share."""
+    """Compute latent attention, with `rotate` for the rotary part of each query and for the key that all heads
+    share."""
     if cache is not None:  # generation
         return type(self).forward(self, hidden_states, position_embeddings, attention_mask, cache, **options)
     if self.q_lora_rank is None:
@@ -118,7 +117,7 @@ _PORTABLE = {
 
 
 def offer_on(device: torch.device) -> Offer:
-    """The model is still on the host when it is converted, so it cannot tell where it will run."""
+    """List the converters for `device`. The model is still on the host when it is converted, so it cannot tell."""
     in_float8 = {
         LINEAR_FLOAT8: Converter(
             stock.DeepseekV3DecoderLayer,

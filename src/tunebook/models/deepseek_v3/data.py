@@ -1,32 +1,31 @@
 """Samples of text with the further targets that multi-token prediction needs."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tunebook.data.packing import IGNORE
 from tunebook.data.samples import TrainingData
 from tunebook.models.text_lm import data as text_data
-from tunebook.models.text_lm.source import Source
+from tunebook.models.text_lm.config import TextRecipeConfig
+from tunebook.models.text_lm.source import TextModelSource
 from tunebook.text.tokenizers import TextTokenizer
-
-if TYPE_CHECKING:
-    from tunebook.training.context import Run
+from tunebook.training.context import Run
 
 
-def load_data(run: "Run", source: Source) -> tuple[TrainingData, TextTokenizer]:
+def load_data(run: Run[TextRecipeConfig], source: TextModelSource) -> tuple[TrainingData, TextTokenizer]:
     data, tokenizer = text_data.load_data(run, source)
-    return looking_ahead(data, source.config.num_mtp_layers), tokenizer
+    return with_later_labels(data, source.config.num_mtp_layers), tokenizer
 
 
-def looking_ahead(data: TrainingData, depth: int) -> TrainingData:
-    """Validation stays as it is, and so scores the next token alone."""
-    return replace(data, train={name: LookingAhead(s, depth) for name, s in data.train.items()}) if depth else data
+def with_later_labels(data: TrainingData, depth: int) -> TrainingData:
+    """Add the later targets to the training samples. Validation scores the next token alone."""
+    return replace(data, train={name: LaterLabels(s, depth) for name, s in data.train.items()}) if depth else data
 
 
 @dataclass(frozen=True, eq=False)
-class LookingAhead:
+class LaterLabels:
     """Adds `later_labels`, whose column k holds the label k + 1 places on. Made before packing, it cannot reach into
     the next sample, and stays with its position when a row is cut among ranks."""
 

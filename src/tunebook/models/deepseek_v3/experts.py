@@ -1,4 +1,4 @@
-"""The routed experts: tokens are sorted by expert, and each projection is then one grouped product.
+"""The routed experts: tokens are sorted by expert, and each projection is then one grouped matmul.
 
 transformers' eager loop indexes the weights once for each expert, and each index makes a gradient of their whole size.
 """
@@ -21,19 +21,19 @@ GROUPED = "tunebook_grouped"
 
 
 def permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """A row for each choice of each token, sorted by expert; and for each choice, the place of its row."""
+    """Make a row for each choice of each token, sorted by expert. Also give the place of each choice's row."""
     choices = indices.flatten().argsort(stable=True)
     places = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=choices.device))
     return _Spread.apply(tokens, choices // indices.shape[1], places), places
 
 
 def unpermute(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
-    """Each token's rows, weighted and summed."""
+    """Sum each token's rows, with its routing weights."""
     return (rows.index_select(0, order).unflatten(0, weights.shape) * weights[..., None]).sum(1)
 
 
 def grouped_mm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """The next `counts[e]` rows go through the linear layer `weight[e]`."""
+    """Apply the linear layer `weight[e]` to the next `counts[e]` rows, for each expert e."""
     if isinstance(counts, FakeTensor):  # being measured: any split costs the same
         return _Grouped.apply(rows, weight[:1], [len(rows)])
     aligned = not any(size % 8 for size in weight.shape[1:])
@@ -59,7 +59,7 @@ class Operators:
 
 
 def run_held(experts: Any, tokens: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """`indices` count from the first expert that this rank holds."""
+    """Run this rank's experts. `indices` count from the first expert that it holds."""
     operators: Operators = experts.operators
     chosen = indices.flatten()
     counts = chosen.new_zeros(experts.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
@@ -93,7 +93,8 @@ class _Spread(torch.autograd.Function):
 
 
 class _Grouped(torch.autograd.Function):
-    """Each product writes straight into its part of the result. An expert with no rows gets a gradient of zeros."""
+    """A grouped matmul in which each expert writes straight into its part of the result. An expert with no rows gets a
+    gradient of zeros."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
@@ -121,7 +122,7 @@ class _Grouped(torch.autograd.Function):
 
 
 def _by_expert(sizes: list[int], matrices: Tensor, *rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """For each expert that has rows, its matrix and its part of each of `rows`."""
+    """Yield for each expert that has rows its matrix, and its part of each of `rows`."""
     parts = zip(matrices.unbind(), *(tensor.split(sizes) for tensor in rows), strict=True)
     return (part for part, size in zip(parts, sizes, strict=True) if size)
 

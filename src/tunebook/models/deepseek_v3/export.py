@@ -1,86 +1,194 @@
-"""From a checkpoint to a model folder in the published layout, and the `export` command."""
+"""Exporting a checkpoint or a saved model in the published layout. Each matrix goes from file to file."""
 
+import copy
+import functools
+import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Any
 
-from pydantic import Field
+import torch
 
-from tunebook.config.base import Settings
-from tunebook.config.parse import parse_flags
-from tunebook.config.sections import ModelSource
+from tunebook.config.parse import read_saved
+from tunebook.config.sections import LoraConfig
 from tunebook.errors import UserError
-from tunebook.utils.files import check_writable
-from tunebook.utils.hub import check_model_name
+from tunebook.models.deepseek_v3.config import FLAVOURS, DeepseekRecipeConfig, ExportSettings
+from tunebook.models.deepseek_v3.export_weights import write_model
+from tunebook.models.deepseek_v3.loading import EXTRAS, SavedModel, Stored, open_tensors
+from tunebook.models.deepseek_v3.model import empty_model
+from tunebook.models.deepseek_v3.state_dict_adapter import Part
+from tunebook.models.text_lm.source import own_tokenizer
+from tunebook.text.tokenizers import TextTokenizer
+from tunebook.training import export, lora
+from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
+from tunebook.training.context import Run
+from tunebook.training.export import MARK, check_target, new_export
+from tunebook.training.pretrained import open_config, quietly
+from tunebook.training.workarounds import outside_zero3
+from tunebook.utils.console import log_info
+from tunebook.utils.hub import use_revisions_of
+from tunebook.utils.manifest import read_manifest
 
-if TYPE_CHECKING:
-    from tunebook.text.tokenizers import TextTokenizer
-    from tunebook.training.context import Run
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportSettings(Settings):
-    """Write a checkpoint as a model folder in the published layout, or a saved model in another type."""
-
-    checkpoint: str = ""
-    """A checkpoint, or a run's output folder for its best one. Without it, --model.path is converted."""
-    output: str = ""
-    """The folder to write; a LoRA adapter goes beside it, with -adapter added to the name.
-    For a checkpoint in fp32, the default is export/ and adapter/ in the run's output folder."""
-    dtype: Literal["fp32", "bf16", "fp8"] = "fp32"
-    """fp32 is exact. fp8 has the projections in blocks of 128 x 128 with a scale each, and the rest in bf16."""
-    partial_blocks: bool = False
-    """Also put in FP8 the projections whose sizes are no multiples of 128, as the published model does. transformers
-    may then fail on the export, or misread it, on a device without FP8."""
-    shard_gb: Annotated[float, Field(ge=1e-6, le=1000)] = 4
-    """The size of a file of weights, which is also about the memory that the export takes."""
-    model: ModelSource = ModelSource()
-
-    def problems(self) -> list[str]:
-        found = []
-        if self.dtype != "fp8":
-            found += self.without_effect("", "partial_blocks", reason="without --dtype fp8")
-        if not self.checkpoint and not self.model.path:
-            found.append("--checkpoint is needed, or --model.path to convert a saved model")
-        elif not self.output and (self.dtype != "fp32" or not self.checkpoint):
-            found.append("--output is needed for anything but a run's own export in fp32")
-        return found
+ARCHITECTURE = "architecture"
+"""A run's folder of all that its export holds but for the weights."""
 
 
-def main(argv: list[str]) -> None:
-    description = f"{ExportSettings.__doc__} With --checkpoint, give --model.path if the base model has moved."
-    settings = parse_flags(ExportSettings(), argv, prog="tunebook deepseek_v3 export", description=description)
-    path = Path(settings.checkpoint).expanduser()
-    if not path.is_dir():
-        raise UserError(f"--checkpoint {settings.checkpoint} is not a folder")
-    check_model_name(settings.model.path)
-    if settings.output:
-        check_writable(Path(settings.output).expanduser(), "--output")
-
-    from tunebook.models.deepseek_v3 import export_folder
-    from tunebook.training.checkpoints import find_checkpoints
-
-    if settings.checkpoint:
-        export_folder.export_trained(find_checkpoints(path.resolve(), None)[0], settings)
-    else:
-        export_folder.export_saved(settings)
+@dataclass
+class _ArchitectureMark:
+    files: dict[str, Any]
+    base_mtp_layers: int
 
 
-def record_model(run: "Run", config: Any, tokenizer: "TextTokenizer") -> None:
-    """Leave what an export needs beside a checkpoint in the run's folder, so that a killed run can be exported too."""
-    from tunebook.models.deepseek_v3.export_folder import write_architecture
-    from tunebook.training.workarounds import outside_zero3
-
+def record_model(run: Run, config: Any, tokenizer: TextTokenizer) -> None:
+    """Write the run's architecture/ folder, so that the checkpoints of a killed run can be exported too."""
+    name, target = run.config.model.path, run.output_dir / ARCHITECTURE
     with outside_zero3():
-        write_architecture(run.output_dir, run.config.model.path, config, tokenizer)
+        base = None if name in FLAVOURS or Path(name).is_file() else SavedModel(name)
+        config = copy.deepcopy(config)
+        config.use_cache = base.config.use_cache if base else True  # Trainer has turned it off
+        check_target(target, {})
+        with new_export(target, {"base_mtp_layers": base.mtp_layers if base else 0}) as folder, quietly():
+            folder.mkdir()
+            config.to_json_file(folder / "config.json")
+            tokenizer.save(folder)
+            _copy(_extras(base) if base else [], folder)
 
 
-def export_checkpoint(path: Path, run: "Run", config: Any, tokenizer: "TextTokenizer") -> None:
-    """Writes export/ with the tokenizer, and adapter/ for a LoRA run."""
-    from tunebook.models.deepseek_v3.export_folder import export_trained
-    from tunebook.training.checkpoints import Checkpoint
-    from tunebook.training.workarounds import outside_zero3
-
+def export_checkpoint(path: Path, run: Run, config: Any, tokenizer: TextTokenizer) -> None:
+    """Write export/ with the tokenizer, and adapter/ for a LoRA run."""
     record_model(run, config, tokenizer)
     with outside_zero3():
         export_trained(Checkpoint.open(path), ExportSettings(), run.config.model.path)
+
+
+def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: str = "") -> None:
+    """Export a checkpoint. Its base model is where it was, unless the settings or `base_name` give another place."""
+    run, file = checkpoint.path.parent, checkpoint.path / CONFIG
+    recipe = read_saved(DeepseekRecipeConfig(), file)
+    config, base_depth, files = _read_architecture(run)
+    output, adapter = export.export_targets(run, settings.output)
+    targets, inputs = [output, *[adapter] * recipe.lora.enabled], {"checkpoint": checkpoint.path}
+    inputs["run's architecture"] = run / ARCHITECTURE
+
+    use_revisions_of(run)
+    base, name = None, _absolute(settings.model.path or base_name or recipe.model.path)
+    if recipe.lora.enabled or base_depth > config.num_mtp_layers:
+        base = _open_base(name, checkpoint)
+    elif settings.model.path:
+        raise UserError(f"--model.path has no effect, as {checkpoint.path} holds all the weights")
+    for target in targets:
+        check_target(target, inputs | ({"base model": Path(name)} if Path(name).is_dir() else {}), [checkpoint.job])
+
+    checkpoint.verify(file_name(WEIGHT))
+    held = open_tensors(checkpoint.path / file_name(WEIGHT))
+    model = lora.add_lora(empty_model(config), recipe.lora)
+    expected = {**lora.trained_parameters(model), **lora.trained_buffers(model)}
+    if {key: tuple(x.shape) for key, x in expected.items()} != {key: x.shape for key, x in held.items()}:
+        raise UserError(f"the weights in {checkpoint.path} do not fit {run / ARCHITECTURE}: is it of another run?")
+
+    description = export.describe(checkpoint, name)
+    if recipe.lora.enabled:
+        _write_adapter(model, held, adapter, description)
+    whole = copy.deepcopy(config)
+    whole.num_mtp_layers = max(config.num_mtp_layers, base_depth)  # layers that were not trained are passed on
+    _write(output, whole, functools.partial(_trained_part, held, base, recipe.lora), files, description, settings)
+    log_info(f"Exported {checkpoint.path.name} to {' and '.join(map(str, targets))}")
+    if untrained := whole.num_mtp_layers - config.num_mtp_layers:
+        log_info(
+            f"{untrained} multi-token layer(s) are the base model's, untrained; --training.num-mtp-modules trains them"
+        )
+
+
+def export_saved(settings: ExportSettings) -> None:
+    """Write a saved model in another type, or in files of another size."""
+    saved, output = SavedModel(_absolute(settings.model.path)), Path(settings.output).expanduser().resolve()
+    check_target(output, {"model": saved.folder})
+    saved.check()
+    jobs = sorted(export.jobs_of(saved.folder)) or [saved.fingerprint()]
+    check_target(output, {}, jobs)
+    config = copy.deepcopy(saved.config)
+    config.num_mtp_layers = saved.mtp_layers
+    originals = {part.name: part for part in saved.parts if not part.is_copy}
+
+    def read(part: Part) -> torch.Tensor:
+        return saved.read(originals[part.name] if part.is_copy else part)
+
+    description = {"base_model": saved.name, "jobs": jobs}
+    _write(output, config, read, _extras(saved), description, settings, own_tokenizer(saved.name))
+    log_info(f"Exported {saved.name} to {output}")
+
+
+def _write(
+    output: Path,
+    config: Any,
+    read: Callable[[Part], torch.Tensor],
+    files: Iterable[Path],
+    description: dict[str, Any],
+    settings: ExportSettings,
+    tokenizer: TextTokenizer | None = None,
+) -> None:
+    with new_export(output, description | {"dtype": settings.dtype}) as folder, quietly():
+        folder.mkdir()
+        write_model(folder, config, read, settings)
+        _copy(files, folder)
+        if tokenizer:
+            tokenizer.save(folder)
+        SavedModel(str(folder)).check()
+
+
+def _trained_part(held: dict[str, Stored], base: Any, settings: LoraConfig, part: Part) -> torch.Tensor:
+    if part.name in held:
+        return part.cut(held[part.name])
+    values = base.read(Part(part.name, part.name, part.shape) if part.is_copy else part)
+    down, up = (part.name.replace(".weight", f".lora_{side}.weight") for side in "AB")
+    if down == part.name or down not in held:
+        return values
+    return torch.addmm(values.float(), held[up][:], held[down][:], alpha=settings.alpha / settings.rank)
+
+
+def _write_adapter(model: Any, held: dict[str, Stored], target: Path, description: dict[str, Any]) -> None:
+    """Load only the adapters into `model`, which is on the meta device, and export them."""
+    for name, parameter in lora.trained_parameters(model).items():
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(held[name][:]))
+    model.peft_config["default"].task_type = "CAUSAL_LM"  # or peft would note our training class as the one to load
+    export.export_adapter(model, target, description)
+
+
+def _open_base(name: str, checkpoint: Checkpoint) -> SavedModel:
+    advice = "If it has moved, give its folder as --model.path of `tunebook deepseek_v3 export`."
+    try:
+        (base := SavedModel(name)).check()
+    except UserError as error:
+        raise UserError(f"the export needs the model that the run started from, but {error}. {advice}") from error
+    export.check_base(checkpoint, name, base.fingerprint(), advice)
+    return base
+
+
+def _read_architecture(run: Path) -> tuple[Any, int, list[Path]]:
+    """Read the config, the number of the base model's multi-token layers, and the list of files to pass on."""
+    folder = run / ARCHITECTURE
+    advice = (
+        "A DeepSeek-V3 run leaves its sizes and tokenizer there, beside its checkpoints: copy that folder too, or give "
+        "the run's command again."
+    )
+    mark = read_manifest(folder / MARK, _ArchitectureMark, version=export.FORMAT, advice=advice)
+    files = [folder / name for name in mark.files if Path(name).name == name != "config.json"]
+    if absent := [file for file in files if not file.is_file()]:
+        raise UserError(f"{absent[0]} is missing. {advice}")
+    with quietly():
+        return open_config(str(folder)), mark.base_mtp_layers, files
+
+
+def _extras(saved: SavedModel) -> list[Path]:
+    return [file for pattern in EXTRAS for file in saved.folder.glob(pattern) if file.is_file()]
+
+
+def _copy(files: Iterable[Path], folder: Path) -> None:
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
+
+
+def _absolute(name: str) -> str:
+    """Make a local model's name a path, so that it is never taken for one on the hub."""
+    return str(path.absolute()) if (path := Path(name).expanduser()).exists() else name

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from tunebook.errors import UserError, first_line
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
-from tunebook.models.deepseek_v3.export import ExportSettings
+from tunebook.models.deepseek_v3.config import ExportSettings
 from tunebook.models.deepseek_v3.loading import INDEX, ROUTING, SINGLE
 from tunebook.models.deepseek_v3.state_dict_adapter import BLOCK, Part
 from tunebook.utils.console import log_info, progress, warn
@@ -43,7 +43,7 @@ def write_model(folder: Path, config: Any, read: Callable[[Part], torch.Tensor],
 
 
 def _choose_fp8(parts: list[Part], partial_blocks: bool) -> tuple[set[Part], dict[str, Any]]:
-    """The parts to quantise, and the config's account of that. Where transformers has to dequantise, it takes a
+    """Choose the parts to quantise, and describe them for the config. Where transformers has to dequantise, it takes a
     matrix's blocks to be equal, so it refuses or misreads one whose last is partial."""
     projections = [part for part in parts if part.is_projection]
     partial = [part for part in projections if any(size % side for size, side in zip(part.shape, BLOCK, strict=True))]
@@ -61,7 +61,7 @@ def _choose_fp8(parts: list[Part], partial_blocks: bool) -> tuple[set[Part], dic
 
 
 def _write_shards(folder: Path, groups: Iterable[dict[str, torch.Tensor]], limit: float) -> None:
-    """A group's tensors stay in one file. The files get their names once their number is known."""
+    """Write the tensors, each group within one file. The files get their names once their number is known."""
     shard: dict[str, torch.Tensor] = {}
     written: list[list[str]] = []
     filled = total = 0

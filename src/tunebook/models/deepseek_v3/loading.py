@@ -1,4 +1,4 @@
-"""A saved model, from a folder or the hub. Its tensors are read one at a time, and only those that are wanted."""
+"""Building a source's model, and reading a saved one from a folder or the hub, one wanted tensor at a time."""
 
 import copy
 import functools
@@ -12,11 +12,17 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
+from transformers import DeepseekV3ForCausalLM
 
 from tunebook.errors import UserError, first_line
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
+from tunebook.models.deepseek_v3.model import empty_model, new_model
 from tunebook.models.deepseek_v3.state_dict_adapter import SCALE, Part
+from tunebook.models.text_lm.source import TextModelSource, fingerprint_of_new
+from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.checkpoints import is_finite
+from tunebook.training.context import Run
+from tunebook.training.distributed.expert_parallel import held_experts
 from tunebook.training.pretrained import open_config, quietly
 from tunebook.utils.console import progress
 from tunebook.utils.hub import check_not_lfs_pointers, fetching
@@ -32,8 +38,44 @@ _MAX_INDEX_BYTES = 256 << 20
 _PLAIN_TYPES = "F64", "F32", "F16", "BF16"
 
 
+def load_model(run: Run, source: TextModelSource, tokenizer: TextTokenizer) -> Any:
+    """Build the model in fp32 on the host, with only this rank's experts. Its `fingerprint` identifies what it started
+    from."""
+    config, seed = source.config_for(tokenizer), run.config.training.seed
+    held = held_experts(config.n_routed_experts, run.topology)
+    if source.kind == "new":
+        model = new_model(config, seed, held)
+        model.fingerprint = fingerprint_of_new(config, seed)
+    else:
+        model = new_model(config, seed, held, draw=lambda name: name.startswith("mtp."))  # the files may lack those
+        model.fingerprint = load_weights(model, source.name, held)
+    return model
+
+
+def load_stock(name: str, config: Any) -> Any:
+    """Load a saved model as transformers' own class, which can generate. It is whole, and has no multi-token layers."""
+    config = copy.deepcopy(config)
+    config.num_mtp_layers, config.output_router_logits = 0, False
+    ours = new_model(config, 0, draw=lambda _: False)
+    load_weights(ours, name, None)
+    config._attn_implementation = config._experts_implementation = None
+    with torch.device("meta"):
+        model = DeepseekV3ForCausalLM(config)
+    model.load_state_dict(ours.state_dict(), assign=True)
+    model.model.rotary_emb = ours.model.rotary_emb
+    return model
+
+
+def meta_model(source: TextModelSource, vocab_size: int = 1, held: range | None = None) -> Any:
+    """Build the model on the meta device. `vocab_size` is the tokenizer's, for a source that sets none."""
+    config = copy.deepcopy(source.config)
+    config.vocab_size = source.vocab_size or vocab_size
+    return empty_model(config, held)
+
+
 def open_pretrained(name: str) -> Any:
-    """The config of a model folder or hub name, without its quantisation. A folder's files are checked against it."""
+    """Read the config of a model folder or hub name, without its quantisation. A folder's files are checked against
+    it."""
     saved = SavedModel(name)
     if Path(name).expanduser().is_dir():
         saved.check()
@@ -41,14 +83,15 @@ def open_pretrained(name: str) -> Any:
 
 
 def stored_mtp_layers(name: str) -> int:
-    """By the files: transformers saves a config that counts such layers, and leaves them out."""
+    """Count the multi-token layers in the files. transformers saves a config that counts them, but not their
+    weights."""
     return SavedModel(name).mtp_layers
 
 
 @torch.no_grad()
 def load_weights(model: Any, name: str, experts: range | None = None) -> str:
     """Fill a model that holds only these `experts` of each layer. Multi-token layers that the files lack stay as they
-    are. Returns a fingerprint of the files, which is the same for any `experts`."""
+    are. Return a fingerprint of the files, which is the same for any `experts`."""
     saved, weights = SavedModel(name), model.state_dict()
     saved.check()
     held = {None, *(range(saved.config.n_routed_experts) if experts is None else experts)}
@@ -69,7 +112,7 @@ class Stored:
     dtype: str
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        """A file that stayed mapped would count as this process's memory, and plain reads take whole tensors only."""
+        """Read the tensor or a slice. Only a slice maps the file, and briefly: a mapped file counts as our memory."""
         if index == slice(None):
             return self.file.get_tensor(self.key)
         with safe_open(self.path, framework="pt") as mapped:
@@ -91,7 +134,8 @@ def open_tensors(path: Path) -> dict[str, Stored]:
 
 
 class SavedModel:
-    """Nothing is downloaded or opened until it is needed."""
+    """A model in the published layout, in a folder or on the hub. Nothing is downloaded or opened until it is
+    needed."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -107,7 +151,7 @@ class SavedModel:
 
     @functools.cached_property
     def folder(self) -> Path:
-        """On the hub, this fetches none of the weights."""
+        """Find the model's folder. From the hub, this fetches none of the weights."""
         return self._fetch(INDEX, *EXTRAS)
 
     @functools.cached_property
@@ -133,15 +177,15 @@ class SavedModel:
         return values
 
     def check(self) -> None:
-        """From the files' headers: every tensor is there in its shape, and there is no other."""
+        """Check from the files' headers that every tensor is there in its shape, and that there is no other."""
         known = {"lm_head.weight"}  # a tied model may hold it too
         for part in self.parts:
             known |= {part.key} if part.is_copy else self._check_part(part)
         if others := sorted(key for key in self.tensors if key not in known and not key.endswith(".inv_freq")):
-            raise self._unfit(f"it has no place for {others[0]}")
+            raise self._mismatch_error(f"it has no place for {others[0]}")
 
     def fingerprint(self) -> str:
-        """Of all the tensors, however they are shared among files. So that no rank reads all the experts of a large
+        """Hash all the tensors, however they are split among files. So that no rank reads all the experts of a large
         model, only the first rows of each count there, up to HASHED_EXPERT_VALUES in all."""
         share = HASHED_EXPERT_VALUES / max(1, sum(math.prod(p.shape) for p in self.parts if p.expert is not None))
         hasher = xxhash.xxh3_128()
@@ -153,7 +197,7 @@ class SavedModel:
         return hasher.hexdigest()
 
     def _check_part(self, part: Part) -> set[str]:
-        """The keys that hold it."""
+        """Check a part's type and shape, and return the keys that hold it."""
         key, shape = part.key, part.shape
         if (
             key not in self.tensors
@@ -172,17 +216,17 @@ class SavedModel:
 
     def _type_of(self, key: str, shape: tuple[int, ...]) -> str:
         if key not in self.tensors:
-            raise self._unfit(f"{key} is missing")
+            raise self._mismatch_error(f"{key} is missing")
         if (found := self.tensors[key].shape) != shape:
-            raise self._unfit(f"{key} has the shape {list(found)} in place of {list(shape)}")
+            raise self._mismatch_error(f"{key} has the shape {list(found)} in place of {list(shape)}")
         return self.tensors[key].dtype
 
-    def _unfit(self, fault: str) -> UserError:
+    def _mismatch_error(self, fault: str) -> UserError:
         return UserError(f"the weights of {self.name} do not fit its config.json: {fault}")
 
     @functools.cached_property
     def _index(self) -> dict[str, str]:
-        """The file of each key; empty for a model in one file, which transformers too would prefer."""
+        """Map each key to its file. The map is empty for a model in one file, which transformers too would prefer."""
         if not (path := self.folder / INDEX).is_file() or (self.folder / SINGLE).exists():
             return {}
         try:

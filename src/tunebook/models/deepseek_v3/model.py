@@ -59,12 +59,14 @@ class DeepseekV3ForTraining(stock.DeepseekV3PreTrainedModel):
             block.experts.matrix_rows = {"gate_up_proj": config.moe_intermediate_size, "down_proj": config.hidden_size}
 
     def moe_blocks(self) -> dict[int, Any]:
-        """By the number of the layer, in the order in which they run. Multi-token layers follow the last."""
+        """Find the expert blocks by layer number, in the order in which they run. Multi-token layers follow the
+        last."""
         layers: list[Any] = [*self.model.layers, *(layer.mtp_block for layer in self.mtp)]
         return {number: layer.mlp for number, layer in enumerate(layers) if hasattr(layer.mlp, "experts")}
 
     def lora_targets(self, names: list[str]) -> list[str]:
-        """Given the bare name of a feed-forward projection, peft would adapt every routed expert's too."""
+        """Qualify the names of feed-forward projections. Given a bare name, peft would adapt every routed expert
+        too."""
         owners = {name: ("mlp.", "shared_experts.") if name in _FEED_FORWARD else ("",) for name in names}
         return [owner + name for name in owners for owner in owners[name]]
 
@@ -79,9 +81,10 @@ class DeepseekV3ForTraining(stock.DeepseekV3PreTrainedModel):
         num_items_in_batch: float | None = None,
         **attention_options: Any,
     ) -> TrainingOutput:
-        """Takes one row from `packing.pack`. Summed losses are divided by `num_items_in_batch`, or by the targets.
+        """Compute the losses of one row from `packing.pack`. Summed losses are divided by `num_items_in_batch`, or by
+        the targets.
 
-        `later_labels` is [1, positions, depths], from `data.LookingAhead`. Without it no multi-token layer runs.
+        `later_labels` is [1, positions, depths], from `data.LaterLabels`. Without it no multi-token layer runs.
         """
         divisor = num_items_in_batch or max(1, len(target_index))
         options = {"position_ids": position_ids, "segments": segments, **attention_options}
@@ -113,13 +116,13 @@ class DeepseekV3ForTraining(stock.DeepseekV3PreTrainedModel):
         return TrainingOutput(loss=loss, correct=correct, mtp_loss=mtp_loss, load=torch.stack(load))
 
     def _count(self, indices: Tensor, targets: Tensor) -> Tensor:
-        """Only positions with a target count, so that padding cannot make the load depend on the ranks."""
+        """Count each expert's tokens. Only positions with a target count, so that padding cannot change the load."""
         counted = (targets != IGNORE).long().repeat_interleave(indices.shape[1])
         return indices.new_zeros(self.config.n_routed_experts).scatter_add_(0, indices.flatten(), counted)
 
 
 def empty_model(config: Any, held: range | None = None) -> DeepseekV3ForTraining:
-    """On the meta device, with a copy of `config`. It has only the `held` experts of each layer."""
+    """Build the model on the meta device, with a copy of `config` and only the `held` experts of each layer."""
     with torch.device("meta"):
         model = DeepseekV3ForTraining(copy.deepcopy(config))
     for block in model.moe_blocks().values() if held is not None else ():
@@ -133,8 +136,9 @@ def empty_model(config: Any, held: range | None = None) -> DeepseekV3ForTraining
 def new_model(
     config: Any, seed: int, held: range | None = None, draw: Callable[[str], bool] = lambda name: True
 ) -> DeepseekV3ForTraining:
-    """In fp32 on the host. Each weight and each expert has a random stream of its own, so a rank draws only what it
-    holds, and gets the same as under any other layout. A weight that is not to `draw` is left uninitialised."""
+    """Build a model with random fp32 weights on the host. Each weight and each expert has a random stream of its own,
+    so a rank draws only what it holds, and gets the same as under any other layout. A weight that is not to `draw` is
+    left uninitialised."""
     model = empty_model(config, held).float().to_empty(device="cpu")
     model.tie_weights()
     model.model.rotary_emb = stock.DeepseekV3RotaryEmbedding(model.config)
@@ -154,25 +158,25 @@ def new_model(
 
 
 class _Choices:
-    """The experts that the routers choose during a forward pass. Recomputation comes later, and is not heard."""
+    """The experts that the routers choose during a forward pass. Recomputation comes later, and is not recorded."""
 
     def __init__(self) -> None:
-        self._heard: list[Tensor] | None = None
+        self._recorded: list[Tensor] | None = None
 
     def __enter__(self) -> "_Choices":
-        self._heard = []
+        self._recorded = []
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._heard = None
+        self._recorded = None
 
     def add(self, indices: Tensor) -> None:
-        if self._heard is not None:
-            self._heard.append(indices)
+        if self._recorded is not None:
+            self._recorded.append(indices)
 
     def take(self) -> list[Tensor]:
-        heard, self._heard = self._heard or [], []
-        return heard
+        recorded, self._recorded = self._recorded or [], []
+        return recorded
 
 
 def _route(router: Any, choices: _Choices, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:

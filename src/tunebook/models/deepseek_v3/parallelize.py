@@ -6,10 +6,11 @@ from typing import Any
 from tunebook.config.sections import ParallelismConfig
 from tunebook.device.cpu.allocator import keep_freed_memory
 from tunebook.errors import UserError
+from tunebook.models.deepseek_v3.config import DeepseekRecipeConfig
 from tunebook.models.deepseek_v3.converters import convert_model
 from tunebook.models.deepseek_v3.experts import run_held
 from tunebook.training.context import Run
-from tunebook.training.distributed.expert_parallel import share_out
+from tunebook.training.distributed.expert_parallel import distribute_experts
 
 
 def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
@@ -25,14 +26,13 @@ def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
             )
 
 
-def adapt_model(model: Any, run: Run) -> Any:
-    """Adapters and the engine come after this."""
-    config: Any = run.config
-    model.mtp_loss_weight = config.training.mtp_loss_weight
+def adapt_model(model: Any, run: Run[DeepseekRecipeConfig]) -> Any:
+    """Apply the converters, and split the experts among the ranks. Adapters and the engine come after this."""
+    model.mtp_loss_weight = run.config.training.mtp_loss_weight
     convert_model(model, run)
     if run.topology.expert_degree > 1:
         for block in model.moe_blocks().values():
-            share_out(block.experts, functools.partial(run_held, block.experts), run.topology)
+            distribute_experts(block.experts, functools.partial(run_held, block.experts), run.topology)
     if run.device.type == "cpu":
         keep_freed_memory()
     return model

@@ -10,7 +10,7 @@ from transformers import DeepseekV3Config
 from tunebook.errors import UserError, nearest
 from tunebook.models.deepseek_v3.config import FLAVOURS, DeepseekRecipeConfig
 from tunebook.models.deepseek_v3.loading import ROUTING, open_pretrained
-from tunebook.models.text_lm.source import Source, own_tokenizer
+from tunebook.models.text_lm.source import TextModelSource, own_tokenizer
 from tunebook.training.pretrained import open_config, quietly
 
 _SIZES = (
@@ -20,19 +20,19 @@ _SIZES = (
 )
 
 
-def open_source(settings: DeepseekRecipeConfig) -> Source:
-    """Its config has the run's number of multi-token layers, whatever the files hold."""
+def open_source(settings: DeepseekRecipeConfig) -> TextModelSource:
+    """Open `--model.path`. The config gets the run's number of multi-token layers, whatever the files hold."""
     name = settings.model.path
     if name in FLAVOURS:
         with quietly():  # it remarks on marks that lie outside a vocabulary of 0
-            source = Source(name, "new", DeepseekV3Config.from_dict(copy.deepcopy(FLAVOURS[name])))
+            source = TextModelSource(name, "new", DeepseekV3Config.from_dict(copy.deepcopy(FLAVOURS[name])))
     elif name.startswith("builtin:"):
         raise UserError(f"there is no model {name}. {nearest(name, FLAVOURS)}")
     elif Path(name).expanduser().is_file():
-        source = Source(name, "new", open_config(name))
+        source = TextModelSource(name, "new", open_config(name))
         vars(source.config).pop("quantization_config", None)  # of the weights that came with it
     else:
-        source = Source(name, "pretrained", open_pretrained(name), own_tokenizer(name))
+        source = TextModelSource(name, "pretrained", open_pretrained(name), own_tokenizer(name))
     if (kind := source.config.model_type) != "deepseek_v3":
         raise UserError(f"{name} is a {kind}, not a deepseek_v3: the neuroflow recipe trains other causal models")
     for problem in _problems(source.config):

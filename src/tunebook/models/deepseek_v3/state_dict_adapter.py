@@ -1,4 +1,4 @@
-"""Between our tensors and those of DeepSeek-V3's published files, one matrix at a time.
+"""Converting between our tensors and those of DeepSeek-V3's published files, one matrix at a time.
 
 The files have three matrices for each expert, where we stack a layer's experts in two tensors. They number the
 multi-token layers on from the last layer, each with its own copy of the embedding and the output layer. Projections may
@@ -39,18 +39,18 @@ class Part:
 
     @property
     def is_projection(self) -> bool:
-        """Whether the published model has it in FP8."""
+        """Tell whether the published model has this tensor in FP8."""
         return bool(_PROJECTION.search(self.key))
 
     def cut(self, whole: Any, first_expert: int = 0) -> Tensor:
-        """From our tensor, or from one in a file that is read by indexing."""
+        """Take this part from our tensor, or from one in a file that is read by indexing."""
         if self.expert is None:
             return whole[:]
         return whole[self.expert - first_expert, self.first_row : self.first_row + self.shape[0]]
 
 
 def layout(config: Any) -> list[Part]:
-    """Every tensor of the published files for this architecture, but for the scales."""
+    """List every tensor of the published files for this architecture, but for the scales."""
     shapes = {name: tuple(tensor.shape) for name, tensor in empty_model(config).state_dict().items()}
     head = _EMBEDDING if config.tie_word_embeddings else _HEAD
     parts = []
@@ -83,7 +83,7 @@ def published_key(name: str, config: Any) -> str:
 def to_published(
     parts: Iterable[Part], read: Callable[[Part], Tensor], dtype: torch.dtype, in_fp8: Callable[[Part], bool]
 ) -> Iterator[dict[str, Tensor]]:
-    """Each part's tensors by key, in memory of their own. `dtype` is for those that are not `in_fp8`."""
+    """Yield each part's tensors by key, in memory of their own. `dtype` is for those that are not `in_fp8`."""
     for part in parts:
         if in_fp8(part):
             yield dict(zip((part.key, part.key + SCALE), quantize(read(part)), strict=True))
@@ -92,7 +92,7 @@ def to_published(
 
 
 def from_published(part: Part, stored: Mapping[str, Any], block: Sequence[int] = BLOCK) -> Tensor:
-    """The part's values. `stored` has the published tensors by key."""
+    """Read a part's values from `stored`, which has the published tensors by key."""
     if part.key not in stored:  # transformers can save the experts stacked, as we hold them
         return part.cut(stored[stacked_key(part)])
     values = stored[part.key][:]
@@ -100,12 +100,12 @@ def from_published(part: Part, stored: Mapping[str, Any], block: Sequence[int] =
 
 
 def stacked_key(part: Part) -> str:
-    """Of the tensor that holds this part for all of a layer's experts."""
+    """Give the key of the tensor that holds this part for all of a layer's experts."""
     return part.key if part.expert is None else f"{part.key.rsplit('.', 3)[0]}.{part.name.rpartition('.')[2]}"
 
 
 def stored_type(part: Part, dtype: torch.dtype) -> torch.dtype:
-    """The routing bias moves by steps that 16 bits would lose."""
+    """Choose a part's type in the files. The routing bias stays in fp32, as 16 bits would lose its steps."""
     return torch.float32 if part.name.endswith(BIAS) else dtype
 
 
@@ -114,24 +114,24 @@ def scale_shape(shape: Sequence[int], block: Sequence[int] = BLOCK) -> tuple[int
 
 
 def quantize(matrix: Tensor, block: Sequence[int] = BLOCK) -> tuple[Tensor, Tensor]:
-    """FP8 values and fp32 scales. Blocks start at the top left, so the last of a row or column may be partial.
-    transformers' own functions take whole blocks only, and the published model has others."""
-    tiles, limit = _tiles(matrix, block), torch.finfo(FP8).max
+    """Quantize a matrix into FP8 values and fp32 scales. Blocks start at the top left, so the last of a row or column
+    may be partial. transformers' own functions take whole blocks only, and the published model has others."""
+    tiles, limit = _tile(matrix, block), torch.finfo(FP8).max
     scales = (tiles.abs().amax((1, 3)) / limit).clamp_(min=torch.finfo(torch.float32).tiny)
-    return _untiled((tiles / scales[:, None, :, None]).clamp_(-limit, limit), matrix).to(FP8).contiguous(), scales
+    return _untile((tiles / scales[:, None, :, None]).clamp_(-limit, limit), matrix).to(FP8).contiguous(), scales
 
 
 def dequantize(values: Tensor, scales: Tensor, block: Sequence[int] = BLOCK) -> Tensor:
-    """In fp32."""
-    return _untiled(_tiles(values, block).mul_(scales.float()[:, None, :, None]), values)
+    """Multiply FP8 values by their blocks' scales, in fp32."""
+    return _untile(_tile(values, block).mul_(scales.float()[:, None, :, None]), values)
 
 
-def _tiles(matrix: Tensor, block: Sequence[int]) -> Tensor:
-    """[blocks down, rows, blocks across, columns] in fp32, filled up with zeros."""
+def _tile(matrix: Tensor, block: Sequence[int]) -> Tensor:
+    """Reshape a matrix to [blocks down, rows, blocks across, columns] in fp32, padded with zeros."""
     height, width = map(min, block, matrix.shape)
     filled = pad(matrix.float(), (0, -matrix.shape[1] % width, 0, -matrix.shape[0] % height))
     return filled.unflatten(1, (-1, width)).unflatten(0, (-1, height))
 
 
-def _untiled(tiles: Tensor, like: Tensor) -> Tensor:
+def _untile(tiles: Tensor, like: Tensor) -> Tensor:
     return tiles.flatten(2).flatten(0, 1)[: like.shape[0], : like.shape[1]]

@@ -43,7 +43,7 @@ class ArchitectureFile:
 
 
 def import_config(document: dict[str, Any], name: str) -> ArchitectureFile | None:
-    """None for a file of our own settings, which has none of these keys at its top."""
+    """Read a file that describes a model. Return None for a file of our own settings."""
     values = {str(key).strip().lower().replace("-", "_"): value for key, value in document.items()}
     if "model_type" in values and not values.keys() & _FIELDS.keys() - {"vocab_size", "max_seq_len"}:
         return ArchitectureFile({"model": {"path": str(Path(name).expanduser().absolute())}}, name)

@@ -1,33 +1,31 @@
-"""The recipe's quick look at its inputs, before anything is downloaded, prepared or loaded."""
+"""The recipe's checks and its dry run. They import torch late, as the device is set up after train.py names them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError
-from tunebook.models.neuroflow.config import TextRecipeConfig
+from tunebook.models.neuroflow.config import NeuroFlowRecipeConfig
 from tunebook.models.neuroflow.nfv1 import FINAL, read_nfv1
-from tunebook.models.text_lm.data import check_named_tokenizer, check_sources
-from tunebook.training.preflight import check_base_is_safe
+from tunebook.models.text_lm.data import check_named_tokenizer, check_sources, dummy_data
+from tunebook.training.context import Run, Sketch
+from tunebook.training.setup import check_base_is_safe
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.hub import check_model_name
 
-if TYPE_CHECKING:
-    from tunebook.training.context import Run
-    from tunebook.training.memory.auto_batch import Sketch
 
-
-def check_inputs(config: TextRecipeConfig) -> None:
+def check_inputs(config: NeuroFlowRecipeConfig) -> None:
+    """Check the corpus's paths and the model, before anything is downloaded, prepared or loaded."""
     check_sources(config.data)
     check_model_name(config.model.path)
     output = Path(config.training.output_dir).expanduser().resolve()
     check_base_is_safe(config.model.path, output, FINAL)
-    if (output / FINAL).exists() and not _is_of_a_run(output):
+    if (output / FINAL).exists() and not _holds_our_model(output):
         raise UserError(f"{output} holds a {FINAL} that this run would replace: move it, or use another output folder")
 
     import psutil
 
-    from tunebook.models.neuroflow.loading import empty_model, never_saved
+    from tunebook.models.neuroflow.loading import empty_model, missing_tensors
     from tunebook.models.neuroflow.parallelize import choose_converters
     from tunebook.models.neuroflow.source import open_source
     from tunebook.training.causal_lm import check_family
@@ -41,7 +39,7 @@ def check_inputs(config: TextRecipeConfig) -> None:
         raise UserError(f"the model's weights alone take {size / 1e9:,.0f} GB, and this machine has {memory / 1e9:.0f}")
     if config.training.recompute and not model.supports_gradient_checkpointing:
         raise UserError(f"--training.recompute: a {source.config.model_type} model cannot recompute its layers")
-    missing = never_saved(source)
+    missing = missing_tensors(source)
     if config.lora.enabled:
         if source.kind == "new" or missing:
             raise UserError("--lora.enabled would freeze random weights: give a trained model as --model.path")
@@ -52,21 +50,26 @@ def check_inputs(config: TextRecipeConfig) -> None:
         warn(f"NeuroFlow did not save {', '.join(missing)} in {source.name}, so those start from new values")
 
 
-def sketch_run(run: "Run") -> "Sketch":
-    """Here, so that naming it imports no torch ahead of the checks."""
-    from tunebook.models.neuroflow import dry_run
+def sketch_run(run: Run[NeuroFlowRecipeConfig]) -> Sketch:
+    """Build the model without weights and the data without tokens, from which a dry run estimates."""
+    from tunebook.models.neuroflow.loading import empty_model
+    from tunebook.models.neuroflow.parallelize import adapt_model
+    from tunebook.models.neuroflow.source import open_source
+    from tunebook.training.lora import add_lora
 
-    return dry_run.sketch_run(run)
+    source = open_source(run.config.model)
+    data, vocab_size, assumption = dummy_data(run, source)
+    return Sketch(add_lora(adapt_model(empty_model(source, vocab_size), run), run.config.lora), data, assumption)
 
 
-def _is_of_a_run(output: Path) -> bool:
+def _holds_our_model(output: Path) -> bool:
     try:
         return (output / "run.json").is_file() and read_nfv1(output / FINAL, verify=False)[1] is not None
     except UserError:
         return False
 
 
-def _check_lora(model: Any, config: TextRecipeConfig) -> None:
+def _check_lora(model: Any, config: NeuroFlowRecipeConfig) -> None:
     from tunebook.training.lora import add_lora
 
     head = model.get_output_embeddings()

@@ -14,7 +14,8 @@ from tunebook.config.sections import (
     RecipeConfig,
     TrainingConfig,
 )
-from tunebook.text.config import DEMO, TextDataConfig, TextLoraConfig, TextValidationConfig, for_finetuning, for_lora
+from tunebook.models.text_lm.config import TextRecipeConfig
+from tunebook.text.config import DEMO, TextDataConfig, for_finetuning, for_lora
 
 SMALL, SCRIPT = "builtin:small", "builtin:script"
 BUILTIN: dict[str, dict[str, int]] = {
@@ -68,7 +69,7 @@ class TextModelConfig(ModelConfig):
     """The first of the two linear layers before the output."""
 
     def sizes(self) -> dict[str, Any]:
-        """Those that are set, as the model's config holds them."""
+        """Give the sizes that are set, as the model's config holds them."""
         values = {name: getattr(self, name) for name in ARCHITECTURE}
         return {name: {"on": True, "off": False}.get(v, v) for name, v in values.items() if v is not None}
 
@@ -85,12 +86,10 @@ ARCHITECTURE = tuple(field.name for field in fields(TextModelConfig) if field.de
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextRecipeConfig(RecipeConfig):
+class NeuroFlowRecipeConfig(TextRecipeConfig):
     FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, *(f"model.{name}" for name in ("init_weights", *ARCHITECTURE)))
     EXPORTS = (*RecipeConfig.EXPORTS, "model_final.nfv1")
-    FORMER_DEFAULTS = (("optimizer.lr", 1e-3),)  # for saved models too
     WEIGHT_SUFFIXES = (".nfv1",)
-    REPORTS_PERPLEXITY = True
     ALIASES: ClassVar = {
         "--tokenizer": "--data.tokenizer",
         "--data": "--data.path",
@@ -111,9 +110,6 @@ class TextRecipeConfig(RecipeConfig):
     }
 
     model: TextModelConfig = TextModelConfig()
-    data: TextDataConfig = TextDataConfig()
-    lora: TextLoraConfig = TextLoraConfig()
-    validation: TextValidationConfig = TextValidationConfig()
 
     def problems(self) -> list[str]:
         degrees = "context_parallel_degree", "tensor_parallel_degree"
@@ -121,17 +117,17 @@ class TextRecipeConfig(RecipeConfig):
         return super().problems() + self.parallelism.without_effect("parallelism", *degrees, reason=reason)
 
 
-def full() -> TextRecipeConfig:
+def full() -> NeuroFlowRecipeConfig:
     """A new model of 4 million parameters, which a few cores train in minutes."""
-    return TextRecipeConfig(
+    return NeuroFlowRecipeConfig(
         training=TrainingConfig(micro_batch_size=32, log_interval=10),
         optimizer=OptimizerConfig(lr=1e-3),
     )
 
 
-def script() -> TextRecipeConfig:
+def script() -> NeuroFlowRecipeConfig:
     """The numbers of NeuroFlow's train_optimized.sh, and the sizes of its config.json."""
-    return TextRecipeConfig(
+    return NeuroFlowRecipeConfig(
         model=TextModelConfig(path=SCRIPT),
         data=TextDataConfig(max_samples=5_000_000),
         loader=LoaderConfig(replay_ratio=0.25),
@@ -143,19 +139,19 @@ def script() -> TextRecipeConfig:
     )
 
 
-def finetune() -> TextRecipeConfig:
+def finetune() -> NeuroFlowRecipeConfig:
     """All weights of the saved model that --model.path names."""
     return for_finetuning(full())
 
 
-def lora() -> TextRecipeConfig:
+def lora() -> NeuroFlowRecipeConfig:
     """Adapters on the saved model that --model.path names."""
     return for_lora(full())
 
 
-def demo() -> TextRecipeConfig:
+def demo() -> NeuroFlowRecipeConfig:
     """A tiny new model on a few pages of text, with no download."""
-    return TextRecipeConfig(
+    return NeuroFlowRecipeConfig(
         model=TextModelConfig(path=DEMO),
         data=TextDataConfig(path=(DEMO,), validation_fraction=0.15),
         training=TrainingConfig(
@@ -165,7 +161,7 @@ def demo() -> TextRecipeConfig:
     )
 
 
-PRESETS: dict[str, Callable[[], TextRecipeConfig]] = {
+PRESETS: dict[str, Callable[[], NeuroFlowRecipeConfig]] = {
     "demo": demo,
     "full": full,
     "finetune": finetune,

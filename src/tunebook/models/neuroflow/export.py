@@ -1,18 +1,22 @@
-"""From a checkpoint to a model folder of transformers, and to NeuroFlow's own file."""
+"""The end of a run: its export as a model folder and as NeuroFlow's own file, and the verdict on it."""
 
 from pathlib import Path
 
 from safetensors import SafetensorError
 
+from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError, first_line
+from tunebook.models.neuroflow.config import TextModelConfig
 from tunebook.models.neuroflow.loading import load_model
 from tunebook.models.neuroflow.nfv1 import FINAL, MAX_TENSOR_BYTES, read_nfv1, write_nfv1
-from tunebook.models.neuroflow.source import Source, describe_for_nfv1
+from tunebook.models.neuroflow.source import NeuroFlowSource, describe_for_nfv1, open_source
 from tunebook.models.neuroflow.state_dict_adapter import to_lmh2
+from tunebook.models.text_lm.perplexity import BASE, TRAINED, judge_text
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.context import Run
 from tunebook.training.export import (
+    check_base,
     check_target,
     describe,
     export_adapter,
@@ -25,15 +29,14 @@ from tunebook.training.pretrained import quietly
 from tunebook.utils.console import log_info, warn
 
 
-def export_checkpoint(path: Path, run: Run, source: Source, tokenizer: TextTokenizer) -> None:
-    """Writes export/ with the tokenizer, adapter/ for a LoRA run, and model_final.nfv1 for a NeuroFlow model."""
+def export_checkpoint(path: Path, run: Run, source: NeuroFlowSource, tokenizer: TextTokenizer) -> None:
+    """Write export/ with the tokenizer, adapter/ for a LoRA run, and model_final.nfv1 for a NeuroFlow model."""
     checkpoint, lora = Checkpoint.open(path), run.config.lora
     written = [run.output_dir / "export", *[run.output_dir / "adapter"] * lora.enabled]
     for target in written:
         check_target(target, {"checkpoint": path})
     model = load_model(source, tokenizer, run.config.training.seed)
-    if model.fingerprint != checkpoint.identity["model weights"]:
-        raise UserError(f"{source.name} has changed since the run started: restore it, and give the same command again")
+    check_base(checkpoint, source.name, model.fingerprint, "Restore it, and give the same command again.")
     model = with_trained_weights(model, checkpoint, lora)
     description = describe(checkpoint, source.name)
     if (run.output_dir / FINAL).exists() and jobs_of(written[0]) != {checkpoint.job}:
@@ -55,3 +58,13 @@ def export_checkpoint(path: Path, run: Run, source: Source, tokenizer: TextToken
             written.append(run.output_dir / FINAL)
             write_nfv1(written[-1], tensors, describe_for_nfv1(model.config, tokenizer))
     log_info(f"Exported {path.name} to {' and '.join(map(str, written))}")
+
+
+def judge_export(
+    checkpoint: Path, run: Run, source: NeuroFlowSource, tokenizer: TextTokenizer, data: TrainingData
+) -> None:
+    """Compare the export of `checkpoint` with the base, and write judgement.json."""
+    seed, export = run.config.training.seed, TextModelConfig(path=str(run.output_dir / "export"))
+    models = {} if source.kind == "new" else {BASE: lambda: load_model(source, tokenizer, seed)}
+    models[TRAINED] = lambda: load_model(open_source(export), tokenizer, seed)
+    judge_text(checkpoint, run, models, tokenizer, data)

@@ -10,7 +10,6 @@ from tunebook.config.base import Count, Seed, Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.errors import UserError
-from tunebook.models.text_lm.generation import generate
 from tunebook.utils.console import warn
 from tunebook.utils.hub import check_model_name
 
@@ -60,15 +59,16 @@ def main(argv: list[str]) -> None:
     import torch
 
     from tunebook.models.neuroflow.config import TextModelConfig
-    from tunebook.models.neuroflow.loading import load_model, never_saved
+    from tunebook.models.neuroflow.loading import load_model, missing_tensors
     from tunebook.models.neuroflow.source import open_source
+    from tunebook.models.text_lm.generation import generate
     from tunebook.text.tokenizers import open_tokenizer
 
     export = Path(settings.model.path).expanduser() / "export"
     source = open_source(TextModelConfig(path=str(export) if export.is_dir() else settings.model.path))
     if source.kind == "new":
         raise UserError(f"{source.name} describes a model, but holds no weights: give a run's output folder")
-    if missing := never_saved(source):
+    if missing := missing_tensors(source):
         raise UserError(f"NeuroFlow did not save {missing[-1]} and others in {source.name}: train from it first")
     if (tokenizer := open_tokenizer(settings.tokenizer) if settings.tokenizer else source.tokenizer) is None:
         raise UserError(f"{source.name} holds no tokenizer: name the one that it was trained with in --tokenizer")
@@ -76,14 +76,14 @@ def main(argv: list[str]) -> None:
     ids = [*([] if tokenizer.bos_id is None else [tokenizer.bos_id]), *tokenizer.encode(settings.prompt)]
     if not ids:
         raise UserError("this model has no mark for the start of a text, so it needs a --prompt")
-    room = source.positions + 1 - len(ids) if source.positions else settings.max_new_tokens
-    if room < 1:
-        raise UserError(f"--prompt has {len(ids):,} tokens, but the model has {source.positions:,} positions")
+    positions_left = source.max_positions + 1 - len(ids) if source.max_positions else settings.max_new_tokens
+    if positions_left < 1:
+        raise UserError(f"--prompt has {len(ids):,} tokens, but the model has {source.max_positions:,} positions")
 
     model = load_model(source, tokenizer).eval().to(device)
     torch.manual_seed(settings.seed)
-    count = min(room, settings.max_new_tokens)
+    count = min(positions_left, settings.max_new_tokens)
     new = generate(model, tokenizer, ids, count, settings.temperature, settings.top_k, settings.top_p)
     print(tokenizer.decode(ids + new))
-    if len(new) == room < settings.max_new_tokens:
-        warn(f"the text ends at the model's {source.positions:,} positions: shorten --prompt or --max-new-tokens")
+    if len(new) == positions_left < settings.max_new_tokens:
+        warn(f"the text ends at the model's {source.max_positions:,} positions: shorten --prompt or --max-new-tokens")

@@ -7,25 +7,25 @@ from typing import Any
 import torch
 
 from tunebook.models.neuroflow.nfv1 import read_nfv1
-from tunebook.models.neuroflow.source import Source
+from tunebook.models.neuroflow.source import NeuroFlowSource
 from tunebook.models.neuroflow.state_dict_adapter import from_lmh2
 from tunebook.models.text_lm.source import fingerprint_of_new
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.pretrained import fingerprint, load_pretrained, new_model
 
 
-def empty_model(source: Source, words: int = 1) -> Any:
-    """With its parameters on the meta device. `words` stands for the tokenizer's size."""
+def empty_model(source: NeuroFlowSource, vocab_size: int = 1) -> Any:
+    """Build the model on the meta device. `vocab_size` is the tokenizer's, for a source that sets none."""
     config = copy.deepcopy(source.config)
-    config.get_text_config().vocab_size = source.rows or words
+    config.get_text_config().vocab_size = source.vocab_size or vocab_size
     with torch.device("meta"):
         return new_model(config)
 
 
-def load_model(source: Source, tokenizer: TextTokenizer, seed: int = 0) -> Any:
-    """The stock model in fp32; `seed` decides the weights that the source does not hold. Its `fingerprint` attribute
-    identifies what it started from."""
-    config = source.sized_config(tokenizer)
+def load_model(source: NeuroFlowSource, tokenizer: TextTokenizer, seed: int = 0) -> Any:
+    """Load the stock model in fp32; `seed` decides the weights that the source does not hold. Its `fingerprint`
+    attribute identifies what it started from."""
+    config = source.config_for(tokenizer)
     torch.manual_seed(seed)
     model = load_pretrained(source.name, config) if source.kind == "pretrained" else new_model(config)
     if source.kind == "nfv1":
@@ -39,8 +39,8 @@ def load_model(source: Source, tokenizer: TextTokenizer, seed: int = 0) -> Any:
     return model.train()
 
 
-def never_saved(source: Source) -> list[str]:
-    """The tensors that one of NeuroFlow's own files lacks."""
+def missing_tensors(source: NeuroFlowSource) -> list[str]:
+    """Name the tensors that one of NeuroFlow's own files lacks."""
     if source.kind != "nfv1":
         return []
     return from_lmh2(read_nfv1(path := Path(source.name), verify=False)[0], empty_model(source), path)[1]

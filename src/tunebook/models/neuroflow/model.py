@@ -47,7 +47,7 @@ class NeuroFlowConfig(Config):
 
 
 def angles(positions: torch.Tensor, size: int) -> torch.Tensor:
-    """[..., size / 2], for the table of positions and for the rotation alike."""
+    """Compute the angles [..., size / 2] of the position table and of RoPE."""
     return positions[..., None].float() / 10_000 ** (torch.arange(0, size, 2, device=positions.device) / size)
 
 
@@ -95,10 +95,10 @@ class NeuroFlowGate(GradientCheckpointingLayer):
         self.mix_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
 
     def forward(self, x: torch.Tensor, history: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        """`history` holds `x`, and the window of each of its positions starts at that position's entry in `places`."""
+        """Gate `x`. `history` holds `x`, and each position's window starts at its entry in `places`."""
         kernel = self.kernel.flip(1)[:, None, :, None]
         # As a column of pixels with its channels last, which is the order in memory. For a row, oneDNN has no
-        # depthwise kernel that gives a wide window's gradient, and falls back to one product for each channel.
+        # depthwise kernel that gives a wide window's gradient, and falls back to one matmul for each channel.
         sums = nn.functional.conv2d(history[:, :, None].permute(0, 3, 1, 2), kernel, groups=len(kernel))
         return x * self.mix_proj(sums[..., 0].transpose(1, 2).index_select(1, places)).sigmoid()
 
@@ -176,7 +176,8 @@ class NeuroFlowModel(NeuroFlowPreTrainedModel):
         use_cache: bool | None = None,
         segments: Segments | None = None,
     ) -> BaseModelOutputWithPast:
-        """With `segments`, the one row holds packed samples, and no stage looks across their borders."""
+        """Run the decoder. With `segments`, the one row holds packed samples, and no stage looks across their
+        borders."""
         config, count = self.config, input_ids.shape[1]
         if use_cache and cache is None:
             cache = DynamicCache(config=config)
@@ -197,17 +198,18 @@ class NeuroFlowModel(NeuroFlowPreTrainedModel):
             places = places + gap * ((position_ids[0] == 0).cumsum(0) - 1)
             history = x.new_zeros(1, count + gap * len(segments.lengths), x.shape[2]).index_copy(1, places + gap, x)
         else:
-            history = nn.functional.pad(self._so_far(x, real, cache, 0), (0, 0, gap, 0))[:, past:]
+            history = nn.functional.pad(self._with_history(x, real, cache, 0), (0, 0, gap, 0))[:, past:]
         x = self.norm(self.mixer(self.gate(x, history, places)))
 
         if config.pooling == "mean":
-            pieces = x.split(list(segments.lengths), 1) if segments else [self._so_far(x, real, cache, 1)]
+            pieces = x.split(list(segments.lengths), 1) if segments else [self._with_history(x, real, cache, 1)]
             sums = torch.cat([piece.cumsum(1, dtype=torch.float32) for piece in pieces], 1)[:, past:]
             x = (sums / (position_ids[..., None] + 1)).to(x.dtype)
         return BaseModelOutputWithPast(last_hidden_state=self.out_proj(self.bridge_proj(x)), cache=cache)
 
-    def _so_far(self, x: torch.Tensor, real: torch.Tensor, cache: Cache | None, slot: int) -> torch.Tensor:
-        """All positions up to now, with zeros for padding. The cache holds them in layers after those of attention."""
+    def _with_history(self, x: torch.Tensor, real: torch.Tensor, cache: Cache | None, slot: int) -> torch.Tensor:
+        """Give all positions up to now, with zeros for padding. The cache holds them in layers after those of
+        attention."""
         if cache is not None:
             if len(cache.layers) == (index := len(self.layers) + slot):
                 cache.layers.append(DynamicLayer())

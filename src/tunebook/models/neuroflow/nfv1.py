@@ -53,7 +53,7 @@ def write_nfv1(path: Path, tensors: Mapping[str, np.ndarray], description: Mappi
 
 
 def read_nfv1(path: Path, verify: bool = True) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
-    """The tensors, memory-mapped, and the description, which only our own files have."""
+    """Read the tensors, memory-mapped, and the description, which only our own files have."""
     try:
         data = np.memmap(path, np.uint8, "r")
     except (OSError, ValueError) as error:
@@ -78,7 +78,7 @@ def read_nfv1(path: Path, verify: bool = True) -> tuple[dict[str, np.ndarray], d
 
 
 def _entries(data: np.ndarray) -> tuple[dict[str, np.ndarray], int]:
-    """Also where the last of them starts."""
+    """Parse the tensors, and find the offset at which the last one starts."""
     at = last_start = 4
 
     def take(count: int) -> np.ndarray:

@@ -21,7 +21,7 @@ def choose_converters(names: tuple[str, ...], device: torch.device, config: Any)
 
 
 def adapt_model(model: Any, run: Run) -> Any:
-    """Adapters and the engine come after this."""
+    """Give the model its packed `forward` and its converters. Adapters and the engine come after this."""
     log_info(f"Model: {model.config.model_type}, with {pack_causal_lm(model)}")
     if names := choose_converters(run.config.model.converters, run.device, model.config):
         converters.convert(model, names)

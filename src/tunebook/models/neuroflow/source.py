@@ -20,19 +20,19 @@ from tunebook.utils.manifest import check_format
 FORMAT = 1
 
 
-class Source(text_source.Source):
-    """Its kind may also be nfv1."""
+class NeuroFlowSource(text_source.TextModelSource):
+    """A source whose kind may also be nfv1."""
 
     @property
     def is_neuroflow(self) -> bool:
         return isinstance(self.config, NeuroFlowConfig)
 
 
-def open_source(settings: TextModelConfig) -> Source:
+def open_source(settings: TextModelConfig) -> NeuroFlowSource:
     name, sizes, path = settings.path, settings.sizes(), Path(settings.path).expanduser()
     if name in BUILTIN:
         values = {"vocab_size": 0} | BUILTIN[name] | sizes
-        source = Source(name, "new", NeuroFlowConfig(**values, initializer=settings.init_weights))
+        source = NeuroFlowSource(name, "new", NeuroFlowConfig(**values, initializer=settings.init_weights))
     elif name.startswith("builtin:"):
         raise UserError(f"there is no model {name}. {nearest(name, BUILTIN)}")
     elif is_nfv1(path):
@@ -40,11 +40,11 @@ def open_source(settings: TextModelConfig) -> Source:
         if source.tokenizer is None:  # NeuroFlow's own file disagrees with the JSON that made it
             sizes.pop("memory_slots", None)
     elif path.is_file():
-        source = Source(name, "new", open_config(name))
+        source = NeuroFlowSource(name, "new", open_config(name))
         if source.is_neuroflow:
             source.config.update(sizes | {"initializer": settings.init_weights})
     else:
-        source = Source(name, "pretrained", open_config(name), text_source.own_tokenizer(name))
+        source = NeuroFlowSource(name, "pretrained", open_config(name), text_source.own_tokenizer(name))
 
     for key, value in sizes.items():
         if not source.is_neuroflow:
@@ -59,22 +59,22 @@ def open_source(settings: TextModelConfig) -> Source:
 
 
 def describe_for_nfv1(config: Any, tokenizer: TextTokenizer) -> dict[str, Any]:
-    """All that the tensors do not say, so that the file needs nothing beside it."""
+    """Collect all that the tensors do not say, so that the file needs nothing beside it."""
     marks = [tokenizer.pad_id, tokenizer.unk_id, tokenizer.bos_id, tokenizer.eos_id]
     sizes = {name: getattr(config, name) for name in (*ARCHITECTURE, "initializer")}
     return {"format": FORMAT, "model": sizes, "tokenizer": tokenizer.backend.to_str(), "marks": marks}
 
 
-def _from_nfv1(path: Path, settings: TextModelConfig) -> Source:
+def _from_nfv1(path: Path, settings: TextModelConfig) -> NeuroFlowSource:
     tensors, description = read_nfv1(path)
     if description is None:  # NeuroFlow's own, which kept 32 slots and 128 features whatever its JSON said
         values = {"num_attention_heads": 8, "active_features": 128, "residuals": False} | settings.sizes()
         values |= sizes_in(tensors, values["num_attention_heads"], path)
-        return Source(str(path), "nfv1", NeuroFlowConfig(**values, initializer=settings.init_weights))
+        return NeuroFlowSource(str(path), "nfv1", NeuroFlowConfig(**values, initializer=settings.init_weights))
     check_format(path, description.get("format"), FORMAT)
     try:
         tokenizer = TextTokenizer(Tokenizer.from_str(description["tokenizer"]), *description["marks"])
-        return Source(str(path), "nfv1", NeuroFlowConfig(**description["model"]), tokenizer)
+        return NeuroFlowSource(str(path), "nfv1", NeuroFlowConfig(**description["model"]), tokenizer)
     except Exception as error:  # tokenizers raises the bare class
         raise UserError(f"{path} is damaged: {first_line(error)}") from error
 

@@ -1,4 +1,4 @@
-"""Between the model's tensors and those of a NeuroFlow `LMH2` file."""
+"""Converting between the model's tensors and those of a NeuroFlow `LMH2` file."""
 
 import re
 from collections.abc import Mapping
@@ -30,26 +30,26 @@ _NEVER_SAVED = re.compile(r"ffn\.|attn\d+\.[qk]_norm")
 """NeuroFlow's own files lack these, so the names are ours."""
 _DERIVED = "w_pos", "w_out.weight"
 """A fixed table, and a second copy of the embedding."""
-_IDLE = "ntm_write.weight", "ntm_erase.weight"
+_UNUSED = "ntm_write.weight", "ntm_erase.weight"
 """They never act, so the model has no place for them."""
 
 
 def file_name(name: str) -> str:
-    """For a tensor of the model without its head."""
+    """Translate the name of a tensor of the base model into its name in the file."""
     return next(re.sub(f"^{ours}", theirs, name) for ours, theirs in _NAMES.items() if re.match(ours, name))
 
 
 def to_lmh2(model: Any, start: Mapping[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
-    """`start` holds the tensors of the file that the model came from. Its idle ones are passed on as they are."""
+    """Convert the model's tensors for a file. Unused tensors of `start`, the file that it came from, are passed on."""
     tensors = {file_name(name): tensor.numpy() for name, tensor in model.base_model.state_dict().items()}
     table = sinusoids(torch.arange(model.config.max_position_embeddings), model.config.hidden_size)
-    idle = {name: tensor for name, tensor in (start or {}).items() if name in _IDLE}
-    return tensors | idle | {"w_pos": table.numpy(), "w_out.weight": tensors["w_embed"]}
+    unused = {name: tensor for name, tensor in (start or {}).items() if name in _UNUSED}
+    return tensors | unused | {"w_pos": table.numpy(), "w_out.weight": tensors["w_embed"]}
 
 
 def from_lmh2(tensors: Mapping[str, np.ndarray], model: Any, source: Path) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The file's tensors by the names of the model without its head, and the absent ones that were never saved."""
-    left, state, missing = _unfused(tensors), {}, []
+    """Convert a file's tensors for the base model. Also name the absent ones, which NeuroFlow never saves."""
+    left, state, missing = _split_qkv(tensors), {}, []
     for name, like in model.base_model.state_dict().items():
         if (tensor := left.pop(theirs := file_name(name), None)) is None:
             if not _NEVER_SAVED.match(theirs):
@@ -59,23 +59,23 @@ def from_lmh2(tensors: Mapping[str, np.ndarray], model: Any, source: Path) -> tu
             raise UserError(f"{source}: {theirs} has the shape {tensor.shape}, but the model needs {tuple(like.shape)}")
         else:
             state[name] = tensor
-    if extra := sorted(left.keys() - {*_DERIVED, *_IDLE}):
+    if extra := sorted(left.keys() - {*_DERIVED, *_UNUSED}):
         raise UserError(f"{source} holds {extra[0]!r}, for which the model has no place")
     return state, missing
 
 
 def sizes_in(tensors: Mapping[str, np.ndarray], heads: int, source: Path) -> dict[str, Any]:
-    """What the shapes in one of NeuroFlow's own files say of the model, given its number of query heads."""
-    tensors = _unfused(tensors)
+    """Read the model's sizes from the shapes in one of NeuroFlow's own files, given its number of query heads."""
+    tensors = _split_qkv(tensors)
 
     def shape(name: str) -> tuple[int, ...]:
         if name not in tensors or tensors[name].ndim != 2 or not tensors[name].size:
             raise UserError(f"{source} is not a whole model: it lacks the matrix {name}")
         return tensors[name].shape
 
-    words, width = shape("w_embed")
+    vocab_size, width = shape("w_embed")
     return {
-        "vocab_size": words,
+        "vocab_size": vocab_size,
         "hidden_size": width,
         "num_hidden_layers": sum(bool(re.fullmatch(r"attn\d+\.w_q\.weight", name)) for name in tensors),
         "num_key_value_heads": heads * shape("attn0.w_k.weight")[0] // width,
@@ -86,8 +86,8 @@ def sizes_in(tensors: Mapping[str, np.ndarray], heads: int, source: Path) -> dic
     }
 
 
-def _unfused(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Older files stack the query, key and value projections, all of one size."""
+def _split_qkv(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Split the query, key and value projections, which older files stack in three equal parts."""
     result: dict[str, np.ndarray] = {}
     for name, tensor in tensors.items():
         if ".w_qkv." in name and tensor.ndim and len(tensor) % 3 == 0:

@@ -1,28 +1,26 @@
-"""A causal LM of transformers continues a text. torch is imported late, so that `--help` needs none."""
+"""Continuing a text with a causal LM of transformers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from tunebook.text.tokenizers import TextTokenizer
+import torch
+from transformers import GenerationConfig
+
+from tunebook.text.tokenizers import TextTokenizer
+from tunebook.training.pretrained import quietly
 
 
 def generate(
-    model: Any, tokenizer: "TextTokenizer", ids: list[int], count: int, temperature: float, top_k: int, top_p: float = 1
+    model: Any, tokenizer: TextTokenizer, ids: list[int], count: int, temperature: float, top_k: int, top_p: float = 1
 ) -> list[int]:
-    """Up to `count` new tokens."""
-    import torch
-    from transformers import GenerationConfig
-
-    from tunebook.training.pretrained import quietly
-
+    """Draw up to `count` new tokens after `ids`."""
     prompt = torch.tensor([ids], device=model.device)
-    spare_rows = list(range(tokenizer.vocab_size, model.config.get_text_config().vocab_size))
+    unused_ids = list(range(tokenizer.vocab_size, model.config.get_text_config().vocab_size))
     ends = model.generation_config.eos_token_id
     # In place of the folder's own, whose penalties and beams no flag here could turn off.
     model.generation_config = GenerationConfig(
         max_new_tokens=count,
         eos_token_id=tokenizer.eos_id if ends is None else ends,
-        suppress_tokens=spare_rows or None,
+        suppress_tokens=unused_ids or None,
         **{"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p} if temperature else {},
     )
     with quietly():

@@ -24,8 +24,8 @@ class PrepareConfig(Preparation, Settings):
         return missing + self.preparation_problems("")
 
 
-def run(recipe: str, argv: list[str]) -> None:
-    config = parse_flags(PrepareConfig(tokenizer="bpe"), argv, prog=f"tunebook {recipe} prepare")
+def main(argv: list[str]) -> None:
+    config = parse_flags(PrepareConfig(tokenizer="bpe"), argv, prog="tunebook RECIPE prepare")
 
     from tunebook.text.prepare import sets
     from tunebook.text.prepare.folder import describe

@@ -1,15 +1,16 @@
 """The state that RecipeTrainer shares with its callbacks, and the base of those that act after a step."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainerControl
+from transformers import TrainerCallback
 
-from tunebook.data.sampler import GlobalBatchSampler
-from tunebook.training.checkpoints import Progress
+from tunebook.data.sampler import GlobalBatchSampler, SamplerState
+from tunebook.training.callbacks.metrics import METRICS, StepRecord, read_metrics
+from tunebook.training.checkpoints import Progress, list_checkpoints
 from tunebook.training.context import Run
-from tunebook.training.distributed.engines import EngineState
-from tunebook.training.metrics import StepRecord
+from tunebook.training.distributed.state import EngineState
 
 
 @dataclass
@@ -31,6 +32,18 @@ class LoopState:
     def is_finished(self, max_steps: int) -> bool:
         return self.progress.step >= max_steps or self.progress.out_of_patience(self.run.config.validation.patience)
 
+    def restore_state(self, args: Any, state: Any) -> None:
+        """Put the progress of the resumed checkpoint, if any, into Trainer's `state`. All ranks call this."""
+        run, progress = self.run, self.progress
+        state.global_step, state.epoch = progress.step, self.sampler.epochs_at(progress.position)
+        epochs = run.config.training.epochs or args.max_steps / self.sampler.count_steps(SamplerState(), 1)
+        state.max_steps, state.num_train_epochs = args.max_steps, math.ceil(epochs)
+        self.report_best(args, state)
+        if run.resume:
+            state.log_history = run.topology.on_main(lambda: read_metrics(run.output_dir / METRICS, progress.step))
+            best = run.topology.on_main(lambda: list_checkpoints(run.output_dir).get(state.best_global_step))
+            state.best_model_checkpoint = str(best) if best else None
+
     def report_best(self, args: Any, state: Any) -> None:
         """Put the best validation so far into Trainer's `state`. Step 0, the base model, does not compete."""
         for step in self.progress.ranking()[:1]:
@@ -39,7 +52,9 @@ class LoopState:
 
 
 class LoopCallback(TrainerCallback):
-    def __init__(self, trainer: Trainer, loop: LoopState) -> None:
+    """A built-in callback, which has the trainer and its loop's state."""
+
+    def __init__(self, trainer: Any, loop: LoopState) -> None:
         self.trainer, self.loop = trainer, loop
         self.run, self.progress, self.topology = loop.run, loop.progress, loop.run.topology
 
@@ -48,11 +63,13 @@ class ActionCallback(LoopCallback):
     """Does what a flag of `TrainerControl` asks for. It runs after the callbacks that may set the flag, and clears it,
     so Trainer does not do the same job in its own way."""
 
-    def act(self, control: TrainerControl) -> None:
+    def act(self) -> None:
+        """Read the flags of `trainer.control`, and do the job if it is due."""
         raise NotImplementedError
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.act(control)
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> Any:
+        self.trainer.control = control  # a callback may return a new object, here or in an event that `act` fires
+        self.act()
+        return self.trainer.control
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.act(control)
+    on_epoch_end = on_step_end

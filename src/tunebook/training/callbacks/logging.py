@@ -6,18 +6,27 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerControl
+from transformers import Trainer
 
 import tunebook
 from tunebook.config.parse import dump_config
 from tunebook.training.callbacks.base import ActionCallback, LoopState
-from tunebook.training.metrics import METRICS, StepRecord, append_metrics, screen_line, summarise, write_metrics
+from tunebook.training.callbacks.metrics import (
+    METRICS,
+    StepRecord,
+    append_metrics,
+    format_line,
+    summarize_steps,
+    write_metrics,
+)
 from tunebook.training.output import RUN_FORMAT
 from tunebook.utils.console import log_info
 from tunebook.utils.files import write_json, write_text
 
 
 class LoggingCallback(ActionCallback):
+    """Writes run.json and the settings at the start, and a line of metrics whenever one is due."""
+
     def __init__(self, trainer: Trainer, loop: LoopState, data_report: Mapping[str, Any]) -> None:
         super().__init__(trainer, loop)
         self._data_report = data_report
@@ -32,25 +41,26 @@ class LoggingCallback(ActionCallback):
         trained = sum(shape.numel() * parts.get(name, 1) for name, shape in weights.shapes.items())
         log_info(f"Training {trained:,} parameters for {args.max_steps} steps; results go to {self.run.output_dir}")
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> Any:
         self._unlogged.append(record := self.loop.record)
         self._steps, self._samples = self._steps + 1, self._samples + record.samples
         if not record.skipped:
             self._updates, self._loss = self._updates + 1, self._loss + record.total_loss
-        self.act(control)
+        return super().on_step_end(args, state, control)
 
-    def act(self, control: TrainerControl) -> None:
+    def act(self) -> None:
+        control = self.trainer.control
         due = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
         control.should_log = False
         if due and self._unlogged:
             records, self._unlogged = self._unlogged, []
-            self.trainer.log(summarise(records, self.topology, self.trainer.args.max_steps - self.progress.step))
+            self.trainer.log(summarize_steps(records, self.topology, self.trainer.args.max_steps - self.progress.step))
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         state.log_history[-1] |= logs  # with what other callbacks have added
         if self.topology.is_main and "train_runtime" not in logs:
             append_metrics(self.run.output_dir / METRICS, {"step": state.global_step, **logs})
-            log_info(screen_line(state.global_step, args.max_steps, logs))
+            log_info(format_line(state.global_step, args.max_steps, logs))
 
     def totals(self, seconds: float) -> dict[str, float]:
         """Sum up this process's steps, under the names that Trainer gives its last line."""

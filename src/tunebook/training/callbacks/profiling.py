@@ -12,8 +12,8 @@ from transformers import TrainerCallback
 from tunebook.config.profiling import Window, check_profiling, snapshot_window, trace_window
 from tunebook.device.cpu.allocator import release_freed_memory
 from tunebook.errors import UserError
+from tunebook.training.callbacks.metrics import peak_memory
 from tunebook.training.context import Run
-from tunebook.training.metrics import peak_memory
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import atomic
 
@@ -144,7 +144,7 @@ class NpuTrace(Trace):
         self._profiler.start()
 
     def stop(self, stem: str) -> Path:
-        """torch_npu names the folder itself, and only prints its failures."""
+        """Stop, and find the trace. torch_npu names its folder itself, and only prints its failures."""
         self._profiler.stop()
         if not (new := self._timelines() - self._earlier):
             raise UserError(f"torch_npu left no trace_view.json under {self.folder}; its messages above say why")
@@ -196,7 +196,7 @@ class StepPeaks(TrainerCallback):
         self._peaks = {name: max(size / 1e9, self._peaks.get(name, 0)) for name, size in peaks.items()}
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if self._peaks:
+        if self._peaks and "lr" in logs:  # a line of training steps, which every rank logs
             by_rank = self.topology.all_gather_object(self._peaks)
             logs |= {name: max(peaks[name] for peaks in by_rank) for name in self._peaks}
             self._peaks = {}

@@ -11,7 +11,7 @@ import torch
 from tunebook.data.loader import MicroBatchInfo
 from tunebook.errors import UserError
 from tunebook.training.callbacks.base import LoopCallback
-from tunebook.training.metrics import METRICS, StepRecord, append_metrics
+from tunebook.training.callbacks.metrics import METRICS, StepRecord, append_metrics
 from tunebook.utils.console import warn
 
 MAX_SKIPS_IN_A_ROW = 30
@@ -35,14 +35,14 @@ class StepCallback(LoopCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         loop, progress, record = self.loop, self.progress, self.loop.record
-        progress.step, progress.position = state.global_step, record.rows[-1].end
-        loop.interrupted = record.finish(self.topology, stopping=self.run.stop_request.made)
+        progress.step, progress.position = state.global_step, record.micro_batches[-1].end
+        loop.interrupted = record.finish(self.topology, stopping=self.run.stop_request.is_set)
         record.wall_seconds = time.perf_counter() - record.started
         progress.updates += not record.skipped
         state.epoch = loop.sampler.epochs_at(progress.position)
         control.should_training_stop |= loop.interrupted
         # Trainer takes the endless loader for one epoch. With this flag it fires the epoch's events, and reads on.
-        control.should_epoch_stop = progress.position.offset == 0
+        control.should_epoch_stop |= progress.position.offset == 0
         self._skips = self._skips + 1 if record.skipped else 0
         if record.skipped:
             self._report_skip(record)
@@ -56,12 +56,14 @@ class StepCallback(LoopCallback):
 
     def _report_skip(self, record: StepRecord) -> None:
         step = self.progress.step
-        rows = [row for row, loss in zip(record.rows, record.losses, strict=True) if not math.isfinite(loss)]
-        culprits = self._sample_names(rows)
+        batches = [
+            batch for batch, loss in zip(record.micro_batches, record.losses, strict=True) if not math.isfinite(loss)
+        ]
+        culprits = self._sample_names(batches)
         if culprits or self.run.precision != "fp16":  # under fp16 an overflowing gradient is routine
-            names = culprits or self._sample_names(record.rows)
+            names = culprits or self._sample_names(record.micro_batches)
             what = "loss" if culprits else "gradient"
-            warn(f"step {step} is skipped: the {what} is not finite on the rows with {', '.join(names)}")
+            warn(f"step {step} is skipped: the {what} is not finite on the micro-batches with {', '.join(names)}")
             if self.topology.is_main:
                 append_metrics(self.run.output_dir / METRICS, {"step": step, "skipped": names})
         if self._skips >= MAX_SKIPS_IN_A_ROW:
@@ -70,7 +72,7 @@ class StepCallback(LoopCallback):
                 "--training.precision fp32."
             )
 
-    def _sample_names(self, rows: Sequence[MicroBatchInfo]) -> list[str]:
-        located = [self.loop.sampler.locate(sample) for row in rows for sample in row.samples]
+    def _sample_names(self, batches: Sequence[MicroBatchInfo]) -> list[str]:
+        located = [self.loop.sampler.locate(sample) for batch in batches for sample in batch.samples]
         by_rank = self.topology.all_gather_object([source.name(index) for source, index in located])
         return sorted({name for names in by_rank for name in names})

@@ -21,15 +21,18 @@ from tunebook.training.lora import trained_parameters
 
 
 def held_experts(count: int, topology: Topology) -> range:
-    """The numbers of this rank's, out of a layer's `count`."""
+    """Give the numbers of this rank's experts, out of a layer's `count`."""
     size = count // topology.expert_degree
     first = topology.rank % topology.expert_degree * size
     return range(first, first + size)
 
 
-def share_out(experts: Any, run_held: Callable[..., torch.Tensor], topology: Topology) -> None:
-    """`experts` is a module with only this rank's experts on the first axis of each weight, and `run_held` takes
-    tokens, choices among those, and weights. Its `exchange` then takes choices among all. A dry run gets none."""
+def distribute_experts(experts: Any, run_held: Callable[..., torch.Tensor], topology: Topology) -> None:
+    """Give an experts module the `exchange` that routes tokens among the ranks; in a dry run, None.
+
+    `experts` has only this rank's experts on the first axis of each weight. `run_held` takes tokens, choices among
+    those experts, and routing weights. `exchange` takes choices among all experts.
+    """
     experts.exchange = None
     if topology.expert_group is not None:
         meshes = (DeviceMesh.from_group(g, topology.device.type) for g in (topology.expert_group, topology.own_group))
@@ -38,23 +41,24 @@ def share_out(experts: Any, run_held: Callable[..., torch.Tensor], topology: Top
 
 class _Exchange(AllToAllEP):
     def __deepcopy__(self, _memo: Any) -> None:
-        """A copy of the model is made to be measured on one rank, whose experts get as many tokens as it sends."""
+        """Leave the exchange out of a copy. A copy is measured on one rank, whose experts get as many tokens as it
+        sends."""
         return None
 
 
 def split_parameters(model: torch.nn.Module) -> dict[torch.Tensor, None]:
-    """Those of which each rank of a group holds a part, as an ordered set."""
+    """Find the parameters of which each rank of a group holds a part, as an ordered set."""
     return dict.fromkeys(p for module in model.modules() if "exchange" in vars(module) for p in module.parameters())
 
 
 def split_names(model: torch.nn.Module) -> set[str]:
-    """The trained ones, by the names that checkpoints use."""
+    """Name the split parameters that are trained, as checkpoints name them."""
     split = split_parameters(model)
     return {name for name, parameter in trained_parameters(model).items() if parameter in split}
 
 
-def tell_engine(model: Any, engine: str, topology: Topology) -> None:
-    """Before the engine wraps the model, which would copy the first rank's experts to all."""
+def declare_experts(model: Any, engine: str, topology: Topology) -> None:
+    """Tell the engine which parameters are split, before it wraps the model and copies the first rank's to all."""
     split = split_parameters(model)
     if engine == "ddp":
         workarounds.hide_from_ddp(model, [name for name, p in model.named_parameters() if p in split])
@@ -64,12 +68,12 @@ def tell_engine(model: Any, engine: str, topology: Topology) -> None:
 
 @torch.no_grad()
 def finish_gradients(model: torch.nn.Module, topology: Topology, limit: float) -> torch.Tensor:
-    """Under DDP: average the experts' gradients as it has the others', and clip all. Returns the norm before that."""
+    """Average the experts' gradients as DDP has averaged the others, and clip all. Return the norm before clipping."""
     split, trained = split_parameters(model), [p for p in model.parameters() if p.grad is not None]
     own: list[Any] = [p.grad for p in trained if p in split]
     for gradient in own:
         if topology.expert_degree < topology.world_size:
-            dist.all_reduce(gradient, group=topology.twin_group)
+            dist.all_reduce(gradient, group=topology.expert_replica_group)
         gradient /= topology.world_size
     square = torch.nn.utils.get_total_norm(own).to(topology.device).square()
     dist.all_reduce(square, group=topology.expert_group)
@@ -79,8 +83,8 @@ def finish_gradients(model: torch.nn.Module, topology: Topology, limit: float) -
     return norm
 
 
-def joined(part: torch.Tensor, topology: Topology) -> torch.Tensor:
-    """In the first group, the whole of a split tensor. Every rank calls this; later groups get their part back."""
+def gather_experts(part: torch.Tensor, topology: Topology) -> torch.Tensor:
+    """Gather a split tensor in the first expert group. Every rank calls this; other groups get their part back."""
     if topology.rank >= topology.expert_degree:
         return part
     part = part.to(topology.device).contiguous()

@@ -20,15 +20,17 @@ _LONG_TIMEOUT = timedelta(days=7)
 
 
 class Topology:
+    """The process groups of a run, and this rank's place in them."""
+
     def __init__(self, config: RecipeConfig, device: torch.device, needs_group: bool, join: bool = True) -> None:
-        """DeepSpeed `needs_group` even on one process. A dry run does not `join` the other ranks, or talk to them."""
+        """Join the other ranks. DeepSpeed `needs_group` even on one process. A dry run does not `join`."""
         ranks = Ranks.from_environment()
         self.rank, self.device = ranks.rank, device
         self.world_size = config.parallelism.planned_ranks or ranks.world_size
         self.expert_degree = config.parallelism.expert_degree
         self.context_degree = config.parallelism.context_parallel_degree
         self.tensor_degree = config.parallelism.tensor_parallel_degree
-        # Neighbouring ranks split a row or a layer between them; each such team is one replica.
+        # Neighbouring ranks split a micro-batch or a layer between them, and together are one replica.
         model_parallel_size = self.context_degree * self.tensor_degree
         self.replica, self.replicas = self.rank // model_parallel_size, self.world_size // model_parallel_size
         self.context_rank = self.rank % self.context_degree
@@ -40,11 +42,11 @@ class Topology:
 
         timeout = timedelta(seconds=config.training.timeout)
         if needs_group and "RANK" not in os.environ:
-            _pose_as_launcher()
+            _set_launcher_variables()
         if "RANK" in os.environ:
             dist.init_process_group(BACKENDS[device.type], timeout=timeout)
         if self.world_size > 1:
-            # Host groups never wait for a device. The patient one covers preparing data, saving and exporting.
+            # Host groups never wait for a device. The long timeout covers preparing data, saving and exporting.
             self._host = dist.new_group(backend="gloo", timeout=timeout)
             self._long_timeout_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
             self._watchdog = Watchdog(dist.new_group(backend="gloo", timeout=timedelta(days=365)))
@@ -52,8 +54,8 @@ class Topology:
             self.context_group, _ = dist.new_subgroups(self.context_degree, timeout=timeout)
         if (degree := self.expert_degree) > 1:
             self.expert_group, _ = dist.new_subgroups(degree, timeout=timeout)
-            twins = [list(range(first, self.world_size, degree)) for first in range(degree)]  # hold the same experts
-            self.twin_group, _ = dist.new_subgroups_by_enumeration(twins, timeout=timeout)
+            copies = [list(range(first, self.world_size, degree)) for first in range(degree)]  # hold the same experts
+            self.expert_replica_group, _ = dist.new_subgroups_by_enumeration(copies, timeout=timeout)
             self.own_group, _ = dist.new_subgroups(1, timeout=timeout)
 
     @property
@@ -61,7 +63,7 @@ class Topology:
         return self.rank == 0
 
     def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
-        """Each value summed over all ranks."""
+        """Sum each value over all ranks."""
         if self.world_size == 1:
             return list(values)
         sums = torch.tensor(values, dtype=torch.float64)
@@ -69,7 +71,7 @@ class Topology:
         return sums.tolist()
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's value, however long the slowest takes to bring its own."""
+        """Gather every rank's value, however long the slowest takes."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value, group=self._long_timeout_group)
@@ -90,7 +92,7 @@ class Topology:
         return outcome
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The first rank's tensor, on this rank's device."""
+        """Send the first rank's tensor to every rank's device."""
         tensor = tensor.to(self.device)
         if self.world_size > 1:
             dist.broadcast(tensor, src=0)
@@ -104,14 +106,15 @@ class Topology:
             dist.destroy_process_group()
 
     def _end_host_groups(self) -> None:
-        """A gloo worker frees an exchange's tensors after the caller has gone on, and aborts the process if Python is
-        shutting down by then. Only dropping the last reference to a group waits for its workers."""
+        """Destroy the host groups, and wait for their workers. A gloo worker frees an exchange's tensors after the
+        caller has gone on, and aborts the process if Python is shutting down by then. Only dropping the last reference
+        to a group waits for them."""
         dist.destroy_process_group(self._host)
         dist.destroy_process_group(self._long_timeout_group)
         del self._host, self._long_timeout_group
 
 
-def _pose_as_launcher() -> None:
+def _set_launcher_variables() -> None:
     from accelerate.utils.other import get_free_port
 
     port = str(get_free_port())

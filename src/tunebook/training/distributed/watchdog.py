@@ -16,8 +16,8 @@ _GRACE_SECONDS = 10
 
 
 class Watchdog:
-    """Each rank listens to the one before it for a farewell. A closed socket in its place means death, and the news
-    goes round the ring as each listener exits."""
+    """Each rank waits in a thread for the exit status of the rank before it. A closed socket means that the rank died.
+    The thread then ends its own process, so the failure goes round the ring of ranks."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -31,7 +31,7 @@ class Watchdog:
         if error is None:
             dist.barrier(self._group)  # no rank needs the other groups after it, and it leaves no tensor to free
         elif isinstance(error, RuntimeError):
-            self._thread.join(2)  # if this is only the echo of another rank's death, the listener ends the process
+            self._thread.join(2)  # if another rank's death caused this error, the listener ends the process
         self._closing.set()
         status = 0 if error is None else 2 if isinstance(error, UserError) else 1
         with contextlib.suppress(RuntimeError):

@@ -19,7 +19,7 @@ class PassCost:
     peak_with_gradients: int = 0
     """The same, with each gradient kept from the moment that it is made."""
     flops: float = 0
-    """In matrix products."""
+    """In matmuls."""
     traffic: float = 0
     """Bytes that all other operations read and write."""
     operations: int = 0
@@ -29,19 +29,20 @@ class Tracer:
     def __init__(
         self, model: Any, device: torch.device, dtype: torch.dtype, autocast: bool, recompute: bool = False
     ) -> None:
-        """`model` may be on the meta device, and is left as it is. With `autocast` its weights stay in fp32."""
+        """Copy `model`, which may be on the meta device, with fake tensors. With `autocast` its weights stay in
+        fp32."""
         self.device, self.dtype, self.autocast = device, dtype, autocast
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         loose = [x for module in model.modules() for x in vars(module).values() if isinstance(x, torch.Tensor)]
-        self._ghosts = {id(x): self._ghost(x) for x in (*model.parameters(), *model.buffers(), *loose)}
-        self.model = copy.deepcopy(model, dict(self._ghosts)).train()
+        self._fakes = {id(x): self._make_fake(x) for x in (*model.parameters(), *model.buffers(), *loose)}
+        self.model = copy.deepcopy(model, dict(self._fakes)).train()
         if recompute:
             self.model.activation_checkpointing_enable()
 
     def trace(self, inputs: dict[str, Any]) -> PassCost:
-        """`inputs` stay real, so a model may read their values."""
-        inputs = {name: self._placed(x) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
-        meter = _Meter(self._fake, [*self._ghosts.values(), *_tensors(inputs)])
+        """Measure one forward and backward pass. `inputs` stay real, so a model may read their values."""
+        inputs = {name: self._to_device(x) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+        meter = _Meter(self._fake, [*self._fakes.values(), *_tensors(inputs)])
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         hooks = [parameter.register_post_accumulate_grad_hook(meter.take_gradient) for parameter in trained]
         with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"), torch.enable_grad(), meter:
@@ -52,16 +53,16 @@ class Tracer:
             hook.remove()
         return meter.cost
 
-    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device, self._type_of(tensor))
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self._dtype_for(tensor))
 
-    def _type_of(self, tensor: torch.Tensor) -> torch.dtype:
+    def _dtype_for(self, tensor: torch.Tensor) -> torch.dtype:
         return self.dtype if tensor.is_floating_point() and not self.autocast else tensor.dtype
 
-    def _ghost(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _make_fake(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._fake:
-            ghost = torch.empty(tensor.shape, dtype=self._type_of(tensor), device=self.device)
-            return torch.nn.Parameter(ghost, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else ghost
+            fake = torch.empty(tensor.shape, dtype=self._dtype_for(tensor), device=self.device)
+            return torch.nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else fake
 
 
 class _Meter(TorchDispatchMode):
@@ -92,8 +93,8 @@ class _Meter(TorchDispatchMode):
         cost.peak = max(cost.peak, self._live)
         cost.peak_with_gradients = max(cost.peak_with_gradients, self._live + self._gradients)
         cost.operations += 1
-        if func.overloadpacket in _PRODUCTS:
-            cost.flops += 2 * outputs[0].numel() * args[_PRODUCTS[func.overloadpacket]].shape[-1]
+        if func.overloadpacket in _MATMULS:
+            cost.flops += 2 * outputs[0].numel() * args[_MATMULS[func.overloadpacket]].shape[-1]
         elif count := flop_registry.get(func.overloadpacket):
             cost.flops += count(*args, **kwargs, out_val=result)
         else:  # a lookup reads only as much of its table as it writes
@@ -111,7 +112,7 @@ class _Meter(TorchDispatchMode):
 
 _ATEN = torch.ops.aten
 _FACTORIES = _ATEN.empty.memory_format, _ATEN.zeros.default, _ATEN.ones.default, _ATEN.full.default
-_PRODUCTS = {_ATEN.mm: 0, _ATEN.addmm: 1, _ATEN.addmm_: 1}
+_MATMULS = {_ATEN.mm: 0, _ATEN.addmm: 1, _ATEN.addmm_: 1}
 """The place of the left factor. torch's own count leaves out their in-place forms."""
 
 

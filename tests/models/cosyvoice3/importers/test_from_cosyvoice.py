@@ -15,7 +15,7 @@ from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.inference.adapters import Adapter, base_of
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import load_flow
-from tunebook.training.optimizers import rate_factor
+from tunebook.training.optimizers import lr_factor
 
 SETTINGS = """
 __set_seed3: !apply:torch.manual_seed [7]
@@ -63,7 +63,7 @@ def test_the_training_settings_are_taken_and_no_tag_runs(parsed, tmp_path):
         3,
     )
     assert (training.seconds_budget, config.data.max_seconds, config.data.max_text_tokens) == (60, 20, 90)
-    assert (optimizer.lr, optimizer.weight_decay, rate_factor(optimizer, 500, 0)) == (3e-5, 0, 1)
+    assert (optimizer.lr, optimizer.weight_decay, lr_factor(optimizer, 500, 0)) == (3e-5, 0, 1)
     assert (config.loss.label_smoothing, config.model.mix_ratio, config.loader.sort_window) == (0.1, (4, 12), None)
     assert not (tmp_path / "ran").exists()
     flow = parsed(SETTINGS, "--model.train-module", "flow", "--optimizer.lr", "1")
@@ -76,7 +76,7 @@ def test_warmuplr_is_the_noam_schedule(parsed):
     optimizer = parsed(SETTINGS.replace("constantlr", "warmuplr").replace("adam", "adamw")).optimizer
     assert optimizer.weight_decay == torch.optim.AdamW([torch.ones(1)]).defaults["weight_decay"]
     for step in 1, 40, 100, 101, 400:
-        assert rate_factor(optimizer, 500, step) == pytest.approx(100**0.5 * min(step**-0.5, step * 100**-1.5))
+        assert lr_factor(optimizer, 500, step) == pytest.approx(100**0.5 * min(step**-0.5, step * 100**-1.5))
 
 
 @pytest.mark.parametrize(

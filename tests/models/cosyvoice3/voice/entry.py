@@ -15,6 +15,7 @@ from tunebook.models.cosyvoice3.inference import synthesizer
 from tunebook.models.cosyvoice3.voice import sizing
 from tunebook.training.callbacks.step import StepCallback
 from tunebook.training.memory import auto_batch, estimate
+from tunebook.training.memory.dry_run import Estimate
 
 _, _, output, *flags = sys.argv
 fault = os.environ.get("FAULT", "")
@@ -64,5 +65,5 @@ if megabytes := os.environ.get("MEGABYTES"):
     estimate._HOST_LIBRARIES = 0
     auto_batch.free_memory = lambda device, ranks: int(float(megabytes) * 1e6)
 else:  # tracing takes seconds
-    sizing.estimate = lambda *_: auto_batch.Estimate(1, 2, 100, step_seconds=0.1, steps=6, samples_per_step=4)
+    sizing.estimate = lambda *_: Estimate(1, 2, 100, step_seconds=0.1, steps=6, samples_per_step=4)
 cli.main(["cosyvoice3", "voice", *flags, "--output", output])

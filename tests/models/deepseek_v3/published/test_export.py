@@ -15,7 +15,7 @@ from tests.models.deepseek_v3.published.saved import MTP, logits, read_all
 from tests.ranks import ROOT, assert_same_tensors, zero
 from tunebook import cli
 from tunebook.errors import UserError
-from tunebook.models.deepseek_v3 import export
+from tunebook.models.deepseek_v3 import export_command
 from tunebook.models.deepseek_v3.loading import ROUTING
 
 pytestmark = pytest.mark.launch
@@ -65,24 +65,26 @@ def test_the_command_needs_only_the_runs_folder(single, tmp_path):
     files = [{f.name: f.read_bytes() for f in (x / "export").iterdir()} for x in (run, single.folder)]
     assert {name for name in files[1] if files[0].get(name) != files[1][name]} == {"tunebook.json"}
 
-    export.main(["--checkpoint", str(run / "checkpoint-2"), "--output", str(tmp_path / "half"), "--dtype", "bf16"])
+    export_command.main(
+        ["--checkpoint", str(run / "checkpoint-2"), "--output", str(tmp_path / "half"), "--dtype", "bf16"]
+    )
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "half").dtype == torch.bfloat16
     assert_same_tensors(read_all(tmp_path / "half"), read_all(run / "export"), 4e-3)
 
     with pytest.raises(UserError, match="has no effect"):
-        export.main(["--checkpoint", str(run), "--model.path", "other"])
+        export_command.main(["--checkpoint", str(run), "--model.path", "other"])
     saved.change_config(run / "architecture", n_routed_experts=4)
     with pytest.raises(UserError, match="is it of another run"):
-        export.main(["--checkpoint", str(run)])
+        export_command.main(["--checkpoint", str(run)])
     shutil.rmtree(run / "architecture")
-    with pytest.raises(UserError, match="architecture is missing or damaged"):
-        export.main(["--checkpoint", str(run)])
+    with pytest.raises(UserError, match=r"architecture/.* is missing"):
+        export_command.main(["--checkpoint", str(run)])
 
 
 def test_lora_on_an_fp8_model_is_merged_and_passes_the_untrained_layer_on(base, tmp_path):
     fp8, plain = tmp_path / "fp8", tmp_path / "plain"
-    export.main(["--model.path", str(base), "--output", str(fp8), "--dtype", "fp8", "--partial-blocks"])
-    export.main(["--model.path", str(fp8), "--output", str(plain)])
+    export_command.main(["--model.path", str(base), "--output", str(fp8), "--dtype", "fp8", "--partial-blocks"])
+    export_command.main(["--model.path", str(fp8), "--output", str(plain)])
     flags = ["--lora.enabled", "--lora.target-modules", "all-linear", "lm_head", "--training.num-mtp-modules", 0]
     result = train(tmp_path / "out", *SHORT, "--model.path", fp8, *flags, *SPLIT, ranks=2)
     assert "1 multi-token layer(s) are the base model's" in result.output
@@ -99,10 +101,10 @@ def test_lora_on_an_fp8_model_is_merged_and_passes_the_untrained_layer_on(base, 
     again = ["--checkpoint", str(result.folder), "--output", str(tmp_path / "again")]
     moved = fp8.rename(tmp_path / "moved")
     with pytest.raises(UserError, match="If it has moved"):
-        export.main(again)
+        export_command.main(again)
     with pytest.raises(UserError, match="is not the model that"):
-        export.main([*again, "--model.path", str(base)])
-    export.main([*again, "--model.path", str(moved)])
+        export_command.main([*again, "--model.path", str(base)])
+    export_command.main([*again, "--model.path", str(moved)])
     assert_same_tensors(read_all(tmp_path / "again"), after, 0)
     adapter = json.loads((tmp_path / "again-adapter/adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["auto_mapping"]) == ("moved", None)

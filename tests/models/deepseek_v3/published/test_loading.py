@@ -18,7 +18,7 @@ from tests.models.deepseek_v3.published import saved
 from tests.models.deepseek_v3.published.saved import INDEX, MTP, change_config, logits, read_all, write_all
 from tests.ranks import assert_same_tensors
 from tunebook.errors import UserError
-from tunebook.models.deepseek_v3 import export, export_weights, loading
+from tunebook.models.deepseek_v3 import export_command, export_weights, loading
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.model import BIAS, new_model
 
@@ -38,7 +38,7 @@ def load(name, depth=1, experts=None):
 
 
 def convert(source, output, *flags):
-    export.main(["--model.path", str(source), "--output", str(output), *map(str, flags)])
+    export_command.main(["--model.path", str(source), "--output", str(output), *map(str, flags)])
     return output
 
 
@@ -263,7 +263,7 @@ def test_the_commands_mistakes_leave_nothing_behind(folder, monkeypatch, flags, 
     (folder.parent / "taken").write_text("mine")
     before = sorted(folder.parent.rglob("*"))
     with pytest.raises(UserError, match=message):
-        export.main(flags.split())
+        export_command.main(flags.split())
     assert sorted(folder.parent.rglob("*")) == before
 
 
@@ -291,5 +291,5 @@ def test_an_export_holds_one_file_of_weights_at_a_time(tmp_path, monkeypatch):
 
 
 def test_help_imports_no_torch():
-    code = "import sys, tunebook.models.deepseek_v3.export; sys.exit('torch' in sys.modules)"
+    code = "import sys, tunebook.models.deepseek_v3.export_command; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -13,7 +13,7 @@ from safetensors.numpy import save
 
 from tunebook.config.sections import LoaderConfig, TrainingConfig
 from tunebook.data.cache import hash_key
-from tunebook.data.loader import PackedDataset
+from tunebook.data.loader import INFO, PackedDataset
 from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.data.samples import TrainingData
 from tunebook.device.runtime import dtype_of
@@ -64,7 +64,7 @@ def _compute(model: Any, run: Run, parts: list[Any]) -> np.ndarray:
         console.progress("scoring the pairs with the starting model", steps, "row") as bar,
     ):
         for inputs in rows:
-            if samples := list(inputs.pop("row").samples):
+            if samples := list(inputs.pop(INFO).samples):
                 inputs = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
                 found.append((samples, model(**inputs).log_probs.cpu().numpy()))
             bar.update()

@@ -247,7 +247,7 @@ class VoicePipeline:
             layout, estimate = sizing.fit_memory(self.request, self.chosen, run, sketch(run, seconds[held_out:]))
         config = self._config(layout, on_set)
         log_info(f"For {_format_duration(seconds.sum())} of speech: {sizing.describe_training(config, estimate)}")
-        if estimate and estimate.need > estimate.room:
+        if estimate and estimate.peak_bytes > estimate.available_bytes:
             warn(f"the memory may run out: training needs {estimate.memory}")
         return config
 

@@ -11,15 +11,9 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, full
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.voice.request import VoiceRequest
-from tunebook.training.context import MEMORY_ADVICE, Run
-from tunebook.training.memory.auto_batch import (
-    OOM_REFUSAL_RATIO,
-    USABLE_SHARE,
-    Estimate,
-    Sketch,
-    estimate,
-    resolve_auto_batch_size,
-)
+from tunebook.training.context import MEMORY_ADVICE, Run, Sketch
+from tunebook.training.memory.auto_batch import OOM_REFUSAL_RATIO, USABLE_SHARE, resolve_auto_batch_size
+from tunebook.training.memory.dry_run import Estimate, estimate
 from tunebook.training.memory.estimate import CannotEstimate
 
 # Up to so many minutes: the rank, the clips in an update, and the most epochs. They follow public reports.
@@ -67,11 +61,11 @@ def fit_memory(
         for layout in _batch_layouts(request, chosen):
             trial = replace(run, config=replace(run.config, training=request.config({**chosen, **layout}).training))
             found = estimate(resolve_auto_batch_size(trial, sketch.model, sketch.data), sketch)
-            if found.need <= USABLE_SHARE * found.room:
+            if found.peak_bytes <= USABLE_SHARE * found.available_bytes:
                 break
     except CannotEstimate:
         return {}, None
-    if found.need > OOM_REFUSAL_RATIO * found.room:
+    if found.peak_bytes > OOM_REFUSAL_RATIO * found.available_bytes:
         advice = "Close other programs, or give a lower --data.max-seconds." if _is_smallest(layout) else MEMORY_ADVICE
         raise UserError(f"the memory would run out: training needs {found.memory}. {advice}")
     return layout, found
@@ -112,5 +106,5 @@ def describe_training(config: CosyVoice3Config, found: Estimate | None) -> str:
     else:
         parts.append(f"up to {training.epochs:g} epochs" + (f" ({found.steps:,} steps)" if found else ""))
     if found:
-        parts.append(f"{found.need / 1e9:,.1f} of {found.room / 1e9:,.1f} GB")
+        parts.append(f"{found.peak_bytes / 1e9:,.1f} of {found.available_bytes / 1e9:,.1f} GB")
     return ", ".join(parts)

@@ -1,16 +1,21 @@
 """Whole fp32 weights and optimizer state by name, out of and into whichever engine runs."""
 
-from collections.abc import Callable, Collection, Mapping
+import collections
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from tunebook.training import workarounds
-from tunebook.training.checkpoints import WEIGHT
+from tunebook.training.checkpoints import WEIGHT, Checkpoint, file_name
+from tunebook.training.distributed.expert_parallel import gather_experts, held_experts
+from tunebook.training.distributed.topology import Topology
 from tunebook.training.optimizers import state_keys
 from tunebook.training.subset_embedding import SubsetEmbedding
 
@@ -18,8 +23,8 @@ Reader = Callable[[str, str], torch.Tensor]
 """(parameter name, key) to the whole tensor."""
 
 
-def observed_engine(wrapped: torch.nn.Module) -> str:
-    """Read from the wrapped model, since several launch modes silently give another engine than was asked for."""
+def detect_engine(wrapped: torch.nn.Module) -> str:
+    """Name the engine that really wraps the model. Several launch modes silently give another than was asked for."""
     if type(wrapped).__name__ == "DeepSpeedEngine":
         engine: Any = wrapped
         return f"zero{int(engine.zero_optimization_stage())}"
@@ -29,7 +34,8 @@ def observed_engine(wrapped: torch.nn.Module) -> str:
 
 
 class EngineState:
-    """For engines whose optimizer holds one tensor per parameter. Every rank must make the same calls."""
+    """The weights and optimizer state of an engine whose optimizer holds one tensor per parameter. Every rank must make
+    the same calls."""
 
     def __init__(
         self,
@@ -40,9 +46,9 @@ class EngineState:
         buffers: Mapping[str, torch.Tensor] | None = None,
         split: Collection[str] = (),
     ) -> None:
-        """`optimizer` is the outermost wrapper, and `shapes` are those of the whole parameters. A parameter that is
-        named in `tables` is only some rows of what a checkpoint holds, and one in `split` only this rank's experts.
-        `buffers` are saved among the weights."""
+        """Wrap an engine's state. `optimizer` is the outermost wrapper, and `shapes` are those of the whole parameters.
+        A parameter that is named in `tables` is only some rows of what a checkpoint holds, and one in `split` only this
+        rank's experts. `buffers` are saved among the weights."""
         self.buffers, self.split = buffers or {}, split
         self.parameters, self.shapes, self.tables = parameters, shapes, tables or {}
         self.wrapper = self.optimizer = optimizer
@@ -51,7 +57,7 @@ class EngineState:
         self._masters = dict(workarounds.stage0_masters(self.wrapper))
 
     def keys(self, name: str) -> tuple[str, ...]:
-        """The optimizer's state for this parameter, once it has taken a step."""
+        """Name the tensors that the optimizer keeps for this parameter, once it has taken a step."""
         return state_keys(self.optimizer, self._master(name))
 
     def get(self, name: str, key: str) -> torch.Tensor:
@@ -67,11 +73,11 @@ class EngineState:
         numbers = {master: number for number, master in enumerate(held)}
         for name, parameter in self.parameters.items():
             master = self._master(name)
-            master.copy_(_placed_like(master, read(name, WEIGHT)))
+            master.copy_(_shard_like(master, read(name, WEIGHT)))
             if master is not parameter:
                 parameter.copy_(master)
             if updates:
-                state = {key: _placed_like(master, read(name, key)) for key in self.keys(name)}
+                state = {key: _shard_like(master, read(name, key)) for key in self.keys(name)}
                 saved["state"][numbers[master]] = state | {"step": torch.tensor(float(updates))}
         self.optimizer.load_state_dict(saved)
 
@@ -80,7 +86,7 @@ class EngineState:
 
 
 class ZeroState(EngineState):
-    """For ZeRO 1 to 3, which cut flat buffers among the ranks, and for AutoTP, which cuts the layers first."""
+    """The same for ZeRO 1 to 3, which cut flat buffers among the ranks, and for AutoTP, which cuts the layers first."""
 
     _linked = False
 
@@ -138,7 +144,53 @@ class ZeroState(EngineState):
         return next((axis for axis, size in enumerate(self.shapes[name]) if size != held[axis]), None)
 
 
-def _placed_like(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+def _shard_like(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     if isinstance(parameter, DTensor):
         return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
     return whole
+
+
+def load_state(state: EngineState, topology: Topology, checkpoint: Checkpoint) -> None:
+    """Load a checkpoint into the engine. Only the first rank reads it, so nodes need no shared folder."""
+
+    @functools.cache
+    def file(key: str) -> Any:
+        return safe_open(checkpoint.path / file_name(key), framework="pt")
+
+    def fetch(name: str, key: str, shape: Sequence[int]) -> torch.Tensor:
+        whole = file(key).get_tensor(name).clone() if topology.is_main else torch.empty(shape)
+        return topology.broadcast(whole)
+
+    def read(name: str, key: str) -> torch.Tensor:
+        table = state.tables.get(name)
+        shape = table.whole_shape if table else state.shapes[name]
+        if name in state.split:
+            held = held_experts(count := shape[0] * topology.expert_degree, topology)
+            return fetch(name, key, (count, *shape[1:]))[held.start : held.stop].to("cpu", copy=True)
+        whole = fetch(name, key, shape).cpu()
+        return table.narrow(whole, key == WEIGHT) if table else whole
+
+    state.load(read, checkpoint.progress.updates)
+    for name, buffer in state.buffers.items():
+        buffer.copy_(fetch(name, WEIGHT, buffer.shape))
+
+
+def gather_state(
+    state: EngineState, topology: Topology, with_optimizer: bool
+) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+    """Yield each key with its whole tensors by name, on the first rank. All ranks must iterate to the end. Going key by
+    key, the host holds only one model's worth of tensors."""
+    names = collections.defaultdict(list)
+    for name in state.parameters:
+        for key in (WEIGHT, *(state.keys(name) if with_optimizer else ())):
+            names[key].append(name)
+    for key, owners in names.items():
+        by_name = {name: x.to("cpu", copy=True) for name, x in state.buffers.items()} if key == WEIGHT else {}
+        for name in owners:
+            tensor = state.get(name, key)
+            if name in state.split:
+                tensor = gather_experts(tensor, topology)
+            if topology.is_main:
+                table = state.tables.get(name)
+                by_name[name] = table.widen(tensor, key == WEIGHT) if table else tensor.cpu().contiguous()
+        yield key, by_name

@@ -23,9 +23,11 @@ METRICS = "metrics.jsonl"
 
 @dataclass
 class StepRecord:
-    rows: Sequence[MicroBatchInfo] = ()
-    """This rank's. The five counts below are those of all ranks."""
-    filled_rows: float = 0
+    """The counts, losses and timing of one optimizer step, or of one validation."""
+
+    micro_batches: Sequence[MicroBatchInfo] = ()
+    """This rank's micro-batches. The five counts below are those of all ranks."""
+    filled_batches: float = 0
     samples: float = 0
     tokens: float = 0
     targets: float = 0
@@ -46,19 +48,22 @@ class StepRecord:
     _arrival: Any = None
 
     @classmethod
-    def start(cls, rows: Sequence[MicroBatchInfo], topology: Topology) -> "StepRecord":
-        counts = [(bool(row.samples), len(row.samples), row.tokens, row.targets, row.seconds) for row in rows]
+    def start(cls, micro_batches: Sequence[MicroBatchInfo], topology: Topology) -> "StepRecord":
+        counts = [
+            (bool(batch.samples), len(batch.samples), batch.tokens, batch.targets, batch.seconds)
+            for batch in micro_batches
+        ]
         totals = topology.all_reduce_sum([sum(column) for column in zip(*counts, strict=True)])
         model_parallel_size = topology.world_size // topology.replicas
-        filled_rows, samples, tokens, targets, seconds = (total / model_parallel_size for total in totals)
-        return cls(rows, filled_rows, samples, tokens, targets, seconds)
+        filled_batches, samples, tokens, targets, seconds = (total / model_parallel_size for total in totals)
+        return cls(micro_batches, filled_batches, samples, tokens, targets, seconds)
 
     @property
     def skipped(self) -> bool:
         return self.grad_norm is None or not math.isfinite(self.grad_norm)
 
     def add(self, output: Any) -> None:
-        """Keeps tensors, not numbers: reading one would make the host wait for the device."""
+        """Keep a pass's outputs as tensors. Reading their values would make the host wait for the device."""
         self.losses.append(output.loss.detach())
         if (correct := getattr(output, "correct", None)) is not None:
             self.correct.append(correct)
@@ -82,20 +87,20 @@ class StepRecord:
             self.fetch()
         if self._arrival is not None:
             self._arrival.synchronize()
-        values, rows, counts = self._fetched.tolist(), len(self.losses), len(self.correct)
+        values, passes, counts = self._fetched.tolist(), len(self.losses), len(self.correct)
         sums, values = values[: len(self.sums)], values[len(self.sums) :]
-        if len(values) > rows + counts:
+        if len(values) > passes + counts:
             self.grad_norm = values.pop()
         loss, correct, stops, *sums = topology.all_reduce_sum(
-            [sum(values[:rows]), sum(values[rows:]) if counts else math.nan, stopping, *sums]
+            [sum(values[:passes]), sum(values[passes:]) if counts else math.nan, stopping, *sums]
         )
         self.total_sums = {name: total / topology.tensor_degree for name, total in zip(self.sums, sums, strict=True)}
         self.total_loss, self.total_correct = loss / topology.tensor_degree, correct / topology.tensor_degree
         return bool(stops)
 
 
-def summarise(records: Sequence[StepRecord], topology: Topology, steps_left: int) -> dict[str, Any]:
-    """One line for the steps since the last. Loss and accuracy are means over them; the norm is the last step's."""
+def summarize_steps(records: Sequence[StepRecord], topology: Topology, steps_left: int) -> dict[str, Any]:
+    """Make one line of metrics for these steps. Loss and accuracy are means; the norm is the last step's."""
     wall = sum(record.wall_seconds for record in records)
     line: dict[str, Any] = {}
     if taken := [record for record in records if not record.skipped]:
@@ -134,14 +139,14 @@ def validation_metrics(records: Mapping[str, StepRecord], config: RecipeConfig, 
 
 
 def peak_memory(device: torch.device) -> int:
-    """This rank's peak in bytes: of the device's tensors, or on CPU of the process."""
+    """Measure this rank's peak in bytes: of the device's tensors, or on CPU of the process."""
     if device.type == "cpu":
         # getrusage would count the peak of the process that started this one.
         return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
     return torch.get_device_module(device).max_memory_allocated(device)
 
 
-def screen_line(step: int, total: int, values: Mapping[str, Any]) -> str:
+def format_line(step: int, total: int, values: Mapping[str, Any]) -> str:
     formats = {
         "loss": "loss {:.4f}",
         "accuracy": "accuracy {:.3f}",
@@ -158,7 +163,8 @@ def screen_line(step: int, total: int, values: Mapping[str, Any]) -> str:
         "memory_gb": "{:.1f} GB",
     }
     parts = [text.format(values[key]) for key, text in formats.items() if key in values]
-    parts += [f"{key} {value:.4f}" for key, value in values.items() if key.startswith("eval_")]
+    others = {key: value for key, value in values.items() if key != "epoch" and (not parts or key.startswith("eval_"))}
+    parts += [f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}" for key, value in others.items()]
     if "seconds_left" in values:
         parts.append(f"{timedelta(seconds=round(values['seconds_left']))} left")
     return " | ".join([f"step {step}/{total}", *parts])
@@ -187,5 +193,5 @@ def append_metrics(path: Path, line: Mapping[str, Any]) -> None:
 
 
 def _json_line(line: Mapping[str, Any]) -> str:
-    """Write null for NaN, which JSON lacks."""
+    """Format one line, with null for NaN, which JSON lacks."""
     return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}) + "\n"
