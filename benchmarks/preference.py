@@ -66,9 +66,9 @@ def main() -> None:
         judge(models, data, ScoringConfig(whisper_model=args.judge, language="en", prompt="vector"), args.judged, out)
 
 
-def judge(models: dict[str, Path], data: Path, scoring: ScoringConfig, count: int, out: Path) -> None:
+def judge(paths: dict[str, Path], data: Path, scoring: ScoringConfig, count: int, out: Path) -> None:
     """As `evaluate` does, but for the real recordings, which would take a quarter of the time."""
-    folders = {name: open_folder(str(path), "synthesize") for name, path in models.items()}
+    folders = {name: open_folder(str(path), "synthesize") for name, path in paths.items()}
     models = [
         EvalModel(name, folder_identity(folder), functools.partial(Synthesizer, folder))
         for name, folder in folders.items()

@@ -50,8 +50,7 @@ def counts_characters(language: str) -> bool:
 
 
 def count_errors(text: str, hypothesis: str, language: str, spellings: Mapping[str, str] | None = None) -> Errors:
-    """Align a hypothesis with its text. `spellings` maps British words to American ones, as Whisper's tokenizer
-    does."""
+    """Align a hypothesis with its text. `spellings` maps British words to American ones, as Whisper's table does."""
     # Whether 2024 is read as an amount or digit by digit is not in the writing, so either reading is right.
     readings = [_tokenize_readings(words, language, spellings) for words in (text, hypothesis)]
     best = min(_align(*pair) for pair in zip(*readings, strict=True))
@@ -87,8 +86,7 @@ def _normalize_english(text: str, spellings: Mapping[str, str] | None) -> str:
 
 
 def _normalize_basic(text: str) -> str:
-    """Remove case and punctuation. Whisper's basic normaliser removes vowel signs too, which breaks Indic words
-    apart."""
+    """Remove case and punctuation. Whisper's basic normaliser would also remove the vowel signs of Indic words."""
     return regex.sub(r"[\p{P}\p{S}]", " ", _UNWRITTEN.sub("", text.casefold()).translate(_ALIKE))
 
 

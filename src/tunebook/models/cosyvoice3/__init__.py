@@ -7,12 +7,12 @@ from tunebook.lazy import lazy_exports
 if TYPE_CHECKING:  # for editors and mypy
     from tunebook.models.cosyvoice3.checks import check_inputs as check_inputs
     from tunebook.models.cosyvoice3.checks import sketch_run as sketch_run
-    from tunebook.models.cosyvoice3.commands.export import export_checkpoint as export_checkpoint
     from tunebook.models.cosyvoice3.config.presets import PRESETS as PRESETS
     from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config as CosyVoice3Config
     from tunebook.models.cosyvoice3.data.dataset import load_data as load_data
     from tunebook.models.cosyvoice3.evaluation.callback import Judge as Judge
     from tunebook.models.cosyvoice3.export.voices import save_voices as save_voices
+    from tunebook.models.cosyvoice3.export.writer import export_checkpoint as export_checkpoint
     from tunebook.models.cosyvoice3.importers.dispatch import import_config as import_config
     from tunebook.models.cosyvoice3.inference.sampling import Sampling as Sampling
     from tunebook.models.cosyvoice3.inference.synthesizer import Speech as Speech
@@ -41,7 +41,7 @@ else:
             "with_reference": "preference.reference",
             "save_voices": "export.voices",
             "Judge": "evaluation.callback",
-            "export_checkpoint": "commands.export",
+            "export_checkpoint": "export.writer",
             "Synthesizer": "inference.synthesizer",
             "Speech": "inference.synthesizer",
             "Voice": "inference.voices",

@@ -182,20 +182,20 @@ def test_mistakes(lm, tmp_path, capsys, flags, message):
 
 
 def forget_to_merge(patch):
-    patch.setattr(weights, "_merged", lambda model, _part: model.unload())
+    patch.setattr(weights, "merge_adapter", lambda model: model.unload())
 
 
 def spoil_an_unread_row(patch):
-    def save(state, path):
+    def save(state, *place, original=weights.save_weights):
         table = state["speech_embedding.weight"].clone()
         table[-1] += 1
-        torch.save(state | {"speech_embedding.weight": table}, path)
+        original(state | {"speech_embedding.weight": table}, *place)
 
     patch.setattr(weights, "save_weights", save)
 
 
 def cut_the_weights_short(patch):
-    patch.setattr(weights, "save_weights", lambda _state, path: path.write_bytes(b"PK"))
+    patch.setattr(weights, "save_weights", lambda _state, _module, folder: (folder / "llm.pt").write_bytes(b"PK"))
 
 
 def cut_copies_short(patch):

@@ -15,7 +15,7 @@ from tunebook.audio.metrics.scores import ClipScore
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, Synthesizer, Voice, check_inputs, write_voices
-from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
+from tunebook.models.cosyvoice3.config.pairs import PairsSettings
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.store import map_table
 from tunebook.models.cosyvoice3.demo import demo_clips

@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-from pydantic import Field
+from typing import TYPE_CHECKING, Any, Literal
 
 from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags, read_saved
@@ -15,7 +13,8 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS, ScoringConfig
-from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, SamplingConfig
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.config.sampling import EvalSampling
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import check_local_folder, open_folder
@@ -43,16 +42,6 @@ class EvalData(SpeechDataConfig):
 
     def problems(self) -> list[str]:
         return super().problems() if self.path else []
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalSampling(SamplingConfig):
-    """How every model draws speech tokens. By default, as its cosyvoice3.yaml says."""
-
-    win_size: Annotated[int, Field(ge=0)] | None = None
-    """Look for repetition among this many recent tokens; 0 turns that off."""
-    max_ratio: Annotated[float, Field(ge=2)] | None = None
-    """Speech is stopped at this many tokens for each token of text. By default 20."""
 
 
 @dataclass(frozen=True, kw_only=True)

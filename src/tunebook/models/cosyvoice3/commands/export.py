@@ -1,4 +1,4 @@
-"""From checkpoints to a model folder that stock CosyVoice loads, and the `export` command."""
+"""`tunebook cosyvoice3 export`: write checkpoints as a model folder that stock CosyVoice loads."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from tunebook.config.base import Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, voice_name_problems
+from tunebook.models.cosyvoice3.config.presets import voice_name_problems
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
 from tunebook.models.cosyvoice3.cosyvoice_checkpoints import best_of, in_folder, weights_file
 from tunebook.training.export import export_targets
@@ -56,16 +56,16 @@ def main(argv: list[str]) -> None:
         _export_cosyvoice(settings, [path.absolute() for path in paths.values()])
         return
 
-    from tunebook.models.cosyvoice3.export.sources import open_trained
+    from tunebook.models.cosyvoice3.export.sources import open_export_sources
     from tunebook.models.cosyvoice3.export.writer import write_export
     from tunebook.training.checkpoints import find_checkpoints
 
     found = [one for path in paths.values() for one in find_checkpoints(path.resolve(), settings.average_best)]
     if len(found) > 1 and not settings.output:
         raise UserError("--output is needed to combine or average checkpoints")
-    parts = open_trained(found, settings.model.path)
-    output, adapter = export_targets(parts[0].run, settings.output)
-    write_export(parts, output, adapter, settings.voice_name, settings.vllm)
+    sources = open_export_sources(found, settings.model.path)
+    output, adapter = export_targets(sources[0].run, settings.output)
+    write_export(sources, output, adapter, settings.voice_name, settings.vllm)
 
 
 def _export_cosyvoice(settings: ExportSettings, paths: list[Path]) -> None:
@@ -90,15 +90,3 @@ def _export_cosyvoice(settings: ExportSettings, paths: list[Path]) -> None:
     from tunebook.models.cosyvoice3.export.from_cosyvoice import write_export
 
     write_export(found, settings.model.path, Path(settings.output).expanduser().resolve(), settings.vllm)
-
-
-def export_checkpoint(
-    path: Path, output: Path, adapter: Path, model_path: str = "", config: CosyVoice3Config | None = None
-) -> None:
-    """Write the model to `output` and, for a LoRA run, merge the adapter and write it to `adapter` too.
-    The base model and the settings are the checkpoint's, unless `model_path` or `config` gives others."""
-    from tunebook.models.cosyvoice3.export.sources import open_trained
-    from tunebook.models.cosyvoice3.export.writer import write_export
-    from tunebook.training.checkpoints import Checkpoint
-
-    write_export(open_trained([Checkpoint.open(path)], model_path, config), output, adapter)

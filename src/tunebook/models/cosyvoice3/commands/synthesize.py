@@ -1,7 +1,6 @@
 """`tunebook cosyvoice3 synthesize`: speak a text, or a file of texts."""
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,31 +13,11 @@ from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.config.presets import SamplingConfig
+from tunebook.models.cosyvoice3.config.sampling import SamplingFlags
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
 from tunebook.models.cosyvoice3.locate import check_local_folder
 from tunebook.utils import console
 from tunebook.utils.text_io import is_encoding
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingFlags(SamplingConfig):
-    """How speech tokens are drawn. The first four are by default those of the model's cosyvoice3.yaml."""
-
-    win_size: Annotated[int, Field(ge=0)] | None = None
-    """Look for repetition among this many recent tokens; 0 turns that off."""
-    min_ratio: Annotated[float, Field(ge=0)] | None = None
-    """Speech cannot end before it has this many tokens for each token of text. By default 2."""
-    max_ratio: Annotated[float, Field(ge=1)] | None = None
-    """Speech is cut off at this many. By default 20."""
-
-    def applied_to(self, sampling: Any) -> Any:
-        return dataclasses.replace(sampling, **{k: v for k, v in dataclasses.asdict(self).items() if v is not None})
-
-    def problems(self) -> list[str]:
-        from tunebook.models.cosyvoice3.inference.sampling import Sampling
-
-        return self.applied_to(Sampling()).problems()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,8 +91,9 @@ def _scores_json(result: Comparison, summaries: dict[Any, Any], judged: str, ver
                 "source": example.source,
                 "text": example.text,
                 "prompt": example.prompt and example.prompt.id,
+                "language": result.languages[index] if result.languages else None,
+                "systems": dict(entries(index)),
             }
-            | {"language": result.languages[index] if result.languages else None, "systems": dict(entries(index))}
             for index, example in enumerate(result.examples)
         ],
     }

@@ -61,32 +61,18 @@ class SpeechScorer:
         generations: Sequence[GeneratedAudio | None],
     ) -> list[ClipScore | None]:
         """Score one model's speech. Only clips that are not in its index are transcribed."""
-        index = AudioIndex(context.root / name)
-        keys = [
-            hash_key(
-                self.key,
-                language,
-                context.encoder_key,
-                context.prompt_key(example.prompt),
-                generation and generation.key,
-            )
-            for example, language, generation in zip(examples, languages, generations, strict=True)
-        ]
-        pending = [
-            (i, generation.audio)
-            for i, generation in enumerate(generations)
-            if generation
-            and generation.audio
-            and generation.seconds >= SHORTEST_SECONDS
-            and keys[i] not in index.entries
-        ]
+        index, keys, pending = AudioIndex(context.root / name), [], []
+        for i, (example, language, generation) in enumerate(zip(examples, languages, generations, strict=True)):
+            target = context.encoder_key, context.prompt_key(example.prompt)
+            keys.append(key := hash_key(self.key, language, *target, generation and generation.key))
+            if generation and generation.audio and generation.seconds >= SHORTEST_SECONDS and key not in index.entries:
+                pending.append((i, generation.audio))
         if pending:
+            pending.sort(key=lambda item: languages[item[0]])
+            size = self._whisper.batch_size
             with console.progress(f"scoring ({name})", len(pending), "clip") as bar:
-                pending.sort(key=lambda item: languages[item[0]])
                 for language, group in itertools.groupby(pending, lambda item: languages[item[0]]):
-                    while batch := [
-                        (i, load_audio(ref)) for i, ref in itertools.islice(group, self._whisper.batch_size)
-                    ]:
+                    while batch := [(i, load_audio(ref)) for i, ref in itertools.islice(group, size)]:
                         hypotheses = self.transcribe([audio for _, audio in batch], language)
                         for (i, audio), words in zip(batch, hypotheses, strict=True):
                             vectors = context.speaker_vector(audio), context.target_vector(examples[i].prompt)
@@ -110,8 +96,7 @@ class SpeechScorer:
         return scores
 
     def transcribe(self, clips: Sequence[Audio], language: str) -> list[str]:
-        """Transcribe clips. One that is too long for Whisper is cut into equal parts, so that all of a runaway
-        counts."""
+        """Transcribe clips. One that is too long for Whisper is cut into equal parts, so that all of it counts."""
         counts = [math.ceil(clip.samples.shape[1] / clip.rate / WHISPER_SECONDS) for clip in clips]
         parts = [
             Audio(samples, clip.rate)
@@ -124,16 +109,11 @@ class SpeechScorer:
 
     def _detect_language(self, examples: Sequence[EvalExample]) -> str:
         """Detect the language of the real recordings; without them, of the prompts whose script does not show it."""
-        prompts = (
-            example.prompt for example in examples if example.prompt and not language_by_script(example.prompt.text)
-        )
-        refs = [example.real for example in examples if example.real] or [
-            prompt.audio for prompt in prompts if prompt.audio
-        ]
-        if refs:
-            return self._whisper.detect_language(
-                [load_audio(ref) for ref in list(dict.fromkeys(refs))[:_CLIPS_TO_DETECT]]
-            )
+        prompts = [example.prompt for example in examples if example.prompt]
+        refs = [example.real for example in examples if example.real]
+        refs = refs or [prompt.audio for prompt in prompts if prompt.audio and not language_by_script(prompt.text)]
+        if refs := list(dict.fromkeys(refs))[:_CLIPS_TO_DETECT]:
+            return self._whisper.detect_language(list(map(load_audio, refs)))
         if all(letter.isascii() for example in examples for letter in example.text if letter.isalpha()):
             return "en"
         raise UserError(

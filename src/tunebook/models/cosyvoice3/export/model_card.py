@@ -1,7 +1,6 @@
 """An export's README.md, and the history of runs that it tells."""
 
 import contextlib
-import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,41 +12,41 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.constants import SYNTHESIS_FILES
 from tunebook.models.cosyvoice3.export.sources import ExportSource
 from tunebook.models.cosyvoice3.locate import HUB_NAME
-from tunebook.report import Judgement, ScoreTable, Verdict, read_judgement
+from tunebook.report import Judgement, Verdict, read_judgement
 from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
-from tunebook.training.export import MARK, revise_export
+from tunebook.training.export import read_mark, revise_export
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.sharing import shareable, without_paths
 
 CARD = "README.md"
 _NETWORKS = {"llm": "language model", "flow": "flow"}
+_NOT_SCORED = Verdict("not measured", "these weights have not been scored")
 
 
-def judgement_of(part: ExportSource) -> Judgement:
-    """The run's, if it is about exactly these weights."""
-    reason = "these weights have not been scored"
+def judgement_of(source: ExportSource) -> Judgement:
+    """Read the run's judgement, if it is about exactly these weights."""
     try:
-        if (found := read_judgement(part.run)) and [found.step] == part.steps:
+        if (found := read_judgement(source.run)) and [found.step] == source.steps:
             return found
     except UserError as error:
         warn(f"{error}; the model card has no scores")
-    return Judgement(Verdict("not measured", reason))
+    return Judgement(_NOT_SCORED)
 
 
-def history_entry(part: ExportSource, judgement: Judgement) -> dict[str, Any]:
+def history_entry(source: ExportSource, judgement: Judgement) -> dict[str, Any]:
     return {
-        "module": part.module,
-        "base_model": part.base_name,
-        "steps": part.steps,
-        "lora": part.config.lora.enabled,
+        "module": source.module,
+        "base_model": source.base_name,
+        "steps": source.steps,
+        "lora": source.config.lora.enabled,
         "verdict": judgement.verdict.sentence,
-    } | ({"dpo": True} if part.config.dpo.enabled else {})
+    } | ({"dpo": True} if source.config.dpo.enabled else {})
 
 
 def earlier_history(base: Path) -> list[dict[str, Any]]:
-    """The runs behind a base that is itself an export."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        mark = json.loads((base / MARK).read_text(encoding="utf-8"))
+    """List the runs that made a base, if it is itself an export."""
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        mark = read_mark(base)
         first = {"module": "llm", "base_model": mark["base_model"], "steps": [mark["step"]], "lora": None}
         entries = mark.get("history") or [first | {"verdict": ""}]
         list(map(_history_row, entries))  # raises if one is damaged
@@ -55,31 +54,31 @@ def earlier_history(base: Path) -> list[dict[str, Any]]:
     return []
 
 
-def weights_of(parts: Sequence[ExportSource]) -> list[str]:
-    return [checkpoint.files[file_name(WEIGHT)] for part in parts for checkpoint in part.checkpoints]
+def weight_digests(sources: Sequence[ExportSource]) -> list[str]:
+    return [checkpoint.files[file_name(WEIGHT)] for source in sources for checkpoint in source.checkpoints]
 
 
-def update_card(export: Path, part: ExportSource) -> None:
+def update_card(export: Path, source: ExportSource) -> None:
     """Put the run's newest scores into the card of its export, if that holds exactly these weights."""
     if not export.is_dir():
         return
-    judgement, updated = judgement_of(part), False
+    judgement, updated = judgement_of(source), False
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        mark = json.loads((export / MARK).read_text(encoding="utf-8"))
-        if (card := mark["card"])["weights"] == weights_of([part]):
+        mark = read_mark(export)
+        if (card := mark["card"])["weights"] == weight_digests([source]):
             mark["history"][-1]["verdict"] = judgement.verdict.sentence
             facts = mark["history"], card["voices"], card["remarks"], missing_files(export)
-            text = card_text(export.name, [(part, judgement)], *facts)
+            text = card_text(export.name, [(source, judgement)], *facts)
             updated = revise_export(export, CARD, text, mark)
     if updated:
         log_info(f"The model card, {export / CARD}, has these scores now")
     else:
-        command = shlex.join(["tunebook", "cosyvoice3", "export", "--checkpoint", str(part.run)])
+        command = shlex.join(["tunebook", "cosyvoice3", "export", "--checkpoint", str(source.run)])
         log_info(f"{export / CARD} was edited or is about other weights, so it stays. `{command}` exports these anew.")
 
 
 def missing_files(export: Path) -> list[str]:
-    """Those that CosyVoice needs."""
+    """List the files that CosyVoice needs and the export lacks."""
     return [name for name in SYNTHESIS_FILES if not (export / name).is_file()]
 
 
@@ -106,7 +105,7 @@ def card_text(
     front = ["pipeline_tag: text-to-speech", "tags: [cosyvoice3, tunebook]"]
     if hub := HUB_NAME.fullmatch(origin):
         front.append(f"base_model: {hub[1]}")
-    verdict = judged[0][1].verdict if judged else Verdict("not measured", "these weights have not been scored")
+    verdict = judged[0][1].verdict if judged else _NOT_SCORED
     if len(judged) > 1:
         verdict = Verdict("not measured", "the two networks were trained apart, and have not been scored together")
     layout = "The folder has the layout that CosyVoice loads."
@@ -114,21 +113,21 @@ def card_text(
         layout = f"CosyVoice cannot load the folder, as it lacks {', '.join(missing)}."
     blocks = [
         "\n".join(["---", *front, "---"]),
-        f"# {_text(name)}",
-        f"CosyVoice3, fine-tuned with {'tunebook' if judged else 'CosyVoice'} from {_text(origin)}.",
-        f"**{_text(verdict.sentence)}**",
+        f"# {_escape(name)}",
+        f"CosyVoice3, fine-tuned with {'tunebook' if judged else 'CosyVoice'} from {_escape(origin)}.",
+        f"**{_escape(verdict.sentence)}**",
         "## Use",
-        _code("bash", speaking_command(f"./{name}", voices)),
-        f"Voices: {', '.join(map(_text, voices)) or 'none'}. {layout}",
+        _code_block("bash", speaking_command(f"./{name}", voices)),
+        f"Voices: {', '.join(map(_escape, voices)) or 'none'}. {layout}",
         "This model can imitate real people. Use it and share it only with the consent of the speakers, and within "
         "the licences of the base model and the recordings. "
         "`spk2info.pt` holds a clip of each voice, as a spectrogram.",
         "## Training",
-        _table(["Network", "From", "Step", "Verdict"], [_history_row(entry) for entry in history]),
-        "\n".join(f"- {_text(remark)}" for remark in remarks),
+        _table([["Network", "From", "Step", "Verdict"], *map(_history_row, history)]),
+        "\n".join(f"- {_escape(remark)}" for remark in remarks),
     ]
-    for part, judgement in judged:
-        blocks += _run_blocks(part, judgement)
+    for source, judgement in judged:
+        blocks += _run_blocks(source, judgement)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -138,20 +137,20 @@ def _history_row(entry: Mapping[str, Any]) -> list[str]:
     return [network, entry["base_model"], f"mean of {steps}" if len(entry["steps"]) > 1 else steps, entry["verdict"]]
 
 
-def _run_blocks(part: ExportSource, judgement: Judgement) -> Iterator[str]:
-    yield f"## The {_NETWORKS[part.module]} run"
-    scores = part.checkpoints[-1].progress.scores
+def _run_blocks(source: ExportSource, judgement: Judgement) -> Iterator[str]:
+    yield f"## The {_NETWORKS[source.module]} run"
+    scores = source.checkpoints[-1].progress.scores
     losses = (
         f"{scores[step]:.4f} {f'at step {step}' if step else 'for the base'}"
-        for step in [0, *part.steps]
+        for step in [0, *source.steps]
         if step in scores
     )
     if listed := ", ".join(losses):
-        yield f"{'Preference loss on held-out pairs' if part.config.dpo.enabled else 'Validation loss'}: {listed}."
+        yield f"{'Preference loss on held-out pairs' if source.config.dpo.enabled else 'Validation loss'}: {listed}."
     for table in judgement.tables:
-        yield from (f"### {_text(table.title)}", _scores(table), _text(table.note))
-    yield from map(_text, judgement.notes)
-    yield from _settings_blocks(part.checkpoints[-1])
+        yield from (f"### {_escape(table.title)}", _table(table.as_text()), _escape(table.note))
+    yield from map(_escape, judgement.notes)
+    yield from _settings_blocks(source.checkpoints[-1])
 
 
 def _settings_blocks(checkpoint: Checkpoint) -> Iterator[str]:
@@ -163,29 +162,22 @@ def _settings_blocks(checkpoint: Checkpoint) -> Iterator[str]:
     yield "### Settings"
     if checkpoint.changes:
         yield "These are the settings of the last steps. The run was resumed with changes:"
-        yield "\n".join(f"- {_text(str(change))}." for change in checkpoint.changes)
-    yield _code("yaml", dump_document(shareable(settings | {"evaluation": {"best_by": best_by}})))
+        yield "\n".join(f"- {_escape(str(change))}." for change in checkpoint.changes)
+    yield _code_block("yaml", dump_document(shareable(settings | {"evaluation": {"best_by": best_by}})))
 
 
-def _scores(table: ScoreTable) -> str:
-    rows = []
-    for row in table.rows:
-        cells = (column.cell(score) for column, score in zip(table.columns, row.scores, strict=True))
-        rows.append([row.label, *(f"{value} ({interval})" if interval else value for value, interval in cells)])
-    return _table(["", *(column.name for column in table.columns)], rows)
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    """Format a Markdown table, whose first row is its header."""
+    first, *rest = (f"| {' | '.join(map(_escape, row))} |" for row in rows)
+    return "\n".join([first, "|---" * len(rows[0]) + "|", *rest])
 
 
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    first, *rest = (f"| {' | '.join(map(_text, row))} |" for row in [head, *rows])
-    return "\n".join([first, "|---" * len(head) + "|", *rest])
-
-
-def _text(text: str) -> str:
-    """One line that Markdown shows as it is. Angle brackets are entities, which every dialect honours."""
+def _escape(text: str) -> str:
+    """Make one line that Markdown shows unchanged. Angle brackets become entities, which every dialect honours."""
     escaped = re.sub(r"[\\`*_\[\]|~#$]|^[-+=]", r"\\\g<0>", " ".join(without_paths(str(text)).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def _code(language: str, text: str) -> str:
+def _code_block(language: str, text: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"

@@ -38,14 +38,15 @@ class ExportSource:
 
     @property
     def has_adapter(self) -> bool:
-        """A mean of merged adapters has a higher rank than they have."""
+        """Tell whether an adapter is exported too. A mean of several has a higher rank than they have, so it gets
+        none."""
         return self.config.lora.enabled and len(self.checkpoints) == 1
 
 
-def open_trained(
+def open_export_sources(
     checkpoints: Sequence[Checkpoint], model_path: str = "", config: CosyVoice3Config | None = None
 ) -> list[ExportSource]:
-    """One for each network, the LM first."""
+    """Group checkpoints by the network that they trained, the LM first, and open the base of each."""
     groups: dict[str, tuple[CosyVoice3Config, list[Checkpoint]]] = {}
     for checkpoint in sorted(checkpoints, key=lambda checkpoint: checkpoint.progress.step):
         own = config or read_saved(CosyVoice3Config(), checkpoint.path / CONFIG)
@@ -58,26 +59,26 @@ def open_trained(
                 "Give one LM run and one flow run; only checkpoints of the same run are averaged."
             )
         groups[module] = own, [*group, checkpoint]
-    parts = []
+    sources = []
     for own, group in (groups[module] for module in ("llm", "flow") if module in groups):
         name = absolute_model_name(model_path or own.model.path)  # an adapter finds its base by this name
         use_revisions_of(group[0].path.parent)
-        parts.append(ExportSource(group, own, name, open_folder(name)))
-    return parts
+        sources.append(ExportSource(group, own, name, open_folder(name)))
+    return sources
 
 
-def common_base(parts: Sequence[ExportSource]) -> ExportSource:
-    """The part whose base gives the export its other files. It must hold what both networks started from."""
-    lm, flow = parts[0], parts[-1]
+def common_base(sources: Sequence[ExportSource]) -> ExportSource:
+    """Choose the source whose base gives the export its other files. It must hold what both networks started from."""
+    lm, flow = sources[0], sources[-1]
     if lm.base.root.resolve() == flow.base.root.resolve() and lm.base.flow_checkpoint == flow.base.flow_checkpoint:
         return lm
     ours, theirs = model_digests(lm.base), model_digests(flow.base)
     other = [name for name in ours if ours[name] != theirs[name]]
     if not other:
         flows = lm.base.flow_weights, flow.base.flow_weights
-        if _same(*flows) and lm.base.section("flow") == flow.base.section("flow"):
+        if _have_same_bytes(*flows) and lm.base.section("flow") == flow.base.section("flow"):
             return lm
-        if _same(lm.base.weights, flow.base.weights) and lm.base.lm_settings == flow.base.lm_settings:
+        if _have_same_bytes(lm.base.weights, flow.base.weights) and lm.base.lm_settings == flow.base.lm_settings:
             return flow
     raise UserError(
         f"{lm.run} and {flow.run} cannot be combined, as they started from different models: {lm.base.root} and "
@@ -86,5 +87,5 @@ def common_base(parts: Sequence[ExportSource]) -> ExportSource:
     )
 
 
-def _same(first: Path, second: Path) -> bool:
+def _have_same_bytes(first: Path, second: Path) -> bool:
     return first.is_file() and second.is_file() and digest(first) == digest(second)

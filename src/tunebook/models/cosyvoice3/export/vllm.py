@@ -3,11 +3,12 @@
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.constants import BACKBONE
-from tunebook.models.cosyvoice3.export.weights import compare, lm_probe
+from tunebook.models.cosyvoice3.export.weights import check_close, lm_probe_batch
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.training.pretrained import quietly
@@ -21,9 +22,7 @@ _TEXT_TABLE = "model.embed_tokens.weight"
 
 @torch.no_grad()
 def write_vllm(folder: ModelFolder) -> None:
-    """From the folder's own LM. Stock transformers must then give the logits of that LM with its weights rounded."""
-    from transformers import AutoModelForCausalLM
-
+    """Convert the folder's LM, and verify that stock transformers gives the logits of its rounded weights."""
     model, target, backbone = load_model(folder), folder.root / VLLM, folder.root / BACKBONE
     config = {"rope_scaling": None} | read_document(backbone / "config.json")
     config = {key: value for key, value in config.items() if key not in ("bos_token_id", "eos_token_id")}
@@ -42,7 +41,7 @@ def write_vllm(folder: ModelFolder) -> None:
     except SafetensorError as error:
         raise UserError(f"cannot write {VLLM}/model.safetensors: {first_line(error)}") from error
 
-    inputs = lm_probe(model.config)
+    inputs = lm_probe_batch(model.config)
     expected, is_speech, ids = model.eval()(**inputs).logits, inputs["is_speech"], inputs["input_ids"]
     text = model.embed(ids, is_speech)
     del model, served
@@ -50,4 +49,4 @@ def write_vllm(folder: ModelFolder) -> None:
         stock = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
     # As when it is served: text comes as embeddings from llm.pt, and speech from its own table.
     embedded = torch.where(is_speech[..., None], stock.get_input_embeddings()(ids * is_speech), text)
-    compare(stock(inputs_embeds=embedded).logits[0, inputs["target_index"]], expected, f"the logits of {VLLM}/")
+    check_close(stock(inputs_embeds=embedded).logits[0, inputs["target_index"]], expected, f"the logits of {VLLM}/")

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,16 +15,17 @@ import torch
 from tunebook.audio.features import MEL_RATE, log_mel_24k, resample
 from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError, first_few
-from tunebook.models.cosyvoice3.config.presets import ExportConfig
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, ExportConfig
+from tunebook.models.cosyvoice3.constants import VOICES
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.splits import Utterances
 from tunebook.models.cosyvoice3.data.store import lengths, numbers
+from tunebook.models.cosyvoice3.export.sources import ExportSource
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_prompt, read_voices, write_voices
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
-from tunebook.utils.console import log_info
-
-if TYPE_CHECKING:
-    from tunebook.training.context import Run
+from tunebook.training.context import Run
+from tunebook.utils.console import log_info, warn
 
 RUN_VOICES = "voices.pt"
 """In the format of spk2info.pt."""
@@ -33,7 +34,7 @@ _TRIES, _BLOCK = 5, 8192
 
 
 @dataclass(frozen=True)
-class _Share:
+class _SpeakerClips:
     """One speaker's training clips in one source."""
 
     utterances: Utterances
@@ -46,28 +47,51 @@ class _Share:
         return self.utterances.rows[self.indices]
 
     def vectors(self) -> Iterator[np.ndarray]:
-        """In blocks, as one speaker may have a million clips."""
+        """Yield the speaker vectors in blocks, as one speaker may have a million clips."""
         (values, offsets), rows = self.all_vectors, self.rows
         places = np.arange(offsets[rows[0] + 1] - offsets[rows[0]])
         for start in range(0, len(rows), _BLOCK):
             yield values[offsets[rows[start : start + _BLOCK], None] + places]
 
 
-def save_voices(run: "Run", data: TrainingData) -> None:
-    """Every rank calls this, before training. Preference training learns no voice, so its export has its base's."""
-    if not run.resume or run.resume.identity.get("data") == data.fingerprint:  # or the resume is about to be refused
-        config: Any = run.config
-        heard = replace(data, train={}) if config.dpo.enabled else data
-        run.topology.on_main(lambda: _save(run.output_dir / RUN_VOICES, heard, config.export, bool(run.resume)))
-        pa.default_memory_pool().release_unused()
+def save_voices(run: Run[CosyVoice3Config], data: TrainingData) -> None:
+    """Choose the run's voices. Every rank must call this before creating the trainer, which writes the file.
+
+    Preference training learns no voice, so its export has those of its base."""
+    config, path = run.config, run.output_dir / RUN_VOICES
+    sources = {} if config.dpo.enabled else data.train
+    voices: dict[str, Voice] = {}  # filled on the first rank only
+    run.topology.on_main(lambda: voices.update(_choose_voices(sources, config.export, path if run.resume else None)))
+    run.deferred_writes.append(lambda: write_voices(path, voices))
+    pa.default_memory_pool().release_unused()
 
 
-def named(voices: Mapping[str, Voice], name: str | None, flag: str) -> dict[str, Voice]:
-    _check_one(list(voices), name, flag)
-    return {name or own: voice for own, voice in voices.items()}
+def collect_voices(sources: Sequence[ExportSource], base: ModelFolder, voice_name: str | None) -> dict[str, Voice]:
+    """Gather the voices that an export adds to those of its base.
+
+    A voice carries the prompt that the LM was trained with, so a flow run never replaces one."""
+    voices: dict[str, Voice] = {}
+    for source in sources:
+        if not (source.run / RUN_VOICES).exists():
+            warn(f"{source.run} has no {RUN_VOICES}, so its voices are not exported. Its training command writes one.")
+        own = read_voices(source.run / RUN_VOICES)
+        given = voice_name if source is sources[0] or len(own) == 1 else None  # the flow may have many more speakers
+        name = given or source.config.export.voice_name
+        _check_single_voice(list(own), name, "--voice-name" if given else "--export.voice-name")
+        own = {name or key: voice for key, voice in own.items()}
+        if source.module == "flow":
+            known = {key: v for key, v in (read_voices(base.root / VOICES) | voices).items() if v.trained}
+            for key, voice in list(own.items()):
+                same = next((v for v in known.values() if np.array_equal(v.speaker, voice.speaker)), None)
+                if key in known or (same and not name):
+                    del own[key]
+                elif same:
+                    own[key] = same
+        voices |= own
+    return voices
 
 
-def _check_one(names: Sequence[str], name: str | None, flag: str) -> None:
+def _check_single_voice(names: Sequence[str], name: str | None, flag: str) -> None:
     if name and len(names) != 1:
         found = f"{len(names):,} ({first_few(list(names))})" if names else "none"
         is_repeated = len({name.partition("/")[2] or name for name in names}) == 1
@@ -75,27 +99,27 @@ def _check_one(names: Sequence[str], name: str | None, flag: str) -> None:
         raise UserError(f"{flag} names a run's only voice, but this one has {found}{advice}")
 
 
-def _save(path: Path, data: TrainingData, config: ExportConfig, resumed: bool) -> None:
-    speakers = _speakers(data)
+def _choose_voices(sources: Mapping[str, Any], config: ExportConfig, resumed: Path | None) -> dict[str, Voice]:
+    """Make a voice for each of the speakers with most audio. `resumed` is the file that the run wrote before."""
+    speakers = _group_by_speaker(sources)
     names = list(speakers)[: config.max_voices]
-    _check_one(names, config.voice_name, "--export.voice-name")
-    voices = {name: _voice(speakers[name]) for name in names}
+    _check_single_voice(names, config.voice_name, "--export.voice-name")
+    voices = {name: _make_voice(speakers[name]) for name in names}
     with contextlib.suppress(UserError):  # the recordings may have gone since the run began
-        earlier = read_voices(path) if resumed else {}
+        earlier = read_voices(resumed) if resumed else {}
         voices |= {name: earlier[name] for name in names if name in earlier and not voices[name].tokens}
-    write_voices(path, voices)
     if len(speakers) > len(names) > 0:
         log_info(
             f"Of {len(speakers):,} speakers, the export names the {len(names):,} most heard (--export.max-voices)."
         )
     if bare := [name for name, voice in voices.items() if not voice.tokens]:
         log_info(f"No recording of {first_few(bare)} can serve as a reference, so only the speaker vector is stored.")
+    return voices
 
 
-def _speakers(data: TrainingData) -> dict[str, list[_Share]]:
-    """Those with the most audio first. Clips with no speaker go by the name of their source."""
-    shares: dict[str, list[_Share]] = collections.defaultdict(list)
-    sources: Mapping[str, Any] = data.train
+def _group_by_speaker(sources: Mapping[str, Any]) -> dict[str, list[_SpeakerClips]]:
+    """Group the clips by speaker, those with the most audio first. Clips with none take the name of their source."""
+    parts: dict[str, list[_SpeakerClips]] = collections.defaultdict(list)
     for source, samples in sources.items():
         utterances = samples.utterances
         clips, root = store.map_table(utterances.file), utterances.file.parent
@@ -103,19 +127,20 @@ def _speakers(data: TrainingData) -> dict[str, list[_Share]]:
         table = pa.table({"speaker": utterances.speakers, "index": np.arange(len(utterances))})
         groups = table.group_by("speaker", use_threads=False).aggregate([("index", "list")])
         for speaker, indices in zip(groups["speaker"].to_pylist(), groups["index_list"], strict=True):
-            shares[speaker or source].append(_Share(utterances, clips, vectors, indices.values.to_numpy()))
-    seconds = {name: sum(s.utterances.seconds[s.indices].sum() for s in parts) for name, parts in shares.items()}
-    return {name: shares[name] for name in sorted(shares, key=lambda name: (-seconds[name], name))}
+            parts[speaker or source].append(_SpeakerClips(utterances, clips, vectors, indices.values.to_numpy()))
+    seconds = {name: sum(s.utterances.seconds[s.indices].sum() for s in own) for name, own in parts.items()}
+    return {name: parts[name] for name in sorted(parts, key=lambda name: (-seconds[name], name))}
 
 
-def _voice(shares: Sequence[_Share]) -> Voice:
-    total = sum(block.sum(0, dtype=np.float64) for share in shares for block in share.vectors())
-    mean = np.asarray(total / sum(len(share.indices) for share in shares), np.float32)
-    candidates = sorted((one for share in shares for one in _candidates(share, mean)), key=lambda one: one[0])
-    _, share, index = candidates[0]
-    voice = Voice(speaker=torch.from_numpy(mean), prompt=tuple(share.utterances[index].instruct.tolist()), trained=True)
-    for _, share, index in candidates:
-        clip, row = share.utterances[index], share.clips.slice(share.utterances.rows[index], 1).to_pylist()[0]
+def _make_voice(parts: Sequence[_SpeakerClips]) -> Voice:
+    """Make a speaker's voice from the mean speaker vector and the best reference clip that can be read."""
+    total = sum(block.sum(0, dtype=np.float64) for part in parts for block in part.vectors())
+    mean = np.asarray(total / sum(len(part.indices) for part in parts), np.float32)
+    candidates = sorted((one for part in parts for one in _rank_references(part, mean)), key=lambda one: one[0])
+    _, part, index = candidates[0]
+    voice = Voice(speaker=torch.from_numpy(mean), prompt=tuple(part.utterances[index].instruct.tolist()), trained=True)
+    for _, part, index in candidates:
+        clip, row = part.utterances[index], part.clips.slice(part.utterances.rows[index], 1).to_pylist()[0]
         if row["audio_path"] is None:  # only its tokens were stored
             continue
         with contextlib.suppress(UserError):
@@ -127,11 +152,11 @@ def _voice(shares: Sequence[_Share]) -> Voice:
     return voice
 
 
-def _candidates(share: _Share, mean: np.ndarray) -> list[tuple[tuple[float, ...], _Share, int]]:
-    """The best few reference clips, each behind its sort key: with the speaker's usual instruction, free of flaws,
+def _rank_references(part: _SpeakerClips, mean: np.ndarray) -> list[tuple[tuple[float, ...], _SpeakerClips, int]]:
+    """List the best few reference clips, each after its sort key: with the speaker's usual instruction, free of flaws,
     of a good length, and then the nearest to the mean vector."""
     columns = "instruct", "seconds", "clipping", "silence", "word_error_rate", "unknown_tags", "text_tokens"
-    clips = share.clips.select(columns).take(share.rows)
+    clips = part.clips.select(columns).take(part.rows)
     instructions = pc.dictionary_encode(clips["instruct"].fill_null("").combine_chunks()).indices.to_numpy()
     unusual = instructions != np.bincount(instructions).argmax()
     seconds = numbers(clips, "seconds")
@@ -146,7 +171,7 @@ def _candidates(share: _Share, mean: np.ndarray) -> list[tuple[tuple[float, ...]
         ],
         axis=0,
     )
-    misfit = np.ceil(np.abs(seconds - np.clip(seconds, *_BEST_SECONDS)))
-    likeness = np.concatenate([block @ mean / (np.linalg.norm(block, axis=1) + 1e-9) for block in share.vectors()])
-    keys = np.stack([unusual, flaws, misfit, -likeness])
-    return [(tuple(keys[:, at]), share, int(share.indices[at])) for at in np.lexsort(keys[::-1])[:_TRIES]]
+    length_error = np.ceil(np.abs(seconds - np.clip(seconds, *_BEST_SECONDS)))
+    similarity = np.concatenate([block @ mean / (np.linalg.norm(block, axis=1) + 1e-9) for block in part.vectors()])
+    keys = np.stack([unusual, flaws, length_error, -similarity])
+    return [(tuple(keys[:, at]), part, int(part.indices[at])) for at in np.lexsort(keys[::-1])[:_TRIES]]

@@ -10,6 +10,7 @@ from pydantic import Field
 from tunebook.config.base import Count, Section
 from tunebook.config.values import override
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config.sampling import MAX_RATIO, MIN_RATIO, ratio_problems
 from tunebook.models.cosyvoice3.constants import SETTINGS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 
@@ -28,15 +29,15 @@ class Sampling(Section):
     """Look for repetition among this many recent tokens; 0 turns that off."""
     tau_r: Annotated[float, Field(ge=0.001, le=1)] = 0.1
     """Draw again, from all other tokens, when the token already makes up this share of them."""
-    min_ratio: Annotated[float, Field(ge=0)] = 2
+    min_ratio: Annotated[float, Field(ge=0)] = MIN_RATIO
     """Speech cannot end before it has this many tokens for each token of text."""
-    max_ratio: Annotated[float, Field(ge=1)] = 20
+    max_ratio: Annotated[float, Field(ge=1)] = MAX_RATIO
     """Speech is cut off at this many."""
     blocked_ids: tuple[int, ...] | None = None
     """The ids that cannot be drawn before the minimum length. By default, every id that ends the speech."""
 
     def problems(self) -> list[str]:
-        return ["--sampling.min-ratio is above --sampling.max-ratio"] if self.min_ratio > self.max_ratio else []
+        return ratio_problems(self.min_ratio, self.max_ratio)
 
     def candidates(self, probabilities: np.ndarray) -> np.ndarray:
         """The ids of the first draw, likeliest first, and the lower id first among equals."""

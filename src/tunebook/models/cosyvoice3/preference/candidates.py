@@ -17,7 +17,7 @@ import tunebook
 from tunebook.audio.decode import Audio
 from tunebook.audio.metrics.scores import ClipScore, cosine_similarity, score_clip
 from tunebook.data.cache import KEY, ShardCache, hash_key
-from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
+from tunebook.models.cosyvoice3.config.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data import extract
 from tunebook.models.cosyvoice3.data.store import SCHEMA, SHORTEST_SECONDS, TOKENS_PER_SECOND, cache_folder
 from tunebook.models.cosyvoice3.data.transcripts import without_tags

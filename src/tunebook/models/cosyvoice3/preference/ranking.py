@@ -8,8 +8,8 @@ from typing import Any
 from tunebook.audio.metrics.scores import ClipScore, aggregate, format_metric
 from tunebook.config.values import to_mapping
 from tunebook.errors import UserError, first_few
-from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.config.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data.filters import advice
 from tunebook.models.cosyvoice3.preference.candidates import Candidate, PairText
 

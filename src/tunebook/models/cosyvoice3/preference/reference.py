@@ -39,7 +39,7 @@ def with_reference(data: TrainingData, model: Any, run: Run) -> TrainingData:
     key = hash_key(identity, run.precision, parts[0].layout.mix_ratio, float(parts[0].interleave_probability))
     if (values := run.topology.on_main(lambda: _read(path, key))) is None:
         values = _compute(model, run, parts)
-        run.topology.on_main(lambda: _write(path, key, values))
+        run.deferred_writes.append(lambda: _write(path, key, values))
     pieces = iter(np.split(values, np.cumsum([len(part.pairs) for part in parts])))
 
     def attach(sources: Mapping[str, Any]) -> dict[str, Any]:

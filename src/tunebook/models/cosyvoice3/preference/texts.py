@@ -13,7 +13,7 @@ import torch
 from tunebook.audio.clip import Clip
 from tunebook.audio.corpora.corpus import Corpus
 from tunebook.errors import UserError, first_few
-from tunebook.models.cosyvoice3.commands.pairs import PairsSettings
+from tunebook.models.cosyvoice3.config.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data.pipeline import prepare_dataset
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_source, open_sources

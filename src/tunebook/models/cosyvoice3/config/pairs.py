@@ -1,0 +1,83 @@
+"""The settings of `tunebook cosyvoice3 pairs`."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tunebook.config.base import Count, Section, Settings
+from tunebook.config.sections import DeviceName, ModelSource
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.config.sampling import SamplingFlags
+from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
+
+_FOR_TEXT_FILES = "encoding", "instruct", "max_text_tokens", "cache_dir", "whisper_model", "language"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairsData(SpeechDataConfig):
+    """The clips whose texts are read. Their test clips are left out, to judge the run."""
+
+    def problems(self) -> list[str]:
+        return SpeechDataConfig.problems(replace(self, path=self.path or ("",)))  # --text-file may stand in
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScorerFlags(Section):
+    """The speech recogniser that scores the readings."""
+
+    whisper_model: str | None = None
+    """A Whisper folder or hub name. By default, that of --data.whisper-model."""
+    language: str | None = None
+    """The language of the texts, such as en or zh. By default --data.language, or else it is found for each source."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairsSettings(Settings):
+    """Make pairs of a good and a bad reading for --preset dpo. The same command again goes on where it stopped."""
+
+    output: str = ""
+    """The folder for the set: a new or empty one, or one that this command wrote."""
+    text_file: str | None = None
+    """In place of --data.path: texts with no recordings, one on each line or in a table, as for `synthesize`."""
+    voice: str | None = None
+    """With --text-file: the stored voice that reads. If the model has only one, it need not be named."""
+    candidates: Annotated[int, Field(ge=1, le=256)] = 8
+    """Readings of each text. Raising it later keeps those that were made."""
+    max_texts: Count | None = None
+    """Read at most this many texts of each source. By default, all."""
+    chosen: Literal["best", "recording"] = "best"
+    """What the worst reading is paired with: the best one, or the clip's own recording, as in CosyVoice."""
+    max_error_rate: Annotated[float, Field(ge=0)] = 0.5
+    """A text gets no pair if even its best reading has a higher error rate."""
+    min_error_gap: Count = 1
+    """A reading is clearly worse if it has this many more errors, or if it runs away or is cut off."""
+    min_similarity_gap: Annotated[float, Field(ge=0.001, le=2)] = 0.05
+    """So is one with no fewer errors, whose similarity to the speaker is this much lower. 2 turns that off."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Decides the readings. They are never those that `evaluate` draws."""
+    batch_size: Annotated[int, Field(ge=1, le=1024)] = 32
+    """Readings that the LM decodes at once. The result does not depend on it."""
+    device: DeviceName = "auto"
+    """auto takes this rank's accelerator if there is one."""
+    model: ModelSource = ModelSource(path=PUBLISHED_MODEL)
+    sampling: SamplingFlags = SamplingFlags()
+    evaluation: ScorerFlags = ScorerFlags()
+    data: PairsData = PairsData()
+
+    def problems(self) -> list[str]:
+        found = []
+        if self.chosen == "best" and self.candidates == 1:
+            found.append("--candidates must be at least 2, so that there is a best one and a worse one")
+        if (self.text_file is None) != bool(self.data.path):
+            found.append("give one of --data.path and --text-file")
+        elif self.text_file is None:
+            found += self.without_effect("", "voice", reason="without --text-file: each clip's own voice reads")
+            found += self.data.without_effect("data", "weights", reason="on pairs; give it when training")
+        else:
+            names = (field.name for field in fields(self.data) if field.name not in _FOR_TEXT_FILES)
+            found += self.data.without_effect("data", *names, reason="with --text-file")
+            found += ["--chosen recording needs recordings, so --data.path"] * (self.chosen == "recording")
+        if self.chosen == "recording":
+            found += self.without_effect("", "max_error_rate", "min_similarity_gap", reason="with --chosen recording")
+        return found + ["--output is needed"] * (not self.output)
