@@ -29,13 +29,13 @@ def enter(home):
     os.umask(0o027)
 
 
-def launch(how, recipe, home, *flags, folder=None):
+def launch(how, recipe, home, *flags, folder=None, ranks=1):
     """Runs in `home`, with relative paths."""
     own = ["--lora.enabled", "--lora.rank", 2] + ["--data.max-seq-len", 32] * (recipe != "cosyvoice3")
     options = {"before": partial(enter, home), "script": ROOT / f"recipes/{recipe}/train.py"}
     given = dict(zip(FLAGS[::2], FLAGS[1::2], strict=True)) | dict(zip(flags[::2], flags[1::2], strict=True))
     flags = [part for pair in given.items() if pair[1] is not None for part in pair]
-    return how(folder or home / "out", *flags, *own, **options)
+    return how(folder or home / "out", *flags, *own, ranks=ranks, **options)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,8 @@ def test_files_get_the_mode_of_the_umask(home):
 
 def test_a_finished_run_stops_and_names_changed_settings(recipe, home, tmp_path):
     before = contents(folder := copy_of(home, tmp_path))
-    message = launch(refusal, recipe, home, "--optimizer.lr", 0.5, "--training.log-interval", 9, folder=folder)
+    flags = "--optimizer.lr", 0.5, "--training.log-interval", 9
+    message = launch(refusal, recipe, home, *flags, folder=folder, ranks=2 if recipe == "cosyvoice3" else 1)
     assert "(--optimizer.lr was 0.001, is 0.5)" in message
     assert contents(folder) == before
 
@@ -123,6 +124,17 @@ def test_the_same_job_is_trained_again_but_other_data_at_the_same_path_is_not(re
     shutil.copy(other / "bob/diary.jsonl", other / "alice")
     before = contents(other / "out")
     assert "of another run (it began with other data" in launch(refusal, recipe, other)
+    assert contents(other / "out") == before
+
+
+@speech_only
+def test_a_job_that_is_refused_after_loading_its_data_ends_on_all_ranks_and_writes_nothing(recipe, home, tmp_path):
+    other = shutil.copytree(home, tmp_path / "home", ignore=shutil.ignore_patterns("checkpoint-*", "config.yaml"))
+    shutil.rmtree(other / "alice")
+    (other / "bob").rename(other / "alice")
+    before = contents(other / "out")
+    assert {"voices.pt", "seen.npy"} <= set(map(str, before))
+    assert "of another run (it began with other data" in launch(refusal, recipe, other, ranks=2)
     assert contents(other / "out") == before
 
 
