@@ -18,10 +18,13 @@ from tunebook.models.cosyvoice3.hyperyaml import read_entry
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """Where the files of a model lie. `open_folder` makes one from a name, and checks it."""
+
     root: Path
     weights: Path
     """The LM's weights: `llm.pt`, unless the user named another file."""
     flow_checkpoint: Path | None = None
+    """A file to use in place of `flow.pt`."""
 
     @property
     def flow_weights(self) -> Path:
@@ -37,7 +40,7 @@ class ModelFolder:
         return dataclasses.replace(self, flow_checkpoint=file)
 
     def section(self, name: str) -> dict[str, Any]:
-        """An entry of cosyvoice3.yaml, such as `llm`, `flow` or `hift`, as plain data with references resolved."""
+        """Read an entry of cosyvoice3.yaml, such as `llm` or `flow`, as plain data with references resolved."""
         settings = read_entry(self.root / SETTINGS, name)
         if not isinstance(settings, dict):
             raise UserError(f"{self.root / SETTINGS} has no `{name}` section: is this a CosyVoice3 folder?")
@@ -49,7 +52,7 @@ class ModelFolder:
 
     @property
     def speech_token_size(self) -> int:
-        """The number of speech tokens; control ids follow them."""
+        """Read the number of speech tokens; the control ids follow them."""
         size = self.lm_settings.get("speech_token_size")
         if not isinstance(size, int) or size < 1:
             raise UserError(f"{self.root / SETTINGS}: llm.speech_token_size must be a whole number, not {size!r}")

@@ -63,33 +63,35 @@ def _open_base(path: str, purpose: Purpose, flag: str, replaced: set[str]) -> Mo
         if local.suffix != ".pt":
             raise UserError(f"{flag} {path} must be a model folder, or a .pt file inside one")
         root, weights = local.parent, local.name
-    elif hub := _on_hub(path):
+    elif hub := _match_hub_name(path):
         weights = hub[2] or LM_WEIGHTS
         root = _download(hub[1], weights, purpose, flag)
         if purpose == "inspect":
-            return _checked(f"{flag} {path}", root, weights, _INSPECT)
+            return _check_folder(f"{flag} {path}", root, weights, _INSPECT)
     else:
         raise UserError(f"{flag} {path} does not exist")
     spared = {weights if module == "llm" else FLOW_WEIGHTS for module in replaced}
-    used = _files("train" if purpose == "inspect" else purpose, weights)
+    used = _used_files("train" if purpose == "inspect" else purpose, weights)
     check_not_lfs_pointers(root / name for name in used if name not in spared)
     # Synthesis does without a vocoder: Griffin-Lim stands in.
     networks = {"prepare": (), "synthesize": (weights, FLOW_WEIGHTS)}.get(purpose, (weights,))
-    return _checked(f"{flag} {path}", root, weights, (*_PREPARE, *(name for name in networks if name not in spared)))
+    return _check_folder(
+        f"{flag} {path}", root, weights, (*_PREPARE, *(name for name in networks if name not in spared))
+    )
 
 
 def check_local_folder(path: str, flag: str = "--model.path") -> None:
-    """What shows of a model to speak with before any download or slow import."""
-    if (base := split_model_name(path)[0]) not in BUILTIN_MODELS and not _on_hub(base):
+    """Refuse a local model that cannot speak, before any download or slow import."""
+    if (base := split_model_name(path)[0]) not in BUILTIN_MODELS and not _match_hub_name(base):
         open_folder(path, "synthesize", flag)
 
 
-def _on_hub(path: str) -> re.Match[str] | None:
+def _match_hub_name(path: str) -> re.Match[str] | None:
     match = HUB_NAME.fullmatch(path)
     return match if match and is_hub_name(match[1]) else None
 
 
-def _checked(given: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:
+def _check_folder(given: str, root: Path, weights: str, needed: tuple[str, ...]) -> ModelFolder:
     if not (root / SETTINGS).is_file():
         hint = _hint(root) or f"there is no {SETTINGS} in {root}"
         raise UserError(f"{given} is not a CosyVoice3 model: {hint}")
@@ -99,7 +101,7 @@ def _checked(given: str, root: Path, weights: str, needed: tuple[str, ...]) -> M
 
 
 def _hint(root: Path) -> str | None:
-    """For the other folders that a run leaves."""
+    """Say what to give instead of one of the other folders that a run leaves."""
     if (root / "export" / SETTINGS).is_file():
         return f"it is a run's output folder, whose model is {root / 'export'}"
     if (root / "adapter_config.json").is_file():
@@ -111,7 +113,7 @@ def _hint(root: Path) -> str | None:
     return None
 
 
-def _files(purpose: Purpose, weights: str) -> list[str]:
+def _used_files(purpose: Purpose, weights: str) -> list[str]:
     """List the files that are used, where the model has them. Training includes what its export needs, so that no
     failed download can follow hours of work."""
     synthesize = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, VOICES)
@@ -125,7 +127,7 @@ def _download(repository: str, weights: str, purpose: Purpose, flag: str) -> Pat
     needed = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, *(() if purpose == "synthesize" else SYNTHESIS_FILES))
     try:
         with fetching(repository, needed) as options:
-            return Path(snapshot_download(repository, allow_patterns=_files(purpose, weights), **options))
+            return Path(snapshot_download(repository, allow_patterns=_used_files(purpose, weights), **options))
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(
             f"{flag} {repository} is not a folder here, and it could not be downloaded from the Hugging Face "

@@ -168,7 +168,7 @@ def _speak_file(settings: SynthesizeSettings, path: Path, output: Path, inputs: 
 
 
 def _check_text(text: str, instruct: str | None, origin: str, own_instruct: str = "") -> str:
-    """The text with its row's instruction, which is whole, as in a training corpus."""
+    """Refuse a text that cannot be tokenized. Return it behind its row's instruction, as a training corpus would."""
     from tunebook.models.cosyvoice3.modeling.sequence import prompt_and_text
 
     try:

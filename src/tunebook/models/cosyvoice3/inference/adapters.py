@@ -7,13 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import peft
+from safetensors.torch import load_file
+
 from tunebook.config.sections import LoraConfig
 from tunebook.config.values import override
 from tunebook.config.yaml_io import read_document
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.constants import DEMO
+from tunebook.models.cosyvoice3.cosyvoice_checkpoints import module_of, weights_file
+from tunebook.models.cosyvoice3.locate import BUILTIN_MODELS, HUB_NAME
+from tunebook.models.cosyvoice3.modeling.state_dict_adapter import check_keys
 from tunebook.training.export import FORMAT, MARK
+from tunebook.training.lora import add_lora
 from tunebook.utils.console import warn
 from tunebook.utils.files import atomic, cache_root
 from tunebook.utils.hub import check_not_lfs_pointers, split_model_name, use_revisions_of
@@ -25,6 +31,8 @@ _MODULES = {"CosyVoice3LM": "llm", "Flow": "flow"}
 
 @dataclass(frozen=True)
 class Adapter:
+    """The folder of a LoRA adapter, with what it records of its base."""
+
     root: Path
     module: str
     """llm or flow."""
@@ -36,7 +44,7 @@ class Adapter:
 
     @classmethod
     def open(cls, path: str | Path) -> "Adapter":
-        """`path` is the adapter's folder, or the output folder of its run."""
+        """Open an adapter by its folder, or by the output folder of its run."""
         root = Path(path).expanduser()
         if not root.is_dir():
             raise UserError(f"--adapter {path} is not a folder")
@@ -51,16 +59,11 @@ class Adapter:
         module = _MODULES.get(str(mapping.get("base_model_class"))) if isinstance(mapping, dict) else None
         if module is None or settings.get("peft_type") != "LORA":
             raise UserError(f"--adapter {path} is not a LoRA adapter of CosyVoice3's LM or flow")
-        base = _noted_base(str(mark.get("base_key")), root) or str(mark.get("base_model", ""))
+        base = _find_noted_base(str(mark.get("base_key")), root) or str(mark.get("base_model", ""))
         return cls(root, module, base, mark.get("base_fingerprint"), settings)
 
     def merge_into(self, network: Any, base_name: str) -> Any:
-        import peft
-        from safetensors.torch import load_file
-
-        from tunebook.models.cosyvoice3.modeling.state_dict_adapter import check_keys
-        from tunebook.training.lora import add_lora
-
+        """Merge the adapter into the LM or flow that it was made for, and refuse any other."""
         complaint = f"--adapter {self.root} was made for {self.base_model}"
         if self.base_fingerprint not in (None, network.fingerprint):
             raise UserError(f"{complaint}, and {base_name} has other weights: give that base as --model.path")
@@ -84,36 +87,50 @@ class Adapter:
 
 
 def base_of(adapters: Sequence[Adapter]) -> str:
-    """Where one run started from the other's export, the earlier base: the export has an adapter in it already."""
-    first = min(adapters, key=lambda adapter: (Path(adapter.base_model) / MARK).is_file())
-    if first.base_model != DEMO and "/" not in first.base_model:
+    """Name the model that the adapters were made for.
+
+    Where one run started from the other's export, take the earlier base: the export has an adapter in it already.
+    Where a run started from BASE+FILE, the network of its adapter gets that file."""
+    bases = [(adapter, *_split_base(adapter)) for adapter in adapters]
+    first, name, files = min(bases, key=lambda base: (Path(base[1]) / MARK).is_file())
+    if first.base_model not in BUILTIN_MODELS and "/" not in first.base_model:
         raise UserError(
-            f"--adapter {first.root} was made for the local model {first.base_model}: give its folder as --model.path"
+            f"--adapter {first.root} was made for the local model {first.base_model}: give that model as --model.path"
         )
-    if (base := Path(split_model_name(first.base_model)[0])).is_absolute() and not base.exists():
-        raise UserError(f"--adapter {first.root} was made for {base}, which has gone: give that model as --model.path")
+    if not (name in BUILTIN_MODELS or HUB_NAME.fullmatch(name) or Path(name).exists()):
+        raise UserError(f"--adapter {first.root} was made for {name}, which has gone: give that model as --model.path")
     use_revisions_of(first.root.absolute().parent)
-    return first.base_model
+    files |= {adapter.module: own[adapter.module] for adapter, _, own in bases if adapter.module in own}
+    return "+".join([name, *files.values()])
+
+
+def _split_base(adapter: Adapter) -> tuple[str, dict[str, str]]:
+    """Split the name of an adapter's base into the model, and the checkpoint that it was given for each network."""
+    name, checkpoints = split_model_name(adapter.base_model)
+    return name, {module_of(file): path for path in checkpoints if (file := weights_file(Path(path).expanduser()))}
 
 
 def note_base(name: str) -> str | None:
     """Note a local base's path in the cache, and return the key to it. An adapter is shared, so it holds no path."""
     if not Path(name).is_absolute() and not split_model_name(name)[1]:
         return None
-    with contextlib.suppress(UserError), atomic(_note(hash_key(name))) as temporary:  # no export fails for want of it
+    with (
+        contextlib.suppress(UserError),
+        atomic(_note_path(hash_key(name))) as temporary,
+    ):  # no export fails for want of it
         temporary.write_bytes(os.fsencode(name))
     return hash_key(name)
 
 
-def _noted_base(key: str, adapter: Path) -> str | None:
+def _find_noted_base(key: str, adapter: Path) -> str | None:
     """Find the path that has this key: in the cache, or in the settings of the run that holds the adapter."""
     names = []
     with contextlib.suppress(OSError, ValueError):
-        names.append(os.fsdecode(_note(key).read_bytes()))
+        names.append(os.fsdecode(_note_path(key).read_bytes()))
     with contextlib.suppress(UserError, OSError, LookupError, TypeError):
         names.append(read_document(adapter.absolute().parent / "config.yaml")["model"]["path"])
     return next((name for name in names if hash_key(name) == key), None)
 
 
-def _note(key: str) -> Path:
+def _note_path(key: str) -> Path:
     return cache_root() / "cosyvoice3" / "bases" / Path(key).name

@@ -26,7 +26,7 @@ class Request:
     min_tokens: int
     max_tokens: int
     seed: Sequence[int]
-    """Of its own generator, so that the rest of the batch does not change its draws."""
+    """Each request has its own generator, so that the rest of the batch does not change its draws."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Decoded:
     """The id that ended it; None if it ran into the length limit."""
 
     def add(self, token: int, first_stop: int) -> bool:
-        """Take the next id that was drawn. True if it is speech."""
+        """Take the next id that was drawn. Return True if it is speech."""
         if token < first_stop:
             self.tokens.append(token)
         else:
@@ -47,7 +47,7 @@ class Decoded:
 
 
 def decode(lm: Any, requests: Sequence[Request], sampling: Sampling, batch_size: int = 16) -> list[Decoded]:
-    """`lm` is a CosyVoice3LM, or peft's wrapper of one."""
+    """Decode the requests in batches. `lm` is a CosyVoice3LM, or peft's wrapper of one."""
     results = [Decoded() for _ in requests]
     # Texts of a like length end at about the same step, which keeps the batches full.
     order = sorted(range(len(requests)), key=lambda index: -requests[index].max_tokens)
@@ -59,7 +59,7 @@ def decode(lm: Any, requests: Sequence[Request], sampling: Sampling, batch_size:
 
 
 def steps(lm: Any, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, int]]:
-    """Decode one batch. Yields a request's index and its next id as soon as that is drawn, stop ids included."""
+    """Decode one batch. Yield a request's index and its next id as soon as that is drawn, stop ids included."""
     first_stop = lm.config.speech_token_size
     blocked = slice(first_stop, None) if sampling.blocked_ids is None else list(sampling.blocked_ids)
     generators = [np.random.default_rng(request.seed) for request in requests]
@@ -97,11 +97,11 @@ class CachedBatch:
     def start(self, requests: Sequence[Request]) -> np.ndarray:
         width = max(len(request.input_ids) for request in requests)
 
-        def padded(rows: Iterable[np.ndarray]) -> torch.Tensor:
+        def pad_left(rows: Iterable[np.ndarray]) -> torch.Tensor:
             return torch.from_numpy(np.stack([np.pad(row, (width - len(row), 0)) for row in rows])).to(self._device)
 
-        self._mask = padded(np.ones_like(request.is_speech) for request in requests)
-        return self._logits(padded(r.input_ids for r in requests), padded(r.is_speech for r in requests))
+        self._mask = pad_left(np.ones_like(request.is_speech) for request in requests)
+        return self._logits(pad_left(r.input_ids for r in requests), pad_left(r.is_speech for r in requests))
 
     def extend(self, tokens: Sequence[int]) -> np.ndarray:
         ids = torch.tensor(tokens, device=self._device)[:, None]
@@ -132,7 +132,7 @@ class CachedBatch:
 
 @contextlib.contextmanager
 def evaluating(network: torch.nn.Module) -> Iterator[None]:
-    """No dropout and no gradients. A network in the middle of its training is left as it was."""
+    """Turn off dropout and gradients, and afterwards restore each module's mode."""
     training = [module for module in network.modules() if module.training] if network.training else []
     for module in training:
         module.training = False
@@ -146,7 +146,7 @@ def evaluating(network: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stock_attention(config: Any) -> Iterator[None]:
-    """Training's attention is for packed rows, and knows no cache."""
+    """Use transformers' attention, as that of training takes packed rows and has no cache."""
     before, config._attn_implementation = config._attn_implementation, "sdpa"
     try:
         yield
@@ -155,7 +155,7 @@ def _stock_attention(config: Any) -> Iterator[None]:
 
 
 def thin_silence(tokens: Iterable[int]) -> Iterator[int]:
-    """Only the start of each run of silent tokens."""
+    """Keep only the start of each run of silent tokens."""
     run = 0
     for token in tokens:
         run = run + 1 if token in SILENT_TOKENS else 0

@@ -29,11 +29,12 @@ _UNKNOWN_SIZE = 0x7FFFF000
 
 
 def is_pipe(path: Path) -> bool:
-    """Or a device, such as /dev/null. Neither can be replaced by a rename."""
+    """Tell whether `path` is a pipe or a device, such as /dev/null. A rename cannot replace either."""
     return path == STANDARD_OUTPUT or (path.exists() and not path.is_file() and not path.is_dir())
 
 
 def check_file(path: Path, inputs: Iterable[Path]) -> None:
+    """Refuse an output that cannot be written as audio, or that is one of the inputs."""
     if path == STANDARD_OUTPUT:
         if sys.stdout.isatty():
             raise UserError("--output - would write audio to the terminal: pipe it into a player, or name a file")
@@ -67,19 +68,19 @@ def check_replaceable(path: Path) -> None:
 
 def write_audio(path: Path, wave: np.ndarray, rate: int) -> None:
     if is_pipe(path):
-        with _opened(path) as file:
+        with _open_output(path) as file:
             file.write(_header(rate, 2 * len(wave)) + _pcm(wave).tobytes())
     else:
         _write_tagged(path, _pcm(wave), rate)
 
 
 def stream_audio(path: Path, waves: Iterable[np.ndarray], rate: int) -> int:
-    """Write a WAV piece by piece, so that a file is whole after each. Returns the number of samples."""
+    """Write a WAV piece by piece, so that a file is whole after each. Return the number of samples."""
     size = 0
     with contextlib.ExitStack() as stack:
         for wave in filter(len, waves):
             if not size:
-                file = stack.enter_context(_opened(path))
+                file = stack.enter_context(_open_output(path))
                 file.write(_header(rate, _UNKNOWN_SIZE))
                 file.flush()
                 if not is_pipe(path):  # the tag comes last, also after Ctrl-C
@@ -92,12 +93,12 @@ def stream_audio(path: Path, waves: Iterable[np.ndarray], rate: int) -> int:
 
 
 class OutputFolder:
-    """Holds a file for each text, and a listing of them."""
+    """A folder with a file for each text, and a listing of them."""
 
     def __init__(self, root: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
         if root == STANDARD_OUTPUT or (not root.is_dir() and (root.exists() or root.suffix.lower() in SUFFIXES)):
             raise UserError(f"--output {root} must be a folder, as --text-file gives a file for each text")
-        self.root, self._files = root, self._listed(root / LISTING)
+        self.root, self._files = root, self._read_listing(root / LISTING)
         for name in names:
             check_file(root / name, inputs)
             self._check(name)
@@ -131,7 +132,7 @@ class OutputFolder:
         check_replaceable(path)
 
     @staticmethod
-    def _listed(path: Path) -> dict[str, Any]:
+    def _read_listing(path: Path) -> dict[str, Any]:
         try:
             listing: Any = json.loads(path.read_bytes()) if path.exists() else {"format": FORMAT, "files": {}}
             if listing["format"] != FORMAT:
@@ -144,13 +145,13 @@ class OutputFolder:
 def _write_tagged(path: Path, pcm: np.ndarray, rate: int) -> None:
     """Encode twice, as the digest is of the decoded sound, which a lossy format changes."""
     kind = path.suffix[1:].upper()
-    with soundfile.SoundFile(io.BytesIO(_encoded(pcm, rate, kind, _TAG))) as sound:
+    with soundfile.SoundFile(io.BytesIO(_encode(pcm, rate, kind, _TAG))) as sound:
         tag = _tag(sound)
     with atomic(path) as temporary:
-        temporary.write_bytes(_encoded(pcm, rate, kind, tag))
+        temporary.write_bytes(_encode(pcm, rate, kind, tag))
 
 
-def _encoded(pcm: np.ndarray, rate: int, kind: str, comment: str) -> bytes:
+def _encode(pcm: np.ndarray, rate: int, kind: str, comment: str) -> bytes:
     buffer = io.BytesIO()
     with soundfile.SoundFile(buffer, "w", rate, 1, format=kind) as encoder:
         encoder.comment = comment
@@ -165,7 +166,7 @@ def _tag(sound: soundfile.SoundFile) -> str:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def _open_output(path: Path) -> Iterator[BinaryIO]:
     try:
         if path != STANDARD_OUTPUT:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -183,6 +184,6 @@ def _pcm(wave: np.ndarray) -> np.ndarray:
 
 
 def _header(rate: int, size: int) -> bytes:
-    """Of 16-bit mono. soundfile cannot write a WAV to a pipe."""
+    """Build the WAV header of 16-bit mono, as soundfile cannot write a WAV to a pipe."""
     layout = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
     return b"RIFF" + struct.pack("<I", size + 36) + b"WAVEfmt " + layout + b"data" + struct.pack("<I", size)

@@ -15,16 +15,18 @@ from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_to
 LONGEST_TEXT = 1_000_000
 _LONGEST_PROMPT = 2000
 _MOST_TOKENS = 6000
-"""Of one segment: four minutes. With the longest voice prompt, that still fits the flow."""
+"""The limit of one segment: four minutes. With the longest voice prompt, that still fits the flow."""
 
 
 def length_limits(sampling: Sampling, text_tokens: int, counted: int | None = None) -> tuple[int, int]:
-    """The fewest and the most speech tokens for a text. The most go by `counted` tokens, if that is given."""
+    """Give the fewest and the most speech tokens for a text. The most go by `counted` tokens, if that is given."""
     most = math.ceil(sampling.max_ratio * (counted or text_tokens))
     return int(sampling.min_ratio * text_tokens), min(most, _MOST_TOKENS)
 
 
 class Prompter:
+    """The builder of the LM's prompts, with a model's tokenizer."""
+
     def __init__(self, folder: ModelFolder) -> None:
         self.tokenizer: Any = load_tokenizer(folder)
         self.marker: int = self.tokenizer.convert_tokens_to_ids(END_OF_PROMPT)
@@ -33,7 +35,7 @@ class Prompter:
     def requests(
         self, text: str, voice: Voice, instruct: str | None, seed: int, sampling: Sampling, clean: bool
     ) -> list[Request]:
-        """One for each segment of the text."""
+        """Build the LM's input for each segment of the text."""
         if found := sampling.all_problems("sampling") + [f"--seed must be at least 0, not {seed}"] * (seed < 0):
             raise UserError(found[0])
         if len(text) > LONGEST_TEXT:
@@ -63,7 +65,7 @@ class Prompter:
         return requests
 
     def _instruction(self, text: str, instruct: str | None, own: tuple[int, ...]) -> tuple[int, ...]:
-        """An instruction that is closed by the marker, or opens like the usual one, is whole. Others follow `own`."""
+        """Tokenize the instruction. It follows `own`, unless it ends in the marker or opens like the default."""
         instruct = (instruct or "").strip()
         whole, _ = prompt_and_text(text, instruct, default="")
         if whole == END_OF_PROMPT:

@@ -40,7 +40,7 @@ class Sampling(Section):
         return ratio_problems(self.min_ratio, self.max_ratio)
 
     def candidates(self, probabilities: np.ndarray) -> np.ndarray:
-        """The ids of the first draw, likeliest first, and the lower id first among equals."""
+        """List the ids that the first draw can give, likeliest first, and the lower id first among equals."""
         count = min(self.top_k, len(probabilities))
         ids = np.flatnonzero(probabilities >= np.partition(probabilities, -count)[-count])
         ids = ids[np.argsort(-probabilities[ids], kind="stable")[:count]]
@@ -50,7 +50,7 @@ class Sampling(Section):
         return self.win_size > 0 and history[-self.win_size :].count(token) >= self.win_size * self.tau_r
 
     def draw(self, scores: np.ndarray, history: Sequence[int], rng: np.random.Generator) -> int:
-        """One id from a row of logits."""
+        """Draw one id from a row of logits."""
         probabilities = _softmax(scores)
         ids = self.candidates(probabilities)
         token = int(ids[_choose(probabilities[ids], rng)])
@@ -65,7 +65,7 @@ GREEDY = Sampling(top_k=1, win_size=0)
 
 
 def folder_sampling(folder: ModelFolder) -> Sampling:
-    """The settings in the folder's cosyvoice3.yaml."""
+    """Read the sampling settings in the folder's cosyvoice3.yaml."""
     stored, source = folder.section("llm").get("sampling"), str(folder.root / SETTINGS)
     values = {key: stored[key] for key in _IN_FOLDER if key in stored} if isinstance(stored, dict) else {}
     sampling = override(Sampling(), values, source)
@@ -80,6 +80,6 @@ def _softmax(scores: np.ndarray) -> np.ndarray:
 
 
 def _choose(weights: np.ndarray, rng: np.random.Generator) -> int:
-    """The winner of a race of exponential clocks. Unlike a search in the running sum, whose rounding errors add up,
-    it changes with the last digits of the weights only when the two best are that close."""
+    """Draw an index by the Gumbel-max trick. Unlike a search in the cumulative sum, whose rounding errors add up,
+    it depends on the last digits of the weights only when the two best are that close."""
     return int((weights / rng.standard_exponential(len(weights))).argmax())

@@ -30,11 +30,13 @@ from tunebook.models.cosyvoice3.modeling.loading import flow_config, load_flow, 
 from tunebook.utils.console import warn
 
 _LONGEST_HOP = 4
-"""In the flow's chunks."""
+"""The longest piece of a stream, in the flow's chunks."""
 
 
 @dataclass(frozen=True)
 class Speech:
+    """A spoken text, or a piece of one."""
+
     wave: np.ndarray
     """float32, mono. Empty if the text yields no speech."""
     rate: int
@@ -51,12 +53,12 @@ class Speech:
 
     @property
     def hit_limit(self) -> bool:
-        """Whether the LM had to be stopped: the speech ran away, or is cut off."""
+        """Tell whether the LM had to be stopped: the speech ran away, or is cut off."""
         return any(segment.stop_id is None for segment in self.segments)
 
 
 class Synthesizer:
-    """Each network loads on first use. One that the caller hands in stays on its device, and in its mode."""
+    """Text to speech with one model. Each network loads on first use; one that is passed in keeps its device."""
 
     rate = MEL_RATE
 
@@ -77,7 +79,7 @@ class Synthesizer:
     def load(
         cls, path: str | Path, adapter: str | Path | Sequence[str | Path] | None = None, device: str = "auto"
     ) -> "Synthesizer":
-        """`path` is as for `--model.path`. `adapter` is the folder of a LoRA adapter, or one for each network."""
+        """Open a model as `--model.path` does. `adapter` is the folder of a LoRA adapter, or one for each network."""
         adapters = [Adapter.open(item) for item in ([adapter] if isinstance(adapter, str | Path) else adapter or ())]
         if len({item.module for item in adapters}) < len(adapters):
             raise UserError("--adapter takes at most one adapter of the LM and one of the flow")
@@ -106,7 +108,7 @@ class Synthesizer:
 
     @functools.cached_property
     def voices(self) -> dict[str, Voice]:
-        """Those stored with the model and its adapters.
+        """Read the voices stored with the model and its adapters.
 
         As in an export, a trained voice has the LM's instruction, so the flow's adapter never displaces one.
         """
@@ -116,11 +118,11 @@ class Synthesizer:
         return voices | added.get("flow", {}) | trained | added.get("llm", {})
 
     def clone(self, audio: AudioSource, text: str = "") -> Voice:
-        """The voice in a clip of at most 30 s. With its transcript, the manner of speaking is copied too."""
+        """Copy the voice in a clip of at most 30 s. With its transcript, the manner of speaking is copied too."""
         return clone_voice(audio, text, self._frontend, self._prompter.tokenizer)
 
     def voice(self, name: str | None = None, reference: bool = False) -> Voice:
-        """A stored voice; with no name the only one, or an arbitrary one if none is stored.
+        """Get a stored voice: with no name the only one, or an arbitrary one if none is stored.
 
         For a trained voice the LM is prompted as in training, and only the flow hears the stored clip. With
         `reference`, the LM continues that clip too.
@@ -150,7 +152,7 @@ class Synthesizer:
         clean: bool = True,
         batch_size: int = 16,
     ) -> list[Speech]:
-        """A result for each text, which does not depend on the other texts. `voice` is for all, or one for each."""
+        """Speak each text, with a result that does not depend on the others. `voice` is for all, or one for each."""
         _check_speed(speed)
         decoded = self.decode(
             texts, voice, instruct=instruct, seed=seed, sampling=sampling, clean=clean, batch_size=batch_size
@@ -172,7 +174,7 @@ class Synthesizer:
         clean: bool = True,
         batch_size: int = 16,
     ) -> list[list[Decoded]]:
-        """The first half of `speak`: for each text, the speech tokens of its segments."""
+        """Decode the speech tokens of each text's segments. This is the first half of `speak`."""
         if batch_size < 1:
             raise UserError(f"--batch-size must be at least 1, not {batch_size}")
         texts, sampling = [texts] if isinstance(texts, str) else texts, sampling or self.sampling
@@ -183,12 +185,12 @@ class Synthesizer:
         return [list(itertools.islice(results, len(own))) for own in requests]
 
     def render(self, tokens: Sequence[int], voice: Voice, *, speed: float = 1.0) -> np.ndarray:
-        """The second half of `speak`: the wave of one segment's tokens."""
+        """Turn one segment's tokens into a wave. This is the second half of `speak`."""
         mel = self.mel(tokens, voice, speed=speed)
         return self.vocoder(mel).numpy() if mel.shape[1] else np.zeros(0, np.float32)
 
     def mel(self, tokens: Sequence[int], voice: Voice, *, speed: float = 1.0) -> torch.Tensor:
-        """What `render` hands to the vocoder: [80, frames]."""
+        """Turn one segment's tokens into the log-mel [80, frames] that the vocoder gets."""
         _check_speed(speed)
         mel = self._generate(list(thin_silence(tokens)), voice)
         if speed == 1 or not mel.shape[1]:
@@ -205,20 +207,20 @@ class Synthesizer:
         sampling: Sampling | None = None,
         clean: bool = True,
     ) -> Iterator[Speech]:
-        """Pieces of the speech, while the LM is still decoding. The piece that ends a segment has it in `segments`."""
+        """Yield pieces of speech while the LM is still decoding. The last piece of a segment has it in `segments`."""
         sampling = sampling or self.sampling
         for request in self._prompter.requests(text, voice, instruct, seed, sampling, clean):
             segment = Decoded()
-            for wave, final in self._pieces(self._drawn(request, sampling, segment), voice):
+            for wave, final in self._render_pieces(self._draw_tokens(request, sampling, segment), voice):
                 yield Speech(wave, self.rate, [segment] if final else [])
 
-    def _drawn(self, request: decoding.Request, sampling: Sampling, segment: Decoded) -> Iterator[int]:
+    def _draw_tokens(self, request: decoding.Request, sampling: Sampling, segment: Decoded) -> Iterator[int]:
         for _, token in decoding.steps(self.lm, [request], sampling):
             if segment.add(token, self.lm.config.speech_token_size):
                 yield token
 
-    def _pieces(self, tokens: Iterable[int], voice: Voice) -> Iterator[tuple[np.ndarray, bool]]:
-        """Each piece ends on one of the flow's chunks, counted from the prompt's start, so later tokens leave it be."""
+    def _render_pieces(self, tokens: Iterable[int], voice: Voice) -> Iterator[tuple[np.ndarray, bool]]:
+        """Render pieces that end where a chunk of the flow ends, so that later tokens cannot change them."""
         chunk, lookahead = max(1, self._flow_config.chunk_frames // FRAMES_PER_TOKEN), self._flow_config.lookahead
         hop, due = chunk, chunk + -len(voice.tokens) % chunk
         tokens, ready = thin_silence(tokens), list[int]()

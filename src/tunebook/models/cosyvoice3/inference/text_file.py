@@ -22,8 +22,10 @@ _ID = re.compile(r"(?=.*[\d_]|.*\.\w{3,4}$)[\w./\\-]*\w", re.ASCII)
 
 
 class Line(NamedTuple):
+    """One text of the file."""
+
     name: str
-    """Of its audio file: one part of a path, with no suffix."""
+    """The name of its audio file: one part of a path, with no suffix."""
     text: str
     origin: str
     instruct: str = ""
@@ -31,7 +33,7 @@ class Line(NamedTuple):
 
 def read_lines(path: Path, encoding: str | None = None) -> list[Line]:
     content = read_text(path, MAX_BYTES, encoding)
-    rows = list(_rows(table) if (table := _table(content, path)) else _plain(content, path))
+    rows = list(_rows(table) if (table := _find_table(content, path)) else _read_plain(content, path))
     if not rows:
         raise UserError(f"{path} holds no texts")
     lines: dict[str, Line] = {}
@@ -43,26 +45,26 @@ def read_lines(path: Path, encoding: str | None = None) -> list[Line]:
 
 
 def file_name(name: str) -> str:
-    """Letters, digits and a few marks, so that no id leads out of the folder or hides its file."""
+    """Keep letters, digits and a few marks, so that no id leads out of the folder or hides its file."""
     name = _AUDIO_SUFFIX.sub("", unicodedata.normalize("NFC", name))
     name = "".join(c if unicodedata.category(c)[0] in "LMN" or c in "-_." else "_" for c in name[: 4 * _LONGEST_NAME])
     return name.lstrip("-_.").encode()[:_LONGEST_NAME].decode(errors="ignore")
 
 
-def _plain(content: str, path: Path) -> Iterator[Line]:
+def _read_plain(content: str, path: Path) -> Iterator[Line]:
     for number, line in enumerate(content.split("\n"), 1):
         if is_filled(line):
-            yield Line("", as_text(_unquoted(line, path)), f"{path}, line {number}")
+            yield Line("", as_text(_unquote(line, path)), f"{path}, line {number}")
 
 
-def _unquoted(line: str, path: Path) -> str:
-    """A spreadsheet of one column is saved with quotes around some of its lines."""
+def _unquote(line: str, path: Path) -> str:
+    """Remove the quotes that a spreadsheet of one column puts around some of its lines."""
     quoted = path.suffix.lower() in _TABLE_SUFFIXES and re.fullmatch(r'"((?:[^"]|"")*+)"[,;\s]*', line)
     return quoted[1].replace('""', '"') if quoted else line
 
 
-def _table(content: str, path: Path) -> Table | None:
-    """Prose has commas too, so it takes a header, or an id on every line, to make a table."""
+def _find_table(content: str, path: Path) -> Table | None:
+    """Read the file as a table if it has a header, or an id on every line. Commas alone may be prose."""
     tabular = path.suffix.lower() in _TABLE_SUFFIXES
     lines = [line for line in content.split("\n") if is_filled(line)]
 
@@ -87,7 +89,7 @@ def _table(content: str, path: Path) -> Table | None:
         fits = [_has_id(line, separator, tabular) for line in lines]
         if 2 * sum(fits) > len(lines) and (len(lines) > 1 or tabular or separator in "\t|"):
             if all(fits):
-                return _headerless(content, path, separator)
+                return _read_headerless(content, path, separator)
             raise UserError(
                 f"{path} looks like a table, but this line has no id: {lines[fits.index(False)][:60]!r}. "
                 "Put a header such as id,text above the rows; or just text, if each line is all to be spoken."
@@ -95,7 +97,7 @@ def _table(content: str, path: Path) -> Table | None:
     return None
 
 
-def _headerless(content: str, path: Path, separator: str) -> Table:
+def _read_headerless(content: str, path: Path, separator: str) -> Table:
     lines = content.split("\n")
     if any(any(map(str.strip, line.split(separator)[2:])) for line in lines if separator in "\t|"):
         raise UserError(f"{path} has more than two columns: put a header above them, with id and text among its names")
@@ -147,15 +149,18 @@ def _rows(table: Table) -> Iterator[Line]:
         if table.separator:
             if [cell.strip() for cell in cells[: len(names)]] == names:  # again, where two files were joined
                 continue
-            cells = [unprotect(cell.strip()) for cell in _fitted(record, len(names), roles, table.separator, origin)]
+            cells = [
+                unprotect(cell.strip())
+                for cell in _merge_text_cells(record, len(names), roles, table.separator, origin)
+            ]
             if table.separator == " ":
-                cells = [_unquoted(cell, table.path) for cell in cells]
+                cells = [_unquote(cell, table.path) for cell in cells]
         row = {role: as_text(cells[index]) if index < len(cells) else "" for role, index in roles.items()}
         yield Line(row.get("id", ""), row["text"], origin, label(row.get("instruct")))
 
 
-def _fitted(row: Row, width: int, roles: dict[str, int], separator: str, origin: str) -> list[Any]:
-    """With the text in one cell, though it was typed with no quotes around its commas."""
+def _merge_text_cells(row: Row, width: int, roles: dict[str, int], separator: str, origin: str) -> list[Any]:
+    """Put back in one cell a text that was typed with no quotes around its commas."""
     cells = row.cells
     while len(cells) > width and not cells[-1].strip():
         cells = cells[:-1]

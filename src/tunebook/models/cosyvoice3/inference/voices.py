@@ -28,6 +28,8 @@ AudioSource = str | Path | AudioRef | decode.Audio
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Voice:
+    """What the LM and the flow are given to sound like one speaker."""
+
     speaker: Any
     """The speaker vector that the flow gets: an array or tensor of 192 values."""
     prompt: tuple[int, ...] = ()
@@ -40,18 +42,18 @@ class Voice:
     """Whether a run was trained on this voice, so that the LM needs no clip."""
 
     def parts(self, marker: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The instruction and the transcript, given the id of the marker between them."""
+        """Split the prompt into instruction and transcript, given the id of the marker between them."""
         cut = self.prompt.index(marker) + 1 if marker in self.prompt else 0
         return self.prompt[:cut], self.prompt[cut:]
 
     def with_clip(self, tokens: Sequence[int], mel: torch.Tensor) -> "Voice":
-        """Both are cut to the shorter, at two frames to a token."""
+        """Add a reference clip. Its tokens and mel are cut to the shorter, at two frames to a token."""
         count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
         return replace(self, tokens=tuple(tokens[:count]), mel=mel[: count * FRAMES_PER_TOKEN])
 
 
 def clone_voice(audio: AudioSource, text: str, frontend: Frontend, tokenizer: Any) -> Voice:
-    """`text` is the clip's transcript, or empty. An instruction and its marker may stand before it."""
+    """Make a voice from a clip. `text` is its transcript, or empty. An instruction and its marker may precede it."""
     prompt, transcript = prompt_and_text(text)
     wave, rate = read_prompt(audio)
     narrow = resample(wave, rate, WHISPER_RATE)
@@ -63,7 +65,7 @@ def clone_voice(audio: AudioSource, text: str, frontend: Frontend, tokenizer: An
 
 
 def read_prompt(audio: AudioSource) -> tuple[torch.Tensor, int]:
-    """A clip in mono and its rate, if it can serve as a prompt."""
+    """Read a clip as mono samples and their rate. Refuse one that cannot serve as a prompt."""
     if isinstance(audio, str | Path):
         audio = AudioRef(str(Path(audio).expanduser().absolute()))
     name = f"the voice prompt {audio.path}" if isinstance(audio, AudioRef) else "the voice prompt"
@@ -89,7 +91,7 @@ def read_prompt(audio: AudioSource) -> tuple[torch.Tensor, int]:
 
 
 def read_voices(path: Path) -> dict[str, Voice]:
-    """None if there is no such file."""
+    """Read the voices in a file. A missing file holds none."""
     voices = {}
     for name, entry in _entries(path).items():
         try:
@@ -101,7 +103,7 @@ def read_voices(path: Path) -> dict[str, Voice]:
 
 
 def write_voices(path: Path, voices: Mapping[str, Voice], keep: Path | None = None) -> None:
-    """`keep` is a file whose entries are carried over as they are, but for those of the same name."""
+    """Save voices as CosyVoice reads them. The entries of the file `keep` are carried over, unless replaced."""
     entries = (_entries(keep) if keep else {}) | {name: _to_entry(voice) for name, voice in voices.items()}
     with atomic(path) as temporary, temporary.open("wb") as file:
         torch.save(entries, file)
@@ -120,7 +122,7 @@ def _entries(path: Path) -> dict[str, Any]:
 
 
 def _to_entry(voice: Voice) -> dict[str, torch.Tensor]:
-    """CosyVoice takes from an entry the keys of the mode that is asked for, so one entry can be of both kinds."""
+    """Build a voice's entry. CosyVoice reads only the keys of the mode in use, so it can be trained and cloned."""
     speaker = torch.tensor(np.asarray(voice.speaker), dtype=torch.float32).view(1, -1)
     prompt, tokens = (torch.tensor([ids], dtype=torch.int32) for ids in (voice.prompt, voice.tokens))
     if not voice.tokens:

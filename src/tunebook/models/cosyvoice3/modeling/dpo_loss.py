@@ -12,7 +12,7 @@ from tunebook.models.cosyvoice3.config.presets import DpoConfig
 def sum_by_reading(
     log_probs: torch.Tensor, places: torch.Tensor, reference: torch.Tensor, segments: Segments, context_group: Any
 ) -> tuple[torch.Tensor, ...]:
-    """Each [pairs, 2]: the readings' log-probabilities, those of the reference, and their numbers of targets.
+    """Sum each reading's log-probabilities, those of the reference, and its targets. Each result is [pairs, 2].
 
     `log_probs` are of the targets at `places`. `reference` is the row's column, as `pair_sample` writes it.
     """
@@ -34,11 +34,11 @@ def sum_by_reading(
 def preference_loss(
     log_probs: torch.Tensor, reference: torch.Tensor, counts: torch.Tensor, config: DpoConfig, shares: int = 1
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """The loss and its measures, summed over the pairs. Where `shares` ranks all compute this, each reports its share
-    of the values, so that they add up as other losses do."""
+    """Sum the loss and its metrics over the pairs. Where `shares` ranks all compute this, each reports its share of
+    the values, so that they add up as other losses do."""
     gains = log_probs - reference
     chosen, rejected = (config.beta * (gains / counts if config.log_probs == "mean" else gains)).unbind(1)
-    measures = {
+    metrics = {
         "dpo_loss": -torch.nn.functional.logsigmoid(chosen - rejected),
         "supervised_loss": -log_probs[:, 0] / counts[:, 0],
         "chosen_reward": chosen,
@@ -46,6 +46,6 @@ def preference_loss(
         "reward_margin": chosen - rejected,
         "reward_accuracy": (chosen > rejected).float(),
     }
-    loss = (measures["dpo_loss"] + config.supervised_weight * measures["supervised_loss"]).sum()
-    sums = {name: values.detach().sum() / shares for name, values in measures.items()}
+    loss = (metrics["dpo_loss"] + config.supervised_weight * metrics["supervised_loss"]).sum()
+    sums = {name: values.detach().sum() / shares for name, values in metrics.items()}
     return loss - loss.detach() * (1 - 1 / shares), sums

@@ -16,7 +16,7 @@ from transformers.utils import ModelOutput
 
 from tunebook.data.packing import IGNORE, Segments
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS, Estimator, FlowConfig, Frames
+from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS, DiffusionTransformer, FlowConfig, Frames
 from tunebook.models.cosyvoice3.modeling.flow_packing import Clips
 
 FRAMES_PER_TOKEN = 2
@@ -45,11 +45,11 @@ def flow_sample(
     conditioned: bool,
     chunked: bool,
 ) -> dict[str, np.ndarray]:
-    """One clip and its draws for `packing.pack`, with a position per token. `mel` and `noise` are [2 x tokens, 80]."""
+    """Lay out a clip and its random draws for `packing.pack`, by token. `mel` and `noise` are [2 x tokens, 80]."""
     count = len(tokens)
 
     def bits(values: np.ndarray) -> np.ndarray:
-        """16-bit engines round every floating input. Target and time must stay exact, so they travel as integers."""
+        """View floats as integers, as 16-bit engines round every floating input and the target must stay exact."""
         return np.ascontiguousarray(values, np.float32).view(np.int32)
 
     return {
@@ -79,7 +79,7 @@ class Lookahead(nn.Module):
 
 
 class Flow(PreTrainedModel):
-    """Its state dict is `flow.pt`, key for key."""
+    """The flow-matching model. Its state dict is `flow.pt`, key for key."""
 
     config: FlowConfig
     main_input_name = "labels"
@@ -92,7 +92,7 @@ class Flow(PreTrainedModel):
         self.input_embedding = nn.Embedding(config.vocab_size, MEL_BINS)
         self.spk_embed_affine_layer = nn.Linear(config.speaker_size, MEL_BINS)
         self.pre_lookahead_layer = Lookahead(config)
-        self.decoder: Any = nn.ModuleDict({"estimator": Estimator(config)})
+        self.decoder: Any = nn.ModuleDict({"estimator": DiffusionTransformer(config)})
         self.post_init()
 
     def forward(
@@ -110,7 +110,7 @@ class Flow(PreTrainedModel):
         target_index: torch.Tensor | None = None,
         num_items_in_batch: float | None = None,
     ) -> FlowOutput:
-        """Takes a packed row of `flow_sample`s, and draws nothing but dropout. Each token's loss is the mean squared
+        """Score a packed row of `flow_sample`s. Only dropout is random here. Each token's loss is the mean squared
         error of its two frames; their sum is divided by `num_items_in_batch`, or by the tokens."""
         clips = Clips(segments.lengths, labels.device)
         first = clips.put(clips.starts)
@@ -137,7 +137,7 @@ class Flow(PreTrainedModel):
         chunked: bool = False,
         final: bool = True,
     ) -> torch.Tensor:
-        """The log-mel [80, frames] of `tokens`, in fp32 on the model's device. `prompt_mel` is [frames, 80], and both
+        """Make the log-mel [80, frames] of `tokens`, in fp32 on the device. `prompt_mel` is [frames, 80], and both
         prompts may be empty. `chunked` is the streaming mask. Unless `final`, the last few tokens are only looked at.
         """
         put = functools.partial(torch.as_tensor, device=self.device)
@@ -168,7 +168,7 @@ class Flow(PreTrainedModel):
         return self.input_embedding
 
     def _conditions(self, ids: torch.Tensor, known: torch.Tensor, speaker: torch.Tensor, clips: Clips) -> torch.Tensor:
-        """[frames, 240] in the weights' type, from a row of tokens, its known mel and each clip's speaker vector."""
+        """Join the known mel, the tokens and each clip's speaker vector into [frames, 240], in the weights' dtype."""
         embedded = self.input_embedding(ids)
         voice = self.spk_embed_affine_layer(normalize(speaker, dim=1).to(embedded.dtype))
         per_token = torch.cat([self.pre_lookahead_layer(embedded, clips), clips.spread(voice).to(embedded.dtype)], 1)
@@ -180,7 +180,7 @@ class Flow(PreTrainedModel):
         return Frames(lengths, chunks, self.decoder.estimator.rotary_embed, self.device)
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Weights always come from a file; `write_random_flow` makes one to start from."""
+        """Do nothing, as weights always come from a file; `write_random_flow` makes one to start from."""
 
 
 def _per_frame(per_token: torch.Tensor) -> torch.Tensor:
@@ -189,6 +189,6 @@ def _per_frame(per_token: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _fixed_noise() -> torch.Tensor:
-    """[frames, 80]. Drawn whole and in this shape, or the values would not be those of the published model."""
+    """Draw the published model's noise, [frames, 80]. Any other shape or length would give other values."""
     generator = torch.Generator().manual_seed(0)
     return torch.randn(1, MEL_BINS, MAX_FRAMES, generator=generator, device="cpu")[0].T.contiguous()

@@ -20,7 +20,7 @@ POSITION_GROUPS = 16
 
 
 class FlowConfig(PreTrainedConfig):
-    """The defaults are the published model's."""
+    """The flow's sizes. The defaults are the published model's."""
 
     model_type = "cosyvoice3_flow"
 
@@ -50,7 +50,7 @@ class Frames(Clips):
         self.cos, self.sin = angles.cos(), angles.sin()
 
     def rotate(self, x: torch.Tensor) -> torch.Tensor:
-        """As published, only the first head turns, in pairs of neighbouring channels. The arithmetic is fp32."""
+        """Apply RoPE in fp32. As published, only the first head turns, in pairs of neighbouring channels."""
         first, others = x.split([1, x.shape[1] - 1], dim=1)
         a, b = first[:, 0].float().unflatten(1, (-1, 2)).unbind(2)
         turned = torch.stack([a * self.cos - b * self.sin, a * self.sin + b * self.cos], dim=2)
@@ -63,11 +63,11 @@ class Rotary(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.register_buffer("inv_freq", 1 / 10000 ** (torch.arange(0, size, 2, device="cpu").float() / size))
-        self._remember()
-        self.register_load_state_dict_post_hook(Rotary._remember)
+        self._copy_frequencies()
+        self.register_load_state_dict_post_hook(Rotary._copy_frequencies)
 
-    def _remember(self, *_: Any) -> None:
-        """DeepSpeed rounds buffers to 16 bits with the weights, so the network reads this copy."""
+    def _copy_frequencies(self, *_: Any) -> None:
+        """Copy the frequencies for the network to read, as DeepSpeed rounds buffers to 16 bits with the weights."""
         self.frequencies = self.inv_freq.float().cpu().numpy().copy()
 
 
@@ -111,7 +111,7 @@ class Modulation(nn.Module):
         return self.linear(silu(time)).chunk(self.count, dim=1)
 
 
-def _modulated(hidden: torch.Tensor, shift: torch.Tensor, scale: torch.Tensor, frames: Frames) -> torch.Tensor:
+def _modulate(hidden: torch.Tensor, shift: torch.Tensor, scale: torch.Tensor, frames: Frames) -> torch.Tensor:
     normal = layer_norm(hidden, hidden.shape[1:], eps=1e-6)
     return torch.addcmul(frames.spread(shift), normal, frames.spread(1 + scale))
 
@@ -140,11 +140,11 @@ class FlowBlock(GradientCheckpointingLayer):
 
     def forward(self, hidden: torch.Tensor, time: torch.Tensor, frames: Frames) -> torch.Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = self.attn_norm(time)
-        hidden = hidden.addcmul(frames.spread(gate1), self.attn(_modulated(hidden, shift1, scale1, frames), frames))
-        return hidden.addcmul(frames.spread(gate2), self.ff["ff"](_modulated(hidden, shift2, scale2, frames)))
+        hidden = hidden.addcmul(frames.spread(gate1), self.attn(_modulate(hidden, shift1, scale1, frames), frames))
+        return hidden.addcmul(frames.spread(gate2), self.ff["ff"](_modulate(hidden, shift2, scale2, frames)))
 
 
-class Estimator(nn.Module):
+class DiffusionTransformer(nn.Module):
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
         self.time_embed = TimeEmbedding(config.hidden_size)
@@ -155,10 +155,10 @@ class Estimator(nn.Module):
         self.proj_out = nn.Linear(config.hidden_size, MEL_BINS)
 
     def forward(self, x: torch.Tensor, conditions: torch.Tensor, time: torch.Tensor, frames: Frames) -> torch.Tensor:
-        """The velocity [frames, 80] at `x`. `conditions` joins known mel, tokens and speaker; `time` is per clip."""
+        """Predict the velocity [frames, 80] at `x`, from the known mel, tokens and speaker. `time` is per clip."""
         time = self.time_embed(time, conditions.dtype)
         hidden = self.input_embed(torch.cat([x.to(conditions.dtype), conditions], dim=1), frames)
         for block in self.transformer_blocks:
             hidden = block(hidden, time, frames)
         scale, shift = self.norm_out(time)
-        return self.proj_out(_modulated(hidden, shift, scale, frames))
+        return self.proj_out(_modulate(hidden, shift, scale, frames))

@@ -25,13 +25,13 @@ class Clips:
         return torch.from_numpy(values).to(self.device, non_blocking=True)
 
     def spread(self, values: torch.Tensor) -> torch.Tensor:
-        """[clips, n] to [frames, n]. As a product its gradient is quick, and summed in fp32 in a fixed order."""
+        """Expand [clips, n] to [frames, n]. A matmul's gradient is quick, and summed in fp32 in a fixed order."""
         if self._membership is None or self._membership.dtype != values.dtype:
             self._membership = self.put(self.owners[:, None] == np.arange(len(self.lengths))).to(values.dtype)
         return self._membership @ values
 
     def convolve(self, conv: nn.Module, x: torch.Tensor, left: int = 0, right: int = 0) -> torch.Tensor:
-        """`conv` over each clip of `x` [frames, channels], padded with zeros: one call, with gaps between clips."""
+        """Apply `conv` to each clip of `x` [frames, channels] in one call, with gaps of zeros as their padding."""
         gap = left + right
         places = self.put(np.arange(len(x)) + gap * self.owners)
         spaced = x.new_zeros(len(x) + gap * len(self.lengths), x.shape[1]).index_copy(0, places + left, x)
@@ -45,7 +45,7 @@ class ClipAttention:
     within a factor of two in length are `batched` into one call, padded inside this operation only."""
 
     def __init__(self, clips: Clips, chunks: Sequence[int], batched: bool | None = None) -> None:
-        """`chunks` has each clip's chunk size in frames, or 0."""
+        """Plan the calls and their masks. `chunks` has each clip's chunk size in frames, or 0."""
         self.batched = clips.device.type != "cpu" if batched is None else batched
         lengths, sizes = np.array(clips.lengths), np.array(chunks)
         groups = [[clip] for clip in range(len(lengths))]
@@ -69,7 +69,7 @@ class ClipAttention:
             self.sources, self.places = clips.put(np.concatenate(sources)), clips.put(places)
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        """All are [frames, heads, head size]."""
+        """Attend within each clip. The inputs and the result are [frames, heads, head size]."""
         sizes = [count * longest for count, longest in self.shapes]
         pieces = [(x.index_select(0, self.sources) if self.batched else x).split(sizes) for x in (q, k, v)]
         outputs = []

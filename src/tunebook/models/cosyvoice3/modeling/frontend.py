@@ -27,7 +27,7 @@ _ACCELERATED: dict[str, tuple[str, dict[str, Any], str]] = {
 
 
 def choose_provider(wanted: str = "auto") -> Provider:
-    """onnxruntime's provider for this rank's device. With `auto`, the CPU stands in for one that is not installed."""
+    """Choose onnxruntime's provider for this rank's device. With `auto`, the CPU stands in for a missing one."""
     import onnxruntime
 
     device = best_device(wanted, "--data.extract-on")
@@ -44,16 +44,16 @@ def choose_provider(wanted: str = "auto") -> Provider:
 
 
 class Frontend:
-    """Each model loads on first use, so a new instance can be handed to another process."""
+    """The speech tokenizer and the speaker encoder. Each loads on first use, so a new instance can be pickled."""
 
     def __init__(self, folder: ModelFolder, provider: Provider = CPU, threads: int = 1) -> None:
         self._token_size = folder.speech_token_size
-        self._tokenizer = _Graph(folder.root / SPEECH_TOKENIZER, provider, threads, os.fspath)
+        self._tokenizer = _OnnxModel(folder.root / SPEECH_TOKENIZER, provider, threads, os.fspath)
         # CosyVoice runs this one on the CPU too. Other providers may pool in their own way.
-        self._encoder = _Graph(folder.root / SPEAKER_ENCODER, CPU, threads, _with_whole_segments)
+        self._encoder = _OnnxModel(folder.root / SPEAKER_ENCODER, CPU, threads, _pad_segment_pooling)
 
     def speech_tokens(self, wave: torch.Tensor) -> np.ndarray:
-        """25 per second, for at most 30 s."""
+        """Tokenize at most 30 s of speech, at 25 tokens a second."""
         mel = whisper_log_mel(wave).numpy()
         tokens = self._tokenizer(mel[None], np.array([mel.shape[1]], np.int32))
         if tokens.dtype.kind not in "iu" or not tokens.size or tokens.min() < 0 or tokens.max() >= self._token_size:
@@ -61,12 +61,12 @@ class Frontend:
         return tokens.astype(np.int32)
 
     def speaker_vector(self, wave: torch.Tensor) -> np.ndarray:
-        """As the encoder gives it, not of unit length."""
+        """Encode the speaker. The vector is not normalised to unit length."""
         fbank = kaldi_fbank(wave)
         return self._encoder((fbank - fbank.mean(0))[None].numpy()).astype(np.float32)
 
 
-def _with_whole_segments(path: Path) -> bytes:
+def _pad_segment_pooling(path: Path) -> bytes:
     """Make CAM++'s segment pooling give what it gives in CosyVoice, whose onnxruntime 1.18 divides the last, short
     segment by the length of a whole one. Later versions divide by its own length, but all agree on explicit padding."""
     import onnx
@@ -83,12 +83,12 @@ def _with_whole_segments(path: Path) -> bytes:
     return model.SerializeToString()
 
 
-class _Graph:
+class _OnnxModel:
     def __init__(self, path: Path, provider: Provider, threads: int, read: Callable[[Path], str | bytes]) -> None:
         self.path, self._provider, self._threads, self._read = path, provider, threads, read
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
-        """Inputs and outputs go by position: their names differ between releases."""
+        """Run the model. Inputs and outputs go by position, as their names differ between releases."""
         session = self._session
         try:
             feed = {slot.name: value for slot, value in zip(session.get_inputs(), inputs, strict=True)}

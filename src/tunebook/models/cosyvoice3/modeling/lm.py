@@ -37,14 +37,14 @@ class CosyVoice3LMOutput(ModelOutput):
 
 
 class CosyVoice3LM(Qwen2PreTrainedModel):
-    """It has no text head: the published one is tied to the text table, and speech never uses it."""
+    """CosyVoice3's LM. It has no text head: the published one is tied to the embedding, and speech never uses it."""
 
     config: CosyVoice3LMConfig
     accepts_loss_kwargs = True
     shares_prefixes = False
-    """Compute the equal starts of a row's sequences once. The layers then see fewer positions than the row has."""
+    """Whether the shared prefix of a row's sequences is computed once, so that the layers see fewer positions."""
     pass_tokens = 0
-    """See `training.passes`."""
+    """The most tokens in one chunk of the forward pass; see `training.chunked_forward`."""
     dpo = DpoConfig()
     """How a row of pairs is scored."""
 
@@ -77,7 +77,7 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
         reference: torch.Tensor | None = None,
         **attention_options: Any,
     ) -> CosyVoice3LMOutput:
-        """Takes one row from `packing.pack`. The summed loss is divided by `num_items_in_batch`, or by the targets.
+        """Score one row from `packing.pack`. The summed loss is divided by `num_items_in_batch`, or by the targets.
 
         The loss needs no whole logits, so by default a caller that gives that number, as Trainer does, gets none.
         A row of `PairSamples` has `breaks` and `reference` too, and gets the preference loss, by default per pair.

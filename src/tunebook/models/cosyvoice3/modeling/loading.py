@@ -32,8 +32,8 @@ from tunebook.training.pretrained import MAX_LAYERS, fingerprint
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 _NETWORK = "decoder.estimator."
 _SOLVER = "decoder.cfm_params.content."
-_MOST_LAYERS = 16
-_OLD_NAMES = {
+_MAX_VOCODER_LAYERS = 16
+_OLD_VOCODER_KEYS = {
     "generator.": "",
     ".weight_g": ".parametrizations.weight.original0",
     ".weight_v": ".parametrizations.weight.original1",
@@ -41,7 +41,7 @@ _OLD_NAMES = {
 
 
 def empty_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3LM:
-    """The LM with its parameters on the meta device."""
+    """Build the LM with its parameters on the meta device."""
     path = folder.root / BACKBONE / "config.json"
     values: dict[str, Any] = read_document(path)
     if values.get("model_type") != "qwen2" or not all(type(values.get(size)) is int for size in _SIZES):
@@ -62,7 +62,7 @@ def empty_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3
 
 
 def load_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3LM:
-    """The LM in fp32. Its `fingerprint` attribute identifies the weights that it was loaded with."""
+    """Load the LM in fp32. Its `fingerprint` attribute identifies the weights that it was loaded with."""
     model = empty_model(folder, label_smoothing)
     state = from_published(read_published(folder.weights), model.state_dict(), folder.weights)
     state = {name: state[name].detach().contiguous() for name in sorted(state, key=published_name)}
@@ -72,6 +72,7 @@ def load_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3L
 
 
 def flow_config(folder: ModelFolder, dropout: float = 0.0) -> FlowConfig:
+    """Read the flow's sizes from cosyvoice3.yaml, and refuse those that this implementation cannot take."""
     section, path = folder.section("flow"), folder.root / SETTINGS
 
     def read(name: str, kind: Any, low: float, high: float, default: Any = None) -> Any:
@@ -111,14 +112,14 @@ def flow_config(folder: ModelFolder, dropout: float = 0.0) -> FlowConfig:
 
 
 def empty_flow(folder: ModelFolder, dropout: float = 0.0) -> Flow:
-    """The flow with its parameters on the meta device."""
+    """Build the flow with its parameters on the meta device."""
     config = flow_config(folder, dropout)
     with init_empty_weights(include_buffers=False):
         return Flow(config)
 
 
 def read_flow(folder: ModelFolder, like: Flow, shapes_only: bool = False) -> Mapping[str, torch.Tensor]:
-    """The folder's flow.pt, if it has exactly the keys and shapes of `like`."""
+    """Read the folder's flow.pt, which must have exactly the keys and shapes of `like`."""
     path = folder.flow_weights
     if not path.is_file():
         raise UserError(f"{folder.root} lacks {FLOW_WEIGHTS}")
@@ -128,7 +129,7 @@ def read_flow(folder: ModelFolder, like: Flow, shapes_only: bool = False) -> Map
 
 
 def load_flow(folder: ModelFolder, dropout: float = 0.0) -> Flow:
-    """The flow in fp32 and in eval mode. Its `fingerprint` attribute identifies the weights that it was loaded with."""
+    """Load the flow in fp32 and in eval mode. Its `fingerprint` attribute identifies the loaded weights."""
     flow = empty_flow(folder, dropout)
     state = {name: tensor.detach().float().contiguous() for name, tensor in read_flow(folder, flow).items()}
     flow.fingerprint = state_fingerprint(state, folder.flow_weights)
@@ -137,7 +138,7 @@ def load_flow(folder: ModelFolder, dropout: float = 0.0) -> Flow:
 
 
 def empty_vocoder(folder: ModelFolder) -> Vocoder:
-    """The vocoder with its parameters on the meta device."""
+    """Build the vocoder with its parameters on the meta device."""
     section, where = folder.section("hift"), f"{folder.root / SETTINGS}: hift"
     for part in "istft_params", "f0_predictor":
         if isinstance(section.get(part), dict):
@@ -148,8 +149,8 @@ def empty_vocoder(folder: ModelFolder) -> Vocoder:
     if (config.in_channels, config.sampling_rate, config.frame_samples) != (80, MEL_RATE, MEL_HOP):
         raise UserError(f"{where} must turn each frame of 80 bins into {MEL_HOP} samples at {MEL_RATE} Hz")
     lists = *values.values(), *config.resblock_dilation_sizes, *config.source_resblock_dilation_sizes
-    if any(isinstance(sizes, tuple) and len(sizes) > _MOST_LAYERS for sizes in lists):
-        raise UserError(f"{where} has a list of more than {_MOST_LAYERS} sizes")
+    if any(isinstance(sizes, tuple) and len(sizes) > _MAX_VOCODER_LAYERS for sizes in lists):
+        raise UserError(f"{where} has a list of more than {_MAX_VOCODER_LAYERS} sizes")
     try:
         with torch.device("meta"):
             return Vocoder(config)
@@ -158,10 +159,10 @@ def empty_vocoder(folder: ModelFolder) -> Vocoder:
 
 
 def load_vocoder(folder: ModelFolder, device: torch.device) -> Vocoder:
-    """Like CosyVoice, it takes the names of a training checkpoint's generator and of torch's older weight norm."""
+    """Load the vocoder. As in CosyVoice, the keys may be a training checkpoint's, or torch's older weight norm's."""
     vocoder, path, state = empty_vocoder(folder), folder.root / VOCODER_WEIGHTS, {}
     for name, tensor in read_published(path).items():
-        for old, new in _OLD_NAMES.items():
+        for old, new in _OLD_VOCODER_KEYS.items():
             name = str(name).replace(old, new)
         state[name] = tensor.detach().float().contiguous()
     check_keys(state, vocoder.state_dict(), f"{path} is not the vocoder that its folder describes")
@@ -171,7 +172,7 @@ def load_vocoder(folder: ModelFolder, device: torch.device) -> Vocoder:
 
 
 def load_trained(checkpoint: Checkpoint, config: CosyVoice3Config, base: ModelFolder) -> Any:
-    """The LM or the flow, as the run's `config` says, in fp32 and in eval mode. An adapter is not merged."""
+    """Rebuild the LM or flow that a checkpoint trained, in fp32 and in eval mode. An adapter is not merged."""
     is_flow = config.model.train_module == "flow"
     model: Any = load_flow(base) if is_flow else load_model(base)
     source = base.flow_weights if is_flow else base.weights

@@ -9,6 +9,7 @@ from tunebook.data.samples import TrainingData
 from tunebook.device import converters, fused
 from tunebook.device.cpu.allocator import keep_freed_memory
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.training.chunked_forward import choose_pass_tokens
 from tunebook.training.context import Run
 from tunebook.training.subset_embedding import SubsetEmbedding
@@ -16,7 +17,7 @@ from tunebook.utils.console import log_info
 
 
 def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
-    """Both kinds of parallelism give each rank whole attention heads."""
+    """Refuse degrees of parallelism that would not give each rank whole attention heads."""
     query, shared = sizes.num_attention_heads, sizes.num_key_value_heads
     for kind, degree in ("context", config.context_parallel_degree), ("tensor", config.tensor_parallel_degree):
         if query % degree or shared % degree:
@@ -32,10 +33,10 @@ def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
         )
 
 
-def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
+def adapt_model(model: Any, run: Run[CosyVoice3Config], data: TrainingData | None = None) -> Any:
     """Swap in the device's fused operators, and skip work that cannot change the result. Adapters and the engine come
     after this. With `data`, only the text rows that it uses are trained, and `state_dict` holds only those."""
-    config: Any = run.config
+    config = run.config
     if run.device.type == "cpu":
         keep_freed_memory()
     if config.model.train_module == "flow":
@@ -52,14 +53,14 @@ def adapt_model(model: Any, run: Run, data: TrainingData | None = None) -> Any:
     # Under dropout equal inputs do not give equal outputs.
     model.shares_prefixes = config.model.skip_work and not config.lora.dropout
     # Weight decay moves every row.
-    narrows = config.model.skip_work and not config.lora.enabled and not config.optimizer.weight_decay
-    if narrows and data and (ids := _text_ids(data)) is not None:
+    trains_used_rows = config.model.skip_work and not config.lora.enabled and not config.optimizer.weight_decay
+    if trains_used_rows and data and (ids := _text_ids(data)) is not None:
         model.model.embed_tokens = SubsetEmbedding(model.model.embed_tokens, ids)
     return model
 
 
 def _text_ids(data: TrainingData) -> np.ndarray | None:
-    """Unknown if a source, such as a user's own, does not say which it holds."""
+    """Collect the text ids in the data. Return None if a source, such as a user's own, does not list them."""
     sources: list[Any] = list(data.train.values())
     known = all(hasattr(source, "text_ids") for source in sources)
     return np.concatenate([source.text_ids() for source in sources]) if known else None

@@ -15,7 +15,7 @@ CONTROL_ROWS = 200
 
 
 def prompt_and_text(text: str, instruct: str | None = None, default: str = DEFAULT_INSTRUCT) -> tuple[str, str]:
-    """The two strings to tokenize. The first ends in the end-of-prompt marker, and neither holds another.
+    """Return the instruction and the text to tokenize. The first ends in the only end-of-prompt marker.
 
     The marker may be written after the instruction, be left out, or stand in `text` behind an instruction.
     """
@@ -55,13 +55,13 @@ class Layout:
         return self.speech_token_size + 3
 
     def fills_blocks(self, text_tokens: int, speech_tokens: int) -> bool:
-        """Whether the speech is long enough for the interleaved layout."""
+        """Tell whether the speech is long enough for the interleaved layout."""
         return speech_tokens * self.mix_ratio[0] > text_tokens * self.mix_ratio[1]
 
     def build(
         self, instruct: ArrayLike, text: ArrayLike, speech: ArrayLike, interleave: bool = False
     ) -> dict[str, np.ndarray]:
-        """The whole layout, or the interleaved one if asked for and the speech is long enough to fill its blocks.
+        """Build the whole layout, or the interleaved one if asked for and the speech can fill its blocks.
 
         Either has two positions more than the three parts. The whole layout's inputs are also the prefix for
         decoding, with `speech` as the voice prompt.

@@ -19,7 +19,7 @@ def published_name(name: str) -> str:
 
 
 def to_published(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The text head shares the text table's storage, so the file holds it once."""
+    """Give the LM's weights the keys of `llm.pt`. The text head shares the embedding's storage, so it is saved once."""
     published = {published_name(name): tensor for name, tensor in state.items()}
     return published | {TEXT_HEAD: published[TEXT_TABLE]}
 
@@ -27,7 +27,7 @@ def to_published(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 def from_published(
     published: Mapping[str, torch.Tensor], like: Mapping[str, torch.Tensor], source: Path
 ) -> dict[str, torch.Tensor]:
-    """Our state dict in fp32, if `published` has exactly the keys and shapes that `like` calls for."""
+    """Convert `llm.pt` to our state dict in fp32. It must have exactly the keys and shapes that `like` calls for."""
     check_keys(published, to_published(like), f"{source} is not the LM that its folder describes")
     head, table = published[TEXT_HEAD], published[TEXT_TABLE]
     if not head.is_meta and head.data_ptr() != table.data_ptr() and not torch.equal(head, table):
@@ -36,7 +36,7 @@ def from_published(
 
 
 def read_published(path: Path, shapes_only: bool = False) -> dict[str, torch.Tensor]:
-    """No code in the file is run. CosyVoice's training checkpoints load too, less their two counters."""
+    """Read a weights file, or a training checkpoint of CosyVoice's, without running any code in it."""
     try:
         if not shapes_only and zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:  # torch does not check the checksums that it writes

@@ -14,12 +14,12 @@ _LEAST_MERGED = 0.75
 
 
 def added_tokens() -> list[str]:
-    """The tags in the order that decides their ids. The model folder does not hold them."""
+    """List the tags in the order that decides their ids. The model folder does not hold them."""
     return resources.files(__package__).joinpath("added_tokens.txt").read_text(encoding="utf-8").split()
 
 
 def load_tokenizer(folder: ModelFolder) -> Any:
-    """A transformers tokenizer. It adds nothing at either end of a text."""
+    """Load the folder's tokenizer, with the tags. It adds nothing at either end of a text."""
     from transformers import Qwen2Tokenizer
 
     path = folder.root / BACKBONE

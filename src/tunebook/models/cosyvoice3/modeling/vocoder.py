@@ -16,7 +16,7 @@ _PITCH_LOOKAHEAD = 3
 
 @dataclass(frozen=True, kw_only=True)
 class VocoderConfig:
-    """The names are those of cosyvoice3.yaml, and the values the published ones."""
+    """The vocoder's sizes. The names are those of cosyvoice3.yaml, and the defaults the published ones."""
 
     in_channels: int = 80
     base_channels: int = 512
@@ -44,14 +44,14 @@ class VocoderConfig:
 
 
 class _Conv(nn.Conv1d):
-    """Padded on one side only: by default the left, by as much as keeps the length."""
+    """A convolution padded on one side only: by default the left, by as much as keeps the length."""
 
     def __init__(self, *sizes: int, left: int | None = None, right: int = 0, **options: Any) -> None:
         super().__init__(*sizes, **options)  # type: ignore[arg-type]
         self.sides = ((self.kernel_size[0] - 1) * self.dilation[0] - right if left is None else left, right)
 
     def forward(self, x: torch.Tensor, final: bool = True) -> torch.Tensor:
-        """If more is to come, the last steps stand in for the padding on the right."""
+        """Convolve `x`. Unless it is `final`, its last steps stand in for the padding on the right."""
         return super().forward(functional.pad(x, (self.sides[0], self.sides[1] if final else 0)))
 
 
@@ -89,13 +89,13 @@ class _Pitch(nn.Module):
         self.classifier = nn.Linear(width, 1)
 
     def forward(self, mel: torch.Tensor, final: bool = True) -> torch.Tensor:
-        """In Hz, by frame."""
+        """Predict each frame's pitch in Hz."""
         x = self.condnet[1:](self.condnet[0](mel.to(self.classifier.weight), final))
         return self.classifier(x.T)[:, 0].abs().float()
 
 
 class Vocoder(nn.Module):
-    """It has the keys of hift.pt. Only `spectrum` runs on the accelerator: NPUs lack float64, FFTs and complex
+    """HiFT, with the keys of hift.pt. Only `spectrum` runs on the accelerator: NPUs lack float64, FFTs and complex
     numbers, which the rest needs."""
 
     def __init__(self, config: VocoderConfig) -> None:
@@ -122,7 +122,7 @@ class Vocoder(nn.Module):
         self.conv_post = weight_norm(_Conv(width, bins, 7))
 
     def place(self, device: torch.device) -> "Vocoder":
-        """Use this in place of `to`. Errors in the pitch add up in the phase, so it is computed in float64."""
+        """Move to `device`, in place of `to`. The pitch stays on the CPU in float64: its errors add up in the phase."""
         for module in self.children():
             if module is self.f0_predictor:
                 module.double()
@@ -131,7 +131,7 @@ class Vocoder(nn.Module):
         return self.eval().requires_grad_(False)
 
     def forward(self, mel: torch.Tensor, final: bool = True, known: torch.Tensor | None = None) -> torch.Tensor:
-        """The wave of a log-mel [bins, frames]. If that is not `final`, only the samples that later frames cannot
+        """Turn a log-mel [bins, frames] into a wave. Unless `final`, give only the samples that later frames cannot
         change, so those that are `known` from an earlier call come out the same by themselves."""
         mel = mel.cpu()
         return self.decode(mel, self.source(self.f0_predictor(mel, final)), final)
@@ -163,7 +163,7 @@ class Vocoder(nn.Module):
         return (wave if final else wave[: -config.frame_samples]).clamp(-config.audio_limit, config.audio_limit)
 
     def spectrum(self, mel: torch.Tensor, excitation: torch.Tensor, final: bool = True) -> torch.Tensor:
-        """Log-magnitudes above angles, from the mel and the source's real above its imaginary parts."""
+        """Predict log-magnitudes stacked on angles. `excitation` is the source's STFT, real parts first."""
         x, count = self.conv_pre(mel, final), len(self.config.resblock_kernel_sizes)
         for stage, factor in enumerate(self.config.upsample_rates):
             x = self.ups[stage](functional.leaky_relu(x, self.config.lrelu_slope).repeat_interleave(factor, 1))
