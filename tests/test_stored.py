@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.models.cosyvoice3.voice.test_voice import SILENT, voice
-from tests.ranks import ROOT, TRAIN, assert_same_run, assert_same_tensors, train
+from tests.ranks import ROOT, assert_same_run, assert_same_tensors, train
 from tunebook import cli
 from tunebook.data.packing import pack
 from tunebook.models.cosyvoice3.constants import DEMO
@@ -20,6 +20,9 @@ from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.report import read_judgement, write_report
 
 pytestmark = pytest.mark.launch
+
+RELEASED = ROOT / "tests/stored/1/recipes"
+"""The scripts as `copy` handed them out. DeepSeek-V3's needs the step in the changelog, so today's stands in."""
 
 
 @pytest.fixture(params=["1"])
@@ -52,16 +55,17 @@ def test_the_checkpoint_exports_what_the_adapter_holds(stored, tmp_path):
 @pytest.mark.parametrize(
     ("run", "data", "steps", "script"),
     [
-        ("run", "prepared", 5, TRAIN),
-        ("flow", "with_mels", 5, TRAIN),
-        ("dpo", "pairs", 5, TRAIN),
-        ("neuroflow", "text", 7, ROOT / "recipes/neuroflow/train.py"),
+        ("run", "prepared", 5, RELEASED / "cosyvoice3/train.py"),
+        ("flow", "with_mels", 5, RELEASED / "cosyvoice3/train.py"),
+        ("dpo", "pairs", 5, RELEASED / "cosyvoice3/train.py"),
+        ("neuroflow", "text", 7, RELEASED / "neuroflow/train.py"),
         ("deepseek_v3", "text", 5, ROOT / "recipes/deepseek_v3/train.py"),
     ],
 )
 def test_a_run_goes_on_as_it_did_in_its_release(stored, run, data, steps, script):
     flags = ["--config", stored / run / "config.yaml", "--data.path", stored / data, "--training.steps", steps]
     flags += {"run": ["--data.test-fraction", 0], "deepseek_v3": ["--model.path", stored / f"{run}.json"]}.get(run, [])
+    flags += ["--evaluation.samples", 0] * (script.parent.name == "cosyvoice3")
     settings = stored / run / "config.yaml"  # as with the same flags again, which name no changed default
     settings.write_text(settings.read_text().replace("  supervised_weight: 0.0\n", ""))
     references = {path: path.stat().st_mtime_ns for path in stored.glob("*/reference.safetensors")}
