@@ -1,4 +1,4 @@
-"""Join clips into one long recording, give it to `tunebook cosyvoice3 voice`, and compare the plan with what happened.
+"""Join clips into one long recording, give it to `tunebook cosyvoice3 voice`, and time each stage.
 
 python -m benchmarks.one_voice ../shared/speech/prompts-en --model MODEL --output out/one-voice
 """
@@ -19,7 +19,7 @@ from benchmarks.raw_recordings import join
 
 # Each stage begins with the first line that has these words.
 STARTS = {
-    "transcribe": " in all",
+    "transcribe": "with the voice, and the report",
     "check": "The transcripts of",
     "train": " of speech: ",
     "judge": "Validation loss: base",
@@ -65,13 +65,14 @@ def main() -> None:
 
     starts = {stage: next(at for at, line in lines if words in line) for stage, words in STARTS.items()}
     taken = {stage: starts[after] - starts[stage] for stage, after in itertools.pairwise(starts)}
-    planned = json.loads((run / "voice.json").read_text())["plan"]
     steps = max(json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines())
-    print(f"\n{len(wave) / originals[0].rate:.0f} s of audio. The plan was shown after {starts['transcribe']:.0f} s.")
-    print("| Stage | Planned | Taken |\n|---|---|---|")
-    for stage, seconds in planned.items():
-        print(f"| {stage} | {seconds:.0f} s | {taken[stage]:.0f} s |")
-    print(f"| all | {sum(planned.values()):.0f} s | {starts['end'] - starts['transcribe']:.0f} s |")
+    print(
+        f"\n{len(wave) / originals[0].rate:.0f} s of audio. The first stage began after {starts['transcribe']:.0f} s."
+    )
+    print("| Stage | Time |\n|---|---|")
+    for stage, seconds in taken.items():
+        print(f"| {stage} | {seconds:.0f} s |")
+    print(f"| all | {starts['end'] - starts['transcribe']:.0f} s |")
     print(f"Training took {steps} of {json.loads((run / 'run.json').read_text())['total_steps']} steps.")
     print(f"The same command again took {again[-1][0]:.0f} s.")
     print(f"The printed command spoke for {soundfile.info(args.output / 'hello.wav').duration:.1f} s.")
