@@ -9,12 +9,13 @@ from tests.ranks import train
 from tunebook import cli
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import PRESETS, import_config
+from tunebook.models.cosyvoice3 import PRESETS, Synthesizer, import_config
 from tunebook.models.cosyvoice3.checks import check_inputs
-from tunebook.models.cosyvoice3.demo import demo_model
+from tunebook.models.cosyvoice3.demo import demo_clips, demo_model
 from tunebook.models.cosyvoice3.inference.adapters import Adapter, base_of
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import load_flow
+from tunebook.models.cosyvoice3.modeling.state_dict_adapter import to_published
 from tunebook.training.optimizers import lr_factor
 
 SETTINGS = """
@@ -176,3 +177,35 @@ def test_a_run_starts_from_checkpoints_where_they_lie(exp):
     assert_scaled(out / "export/flow.pt", 3)
     assert base_of([Adapter.open(out)]) == name
     assert str(exp) not in (out / "export/tunebook.json").read_text()
+    by_name = speak(exp, "--model.path", name, "--prompt-audio", demo_clips() / "synthetic-00.ogg")
+    assert by_name == speak(exp, "--adapter", out, "--prompt-audio", demo_clips() / "synthetic-00.ogg")
+    assert by_name == speak(exp, "--model.path", out / "export", "--prompt-audio", demo_clips() / "synthetic-00.ogg")
+
+
+def speak(folder, *flags):
+    flags += "--text", "Hi.", "--sampling.max-ratio", 3, "--output", folder / "said.wav"
+    cli.main(["cosyvoice3", "synthesize", *map(str, flags)])
+    return (folder / "said.wav").read_bytes()
+
+
+def test_synthesis_takes_each_network_from_its_checkpoint(exp):
+    for module in "llm", "flow":  # the base needs neither
+        (exp / f"base/{module}.pt").unlink()
+    synthesizer = Synthesizer.load("base+exp/flow/epoch_3_whole+exp/llm/epoch_1_whole.pt")
+    torch.testing.assert_close(to_published(synthesizer.lm.state_dict()), scaled("llm", 2))
+    torch.testing.assert_close(dict(synthesizer.flow.state_dict()), scaled("flow", 4))
+
+
+def test_each_adapter_gets_the_checkpoint_that_its_run_started_from(exp):
+    def base(**names):
+        return base_of([Adapter(exp / module, module, name, None, {}) for module, name in names.items()])
+
+    root, lm, flow = f"{exp}/base", f"{exp}/exp/llm/epoch_1_whole.pt", f"{exp}/exp/flow/epoch_3_whole"
+    assert base(llm=root, flow=f"{root}+{flow}") == f"{root}+{flow}"
+    assert base(llm=f"{root}+{lm}", flow=f"{root}+{flow}") == f"{root}+{lm}+{flow}"
+    assert base(llm=f"some/repository+{lm}") == f"some/repository+{lm}"
+    export("exp/llm/epoch_1_whole.pt")
+    assert base(flow=f"{exp}/model+{flow}", llm=f"{root}+{lm}") == f"{root}+{lm}+{flow}"
+    for name in root, "builtin:demo", "some/repository":
+        with pytest.raises(UserError, match="which has gone: give that model"):
+            base(llm=f"{name}+{exp}/deleted.pt")

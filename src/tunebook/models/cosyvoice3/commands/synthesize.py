@@ -5,19 +5,36 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
 from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
+from tunebook.device.runtime import import_torch, set_up_device
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.sampling import SamplingFlags
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.inference.output import (
+    STANDARD_OUTPUT,
+    OutputFolder,
+    check_file,
+    check_replaceable,
+    stream_audio,
+    write_audio,
+)
+from tunebook.models.cosyvoice3.inference.segmentation import is_speakable
+from tunebook.models.cosyvoice3.inference.text_file import read_lines
 from tunebook.models.cosyvoice3.locate import check_local_folder
+from tunebook.models.cosyvoice3.modeling.sequence import prompt_and_text
 from tunebook.utils import console
 from tunebook.utils.text_io import is_encoding
+
+if TYPE_CHECKING:  # they import torch, which --help and mistakes in the flags need not wait for
+    from tunebook.models.cosyvoice3.inference.decoding import Decoded
+    from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
+    from tunebook.models.cosyvoice3.inference.voices import Voice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +114,6 @@ class SynthesizeSettings(Settings):
 def main(argv: list[str]) -> None:
     settings = parse_flags(SynthesizeSettings(), argv, prog="tunebook cosyvoice3 synthesize")
 
-    from tunebook.models.cosyvoice3.inference.output import STANDARD_OUTPUT, check_file, check_replaceable
-
     output = STANDARD_OUTPUT if settings.output == "/dev/stdout" else Path(settings.output).expanduser()
     inputs = [Path(name).expanduser() for name in (settings.text_file, settings.prompt_audio) if name]
     if settings.text_file is not None:
@@ -111,13 +126,11 @@ def main(argv: list[str]) -> None:
 
 
 def _speak_text(settings: SynthesizeSettings, text: str, output: Path) -> None:
-    from tunebook.models.cosyvoice3.inference.output import stream_audio, write_audio
-
     _check_text(text, settings.instruct, "--text")
-    if not _has_words(text):
+    if not is_speakable(prompt_and_text(text)[1]):
         raise UserError("--text has nothing to say: it is empty, or all punctuation")
-    synthesizer, voice, options = _set_up(settings)
-    segments: list[Any] = []
+    synthesizer, voice, options = _load(settings)
+    segments: list[Decoded] = []
 
     def waves() -> Iterator[Any]:
         for piece in synthesizer.stream(text, voice, **options):
@@ -132,21 +145,18 @@ def _speak_text(settings: SynthesizeSettings, text: str, output: Path) -> None:
         if samples:
             write_audio(output, speech.wave, speech.rate)
     if not samples:
-        raise UserError(_fault(segments))
-    if fault := _fault(segments):
+        raise UserError(_explain_fault(segments))
+    if fault := _explain_fault(segments):
         console.warn(fault)
     console.log_info(f"Wrote {samples / synthesizer.rate:.1f} s to {output}")
 
 
 def _speak_file(settings: SynthesizeSettings, path: Path, output: Path, inputs: Sequence[Path]) -> None:
-    from tunebook.models.cosyvoice3.inference.output import OutputFolder
-    from tunebook.models.cosyvoice3.inference.text_file import read_lines
-
     lines = read_lines(path, settings.data.encoding)
     names = [f"{line.name}.wav" for line in lines]
     folder = OutputFolder(output, names, inputs)
     texts = [_check_text(line.text, settings.instruct, line.origin, line.instruct) for line in lines]
-    synthesizer, voice, options = _set_up(settings)
+    synthesizer, voice, options = _load(settings)
     size, silent = settings.batch_size, 0
     folder.expect(names)
     try:
@@ -155,7 +165,7 @@ def _speak_file(settings: SynthesizeSettings, path: Path, output: Path, inputs: 
                 batch = texts[start : start + size]
                 speeches = synthesizer.speak(batch, voice, speed=settings.speed, batch_size=size, **options)
                 for line, name, speech in zip(lines[start : start + size], names[start:], speeches, strict=False):
-                    if fault := _fault(speech.segments):
+                    if fault := _explain_fault(speech.segments):
                         console.warn(f"{line.origin}: {fault}")
                     folder.write(name, line.text, speech)
                     silent += not speech.seconds
@@ -169,8 +179,6 @@ def _speak_file(settings: SynthesizeSettings, path: Path, output: Path, inputs: 
 
 def _check_text(text: str, instruct: str | None, origin: str, own_instruct: str = "") -> str:
     """Refuse a text that cannot be tokenized. Return it behind its row's instruction, as a training corpus would."""
-    from tunebook.models.cosyvoice3.modeling.sequence import prompt_and_text
-
     try:
         (text + (instruct or "")).encode()
         text = "".join(prompt_and_text(text, own_instruct)) if own_instruct else text
@@ -182,16 +190,8 @@ def _check_text(text: str, instruct: str | None, origin: str, own_instruct: str 
     return text
 
 
-def _has_words(text: str) -> bool:
-    from tunebook.models.cosyvoice3.inference.segmentation import is_speakable
-    from tunebook.models.cosyvoice3.modeling.sequence import prompt_and_text
-
-    return is_speakable(prompt_and_text(text)[1])
-
-
-def _set_up(settings: SynthesizeSettings) -> tuple[Any, Any, dict[str, Any]]:
-    from tunebook.device.runtime import import_torch, set_up_device
-
+def _load(settings: SynthesizeSettings) -> tuple["Synthesizer", "Voice", dict[str, Any]]:
+    """Load the model and the voice. The dict has the options that `speak` and `stream` share."""
     check_local_folder(settings.model.path or PUBLISHED_MODEL)
     import_torch()  # first, as it explains a torch_npu that does not load
     from tunebook.models.cosyvoice3.inference.adapters import Adapter, base_of
@@ -217,7 +217,8 @@ def _set_up(settings: SynthesizeSettings) -> tuple[Any, Any, dict[str, Any]]:
     return synthesizer, voice, options
 
 
-def _fault(segments: Sequence[Any]) -> str | None:
+def _explain_fault(segments: Sequence["Decoded"]) -> str | None:
+    """Say why a text gave no speech, or only a part of it."""
     if not segments:
         return "the text has nothing to say: it is empty, or all punctuation"
     if empty := sum(not segment.tokens for segment in segments):
