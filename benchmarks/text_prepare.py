@@ -23,7 +23,7 @@ from text_corpus import gather
 
 from tunebook.device.runtime import available_cores
 from tunebook.text.config import Preparation
-from tunebook.text.prepare.pipeline import prepare, trained_tokenizer
+from tunebook.text.prepare.pipeline import prepare, train_tokenizer
 from tunebook.text.tokenizers import open_tokenizer
 
 
@@ -90,7 +90,7 @@ def main() -> None:
             gather(corpus)
         if args.tokenizer.startswith("bpe"):
             os.environ["TUNEBOOK_CACHE"] = str(work / "cache")
-            trained_tokenizer(args.tokenizer, [corpus], Preparation()).save(work / "tokenizer")
+            train_tokenizer(args.tokenizer, [corpus], Preparation()).save(work / "tokenizer")
         else:
             open_tokenizer(args.tokenizer).save(work / "tokenizer")
         size, cores = sum(path.stat().st_size for path in corpus.rglob("*.txt")) / 1e6, available_cores()

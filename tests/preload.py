@@ -10,7 +10,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 import tunebook
-from tunebook.audio.torchaudio_compat import import_torchaudio
+from tunebook.audio.features import import_torchaudio
 
 # The libraries that a run imports late.
 LIBRARIES = (

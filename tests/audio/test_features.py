@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tunebook.audio import features
-from tunebook.audio.torchaudio_compat import import_torchaudio
+from tunebook.audio.features import import_torchaudio
 
 
 def noise(samples, offset=0.0):
@@ -67,7 +67,7 @@ def test_torchaudio_imports_when_its_extension_cannot_load():
 import torch
 def refuse(path): raise OSError("libc10_cuda.so: cannot open shared object file")
 torch.ops.load_library = refuse
-from tunebook.audio.torchaudio_compat import import_torchaudio
+from tunebook.audio.features import import_torchaudio
 assert import_torchaudio().functional.resample(torch.ones(100), 2, 3).shape == (150,)
 import torchaudio
 assert torchaudio is import_torchaudio()

@@ -1,5 +1,6 @@
-"""Encodings, and the files of a speech corpus: what other writers wrote comes back, and no bytes cause a crash."""
+"""Encodings, and the files of a speech corpus: what other writers wrote comes back, and damage is never misread."""
 
+import contextlib
 import io
 import json
 import wave
@@ -14,7 +15,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.audio.corpora.test_layouts import LAYOUTS, make
-from tests.parsers.damage import JSON, MARKS, NUMBERS, WORDS, assert_read_or_refused, quick
+from tests.parsers.damage import (
+    JSON,
+    MARKS,
+    NUMBERS,
+    WORDS,
+    assert_damage_stays_in_its_row,
+    assert_read_or_refused,
+    quick,
+)
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.corpora import read_corpus
@@ -41,9 +50,18 @@ def test_unicode_comes_back_with_any_line_end(tmp_path_factory, lines, encoding,
 
 @pytest.mark.parametrize("encoding", [None, "gbk", "utf-16"])
 def test_any_bytes_as_text(tmp_path, encoding):
+    def verify(text, data):
+        """Valid UTF-8 is never taken for anything else."""
+        plain = data.decode(errors="replace")
+        if encoding != "utf-16" and not set(plain) & set("\0\ufffd"):
+            assert text == plain.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+    def read():
+        return read_text(tmp_path / "a", 999, encoding)
+
     for saved in ["utf-16"] if encoding == "utf-16" else ["utf-8", "utf-16", "utf-16-be", "gb18030"]:
         files = {"a": "file,text\na.wav,今天天气很好，我们去公园散步吧。\n".encode(saved)}
-        assert_read_or_refused(lambda: read_text(tmp_path / "a", 999, encoding), tmp_path, files, MARKS + WORDS, 40)
+        assert_read_or_refused(read, tmp_path, files, MARKS + WORDS, 40, verify=verify)
 
 
 JSON_SHAPES = {
@@ -129,6 +147,27 @@ def test_any_bytes_in_a_layout(tmp_path, files):
     assert_read_or_refused(read, make(tmp_path, {}), files, MARKS * 2 + JSON, 120)
 
 
+LISTINGS = {
+    "metadata.csv": (["file_name,text,speaker"], 'c{0}.wav,"Take {0}, he said ""so"".",ann{0}'),
+    "typed.csv": (["file_name,speaker,text"], "c{0}.wav,ann{0},Take {0}, he said."),
+    "clips.tsv": (["path\tsentence\tclient_id"], 'c{0}.wav\tTake {0}, he said "so".\tann{0}'),
+    "voice.list": ([], "c{0}.wav|ann{0}|EN|Take {0}, he said."),
+    "ids.txt": ([], "c{0} Take {0}, he said."),
+    "metadata.jsonl": ([], '{{"audio": "c{0}.wav", "text": "Take {0}.", "speaker": "ann{0}"}}'),
+}
+
+
+@pytest.mark.parametrize("name", LISTINGS)
+def test_a_damaged_row_changes_no_other_clip(tmp_path, name):
+    def read():
+        return [(clip.audio.path, clip.text, clip.speaker) for clip in clips(tmp_path / name) if not clip.problem]
+
+    header, row = LISTINGS[name]
+    for number in range(8):
+        (tmp_path / f"c{number}.wav").touch()
+    assert_damage_stays_in_its_row(read, tmp_path / name, header, list(map(row.format, range(8))), MARKS * 2 + JSON)
+
+
 @quick
 @given(st.integers(1, 4), st.integers(1, 3), st.integers(1000, 96000), st.binary(min_size=12, max_size=200))
 def test_what_the_wave_module_wrote_comes_back(tmp_path_factory, width, channels, rate, data):
@@ -160,10 +199,18 @@ def test_any_bytes_as_audio(tmp_path, kind):
     def read():
         path = str(tmp_path / "a")
         decode.probe(AudioRef(path))
-        assert np.isfinite(decode.load(AudioRef(path)).samples).all()
         decode.load(AudioRef(path, start=0.1, end=0.2))
+        return decode.load(AudioRef(path)).samples
 
-    assert_read_or_refused(read, tmp_path, {"a": encoded(kind)}, WORDS, 80, decode.AudioError)
+    def verify(samples, data):
+        assert np.isfinite(samples).all()
+        if kind == "flac":  # its frames have checksums, so only the length in its header can be wrong
+            np.testing.assert_array_equal(samples[0], tone[: samples.shape[1]])
+        elif kind in ("wav", "aiff", "ogg", "mp4") and sound.startswith(data):  # these show a cut
+            assert samples.shape[1] >= len(tone)
+
+    sound, tone = encoded(kind), soundfile.read(io.BytesIO(encoded("flac")), dtype="float32")[0]
+    assert_read_or_refused(read, tmp_path, {"a": sound}, WORDS, 80, decode.AudioError, verify)
 
 
 def shard(kind):
@@ -190,8 +237,14 @@ def test_any_bytes_in_a_list_of_shards(tmp_path):
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
 def test_any_bytes_in_a_shard(tmp_path, kind):
     def read():
-        for clip in clips(tmp_path):
-            if clip.audio:
-                decode.read_bytes(clip.audio)
+        return [clip.audio and decode.read_bytes(clip.audio) for clip in clips(tmp_path)]
 
-    assert_read_or_refused(read, tmp_path, {f"a.{kind}": shard(kind)}, WORDS, 300, (UserError, decode.AudioError))
+    def verify(found, data):
+        """Each clip has the audio that pyarrow finds in its row."""
+        with contextlib.suppress(pa.ArrowException, OSError, KeyError, UnicodeError):
+            file = pq.ParquetFile(io.BytesIO(data)).read() if kind == "parquet" else pa.ipc.open_stream(data).read_all()
+            cells = zip(found, file["audio"].to_pylist(), strict=False)
+            assert all(audio == cell["bytes"] for audio, cell in cells if audio)
+
+    refusal = UserError, decode.AudioError
+    assert_read_or_refused(read, tmp_path, {f"a.{kind}": shard(kind)}, WORDS, 300, refusal, verify)

@@ -1,5 +1,6 @@
 """Text corpora, tokenizers, lists of texts and NeuroFlow's files: round trips, and no crash on any bytes."""
 
+import contextlib
 import csv
 import io
 import json
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.models.neuroflow.test_inputs import container, original_tensors
-from tests.parsers.damage import JSON, MARKS, WORDS, assert_read_or_refused, quick
+from tests.parsers.damage import JSON, MARKS, WORDS, assert_damage_stays_in_its_row, assert_read_or_refused, quick
 from tests.text.helpers import byte_tokenizer, tok1_bytes, tok1_samples
 from tests.text.test_text_data import PLAIN
 from tunebook.data.tables import protect
@@ -26,6 +27,7 @@ from tunebook.text import tok1
 from tunebook.text.config import Preparation
 from tunebook.text.prepare.reading import TextReader
 from tunebook.text.tokenizers import open_tokenizer
+from tunebook.utils.text_io import is_damaged
 
 prose = st.text("a1=' \",;|\t\n\\{}[]#:你🙂", max_size=10).map(lambda text: f"{text}so{text[::-1]}".strip())
 texts = st.lists(prose, min_size=1, max_size=4)
@@ -71,6 +73,31 @@ def test_any_bytes_in_a_corpus_cost_only_that_file(tmp_path, name):
         byte_tokenizer().encode("".join(texts_of(tmp_path / name)))
 
     assert_read_or_refused(read, tmp_path, {name: CORPUS[name]}, MARKS + JSON, 200, refusal=())
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("a.csv", ["id,text,n"], '{0},"Take {0}, he said ""so"".",1'),
+        ("a.tsv", ["id\ttext"], "{0}\tTake {0}, he said."),
+        ("a.jsonl", [], '{{"id": {0}, "text": "Take {0}."}}'),
+    ],
+)
+def test_a_damaged_record_changes_no_other_text(tmp_path, name, header, row):
+    rows = list(map(row.format, range(8)))
+    assert_damage_stays_in_its_row(lambda: texts_of(tmp_path / name), tmp_path / name, header, rows, MARKS + JSON)
+
+
+def test_damage_that_leaves_valid_json_is_read_as_the_json_module_reads_it(tmp_path):
+    def verify(found, data):
+        with contextlib.suppress(ValueError, RecursionError):
+            rows = json.loads(data.decode().replace("\ufeff", ""))
+            if isinstance(rows, list) and all(isinstance(row, dict) and set(row) == {"text"} for row in rows):
+                cells = [row["text"] for row in rows if isinstance(row["text"], str)]
+                assert found == [text.strip() for text in cells if text.strip() and not is_damaged(text)]
+
+    files = {"a.json": json.dumps([{"text": f"Take {number} of the long day, he said."} for number in range(3)])}
+    assert_read_or_refused(lambda: texts_of(tmp_path / "a.json"), tmp_path, files, MARKS + JSON, 200, (), verify)
 
 
 @pytest.mark.parametrize("kind", ["plain", "ours"])

@@ -116,9 +116,9 @@ def test_the_cap_is_fair_at_each_level(tmp_path, corpus, monkeypatch):
 KILLED = """
 import os, sys
 from tunebook import cli
-from tunebook.text import draft, jobs
+from tunebook.text.prepare import jobs, writer
 
-draft.SAVE_SECONDS, jobs.JOB_BYTES, save, saves = 0, 4096, draft.Draft.save, iter(range(int(sys.argv[1])))
+writer.SAVE_SECONDS, jobs.JOB_BYTES, save, saves = 0, 4096, writer.Tok1Writer.save, iter(range(int(sys.argv[1])))
 
 def save_or_die(self):
     if next(saves, None) is None:
@@ -127,7 +127,7 @@ def save_or_die(self):
         os.kill(os.getpid(), 9)
     save(self)
 
-draft.Draft.save = save_or_die
+writer.Tok1Writer.save = save_or_die
 cli.main(sys.argv[2:])
 """
 

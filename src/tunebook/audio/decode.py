@@ -14,7 +14,7 @@ import numpy as np
 import soundfile
 
 from tunebook.audio.clip import AudioRef
-from tunebook.audio.formats import AudioError, Decoder, Samples, open_decoder
+from tunebook.audio.formats import AudioError, Decoder, Waveform, open_decoder
 from tunebook.errors import first_line
 
 __all__ = ["Audio", "AudioError", "load", "probe", "read_bytes", "stream", "within_full_scale"]
@@ -27,7 +27,9 @@ _recent = threading.local()
 
 @dataclass(frozen=True, slots=True)
 class Audio:
-    samples: Samples
+    """A decoded clip."""
+
+    samples: Waveform
     """float32, [channels, frames]."""
     rate: int
     is_float: bool = False
@@ -38,7 +40,7 @@ class Audio:
         count = len(self.samples)
         return count > 1 and bool(2 * count**2 * self.samples.mean(0).var() < self._powers().sum())
 
-    def mono(self) -> Samples:
+    def mono(self) -> Waveform:
         """Average the channels, or take the loudest one if they would cancel."""
         if len(self.samples) == 1:
             mono = self.samples[0]
@@ -55,18 +57,19 @@ class Audio:
             return np.count_nonzero(top[:, :-2] & top[:, 1:-1] & top[:, 2:]) / levels.size
         return np.count_nonzero(levels >= 0.999) / levels.size
 
-    def _powers(self) -> Samples:
+    def _powers(self) -> Waveform:
         return np.array([channel.var() for channel in self.samples])
 
 
-def within_full_scale(samples: Samples) -> Samples:
+def within_full_scale(samples: Waveform) -> Waveform:
     """Scale down samples that an integer format would clip."""
     peak = np.abs(samples).max(initial=0)
     return samples * (_SCALED_PEAK / peak) if peak > 1 else samples
 
 
 def load(ref: AudioRef) -> Audio:
-    with _opened(ref) as decoder:
+    """Decode a clip at its own rate, or raise AudioError."""
+    with _open_decoder(ref) as decoder:
         if _is_segment(ref):
             samples = decoder.read(*_span(ref, decoder))
         else:
@@ -76,19 +79,19 @@ def load(ref: AudioRef) -> Audio:
             )
         if not samples.size:
             raise AudioError("empty_audio", "it holds no samples")
-        return Audio(_checked(samples), decoder.rate, decoder.is_float)
+        return Audio(_check_finite(samples), decoder.rate, decoder.is_float)
 
 
 def stream(ref: AudioRef) -> Iterator[Audio]:
-    """A whole recording in consecutive pieces, for those too long to hold in memory."""
-    with _opened(ref) as decoder:
+    """Yield a recording in consecutive pieces, for one that is too long to hold in memory."""
+    with _open_decoder(ref) as decoder:
         for block in decoder.blocks():
-            yield Audio(_checked(block), decoder.rate, decoder.is_float)
+            yield Audio(_check_finite(block), decoder.rate, decoder.is_float)
 
 
 def probe(ref: AudioRef) -> tuple[float, int]:
-    """The length in seconds and the sample rate, from the header where there is one. `load` may yet find damage."""
-    with _opened(ref) as decoder:
+    """Return the seconds and the sample rate, from the header where there is one. `load` may yet find damage."""
+    with _open_decoder(ref) as decoder:
         start, stop = _span(ref, decoder)
         if stop <= start:
             raise AudioError("empty_audio", "it holds no samples")
@@ -96,10 +99,10 @@ def probe(ref: AudioRef) -> tuple[float, int]:
 
 
 def read_bytes(ref: AudioRef) -> bytes:
-    """The encoded file or cell. A segment becomes a WAV file that decodes to the same samples."""
+    """Return the encoded file or cell. A segment becomes a WAV file that decodes to the same samples."""
     if _is_segment(ref):
         return _as_wav(load(ref))
-    with _explained(ref):
+    with _as_audio_error(ref):
         source = _source(ref)
         return source if isinstance(source, bytes) else Path(source).read_bytes()
 
@@ -109,6 +112,7 @@ def _is_segment(ref: AudioRef) -> bool:
 
 
 def _span(ref: AudioRef, decoder: Decoder) -> tuple[int, int]:
+    """Return the clip's first frame, and the one after its last."""
     start = round((ref.start or 0) * decoder.rate)
     stop = decoder.frames if ref.end is None else round(ref.end * decoder.rate)
     if stop > decoder.frames + _END_TOLERANCE * decoder.rate:
@@ -119,7 +123,7 @@ def _span(ref: AudioRef, decoder: Decoder) -> tuple[int, int]:
     return start, stop
 
 
-def _checked(samples: Samples) -> Samples:
+def _check_finite(samples: Waveform) -> Waveform:
     if not np.isfinite(samples).all():
         raise AudioError("corrupt_audio", "some samples are not numbers")
     return np.ascontiguousarray(samples)
@@ -135,7 +139,7 @@ def _as_wav(audio: Audio) -> bytes:
 
 
 @contextlib.contextmanager
-def _explained(ref: AudioRef) -> Iterator[None]:
+def _as_audio_error(ref: AudioRef) -> Iterator[None]:
     """Turn every way that a file can be bad into an AudioError that names it."""
     name = ref.path if ref.row is None else f"{ref.path}, row {ref.row + 1}"
     try:
@@ -149,17 +153,17 @@ def _explained(ref: AudioRef) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _opened(ref: AudioRef) -> Iterator[Decoder]:
-    with _explained(ref):
+def _open_decoder(ref: AudioRef) -> Iterator[Decoder]:
+    with _as_audio_error(ref):
         if _is_segment(ref):
-            yield _kept_open("recording", ref, ref.row, lambda: open_decoder(_source(ref)))
+            yield _open_cached("recording", ref, ref.row, lambda: open_decoder(_source(ref)))
         else:
             with contextlib.closing(open_decoder(_source(ref))) as decoder:
                 yield decoder
 
 
 def _source(ref: AudioRef) -> str | bytes:
-    """The path of an audio file, or the bytes of an embedded one."""
+    """Return the path of an audio file, or the bytes of an embedded one."""
     status = Path(ref.path).stat()
     if not stat.S_ISREG(status.st_mode):
         raise AudioError("missing_audio", "it is not a file")
@@ -169,7 +173,7 @@ def _source(ref: AudioRef) -> str | bytes:
         return ref.path
     from tunebook.data.columnar import CellReader
 
-    cell = _kept_open("cells", ref, None, lambda: CellReader(Path(ref.path), ref.column or "")).get(ref.row)
+    cell = _open_cached("cells", ref, None, lambda: CellReader(Path(ref.path), ref.column or "")).get(ref.row)
     if isinstance(cell, dict) and cell.get("array") is not None:
         samples = np.atleast_2d(np.asarray(cell["array"], np.float32))
         return _as_wav(Audio(samples, int(cell.get("sampling_rate") or 0)))
@@ -181,8 +185,8 @@ def _source(ref: AudioRef) -> str | bytes:
     return data
 
 
-def _kept_open(slot: str, ref: AudioRef, part: int | None, open_: Callable[[], T]) -> T:
-    """Each thread keeps its last container open, as the next clip is usually in it too."""
+def _open_cached(slot: str, ref: AudioRef, part: int | None, open_: Callable[[], T]) -> T:
+    """Reuse the file that this thread opened last, as the next clip is usually in it too."""
     status = Path(ref.path).stat()
     # After a fork, parent and child would share one file position.
     key = (os.getpid(), ref.path, ref.column, part, status.st_ino, status.st_size, status.st_mtime_ns)

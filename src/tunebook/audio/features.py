@@ -1,13 +1,14 @@
 """Resampling and spectral features of one mono signal, on the CPU: some accelerators have no Fourier transform."""
 
 import functools
+import importlib
 import math
+import sys
+import types
 from typing import Any
 
 import numpy as np
 import torch
-
-from tunebook.audio.torchaudio_compat import import_torchaudio
 
 WHISPER_RATE = 16_000
 WHISPER_SECONDS = 30
@@ -18,8 +19,25 @@ MEL_WINDOW = 1920
 _LARGEST_KERNEL = 2_000_000
 
 
+def import_torchaudio() -> Any:
+    """Import torchaudio, without its compiled extension if that cannot load. Do not use it to read files.
+
+    Its wheel links to CUDA, so it fails to import beside a CPU-only torch, which Ascend hosts have too. The resampler
+    and the filterbanks are pure torch, and need none of the compiled code.
+    """
+    try:
+        return importlib.import_module("torchaudio")
+    except (OSError, RuntimeError):  # a missing library, or another CUDA version than torch's
+        for name in [name for name in sys.modules if name.partition(".")[0] == "torchaudio"]:
+            del sys.modules[name]
+    extension = types.ModuleType("torchaudio._extension")
+    vars(extension).update(_IS_TORCHAUDIO_EXT_AVAILABLE=False, fail_if_no_align=lambda function: function)
+    sys.modules[extension.__name__] = extension
+    return importlib.import_module("torchaudio")
+
+
 def resample(wave: torch.Tensor, rate: int, new_rate: int) -> torch.Tensor:
-    """torchaudio's windowed sinc. Speech tokenizers were trained behind it, and another filter changes their tokens."""
+    """Resample with torchaudio's windowed sinc. Speech tokenizers were trained on it; another changes their tokens."""
     if rate == new_rate:
         return wave
     if rate * new_rate // math.gcd(rate, new_rate) ** 2 > _LARGEST_KERNEL:
@@ -28,14 +46,14 @@ def resample(wave: torch.Tensor, rate: int, new_rate: int) -> torch.Tensor:
 
 
 def whisper_log_mel(wave: torch.Tensor, bins: int = 128) -> torch.Tensor:
-    """[bins, samples // 160] of a 16 kHz signal, which is not padded to 30 s."""
-    power = _power(_frames(wave, size=400, hop=160, padding=200)[:-1])
-    level = (_slaney(bins, WHISPER_RATE, 400) @ power.T).clamp_(min=1e-10).log10_()
+    """Compute Whisper's log-mel [bins, samples // 160] of a 16 kHz signal, which is not padded to 30 s."""
+    power = _power_spectrum(_windowed_frames(wave, size=400, hop=160, padding=200)[:-1])
+    level = (_slaney_filters(bins, WHISPER_RATE, 400) @ power.T).clamp_(min=1e-10).log10_()
     return level.clamp_(min=level.max().item() - 8).add_(4).div_(4)
 
 
 def kaldi_fbank(wave: torch.Tensor) -> torch.Tensor:
-    """[frames, 80] of a 16 kHz signal of at least 400 samples, with no dither.
+    """Compute Kaldi's filterbank [frames, 80] of a 16 kHz signal of at least 400 samples, with no dither.
 
     It equals torchaudio's `fbank`, which is several times slower as it builds its filters anew for every call.
     """
@@ -45,26 +63,26 @@ def kaldi_fbank(wave: torch.Tensor) -> torch.Tensor:
     offsets = wave.unfold(0, 400, 160).mean(1, keepdim=True)
     frames = wave.new_zeros(len(offsets), 512)
     torch.sub(emphasized.unfold(0, 400, 160), offsets, alpha=0.03, out=frames[:, :400]).mul_(window)
-    return (_power(frames)[:, :-1] @ filters).clamp_(min=torch.finfo(torch.float32).eps).log_()
+    return (_power_spectrum(frames)[:, :-1] @ filters).clamp_(min=torch.finfo(torch.float32).eps).log_()
 
 
 def log_mel_24k(wave: torch.Tensor) -> torch.Tensor:
-    """[samples // 480, 80] of a 24 kHz signal, as vocoders of the HiFi-GAN family take it."""
-    power = _power(_frames(wave, MEL_WINDOW, MEL_HOP, padding=(MEL_WINDOW - MEL_HOP) // 2))
+    """Compute the log-mel [samples // 480, 80] of a 24 kHz signal, as vocoders of the HiFi-GAN family take it."""
+    power = _power_spectrum(_windowed_frames(wave, MEL_WINDOW, MEL_HOP, padding=(MEL_WINDOW - MEL_HOP) // 2))
     return (power.add_(1e-9).sqrt_() @ mel_filters_24k().T).clamp_(min=1e-5).log_()
 
 
 def mel_filters_24k() -> torch.Tensor:
-    """[80, frequencies]"""
-    return _slaney(80, MEL_RATE, MEL_WINDOW)
+    """Return the filters of `log_mel_24k`, as [80, frequencies]."""
+    return _slaney_filters(80, MEL_RATE, MEL_WINDOW)
 
 
-def _frames(wave: torch.Tensor, size: int, hop: int, padding: int) -> torch.Tensor:
+def _windowed_frames(wave: torch.Tensor, size: int, hop: int, padding: int) -> torch.Tensor:
     padded = torch.from_numpy(np.pad(wave.numpy(), padding, mode="reflect"))
     return padded.unfold(0, size, hop) * _hann(size)
 
 
-def _power(frames: torch.Tensor) -> torch.Tensor:
+def _power_spectrum(frames: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.abs(torch.fft.rfft(frames).numpy())).square_()  # numpy's abs is vectorised
 
 
@@ -78,7 +96,7 @@ def _kaldi_tables() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @functools.cache
-def _slaney(bins: int, rate: int, size: int) -> torch.Tensor:
+def _slaney_filters(bins: int, rate: int, size: int) -> torch.Tensor:
     make = import_torchaudio().functional.melscale_fbanks
     return make(size // 2 + 1, 0, rate / 2, bins, rate, norm="slaney", mel_scale="slaney").T.contiguous()
 
@@ -89,7 +107,7 @@ def _resampler(rate: int, new_rate: int) -> Any:
 
 
 def _resample_without_table(wave: torch.Tensor, rate: int, new_rate: int) -> torch.Tensor:
-    """The same filter for rates with no large common divisor, such as 44,101 Hz, where its table takes gigabytes."""
+    """Apply torchaudio's filter at rates such as 44,101 Hz, for which its table would take gigabytes."""
     scale = 0.99 * min(rate, new_rate) / rate
     reach = math.ceil(6 / scale)
     padded = torch.nn.functional.pad(wave, (reach, reach + 1))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tunebook.errors import first_line
 
-Samples = NDArray[np.float32]
+Waveform = NDArray[np.float32]
 
 _BLOCK = 1 << 21  # frames; a whole clip, usually
 _MAX_RATE = 768_000
@@ -37,11 +37,13 @@ class AudioError(Exception):
         return str(self.args[1])
 
 
-def _cut_short() -> AudioError:
+def _truncation_error() -> AudioError:
     return AudioError("corrupt_audio", "the file is cut short")
 
 
 class Sndfile:
+    """The decoder for what libsndfile reads: WAV, FLAC, Ogg, most MP3 and the like."""
+
     def __init__(self, source: str | bytes) -> None:
         self._file = soundfile.SoundFile(io.BytesIO(source) if isinstance(source, bytes) else os.fsencode(source))
         self.rate: int = self._file.samplerate
@@ -51,21 +53,21 @@ class Sndfile:
         log = self._file.extra_info
         sizes = _DATA_SIZE.search(log)
         if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE:
-            raise _cut_short()
+            raise _truncation_error()
         if self._file.format == "OGG" and not _ogg_is_whole(source):
-            raise _cut_short()
+            raise _truncation_error()
 
-    def read(self, start: int, stop: int) -> Samples:
+    def read(self, start: int, stop: int) -> Waveform:
         # An MP3 frame draws on the frames before it.
         lead = min(start, round(_PRE_ROLL * self.rate)) if self._file.format == "MP3" else 0
         if self._file.tell() != start - lead:
             self._file.seek(start - lead)
         samples = self._file.read(stop - start + lead, dtype="float32", always_2d=True)[lead:]
         if len(samples) < stop - start:
-            raise _cut_short()
+            raise _truncation_error()
         return samples.T
 
-    def blocks(self) -> Iterator[Samples]:
+    def blocks(self) -> Iterator[Waveform]:
         for start in range(0, self.frames, _BLOCK):
             yield self.read(start, min(start + _BLOCK, self.frames))
 
@@ -74,9 +76,11 @@ class Sndfile:
 
 
 class FFmpeg:
+    """The decoder for all other audio, and for video."""
+
     def __init__(self, source: str | bytes) -> None:
         self._file = _open(source)
-        with self._errors("it is not audio in a known format"):
+        with self._as_audio_error("it is not audio in a known format"):
             self._start()
         if self._stream is None:
             raise AudioError("empty_audio", "it has no sound track")
@@ -91,17 +95,17 @@ class FFmpeg:
     def frames(self) -> int:
         if seconds := self._declared_seconds():
             return round(seconds * self.rate)
-        with self._errors():
+        with self._as_audio_error():
             self._seek(0)
             ticks = sum(packet.duration or 0 for packet in self._container.demux(self._stream))
         return round(ticks * self._stream.time_base * self.rate) or sum(b.shape[1] for b in self.blocks())
 
-    def read(self, start: int, stop: int) -> Samples:
+    def read(self, start: int, stop: int) -> Waveform:
         parts, position = [], None
-        with self._errors():
+        with self._as_audio_error():
             origin = self._first_time
             self._seek(start / self.rate - _PRE_ROLL)
-            for time, block in self._decoded():
+            for time, block in self._decode_frames():
                 if position is None:
                     position = round((time - origin) * self.rate) if start > _PRE_ROLL * self.rate else 0
                 parts.append(block[:, max(start - position, 0) : max(stop - position, 0)])
@@ -109,18 +113,18 @@ class FFmpeg:
                 if position >= stop:
                     break
         if position is None or position < stop - _PRE_ROLL * self.rate:
-            raise _cut_short()
+            raise _truncation_error()
         return np.concatenate(parts, axis=1)
 
-    def blocks(self) -> Iterator[Samples]:
+    def blocks(self) -> Iterator[Waveform]:
         end = 0.0
-        with self._errors():
+        with self._as_audio_error():
             self._seek(0)
-            for time, block in self._decoded():
+            for time, block in self._decode_frames():
                 end = max(end, time) + block.shape[1] / self.rate
                 yield block
         if end < self._declared_seconds() - 0.2:
-            raise _cut_short()
+            raise _truncation_error()
 
     def close(self) -> None:
         self._container.close()
@@ -132,17 +136,17 @@ class FFmpeg:
 
     @functools.cached_property
     def _first_time(self) -> float:
-        """The time of the first sample, as later frames count it: a codec's delay can shift the first frame's own."""
+        """Find the first sample's time as later frames count it: a codec's delay can shift the first frame's own."""
         self._seek(0)
         time, count = 0.0, 0
-        for time, block in self._decoded():
+        for time, block in self._decode_frames():
             if count:
                 return time - count / self.rate
             count = block.shape[1]
         return time
 
     def _declared_seconds(self) -> float:
-        """The length that the header promises; 0 for formats whose length FFmpeg only estimates."""
+        """Return the length that the header promises; 0 for formats whose length FFmpeg only estimates."""
         name = self._container.format.name.split(",")[0]
         if name in ("mov", "flac") and self._stream.duration:
             return float(self._stream.duration * self._stream.time_base)
@@ -170,7 +174,7 @@ class FFmpeg:
         self._container: Any = av.open(self._file, "r", container_options=options, metadata_errors="replace")
         self._stream: Any = self._container.streams.best("audio")
 
-    def _decoded(self) -> Iterator[tuple[float, Samples]]:
+    def _decode_frames(self) -> Iterator[tuple[float, Waveform]]:
         import av
 
         # Packed, as PyAV mishandles planar frames of 8 channels or more.
@@ -181,7 +185,7 @@ class FFmpeg:
 
     @staticmethod
     @contextlib.contextmanager
-    def _errors(message: str = "it is damaged") -> Iterator[None]:
+    def _as_audio_error(message: str = "it is damaged") -> Iterator[None]:
         import av
 
         try:
@@ -194,7 +198,7 @@ Decoder = Sndfile | FFmpeg
 
 
 def open_decoder(source: str | bytes) -> Decoder:
-    """A decoder for a file's path or bytes, chosen by the content."""
+    """Open a file's path or bytes with the decoder that its content needs."""
     decoder: Decoder | None = None
     if not _is_mp3_of_unknown_length(source):
         # TypeError: soundfile wants to be told the format of any file named .raw.
@@ -212,7 +216,7 @@ def _open(source: str | bytes) -> BinaryIO:
 
 
 def _is_mp3_of_unknown_length(source: str | bytes) -> bool:
-    """Without a Xing header, libsndfile estimates the length from the first frame and stops reading there."""
+    """Tell whether an MP3 lacks a Xing header. libsndfile then guesses the length, and stops reading there."""
     with _open(source) as file:
         head = file.read(64)
         tagged = head.startswith(b"ID3") and len(head) >= 10
@@ -223,7 +227,7 @@ def _is_mp3_of_unknown_length(source: str | bytes) -> bool:
 
 
 def _ogg_is_whole(source: str | bytes) -> bool:
-    """Whether the last page is all there. Its end-of-stream flag says less: some recorders never set it."""
+    """Tell whether the last page is all there. Its end-of-stream flag says less: some recorders never set it."""
     with _open(source) as file:
         file.seek(max(file.seek(0, os.SEEK_END) - 66_000, 0))
         tail = file.read()

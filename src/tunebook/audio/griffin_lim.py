@@ -20,7 +20,7 @@ _LOUDEST = 10.0
 def griffin_lim(
     mel: torch.Tensor, final: bool = True, known: torch.Tensor | None = None, seed: int = 0
 ) -> torch.Tensor:
-    """`MEL_HOP` samples for each frame of `mel` [80, frames], which is `log_mel_24k` transposed.
+    """Make `MEL_HOP` samples for each frame of `mel` [80, frames], which is `log_mel_24k` transposed.
 
     To stream, pass the mel so far with `final` off, which holds the unsettled end back, and the earlier result as
     `known`. The new result starts with exactly those samples, and continues their phase.
@@ -28,14 +28,17 @@ def griffin_lim(
     known = torch.zeros(0) if known is None else known
     settled = max(0, len(known) // MEL_HOP - _OVERLAP)
     wanted = mel.float().cpu().T[settled:].clamp(max=_LOUDEST).exp()
-    wave = _search(wanted, known[settled * MEL_HOP :], np.random.default_rng(seed)).clamp(-0.99, 0.99)
+    wave = _estimate_phase(wanted, known[settled * MEL_HOP :], np.random.default_rng(seed)).clamp(-0.99, 0.99)
     wave = torch.cat([known[: settled * MEL_HOP], wave])
     return wave if final else wave[: max(len(known), len(wave) - _HELD_BACK * MEL_HOP)]
 
 
-def _search(wanted: torch.Tensor, start: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
-    """Fast Griffin-Lim (Perraudin et al., 2013). A mel leaves the fine structure of the spectrum open, so each round
-    rescales the signal's own magnitudes to the wanted bands, and does not impose one smooth guess."""
+def _estimate_phase(wanted: torch.Tensor, start: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+    """Run fast Griffin-Lim (Perraudin et al., 2013).
+
+    A mel leaves the fine structure of the spectrum open, so each round rescales
+    the signal's own magnitudes to the wanted bands, and does not impose one smooth guess.
+    """
     filters, spread = _filters()
     window = torch.hann_window(MEL_WINDOW)
     weight = _overlap_add(window.square().expand(len(wanted), -1)).clamp(min=1e-3)
@@ -45,15 +48,15 @@ def _search(wanted: torch.Tensor, start: torch.Tensor, rng: np.random.Generator)
         wave[_EDGE : _EDGE + len(start)] = start
         return wave
 
-    def fitted(spectrum: torch.Tensor) -> torch.Tensor:
+    def match_mel(spectrum: torch.Tensor) -> torch.Tensor:
         magnitude = torch.from_numpy(np.abs(spectrum.numpy()))  # numpy's abs is vectorised
         return spectrum * ((wanted / (magnitude @ filters.T).clamp(min=1e-9)) @ spread)
 
     angles = torch.from_numpy(rng.random((len(wanted), filters.shape[1]), np.float32)) * (2 * np.pi)
-    spectrum = previous = fitted(torch.polar(torch.ones_like(angles), angles))
+    spectrum = previous = match_mel(torch.polar(torch.ones_like(angles), angles))
     for _ in range(_ITERATIONS):
         current = torch.fft.rfft(signal(spectrum).unfold(0, MEL_WINDOW, MEL_HOP) * window)
-        spectrum, previous = fitted(current + _MOMENTUM * (current - previous)), current
+        spectrum, previous = match_mel(current + _MOMENTUM * (current - previous)), current
     return signal(spectrum)[_EDGE:-_EDGE]
 
 
@@ -64,6 +67,6 @@ def _overlap_add(frames: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _filters() -> tuple[torch.Tensor, torch.Tensor]:
-    """The mel filters, and the weights that share the bands' gains out over their bins."""
+    """Return the mel filters, and the weights that share the bands' gains out over their bins."""
     filters = mel_filters_24k()
     return filters, filters / filters.sum(0).clamp(min=1e-12)

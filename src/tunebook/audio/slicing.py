@@ -11,7 +11,7 @@ import torch
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.features import WHISPER_RATE, resample
-from tunebook.audio.formats import Samples
+from tunebook.audio.formats import Waveform
 
 Span = tuple[float, float]
 _PAD = 0.15  # seconds kept on each side of the speech
@@ -22,7 +22,7 @@ _WINDOW = 600  # seconds of mono or stereo held in memory
 
 def slice_recording(ref: AudioRef, shortest: float, longest: float) -> Iterator[tuple[float, decode.Audio]]:
     """Yield mono clips at the recording's own rate and within full scale, each with its start in seconds."""
-    held: list[Samples] = []
+    held: list[Waveform] = []
     count = offset = rate = 0
     pieces = decode.stream(ref)
     while True:
@@ -35,7 +35,9 @@ def slice_recording(ref: AudioRef, shortest: float, longest: float) -> Iterator[
             return
         held = [wave := np.concatenate(held, axis=1)]
         done = max(count - round(2 * longest * rate), 0)
-        for start, end in plan(_speech(_mixed(wave, rate), rate, longest), count / rate, shortest, longest):
+        for start, end in plan_clips(
+            _find_speech(_mix_down(wave, rate), rate, longest), count / rate, shortest, longest
+        ):
             first, last = round(start * rate), round(end * rate)
             if piece and last > count - longest * rate:  # it may go on in the next window
                 done = first
@@ -48,8 +50,8 @@ def slice_recording(ref: AudioRef, shortest: float, longest: float) -> Iterator[
         held, count, offset = [wave[:, done:]], count - done, offset + done
 
 
-def plan(speech: list[Span], length: float, shortest: float, longest: float) -> list[Span]:
-    """Group stretches of speech into clips, cutting at the longest pauses that keep the clips within the limits.
+def plan_clips(speech: list[Span], length: float, shortest: float, longest: float) -> list[Span]:
+    """Group spans of speech into clips, cutting at the longest pauses that keep the clips within the limits.
 
     Speech that has no neighbour near enough stays a short clip; the length filter judges it later.
     """
@@ -58,7 +60,7 @@ def plan(speech: list[Span], length: float, shortest: float, longest: float) -> 
     pauses = [speech[n + 1][0] - speech[n][1] for n in range(len(speech) - 1)]
     starts = [max(start - min(_PAD, pause / 2), 0) for (start, _), pause in zip(speech, [1, *pauses], strict=True)]
     ends = [min(end + min(_PAD, pause / 2), length) for (_, end), pause in zip(speech, [*pauses, 1], strict=True)]
-    best = [(0.0, 0)]  # for the first n stretches: the least cost, and where their last clip starts
+    best = [(0.0, 0)]  # for the first n spans: the least cost, and where their last clip starts
     for last, pause in enumerate([*pauses, 0]):
         choice = (math.inf, last)
         for first in range(last, -1, -1):
@@ -77,23 +79,23 @@ def plan(speech: list[Span], length: float, shortest: float, longest: float) -> 
     return clips[::-1]
 
 
-def _mixed(wave: Samples, rate: int) -> Samples:
+def _mix_down(wave: Waveform, rate: int) -> Waveform:
     """Mix down a few seconds at a time: takes that were joined into one file may differ in polarity and level."""
     size = _MIXED_SECONDS * rate
     return np.concatenate([decode.Audio(wave[:, at : at + size], rate).mono() for at in range(0, wave.shape[1], size)])
 
 
-def _speech(wave: Samples, rate: int, longest: float) -> list[Span]:
-    silero, model = _detector()
-    heard = resample(torch.from_numpy(wave), rate, WHISPER_RATE).numpy()
+def _find_speech(wave: Waveform, rate: int, longest: float) -> list[Span]:
+    silero, model = _load_detector()
+    resampled = resample(torch.from_numpy(wave), rate, WHISPER_RATE).numpy()
     found = silero.get_speech_timestamps_sequence(
-        heard, model, min_speech_duration_ms=100, max_speech_duration_s=longest - 2 * _PAD, speech_pad_ms=0
+        resampled, model, min_speech_duration_ms=100, max_speech_duration_s=longest - 2 * _PAD, speech_pad_ms=0
     )
     return [(span["start"] / WHISPER_RATE, span["end"] / WHISPER_RATE) for span in found]
 
 
 @functools.cache
-def _detector() -> tuple[Any, Any]:
+def _load_detector() -> tuple[Any, Any]:
     threads = torch.get_num_threads()
     import silero_vad
 

@@ -18,8 +18,8 @@ from tunebook.utils.hub import fetching
 _LEAST_LOG_PROBABILITY = -1.0  # per token; below it, Whisper's authors count a decoding as failed
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Whisper's own `generate` makes the call that transformers deprecates, so neither we nor the user can avoid it."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Filter out a deprecation notice that Whisper's own `generate` causes, which no caller can avoid."""
     return "Passing `generation_config` together with" not in record.getMessage()
 
 
@@ -36,7 +36,7 @@ def _loading(name: str, section: str) -> Iterator[dict[str, Any]]:
 
 
 def language_code(name: str, language: str | None, section: str = "data") -> str | None:
-    """Give Whisper's code for a language, or refuse one that this model lacks. No weights are fetched."""
+    """Return Whisper's code for a language, or refuse one that this model lacks. No weights are fetched."""
     from transformers import GenerationConfig
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
@@ -60,7 +60,7 @@ def language_code(name: str, language: str | None, section: str = "data") -> str
 
 
 class Transcriber:
-    """Call it with up to `batch_size` clips of at most 30 s."""
+    """A Whisper model that turns clips into text."""
 
     def __init__(
         self,
@@ -70,11 +70,13 @@ class Transcriber:
         device: torch.device | None = None,
         only_speech: bool = False,
     ) -> None:
-        """`section` is where the caller's settings have `whisper_model` and `language`, for the messages.
-        With `only_speech`, the text that Whisper invents for silence or music is left empty."""
+        """Load the model. `section` is where the caller's settings have `whisper_model` and `language`, for messages.
+
+        With `only_speech`, the text that Whisper invents for silence or music is left empty.
+        """
         from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
 
-        logging.getLogger("transformers.generation.utils").addFilter(_is_news)
+        logging.getLogger("transformers.generation.utils").addFilter(_is_worth_logging)
         code = language_code(name, language, section)
         device = device or best_device()
         self.batch_size, self._only_speech = 4 if device.type == "cpu" else 16, only_speech
@@ -91,7 +93,7 @@ class Transcriber:
         self.spellings: dict[str, str] = self._processor.tokenizer.english_spelling_normalizer or {}
 
     def __call__(self, clips: Sequence[Audio], language: str | None = None) -> list[str]:
-        """`language` is one of Whisper's codes, for these clips only."""
+        """Transcribe up to `batch_size` clips of at most 30 s. `language` is a code, for these clips only."""
         inputs = self._inputs(clips)
         # Nobody speaks this fast, so the limit only ends the loops that Whisper can fall into.
         # Its vocabulary is mostly English: a letter of Hindi or Thai can take three tokens.
@@ -115,7 +117,7 @@ class Transcriber:
         return [" ".join(text.split()) for text in texts]
 
     def detect_language(self, clips: Sequence[Audio]) -> str:
-        """The code of the language that most of them are in."""
+        """Return the code of the language that most of the clips are in."""
         with torch.inference_mode():
             ids = self._model.detect_language(self._inputs(clips).input_features).tolist()
         [(commonest, _)] = collections.Counter(ids).most_common(1)

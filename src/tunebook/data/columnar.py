@@ -12,7 +12,7 @@ from tunebook.errors import first_line
 
 
 class ColumnarFile:
-    """Either format, told by its content. A damaged file raises ValueError or OSError."""
+    """A Parquet or Arrow file, told apart by its content. A damaged file raises ValueError or OSError."""
 
     def __init__(self, path: Path) -> None:
         self.parquet: Any = None
@@ -31,7 +31,7 @@ class ColumnarFile:
                 self.schema = self.table.schema
 
     def batches(self, columns: Sequence[str], size: int, group: int | None = None) -> Iterator[Any]:
-        """Record batches that hold at least `columns`. `a.b` names one field of a struct."""
+        """Yield record batches that hold at least `columns`. `a.b` names one field of a struct."""
         with _as_value_error():
             if self.parquet is None:
                 batches = iter(self.table.to_batches(size))
@@ -46,7 +46,7 @@ class ColumnarFile:
             yield batch  # outside any handler: a reader that is left open is closed at exit, when `pa` is gone
 
     def is_full(self, leaf: str) -> bool:
-        """Whether Parquet's statistics show that a column has no empty cell."""
+        """Tell whether Parquet's statistics show that a column has no empty cell."""
         if self.parquet is None:
             return False
         groups = map(self.parquet.metadata.row_group, range(self.parquet.num_row_groups))
@@ -67,6 +67,7 @@ class CellReader:
         self._first = self._group_end = 0
 
     def get(self, row: int) -> Any:
+        """Return a row's cell, or None beyond the last row."""
         if self._file.parquet is None:
             return self._file.table[self._column][row].as_py() if row < len(self._file.table) else None
         if not self._first <= row < self._group_end and not self._enter_group(row):

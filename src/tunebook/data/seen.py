@@ -13,6 +13,7 @@ _BLOCK = 1 << 20
 
 
 def write_seen(folder: Path, parts: Sequence[np.ndarray]) -> None:
+    """Store the hashes of all parts in the folder, sorted."""
     with atomic(folder / SEEN) as temporary, temporary.open("wb") as file:
         hashes = np.concatenate(parts)
         hashes.sort()  # in place, as there may be very many
@@ -20,7 +21,7 @@ def write_seen(folder: Path, parts: Sequence[np.ndarray]) -> None:
 
 
 def read_seen(folder: Path) -> np.ndarray | None:
-    """Map the folder's hashes into memory. Returns None if it has no record."""
+    """Map the folder's hashes into memory. Return None if it has no record."""
     if not (path := folder / SEEN).is_file():
         return None
     try:

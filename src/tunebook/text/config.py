@@ -42,7 +42,7 @@ class Preparation(Section):
         return found
 
     def reading(self) -> dict[str, object]:
-        """The settings that decide the samples, apart from the tokenizer."""
+        """Return the settings that decide the samples, apart from the tokenizer."""
         values = {field.name: getattr(self, field.name) for field in fields(Preparation)}
         del values["tokenizer"], values["workers"]
         return values | {"text_fields": list(self.text_fields)}
@@ -84,12 +84,12 @@ class TextValidationConfig(ValidationConfig):
 
 
 def for_finetuning(base: C) -> C:
-    """Lower the rate of a preset for a new model, which would undo what a saved one has learned."""
+    """Lower the learning rate of a preset for a new model, which would undo what a saved one has learned."""
     return replace(base, optimizer=replace(base.optimizer, lr=5e-5))
 
 
 def for_lora(base: C) -> C:
-    """A preset for a new model, changed to suit adapters on a saved one."""
+    """Change a preset for a new model to suit adapters on a saved one."""
     return replace(
         base,
         training=replace(base.training, micro_batch_size=8),

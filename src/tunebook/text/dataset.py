@@ -16,9 +16,9 @@ from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError
 from tunebook.text import tok1
 from tunebook.text.config import Preparation, TextDataConfig
-from tunebook.text.prepare.folder import TOKENIZER, read_manifest, summarize
+from tunebook.text.prepare.folder import TOKENIZER, find_manifest, summarize
 from tunebook.text.prepare.listing import MANIFEST, SCRATCH
-from tunebook.text.prepare.pipeline import check_corpus, prepare, trained_tokenizer
+from tunebook.text.prepare.pipeline import check_corpus, prepare, train_tokenizer
 from tunebook.text.prepare.writer import SAMPLES
 from tunebook.text.split import Split, hold_out, without_leaks
 from tunebook.text.tokenizers import CHARACTERS, TextTokenizer, open_tokenizer, size_to_train
@@ -67,7 +67,7 @@ class TextSamples:
 
 
 def check_paths(config: TextDataConfig) -> None:
-    """The quick checks: every source is there, and no setting is for a corpus when none is given."""
+    """Check quickly that every source is there, and that no setting is for a corpus when none is given."""
     paths = _paths(config)
     if len({path.resolve() for path in paths}) < len(paths):
         raise UserError("--data.path names a source twice; --data.weights gives one a larger share")
@@ -78,7 +78,7 @@ def check_paths(config: TextDataConfig) -> None:
 
 
 def choose_tokenizer(config: TextDataConfig, default: str = "bpe") -> TextTokenizer:
-    """The one that the settings name; else `default`, where a prepared source's own wins over training a new one."""
+    """Open the tokenizer that the settings name, or `default`. A prepared source's own wins over training one."""
     name, paths = config.tokenizer or default, _paths(config)
     tokenised = [file for path in paths if (file := _tok1_file(path))]
     if size := size_to_train(name):
@@ -90,10 +90,15 @@ def choose_tokenizer(config: TextDataConfig, default: str = "bpe") -> TextTokeni
         if tokenised:
             raise UserError(f"{tokenised[0]} holds only ids: name the tokenizer that made it with --data.tokenizer")
         _let_first_rank_lead()
-        return trained_tokenizer(name, paths, config)
+        return train_tokenizer(name, paths, config)
     tokenizer = open_tokenizer(name)
     foreign = [file for file in tokenised if not _has_manifest(file)]
-    if tokenizer.declared_size and foreign and not name.startswith(CHARACTERS) and _is_spelled(foreign[0], tokenizer):
+    if (
+        tokenizer.declared_size
+        and foreign
+        and not name.startswith(CHARACTERS)
+        and _is_character_level(foreign[0], tokenizer)
+    ):
         log_info(f"{foreign[0]} has one id per character, so the merges of {name} are left out")
         return open_tokenizer(CHARACTERS + name)
     return tokenizer
@@ -106,15 +111,17 @@ def load_text_data(
     max_positions: int | None = None,
     resumed: str | None = None,
 ) -> TrainingData:
-    """Prepare the corpora that need it, and split them. Every rank calls this. `max_positions` is the model's limit,
-    if it has one, and `resumed` the data's fingerprint in the checkpoint that the run goes on from."""
+    """Prepare the corpora that need it, and split them. Every rank calls this.
+
+    `max_positions` is the model's limit, if it has one. `resumed` is the data's fingerprint in the run's checkpoint.
+    """
     check_paths(config)
     paths = _paths(config)
     if max_positions and config.max_seq_len - 1 > max_positions and not all(map(_tok1_file, paths)):
         raise UserError(f"--data.max-seq-len is {config.max_seq_len}, but the model has {max_positions} positions")
     readers, reports, drawn, units = [], [], [], []
     for path in paths:
-        file, report = _open(path, config, tokenizer)
+        file, report = _open_source(path, config, tokenizer)
         if max_positions and (longest := int(file.lengths.max(initial=0))) - 1 > max_positions:
             raise UserError(f"{file.path} has samples of {longest} tokens, but the model has {max_positions} positions")
         held, unit = hold_out(file.opens, config.validation_fraction, config.validation_limit)
@@ -129,7 +136,7 @@ def load_text_data(
 
     train, validation, sources = {}, {}, []
     for name, path, file, report, (held, copies), unit in zip(
-        _names(paths), paths, readers, reports, splits, units, strict=True
+        _source_names(paths), paths, readers, reports, splits, units, strict=True
     ):
         short, label = np.flatnonzero(file.lengths < 2), f"  {name}: " if len(paths) > 1 else "  "
         train[name] = TextSamples(file, np.unique(np.concatenate([held, copies, short])), others=True)
@@ -178,7 +185,7 @@ def _paths(config: TextDataConfig) -> list[Path]:
     return [Path(name).expanduser() for name in config.path]
 
 
-def _names(paths: list[Path]) -> list[str]:
+def _source_names(paths: list[Path]) -> list[str]:
     names = [path.resolve().stem or "text" for path in paths]
     while len(set(names)) < len(names):  # a numbered name may be a third source's own
         names = [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
@@ -186,7 +193,7 @@ def _names(paths: list[Path]) -> list[str]:
 
 
 def _tok1_file(path: Path) -> Path | None:
-    """None for a corpus."""
+    """Find the TOK1 file of a source that is tokenised already. Return None for a corpus."""
     if (path / SAMPLES).is_file():
         return path / SAMPLES
     if (path / SCRATCH).exists() or (path / MANIFEST).exists():
@@ -207,12 +214,12 @@ def _has_manifest(file: Path) -> bool:
 
 
 def _let_first_rank_lead() -> None:
-    """Whoever takes the lock does the work, and only the first rank shows progress."""
+    """Delay the other ranks: whoever takes the lock does the work, and only the first rank shows progress."""
     if Ranks.from_environment().rank:
         time.sleep(0.2)
 
 
-def _open(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -> tuple[tok1.Reader, dict[str, Any]]:
+def _open_source(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -> tuple[tok1.Reader, dict[str, Any]]:
     if not (location := _tok1_file(path)):
         root = Path(config.prepared_dir).expanduser() if config.prepared_dir else files.cache_root() / "text"
         key = hash_key(str(path.resolve()), config.reading(), tokenizer.fingerprint)
@@ -220,20 +227,20 @@ def _open(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -> tuple
         _let_first_rank_lead()
         prepare(path, location.parent, tokenizer, config, "--data.")
     file = tok1.Reader(location)
-    manifest = read_manifest(location.parent) if _has_manifest(location) else None
-    if manifest and manifest["checksum"] == file.checksum:
-        if manifest["tokenizer"] != tokenizer.fingerprint:
+    manifest = find_manifest(location.parent) if _has_manifest(location) else None
+    if manifest and manifest.checksum == file.checksum:
+        if manifest.tokenizer != tokenizer.fingerprint:
             raise UserError(
                 f"{path} was prepared with another tokenizer than this run's. Use {location.parent / TOKENIZER}, "
                 "or prepare the corpus again."
             )
-        _check_settings(config, manifest["settings"], file)
-        log_info(summarize(manifest["report"], location.parent, "--data."))
-        return file, manifest["report"]
+        _check_settings(config, manifest.settings, file)
+        log_info(summarize(manifest.report, location.parent, "--data."))
+        return file, manifest.report
     backend = tokenizer.backend
     sizes = tokenizer.vocab_size, tokenizer.declared_size, backend.get_vocab_size(with_added_tokens=False)
     # A vocabulary with gaps in its ids may have been counted by its entries.
-    plausible = file.vocab_size in sizes or (tokenizer.declared_size and file.vocab_size == _entries(tokenizer))
+    plausible = file.vocab_size in sizes or (tokenizer.declared_size and file.vocab_size == _count_entries(tokenizer))
     if not plausible or file.top_id >= tokenizer.vocab_size:
         raise UserError(
             f"{location} was made with a vocabulary of {file.vocab_size:,} (its ids reach {file.top_id:,}), "
@@ -246,7 +253,7 @@ def _open(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -> tuple
 
 
 def _check_settings(config: TextDataConfig, used: dict[str, Any], file: tok1.Reader) -> None:
-    """Tokenised data is taken as it is. A setting is refused if it was changed, and the data does not meet it."""
+    """Refuse a changed setting that tokenised data does not meet, as such data is taken as it is."""
     defaults, given = Preparation().reading(), config.reading()
     met = {
         "max_seq_len": file.max_seq_len <= config.max_seq_len,
@@ -260,12 +267,12 @@ def _check_settings(config: TextDataConfig, used: dict[str, Any], file: tok1.Rea
             )
 
 
-def _entries(tokenizer: TextTokenizer) -> int:
+def _count_entries(tokenizer: TextTokenizer) -> int:
     return sum(not token.startswith("<unused ") for token in tokenizer.backend.get_vocab())
 
 
-def _is_spelled(path: Path, tokenizer: TextTokenizer) -> bool:
-    """Whether the file's first samples hold no token longer than a character."""
+def _is_character_level(path: Path, tokenizer: TextTokenizer) -> bool:
+    """Tell whether the file's first samples hold no token longer than a character."""
     file = tok1.Reader(path)
     ids = {id_ for index in range(min(len(file), 1000)) for id_ in file[index].tolist() if id_ > 3}
     return all(len(tokenizer.backend.id_to_token(id_) or "") <= 1 for id_ in ids)

@@ -21,8 +21,9 @@ class Split(NamedTuple):
 
 
 def hold_out(opens: np.ndarray, fraction: float, limit: int) -> tuple[np.ndarray, str]:
-    """The samples' numbers in order, and the unit that is never on both sides: the largest that there are enough of.
+    """Choose the samples to hold out. Return their numbers in order, and the unit that is never on both sides.
 
+    That is the largest unit of which there are enough.
     The choice depends on the data alone, so that runs with different seeds are scored on the same samples.
     """
     count = len(opens)
@@ -44,8 +45,10 @@ def hold_out(opens: np.ndarray, fraction: float, limit: int) -> tuple[np.ndarray
 
 
 def without_leaks(hashes: Sequence[np.ndarray], held: Sequence[np.ndarray]) -> list[Split]:
-    """Take the copies of the `held` samples out of training, in all sources. A text whose copies would cost too much
-    of the training data, such as a line that is on every page, is trained on and not held out."""
+    """Take the copies of the `held` samples out of training, in all sources.
+
+    A text whose copies would cost too much of the training data, such as a footer, is trained on and not held out.
+    """
     held_hashes = [own[numbers] for own, numbers in zip(hashes, held, strict=True)]
     keys, first = np.unique(np.concatenate(held_hashes), return_index=True)
     copies = [np.setdiff1d(places_of(keys, own), numbers) for own, numbers in zip(hashes, held, strict=True)]
@@ -66,7 +69,7 @@ def without_leaks(hashes: Sequence[np.ndarray], held: Sequence[np.ndarray]) -> l
 
 
 def _extent(opens: np.ndarray, start: int, level: int, most: int) -> int:
-    """The number of samples in the unit that opens at `start`; 0 if there are more than `most`."""
+    """Count the samples in the unit that opens at `start`; 0 if there are more than `most`."""
     later = np.flatnonzero(opens[start + 1 : start + 1 + max(most, 0)] >= level)
     size = int(later[0]) + 1 if len(later) else len(opens) - start
     return size if size <= most else 0

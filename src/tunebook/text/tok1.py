@@ -17,12 +17,13 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
+from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.utils import console, files
 
 MAGIC = b"TOK1"
 HEADER = struct.Struct("<4sHIII")  # magic, version, vocabulary size, longest sample allowed, samples
-INDEX_HEADER = struct.Struct("<4sHQII")  # magic, version, `_outline` of the file, CRC-32 of its samples, top id
+INDEX_HEADER = struct.Struct("<4sHQII")  # magic, version, `_partial_hash` of the file, CRC-32 of its samples, top id
 ENTRY = np.dtype([("length", "<u2"), ("opens", "u1")])
 WINDOW, TEXT, DOCUMENT = range(3)
 """What a sample opens: only the next window of a text, a new text, or a new document as well."""
@@ -35,6 +36,7 @@ _CACHED_HASHES = 1_000_000  # fewer samples are hashed in about a second
 
 
 def pack(ids: Sequence[int]) -> bytes:
+    """Encode one sample."""
     return _layout(len(ids)).pack(len(ids), *ids)
 
 
@@ -62,11 +64,11 @@ def write(path: Path, samples: Iterable[Sequence[int]], vocab_size: int, max_seq
 
 
 def index_header(file: BinaryIO, checksum: int, top_id: int) -> bytes:
-    return INDEX_HEADER.pack(_INDEX_MAGIC, 1, _outline(file), checksum, top_id)
+    return INDEX_HEADER.pack(_INDEX_MAGIC, 1, _partial_hash(file), checksum, top_id)
 
 
-def _outline(file: BinaryIO) -> int:
-    """Tells files apart without reading them whole, and stays the same in a copy."""
+def _partial_hash(file: BinaryIO) -> int:
+    """Hash parts of a file, to tell files apart without reading them whole. A copy has the same hash."""
     size = os.fstat(file.fileno()).st_size
     parts = (os.pread(file.fileno(), 1 << 16, start) for start in range(0, size, max(1 << 16, size // 16)))
     return xxhash.xxh3_64_intdigest(b"".join(parts), seed=size)
@@ -103,14 +105,11 @@ class Reader:
     @functools.cached_property
     def hashes(self) -> np.ndarray:
         """Hash each sample's tokens. Those of a large file are kept in the cache, and all ranks map that one copy."""
-        from tunebook.data.cache import hash_key
-        from tunebook.utils.files import locked
-
         if len(self) < _CACHED_HASHES:
             return np.fromiter(self._each_hash(), np.uint64, len(self))
         key = hash_key(self.checksum, len(self), len(self._map), bool(self.opens[0]))
         path = files.cache_root() / "text" / "indexes" / f"{key}.hashes"
-        with locked(path.with_suffix(".lock")):
+        with files.locked(path.with_suffix(".lock")):
             if not path.is_file() or path.stat().st_size != 8 * len(self):
                 console.log_info(f"Looking for repeated texts in {self.path}")
                 with files.atomic(path) as temporary:
@@ -118,7 +117,7 @@ class Reader:
         return np.memmap(path, np.uint64, "r")
 
     def _each_hash(self) -> Iterator[int]:
-        """Unrelated texts often end alike, so a text's last few tokens are hashed with the window before them."""
+        """Yield each sample's hash. A text's last few tokens take the window before them along: texts end alike."""
         view, before, end = memoryview(self._map), HEADER.size, HEADER.size
         for first in range(0, len(self), 1 << 16):
             lengths, opens = (column[first : first + (1 << 16)] for column in (self.lengths, self.opens))
@@ -139,7 +138,7 @@ class Reader:
             raise UserError(f"{self.path} is TOK1 version {version}, and only version 1 can be read")
 
     def _open_index(self, path: Path, file: BinaryIO) -> bool:
-        """Whether `path` is a sound index of this file."""
+        """Map `path` if it is a sound index of this file, and tell whether it is."""
         try:
             with path.open("rb") as index:
                 data = mmap.mmap(index.fileno(), 0, access=mmap.ACCESS_READ)
@@ -147,8 +146,8 @@ class Reader:
             return False
         if len(data) != INDEX_HEADER.size + ENTRY.itemsize * len(self):
             return False
-        magic, version, outline, self.checksum, self.top_id = INDEX_HEADER.unpack_from(data)
-        if (magic, version, outline) != (_INDEX_MAGIC, 1, _outline(file)):
+        magic, version, partial_hash, self.checksum, self.top_id = INDEX_HEADER.unpack_from(data)
+        if (magic, version, partial_hash) != (_INDEX_MAGIC, 1, _partial_hash(file)):
             return False
         entries = np.frombuffer(data, ENTRY, offset=INDEX_HEADER.size)
         self.lengths, self.opens = entries["length"], entries["opens"]
@@ -159,13 +158,10 @@ class Reader:
         return bool(end == len(self._map))
 
     def _open_cached_index(self, file: BinaryIO) -> None:
-        from tunebook.data.cache import hash_key
-        from tunebook.utils.files import locked
-
         status = os.fstat(file.fileno())
         key = hash_key(str(self.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         path = files.cache_root() / "text" / "indexes" / f"{key}.index"
-        with locked(path.with_suffix(".lock")):
+        with files.locked(path.with_suffix(".lock")):
             if not self._open_index(path, file):
                 with files.atomic(path) as temporary, temporary.open("wb") as index:
                     self._scan(file, index)
@@ -217,7 +213,7 @@ class Reader:
 
 
 def _bounds(words: np.ndarray) -> np.ndarray:
-    """Where each whole sample starts among these 16-bit words, and where the last ends."""
+    """Find where each whole sample starts among these 16-bit words, and where the last ends."""
     view, end = words.astype(np.uint16, copy=False).data, len(words)
     found, position = array.array("q"), 0
     while position < end:

@@ -20,10 +20,10 @@ from tunebook.errors import UserError
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.floats(0.1, 4), st.floats(0.1, 19)), max_size=30))
-def test_a_plan_keeps_all_speech_once(stretches):
-    times = list(itertools.accumulate(itertools.chain(*stretches)))
+def test_a_plan_keeps_all_speech_once(spans):
+    times = list(itertools.accumulate(itertools.chain(*spans)))
     speech = list(zip(times[::2], times[1::2], strict=True))
-    clips = slicing.plan(speech, 1000, 3, 20)
+    clips = slicing.plan_clips(speech, 1000, 3, 20)
     assert all(sum(a <= start and end <= b for a, b in clips) == 1 for start, end in speech)
     assert all(b - a <= 20 for a, b in clips)
 
@@ -40,7 +40,7 @@ def bursts(tmp_path, monkeypatch):
         soundfile.write(tmp_path / "in" / name, np.tile(np.repeat([0, 0.5, 0.5, 0.5, 0.5], 8000), count), 8000)
         return tmp_path / "in" / name
 
-    monkeypatch.setattr(slicing, "_speech", speech)
+    monkeypatch.setattr(slicing, "_find_speech", speech)
     (tmp_path / "in").mkdir()
     return write
 
@@ -202,7 +202,7 @@ def test_what_whisper_invents_is_dropped(tmp_path, prompts_en, monkeypatch):
     (tmp_path / "in").mkdir()
     for name, samples in {"a": 0 * seconds, "b": melody, "c": speech.mono()}.items():
         soundfile.write(tmp_path / f"in/{name}.wav", samples, speech.rate)
-    monkeypatch.setattr(slicing, "_speech", lambda wave, rate, _: [(0, len(wave) / rate)])
+    monkeypatch.setattr(slicing, "_find_speech", lambda wave, rate, _: [(0, len(wave) / rate)])
     corpus = read_corpus(str(tmp_path / "in"), CorpusConfig(whisper_model="openai/whisper-tiny"), tmp_path / "work")
     assert [clip.problem or "agent" in clip.text for clip in corpus.clips] == ["no_speech", "no_speech", True]
 

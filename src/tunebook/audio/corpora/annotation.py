@@ -1,8 +1,10 @@
-"""Separate a transcript's words from what corpora write among them: times, readings and prosody marks."""
+"""Separate a transcript's words from what corpora write among them: times, readings, prosody marks and lost letters."""
 
 import itertools
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+
+from tunebook.audio.corpora.subtitles import CLOCK, TIME_RANGE, Cue, clock_seconds, read_subtitles
 
 MAX_CHARACTERS = 20_000
 """No clip says more. A longer cell is not processed, as that takes a hundred times its size in memory."""
@@ -23,25 +25,21 @@ _PHONE = re.compile(
     r"(?i)(?:[a-z]|a[aehowxy]|ax-h|axr|[cdhjstz]h|dx|e[hlmnry]|eng|hv|i[hxy]|n[gx]|o[wy]|u[hwx]|[bdgkpt]?cl|"
     rf"ts|[bghkmnpr]y)[0-2]?|{_PINYIN}|\S+-\S+\+\S+"
 )
-_CLOCK = r"(?:\d+:)?\d+:\d\d(?:[.,]\d+)?"
-_RANGE = re.compile(rf"\[?({_CLOCK}) *--?> *({_CLOCK})(?:\] *(.*)|.*)")
-_STAMP = re.compile(rf"^(?:\[{_CLOCK}\] *)+")
+_STAMP = re.compile(rf"^(?:\[{CLOCK}\] *)+")
 _NUMBER = r"\d{1,15}(?:[.,]\d+)?"
 _LABEL = re.compile(rf"({_NUMBER})(\s+)({_NUMBER})(?:\s+(.*))?")
 _TWO_TIMES = re.compile(r'"?\d+[.,]\d+"?(?:\s+|[,;|])"?\d+[.,]\d+"?(?:\t|[,;|]\S|$)')
 _NOT_A_LABEL = re.compile(r"(?i)\\\t|#|```|start\w*\s+end")  # the first is Audacity's range of frequencies
-_STYLING = re.compile(r"</?(?:[ibu]|font|[cv])(?:[ .][^<>]*)?>|\{\\[^{}]*\}")
 
 
-class Cue(NamedTuple):
-    """Words, and their place in the recording in seconds if the file says it."""
+_LOWER = "[a-zß-öø-ÿ]"
+# Before the rest of a word, at the start of a text, or as a run where no question ends. A URL's query is neither.
+_SURELY_LOST = re.compile(rf"\?{_LOWER}(?!\w*=)|[A-Z]\?[A-Z]+\b|^\W*\?+ ?\w|\?\?(?:,|\.(?!\.)| \?)| \?\?+ {_LOWER}")
+# Careless typing and old books have these too.
+_LIKELY_LOST = re.compile(rf"\?(?:[,.;:]| {_LOWER})|\?\?")
 
-    text: str
-    start: float | None = None
-    end: float | None = None
 
-
-def spoken(text: str) -> str:
+def strip_annotations(text: str) -> str:
     """Remove the readings and prosody marks from a transcript of one line."""
     if text.isascii() or len(text) > MAX_CHARACTERS:
         return text
@@ -66,15 +64,30 @@ def is_reading(line: str) -> bool:
     return 2 * sum(re.fullmatch(_PINYIN, word) is not None for word in words) >= len(words) > 1
 
 
-def cues(text: str) -> list[Cue] | str:
+def with_lost_letters(texts: Sequence[str]) -> list[int]:
+    """Find, among a source's texts that hold a `?`, those whose code page had no place for some letters.
+
+    A lost last letter looks like a question, so the more texts are surely damaged, the less doubt the rest get.
+    """
+    sure = [index for index, text in enumerate(texts) if _SURELY_LOST.search(text)]
+    if len(sure) > 2 and 2 * len(sure) > len(texts):
+        return list(range(len(texts)))
+    if 10 * len(sure) > len(texts):
+        return [index for index, text in enumerate(texts) if _SURELY_LOST.search(text) or _LIKELY_LOST.search(text)]
+    return sure
+
+
+def read_cues(text: str) -> list[Cue] | str:
     """Read a side-car: plain text, subtitles, or the labels of Audacity, TIMIT or HTK. Or name its problem."""
     lines = [line for line in map(str.strip, text.split("\n")) if line]
-    if any(_RANGE.match(line) for line in lines[:20]):
-        return _subtitles(text)
-    if "#" in lines[:5] and (labels := _labels(lines[lines.index("#") + 1 :], ordered=False)):  # Festival's header
-        return _words([Cue(label.text) for label in labels])
-    if labels := _labels([line for line in lines if not _NOT_A_LABEL.match(line)]):
-        return _words(labels)
+    if any(TIME_RANGE.match(line) for line in lines[:20]):
+        return read_subtitles(text)
+    if "#" in lines[:5] and (
+        labels := _parse_labels(lines[lines.index("#") + 1 :], ordered=False)
+    ):  # Festival's header
+        return _spoken_labels([Cue(label.text) for label in labels])
+    if labels := _parse_labels([line for line in lines if not _NOT_A_LABEL.match(line)]):
+        return _spoken_labels(labels)
     if any(map(_TWO_TIMES.match, lines)):
         return "malformed_row"
     if lines and _HAS_HAN.search(lines[0]):  # Baker and THCHS-30 give the reading below the words
@@ -84,24 +97,7 @@ def cues(text: str) -> list[Cue] | str:
     return [Cue(" ".join(_STAMP.sub("", line) for line in lines))]
 
 
-def clock_seconds(text: str) -> float:
-    """Convert a time such as 75.5, 75,5 or 1:15.5."""
-    return sum(float(part) * 60**place for place, part in enumerate(reversed(text.replace(",", ".").split(":"))))
-
-
-def _subtitles(text: str) -> list[Cue]:
-    found: list[Cue] = []
-    is_open = False
-    for line in map(str.strip, text.split("\n")):
-        if times := _RANGE.match(line):
-            found.append(Cue(times[3] or "", clock_seconds(times[1]), clock_seconds(times[2])))
-        elif is_open and line:
-            found[-1] = found[-1]._replace(text=f"{found[-1].text} {line}")
-        is_open = bool(times or (is_open and line))
-    return [cue._replace(text=_STYLING.sub("", cue.text).strip()) for cue in found]
-
-
-def _labels(lines: list[str], ordered: bool = True) -> list[Cue]:
+def _parse_labels(lines: list[str], ordered: bool = True) -> list[Cue]:
     """Read lines of `start end label`. A sentence that merely starts with two numbers gives none."""
     rows = [row for row in map(_LABEL.fullmatch, lines) if row]
     if not rows or len(rows) < len(lines):
@@ -119,7 +115,7 @@ def _labels(lines: list[str], ordered: bool = True) -> list[Cue]:
     return [Cue(text, *span) if in_seconds else Cue(text) for text, span in zip(texts, spans, strict=True)]
 
 
-def _words(labels: list[Cue]) -> list[Cue] | str:
+def _spoken_labels(labels: list[Cue]) -> list[Cue] | str:
     words = [label for label in labels if label.text and label.text.lower() not in _SILENCES]
     phones = sum(_PHONE.fullmatch(label.text) is not None for label in words)
     return "phonetic_labels" if len(words) > 1 and phones >= 0.8 * len(words) else words

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.audio.clip import AudioRef, Clip
-from tunebook.audio.corpora.annotation import MAX_CHARACTERS, clock_seconds, spoken
+from tunebook.audio.corpora.annotation import MAX_CHARACTERS, strip_annotations
 from tunebook.audio.corpora.corpus import is_split, split_of
 from tunebook.audio.corpora.locate import visible
+from tunebook.audio.corpora.subtitles import clock_seconds
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.config.base import flag
 from tunebook.data.tables import column_key
@@ -47,16 +48,16 @@ _NOT_WORDS = {"nan", "NaN", "<NA>", "\\N"}
 _NO_VALUE = {*_NOT_WORDS, "None", "none", "NONE", "null", "NULL", "N/A", "n/a", "NA", "#N/A", "undefined", "-"}
 
 
-def chosen(config: CorpusConfig) -> dict[str, str]:
-    """The columns that flags name."""
+def named_by_flags(config: CorpusConfig) -> dict[str, str]:
+    """Return the columns that flags name, by role."""
     return {role: name for role in SELECTABLE if (name := getattr(config, f"{role}_column")) is not None}
 
 
-def assign(columns: Sequence[str], config: CorpusConfig, path: Path) -> dict[str, int]:
-    """The position of each column that a flag or a usual name points to."""
+def assign_roles(columns: Sequence[str], config: CorpusConfig, path: Path) -> dict[str, int]:
+    """Find the position of each column that a flag or a usual name points to."""
     keys = [column_key(name) for name in columns]
     roles = {}
-    for role, name in chosen(config).items():
+    for role, name in named_by_flags(config).items():
         if name in columns:
             roles[role] = columns.index(name)
         elif column_key(name) in keys:
@@ -107,9 +108,9 @@ def quote_start(text: str, count: int = 4) -> str:
 
 
 def as_text(cell: Any) -> str:
-    """A cell on one line, with single spaces."""
+    """Return a cell as one line, with single spaces."""
     if isinstance(cell, str):
-        text = " ".join(_TERMINAL_CODES.sub("", cell).split())
+        text = " ".join((cell if cell.isprintable() else _TERMINAL_CODES.sub("", cell)).split())
         return text if text.isascii() else text.encode(errors="replace").decode()  # JSON can hold half a character
     if isinstance(cell, float):
         return "" if math.isnan(cell) else str(cell).removesuffix(".0")
@@ -117,20 +118,22 @@ def as_text(cell: Any) -> str:
 
 
 def transcript(cell: Any) -> str:
-    """Give the words that a cell holds. One that is far too long is cut to a length that still shows it."""
+    """Return the words that a cell holds. One that is far too long is cut to a length that still shows it."""
     if isinstance(cell, str) and len(cell) > MAX_CHARACTERS:
         return cell[: MAX_CHARACTERS + 1]
-    return "" if (text := as_text(cell)) in _NOT_WORDS else spoken(text)
+    return "" if (text := as_text(cell)) in _NOT_WORDS else strip_annotations(text)
 
 
 def label(cell: Any) -> str:
-    """Give a name or an instruction, or "" for what programs write where there is none."""
+    """Return a name or an instruction, or "" for what programs write where there is none."""
+    if cell is None:
+        return ""
     text = as_text(cell[: 2 * MAX_CHARACTERS] if isinstance(cell, str) else cell)
     return "" if text in _NO_VALUE else text
 
 
-def seconds(cell: Any) -> float | None:
-    """A time such as 75.5, 75,5 or 1:15.5. Raises ValueError for anything else."""
+def parse_seconds(cell: Any) -> float | None:
+    """Parse a time such as 75.5, 75,5 or 1:15.5. Raise ValueError for anything else."""
     text = as_text(cell)
     if not text:
         return None
@@ -143,10 +146,10 @@ def seconds(cell: Any) -> float | None:
 def make_clip(
     row: Mapping[str, Any], name: str, origin: str, audio: AudioRef | None, problem: str | None, config: CorpusConfig
 ) -> Clip:
-    """The clip for a row's cells, keyed by role. `name` serves if it has no id."""
+    """Make the clip for a row's cells, keyed by role. `name` serves if it has no id."""
     if "start" in row:
         try:
-            start, end, length = (seconds(label(row.get(role))) for role in ("start", "end", "duration"))
+            start, end, length = (parse_seconds(label(row.get(role))) for role in ("start", "end", "duration"))
             if start is None and (end is not None or length is not None):
                 start = 0.0
         except ValueError:

@@ -32,12 +32,12 @@ def name_words(name: str) -> list[str]:
 
 
 def split_of(name: str) -> str | None:
-    """`train`, `validation` or `test`, if a name such as `dev-clean` or `metadata_train.csv` says so."""
+    """Return `train`, `validation` or `test`, if a name such as `dev-clean` or `metadata_train.csv` says so."""
     return next((_SPLITS[word] for word in name_words(name) if word in _SPLITS), None)
 
 
 def is_split(name: str, wanted: str) -> bool:
-    """Whether `name` is the split that --data.split asks for."""
+    """Tell whether `name` is the split that --data.split asks for."""
     phrase, words = " ".join(name_words(wanted)), " ".join(name_words(name))
     if wanted.lower() in _SPLITS:
         return _SPLITS[wanted.lower()] == split_of(name)
@@ -51,7 +51,8 @@ def usable_splits(splits: list[str | None]) -> list[str | None]:
     return [split if split == "test" and "validation" in splits else None for split in splits]
 
 
-def labelled(corpus: Corpus, split: str | None, prefix: str) -> Iterator[Clip]:
+def with_split_and_prefix(corpus: Corpus, split: str | None, prefix: str) -> Iterator[Clip]:
+    """Put a part's clips in its split, and start their ids with `prefix`. Those of a test split are left out."""
     if split is None and not prefix:
         return corpus.clips
     if split == "test":

@@ -12,6 +12,7 @@ from tunebook.audio.corpora.columns import quote_start
 from tunebook.audio.corpora.corpus import Corpus, is_split, split_of
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, listing
 from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.data import sets
 from tunebook.errors import UserError
 from tunebook.utils.text_io import open_text
 
@@ -24,22 +25,23 @@ _MAX_DEPTH = 3
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusPart:
     """A file or folder that one reader takes: the whole corpus, one split or one speaker."""
 
     path: Path
     read: Callable[[CorpusConfig, AudioFolder], Corpus]
 
 
-def _part(reader: Callable[[Path, CorpusConfig, AudioFolder], Corpus], path: Path) -> Part:
-    return Part(path, functools.partial(reader, path))
+def _part(reader: Callable[[Path, CorpusConfig, AudioFolder], Corpus], path: Path) -> CorpusPart:
+    return CorpusPart(path, functools.partial(reader, path))
 
 
-def _shard(path: Path) -> Part:
-    return Part(path, functools.partial(embedded.read_files, [path]))
+def _shard(path: Path) -> CorpusPart:
+    return CorpusPart(path, functools.partial(embedded.read_files, [path]))
 
 
-def of_file(path: Path) -> Part:
+def for_file(path: Path) -> CorpusPart:
+    """Choose the reader for a file that the user named."""
     if path.name.removesuffix(".txt") in kaldi.FILES and _is_kaldi(path.parent):
         return _part(kaldi.read, path.parent)
     if path.suffix.lower() in embedded.SUFFIXES or _first_bytes(path).startswith((b"PAR1", b"ARROW1")):
@@ -47,28 +49,28 @@ def of_file(path: Path) -> Part:
     return _part(embedded.read_list if _is_shard_list(path) else metadata.read, path)
 
 
-def declared(path: Path, config: CorpusConfig) -> list[Part]:
-    """The parts of a folder whose files have a layout's own names."""
+def find_by_name(path: Path, config: CorpusConfig) -> list[CorpusPart]:
+    """Find the parts of a folder whose files have a layout's own names."""
     files = _files(path)
     names = {file.name for file in files}
-    if {"state.json", "dataset_info.json"} <= names:
+    if sets.is_saved_split(path):
         return [_part(embedded.read_saved, path)]
     lists = [f for f in files if f.suffix == ".list" and not f.name.startswith(_INDEXES) and _is_shard_list(f)]
     if {"data.list", "train.data.list"} <= {file.name for file in lists}:  # the whole, beside its splits
         lists = [file for file in lists if file.name != "data.list"]
     if lists:
-        return [_part(embedded.read_list, file) for file in _one_corpus(lists)]
+        return [_part(embedded.read_list, file) for file in _check_one_corpus(lists)]
     if _is_kaldi(path):
         return [_part(kaldi.read, path)]
     if is_common_voice(path):
         return [_part(metadata.read, file) for file in _common_voice(path, names, config)]
     tables = [file for file in files if file.stem.lower() == "metadata" and file.suffix.lower() in _TABLES]
-    return [_part(metadata.read, file) for file in _one_corpus(tables)]
+    return [_part(metadata.read, file) for file in _check_one_corpus(tables)]
 
 
-def search(path: Path, config: CorpusConfig, folder: AudioFolder, depth: int = 0) -> list[Part]:
-    """The parts of a folder, by the content of its files; failing that, those of the folders in it."""
-    if depth and (parts := declared(path, config)):
+def find_by_content(path: Path, config: CorpusConfig, folder: AudioFolder, depth: int = 0) -> list[CorpusPart]:
+    """Find the parts of a folder by the content of its files; failing that, those of the folders in it."""
+    if depth and (parts := find_by_name(path, config)):
         return parts
     files = _files(path)
     stems = {file.stem for file in files if is_audio_name(file.name)}
@@ -78,25 +80,25 @@ def search(path: Path, config: CorpusConfig, folder: AudioFolder, depth: int = 0
     plain = [file for file in candidates if file.suffix.lower() == ".txt"]  # may be thousands of stray side-cars
     candidates = [file for file in candidates if file.suffix.lower() != ".txt"] + plain[:_MAX_TEXT_FILES]
     if tables := [file for file in candidates if metadata.names_audio(head(file), file, config, folder)]:
-        return [_part(metadata.read, file) for file in _one_corpus(tables)]
+        return [_part(metadata.read, file) for file in _check_one_corpus(tables)]
     shards = [f for f in files if f.suffix.lower() in embedded.SUFFIXES]
     if shards := [f for f in shards if f.suffix.lower() != ".tar" or _first_bytes(f).startswith(b"PAR1")]:
         return [_shard(file) for file in shards]
     inner = [Path(entry.path) for entry in listing(str(path)) if entry.is_dir()] if depth < _MAX_DEPTH else []
-    return [part for child in inner for part in search(child, config, folder, depth + 1)]
+    return [part for child in inner for part in find_by_content(child, config, folder, depth + 1)]
 
 
 def is_common_voice(path: Path) -> bool:
     return (path / "clips").is_dir() and any((path / name).is_file() for name in ("validated.tsv", "invalidated.tsv"))
 
 
-def other_tables(path: Path) -> bool:
-    """Whether a table has others of its kind beside it, which may name the rest of the audio."""
+def has_other_tables(path: Path) -> bool:
+    """Tell whether a table has others of its kind beside it, which may name the rest of the audio."""
     return any(file != path and file.suffix == path.suffix for file in _files(path.parent))
 
 
 def _files(path: Path) -> list[Path]:
-    """A folder's files, without audio that has no text file of its name: there may be a million."""
+    """List a folder's files, without audio that has no text file of its name: there may be a million."""
     entries = listing(str(path))
     others = [entry for entry in entries if not is_audio_name(entry.name) and entry.is_file()]
     stems = {entry.name.rpartition(".")[0] for entry in others}
@@ -129,7 +131,8 @@ def _is_shard_list(path: Path) -> bool:
     return bool(re.search(r'(?im)^[^|\n]*\.(tar|parquet|arrow)[ \t,;"]*$', head(path)))
 
 
-def several_lists(files: list[Path]) -> UserError:
+def several_lists_error(files: list[Path]) -> UserError:
+    """Make the error for lists that may be versions of each other."""
     starts = "".join(f"\n{file.name}.{quote_start(head(file), 2)}" for file in files[:3])
     return UserError(
         f"{files[0].parent} has several lists of clips: {', '.join(file.name for file in files[:10])}. "
@@ -137,7 +140,7 @@ def several_lists(files: list[Path]) -> UserError:
     )
 
 
-def _one_corpus(files: list[Path]) -> list[Path]:
+def _check_one_corpus(files: list[Path]) -> list[Path]:
     """Accept lists that are splits, numbered parts, or each named after its folder of audio."""
     if len(files) > 1:
         unsplit = [file for file in files if split_of(file.name) is None]
@@ -145,12 +148,12 @@ def _one_corpus(files: list[Path]) -> list[Path]:
         if len({file.suffix for file in files}) > 1 or not (
             numbered or all(f.with_suffix("").is_dir() for f in unsplit)
         ):
-            raise several_lists(files)
+            raise several_lists_error(files)
     return files
 
 
 def _common_voice(path: Path, names: set[str], config: CorpusConfig) -> list[Path]:
-    """Its tables overlap: validated.tsv holds the clips of train, dev and test, and more."""
+    """Choose among Common Voice's tables, which overlap: validated.tsv holds the clips of all splits, and more."""
     if config.split:
         return [path / name for name in sorted(names) if name.endswith(".tsv") and is_split(name, config.split)][:1]
     if "train.tsv" in names:

@@ -1,7 +1,8 @@
-"""Parquet and Arrow files, which usually hold the audio itself: shard lists, loose files and saved `datasets` sets."""
+"""Parquet and Arrow files, which usually hold the audio itself: shard lists, loose files and `datasets` sets."""
 
+import dataclasses
+import functools
 import itertools
-import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,11 +12,12 @@ import pyarrow as pa
 
 from tunebook.audio.clip import AudioRef, Clip
 from tunebook.audio.corpora import columns
-from tunebook.audio.corpora.corpus import Corpus
+from tunebook.audio.corpora.corpus import Corpus, split_of, usable_splits, with_split_and_prefix
 from tunebook.audio.corpora.locate import AudioFolder, bases
 from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.data import sets
 from tunebook.data.columnar import ColumnarFile
-from tunebook.errors import UserError, first_line
+from tunebook.errors import UserError, first_line, nearest
 from tunebook.utils.text_io import read_text
 
 SUFFIXES = (".parquet", ".arrow", ".tar")
@@ -23,7 +25,7 @@ _MAX_LIST_BYTES = 64 << 20
 
 
 def read_list(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
-    """A text file that names one shard on each line."""
+    """Read a text file that names one shard on each line."""
     shards: list[Path] = []
     for number, line in enumerate(read_text(path, _MAX_LIST_BYTES, config.encoding).split("\n"), 1):
         written = line.strip(' \t,;"\xa0').replace("\\", "/")
@@ -44,21 +46,44 @@ def read_list(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
 
 
 def read_saved(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
-    """One split as `save_to_disk` writes it."""
-    state = path / "state.json"
-    try:
-        shards = [path / entry["filename"] for entry in json.loads(read_text(state, _MAX_LIST_BYTES))["_data_files"]]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise UserError(f"{state} is damaged: it does not list the set's files") from None
-    return Corpus("datasets", read_files(shards, config, folder).clips, [state, *shards])
+    """Read one split as `save_to_disk` writes it."""
+    shards = sets.saved_shards(path)
+    return Corpus("datasets", read_files(shards, config, folder).clips, [path / "state.json", *shards])
+
+
+def fetch(name: str, config: CorpusConfig) -> Corpus | Path:
+    """Open a set on the hub if it is in Parquet or Arrow; otherwise return the folder that it was downloaded to."""
+    choose = functools.partial(_choose_splits, name, config.split)
+    # Not converted: the library's loaders of audio folders need torchcodec.
+    found = sets.fetch(name, config.subset, choose, config.split or "", convert=False)
+    if sets.FOLDER in found:
+        return Path(found[sets.FOLDER][0])
+    names, shards = list(found), [list(map(Path, paths)) for paths in found.values()]
+    config = dataclasses.replace(config, split=None)
+    parts = [read_files(paths, config, AudioFolder(paths[0].parent)) for paths in shards]
+    labels = usable_splits([split_of(split) for split in names])
+    clips = itertools.chain.from_iterable(map(with_split_and_prefix, parts, labels, itertools.repeat("")))
+    return Corpus("datasets", clips, [path for paths in shards for path in paths])
+
+
+def _choose_splits(name: str, wanted: str | None, splits: list[str]) -> list[str]:
+    if wanted:
+        if wanted not in splits:
+            raise UserError(f"--data.split: {name} has no split {wanted}. {nearest(wanted, splits)}")
+        return [wanted]
+    if "train" in map(split_of, splits):
+        return [split for split in splits if split_of(split) in ("train", "validation")]
+    if len(splits) > 1:
+        raise UserError(f"{name} has no training split. Choose one of {', '.join(splits)} with --data.split.")
+    return splits
 
 
 def read_files(paths: Sequence[Path], config: CorpusConfig, folder: AudioFolder) -> Corpus:
-    clips = itertools.chain.from_iterable(_guarded(path, config, folder) for path in paths)
+    clips = itertools.chain.from_iterable(_read_shard(path, config, folder) for path in paths)
     return Corpus("parquet", clips, list(paths))
 
 
-def _guarded(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
+def _read_shard(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
     try:
         yield from _clips(path, config, folder)
     except (ValueError, OSError) as error:
@@ -73,9 +98,9 @@ def _is_bytes(kind: Any) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
 
 
-def _roles(file: ColumnarFile, path: Path, config: CorpusConfig) -> dict[str, str]:
+def _find_columns(file: ColumnarFile, path: Path, config: CorpusConfig) -> dict[str, str]:
     names = file.schema.names
-    roles = columns.assign(names, config, path)
+    roles = columns.assign_roles(names, config, path)
     holders = [i for i, kind in enumerate(file.schema.types) if {"bytes", "array"} & set(_fields(kind))]
     if len(holders) == 1 and config.audio_column is None:
         roles["audio"] = holders[0]
@@ -89,7 +114,7 @@ def _roles(file: ColumnarFile, path: Path, config: CorpusConfig) -> dict[str, st
 
 def _clips(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
     file = ColumnarFile(path)
-    roles = _roles(file, path, config)
+    roles = _find_columns(file, path, config)
     column = roles.pop("audio")
     kind = file.schema.field(column).type
     fields = _fields(kind)
@@ -98,7 +123,7 @@ def _clips(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Cl
     wanted = [column] if not full else [f"{column}.path"] if "path" in fields else []
     row, location = 0, str(path)
     for batch in file.batches([*dict.fromkeys(roles.values()), *wanted], 1024 if full else 64):
-        values = {role: _values(batch.column(name), role, path) for role, name in roles.items()}
+        values = {role: _column_values(batch.column(name), role, path) for role, name in roles.items()}
         cells = batch.column(column) if wanted else None
         names, inside = [None] * len(batch), [full] * len(batch)
         if cells is not None:
@@ -113,7 +138,7 @@ def _clips(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Cl
             yield columns.make_clip(cell, name or f"{path.name}:{row}", f"{location}, row {row}", *found, config)
 
 
-def _values(array: Any, role: str, path: Path) -> list[Any]:
+def _column_values(array: Any, role: str, path: Path) -> list[Any]:
     if role not in columns.LISTS or pa.types.is_null(array.type):
         return list(array.to_pylist())
     if not hasattr(array, "value_lengths") or not pa.types.is_primitive(array.type.value_type):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunebook.audio.clip import AudioRef, Clip
-from tunebook.audio.corpora.columns import label, seconds, transcript
+from tunebook.audio.corpora.columns import label, parse_seconds, transcript
 from tunebook.audio.corpora.corpus import Corpus
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, name_shape
 from tunebook.audio.corpus_config import CorpusConfig
@@ -33,7 +33,7 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
         files["rejected"] = rejected
     if "text" not in files:
         raise UserError(f"{path} has a wav.scp, but no file named text with the transcripts")
-    lists = {name: _entries(file, config.encoding) for name, file in files.items() if name in _LISTS}
+    lists = {name: _read_entries(file, config.encoding) for name, file in files.items() if name in _LISTS}
     for name, lines in lists["wav.scp"].items():
         for number, value in lines:
             if value.endswith("|") or value.startswith("|") or value == "-":
@@ -46,7 +46,7 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     return Corpus("Kaldi", _clips(path, files, lists, folder), list(files.values()), "utt2spk" in files)
 
 
-def _entries(path: Path, encoding: str | None) -> Entries:
+def _read_entries(path: Path, encoding: str | None) -> Entries:
     entries: Entries = {}
     for number, line in enumerate(read_text(path, MAX_TABLE_BYTES, encoding).split("\n"), 1):
         if (parts := line.split(None, 1)) and not line.startswith("#"):
@@ -64,7 +64,7 @@ def _without_title(entries: Entries, others: Container[str]) -> Entries:
     return entries
 
 
-def _features(path: Path | None, dtype: type) -> dict[str, Any]:
+def _read_features(path: Path | None, dtype: type) -> dict[str, Any]:
     if path is None:
         return {}
     import torch
@@ -79,8 +79,11 @@ def _features(path: Path | None, dtype: type) -> dict[str, Any]:
 
 
 def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder: AudioFolder) -> Iterator[Clip]:
-    tokens, embeddings = _features(files.get(_FEATURES[0]), np.int64), _features(files.get(_FEATURES[1]), np.float32)
-    rejected = _features(files.get("rejected"), np.int64)
+    tokens, embeddings = (
+        _read_features(files.get(_FEATURES[0]), np.int64),
+        _read_features(files.get(_FEATURES[1]), np.float32),
+    )
+    rejected = _read_features(files.get("rejected"), np.int64)
     source = "segments" if "segments" in lists else "wav.scp"
     utterances = _without_title(lists[source], lists["text"])
     texts = _without_title(lists["text"], utterances)
@@ -100,7 +103,7 @@ def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder
         for index, (number, rest) in enumerate(lines):
             if source == "segments":
                 used.add(rest.partition(" ")[0].partition("\t")[0])
-                audio, problem = _segment(rest, recordings)
+                audio, problem = _parse_segment(rest, recordings)
             else:
                 audio, problem = recordings[name][index]
             if name not in texts:
@@ -131,12 +134,12 @@ def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder
             yield Clip(id=name, origin=str(files["wav.scp"]), audio=audio, text="", problem="no_transcript")
 
 
-def _segment(
+def _parse_segment(
     line: str, recordings: dict[str, list[tuple[AudioRef | None, str | None]]]
 ) -> tuple[AudioRef | None, str | None]:
     try:
         recording, first, last = line.split()[:3]
-        start, end = seconds(first), None if re.fullmatch(r"-1(\.0*)?", last) else seconds(last)
+        start, end = parse_seconds(first), None if re.fullmatch(r"-1(\.0*)?", last) else parse_seconds(last)
     except ValueError:
         return None, "malformed_row"
     found = recordings.get(recording, [(None, "missing_audio")])

@@ -27,7 +27,7 @@ def is_audio_name(name: str) -> bool:
 
 
 def is_hidden(name: str) -> bool:
-    """What operating systems and editors leave behind. A clip's own name may start with a dot."""
+    """Tell whether a system or an editor left this file behind. A clip's own name may start with a dot."""
     return name.startswith(("._", "~$", ".~")) or name == "__MACOSX" or (name[0] == "." and not is_audio_name(name))
 
 
@@ -42,7 +42,7 @@ def name_shape(name: str) -> str:
 
 
 def fold(name: str) -> str:
-    """A name as Windows and macOS compare it."""
+    """Normalize a name as Windows and macOS do to compare it."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
@@ -57,16 +57,16 @@ def listing(folder: str) -> list[os.DirEntry[str]]:
 
 
 def walk(root: str) -> list[str]:
-    """The files under a folder, sorted. Links are followed, each folder once."""
-    return list(_walking(root))
+    """List the files under a folder, sorted. Links are followed, each folder once."""
+    return list(_iter_files(root))
 
 
 def has_audio(root: str) -> bool:
-    """Looks only as far as the first audio file."""
-    return any(map(is_audio_name, _walking(root)))
+    """Tell whether a folder has audio, and look no further than the first file."""
+    return any(map(is_audio_name, _iter_files(root)))
 
 
-def _walking(root: str) -> Iterator[str]:
+def _iter_files(root: str) -> Iterator[str]:
     seen: set[str] = set()
 
     def visit(folder: str, depth: int) -> Iterator[str]:
@@ -85,7 +85,7 @@ def _walking(root: str) -> Iterator[str]:
 
 
 def bases(folder: Path) -> list[str]:
-    """What a relative path in a list may start from: the list's folder, the working directory, or a folder above."""
+    """List where a relative path in a list may start: the list's folder, the working directory, or a folder above."""
     return list(dict.fromkeys(map(str, (folder, *folder.parents[:1], Path.cwd(), *folder.parents[1:4]))))
 
 
@@ -116,7 +116,7 @@ class AudioFolder:
         return path.removeprefix(self.root).lstrip("/")
 
     def locate(self, written: str, folder: Path) -> tuple[AudioRef | None, str | None]:
-        """The audio that a file in `folder` means by `written`, and the problem if there is none."""
+        """Find the audio that a list in `folder` means by `written`, or the problem, and note it as named."""
         found = self.matches(written, folder)
         self.named.update(found)
         if len(found) == 1:
@@ -124,6 +124,7 @@ class AudioFolder:
         return None, "ambiguous_audio" if found else "missing_audio"
 
     def matches(self, written: str, folder: Path) -> list[str]:
+        """List the files that a list in `folder` may mean by `written`."""
         found = self._matches(written, folder)
         if not found and (plain := visible(written).strip("\"'“”")) != written:
             return self._matches(plain, folder)
@@ -145,7 +146,7 @@ class AudioFolder:
         return [exact for home in homes[1:] if os.path.isfile(exact := f"{home}/{name}")][:1]
 
     def _folders(self, folder: Path, parent: str) -> list[str]:
-        """The existing folders that the folder part of a written path may mean."""
+        """List the existing folders that the folder part of a written path may mean."""
         if (folder, parent) not in self._homes:
             joined = (os.path.normpath(os.path.join(base, os.path.expanduser(parent))) for base in bases(folder))
             homes = [home for home in dict.fromkeys(joined) if os.path.isdir(home)]
@@ -155,7 +156,7 @@ class AudioFolder:
         return self._homes[folder, parent]
 
     def _search(self, path: str, folder: Path, homes: list[str]) -> list[str]:
-        """Files whose path ends as `path` does, or the reverse, in any letter case and with or without a suffix.
+        """Find files whose path ends as `path` does, or the reverse, in any letter case, with or without a suffix.
 
         A shared name alone is not enough: `bob/1.wav` is no stand-in for a missing `ann/1.wav`.
         """
@@ -171,8 +172,8 @@ class AudioFolder:
                 ranked[candidate.startswith(f"{folder}/"), min(len(own), len(wanted)), own == wanted].append(candidate)
         return ranked[max(ranked)] if ranked else []
 
-    def unnamed(self, everywhere: bool) -> Iterator[Clip]:
-        """The audio that no row has named: under the whole folder, or only beside the named files."""
+    def unlisted(self, everywhere: bool) -> Iterator[Clip]:
+        """Yield the audio that no row has named: under the whole folder, or only beside the named files."""
         if everywhere:
             paths = self.audio
         else:

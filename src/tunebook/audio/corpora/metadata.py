@@ -34,15 +34,18 @@ _FESTIVAL = re.compile(r'(?m)^[ \xa0]*\([ \t\xa0]*([^\s"]+)[ \t\xa0]+"(.*)"[ \t\
 _SPHINX = re.compile(r"(?m)^<s> (.*)</s> *\((\S+)\) *$")
 
 
-class _Row(NamedTuple):
+class _Entry(NamedTuple):
+    """A row's clip, with what shows whether the next line continues it."""
+
     number: int
     cells: int
     name: str
-    """The audio's, as it is written."""
+    """The audio's name, as it is written."""
     clip: Clip
 
 
 def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
+    """Read a table of clips. Flags, its header or else its cells show what each column holds."""
     text = read_text(path, MAX_TABLE_BYTES, config.encoding)
     table = _parse(text, path, config, folder)
     if table is None:
@@ -51,15 +54,15 @@ def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
             f"--data.audio-column and --data.text-column take other names.{columns.quote_start(text)}"
         )
     sample = [row.cells for row in itertools.islice(table.rows(), SAMPLE_LINES) if row.cells]
-    sample = [[_cell(cell)[:5000] for cell in cells] + [""] * (table.width - len(cells)) for cells in sample]
+    sample = [[_cell_text(cell)[:5000] for cell in cells] + [""] * (table.width - len(cells)) for cells in sample]
     names = table.columns or [str(number + 1) for number in range(table.width)]
-    roles = columns.assign(names, config, path)
-    if "audio" not in roles and (index := _audio_column(sample, table, folder, roles)) is not None:
+    roles = columns.assign_roles(names, config, path)
+    if "audio" not in roles and (index := _find_audio_column(sample, table, folder, roles)) is not None:
         roles = {role: other for role, other in roles.items() if other != index} | {"audio": index}
     columns.require("audio", roles, names, path, text)
     layout = "Common Voice" if {"clientid", "sentence"} <= set(map(column_key, names)) else "metadata table"
     if table.columns is None:
-        layout, roles = _by_position(sample, table.width, roles)
+        layout, roles = _roles_by_position(sample, table.width, roles)
         if "unknown" in roles:
             raise UserError(
                 f"cannot tell whether column {roles['unknown'] + 1} of {path} holds speakers. If so, give "
@@ -84,7 +87,7 @@ def read_for_update(path: Path, config: CorpusConfig) -> tuple[str, Table]:
 
 
 def names_audio(text: str, path: Path, config: CorpusConfig, folder: AudioFolder) -> bool:
-    """Whether the start of a file looks like such a table."""
+    """Tell whether the start of a file looks like such a table."""
     if path.suffix.lower() in json_records.SUFFIXES:
         strings = re.findall(r'"([^"\n]{1,300})"', text)[:200]
         return _is_header(strings, config) or any(is_audio_name(s) or folder.matches(s, path.parent) for s in strings)
@@ -110,13 +113,13 @@ def _parse(text: str, path: Path, config: CorpusConfig, folder: AudioFolder) -> 
 
 def _is_header(cells: Sequence[str], config: CorpusConfig) -> bool:
     keys = set(map(column_key, cells))
-    named = {role: {column_key(name)} for role, name in columns.chosen(config).items() if not name.isdecimal()}
+    named = {role: {column_key(name)} for role, name in columns.named_by_flags(config).items() if not name.isdecimal()}
     audio = {*columns.NAMES["audio"], *columns.NAMES["id"], *named.get("audio", ())}
     return bool(keys & audio and keys & {*columns.NAMES["text"], *named.get("text", ())})
 
 
-def _audio_column(sample: list[list[str]], table: Table, folder: AudioFolder, roles: dict[str, int]) -> int | None:
-    """The one column, of whatever name, whose cells are audio files."""
+def _find_audio_column(sample: list[list[str]], table: Table, folder: AudioFolder, roles: dict[str, int]) -> int | None:
+    """Find the one column, of whatever name, whose cells are audio files."""
     found = [index for index in range(table.width) if any(is_audio_name(row[index]) for row in sample)]
     found = found or [
         index for index in range(table.width) if any(folder.matches(row[index], table.path.parent) for row in sample)
@@ -127,8 +130,8 @@ def _audio_column(sample: list[list[str]], table: Table, folder: AudioFolder, ro
     return found[0] if len(found) == 1 else roles.get("id") if not found else None
 
 
-def _by_position(sample: list[list[str]], width: int, roles: dict[str, int]) -> tuple[str, dict[str, int]]:
-    """The conventions of tables with no header."""
+def _roles_by_position(sample: list[list[str]], width: int, roles: dict[str, int]) -> tuple[str, dict[str, int]]:
+    """Name the layout of a table with no header, and give its columns their roles by the usual conventions."""
     rest = [i for i in range(width) if i not in roles.values() and any(row[i] for row in sample)]
     rest = [i for i in rest if not _is_measure([row[i] for row in sample])]
     if "text" in roles or not rest:
@@ -168,24 +171,24 @@ def _role_beside_text(sample: list[list[str]], column: int, text: int, audio: in
 
 
 def _is_measure(cells: list[str]) -> bool:
-    """Such as durations. Whole numbers may be speakers."""
+    """Tell whether a column holds measurements, such as durations. Whole numbers may be speakers."""
     return all(map(_DECIMAL.fullmatch, cells)) and not "".join(cells).isdecimal()
 
 
 def _resemble(written: str, spoken: str) -> bool:
-    """Whether they share most of their words, apart from the numbers that normalizing spells out."""
+    """Tell whether two texts share most of their words, apart from the numbers that normalizing spells out."""
     first, second = (re.findall(r"[a-z]+|[^\W\d]", text[:300].casefold()) for text in (written, spoken))
     shared = sum(block.size for block in difflib.SequenceMatcher(None, first, second, False).get_matching_blocks())
     return 2 * shared >= len(first) if first else written == spoken
 
 
 def _is_prose(cells: list[str]) -> bool:
-    """Transcripts differ from row to row, and have spaces, punctuation or the like; speakers' names repeat."""
+    """Tell transcripts, which differ from row to row and have spaces or punctuation, from names, which repeat."""
     wordy = sum(not re.fullmatch(r"[A-Za-z0-9_\-]+|\w{1,4}", cell) for cell in cells)
     return 2 * len(set(cells)) > len(cells) and 2 * wordy >= len(cells)
 
 
-def _cell(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     if isinstance(cell, dict):
         cell = cell.get("path")
     return cell.strip() if isinstance(cell, str) else columns.as_text(cell)
@@ -218,9 +221,9 @@ def _join_text(row: Row, table: Table, separator: str, roles: dict[str, int], us
 
 
 def _clips(table: Table, roles: dict[str, int], config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
-    """Give a clip for each row. One whose text runs on into the next line is malformed, and takes that line along."""
-    last: _Row | None = None
-    for row in _rows(table, roles, config, folder):
+    """Yield each row's clip. One whose text runs on into the next line is malformed, and takes that line along."""
+    last: _Entry | None = None
+    for row in _entries(table, roles, config, folder):
         if last and _continues(row, last, table):
             last = last._replace(number=row.number, clip=dataclasses.replace(last.clip, problem="malformed_row"))
             continue
@@ -231,7 +234,7 @@ def _clips(table: Table, roles: dict[str, int], config: CorpusConfig, folder: Au
         yield last.clip
 
 
-def _continues(row: _Row, last: _Row, table: Table) -> bool:
+def _continues(row: _Entry, last: _Entry, table: Table) -> bool:
     """Tell whether a line has words where the row above it has the name of its audio."""
     if not table.separator or row.clip.audio or not last.clip.audio or is_audio_name(row.name):
         return False
@@ -242,7 +245,7 @@ def _continues(row: _Row, last: _Row, table: Table) -> bool:
     return (row.cells < table.width or is_prose) and name_shape(row.name) != name_shape(last.name)
 
 
-def _rows(table: Table, roles: dict[str, int], config: CorpusConfig, folder: AudioFolder) -> Iterator[_Row]:
+def _entries(table: Table, roles: dict[str, int], config: CorpusConfig, folder: AudioFolder) -> Iterator[_Entry]:
     roles = {role: index for role, index in roles.items() if role not in columns.LISTS}
     width, base, prefix = table.width, table.path.parent, f"{table.path}, {table.unit} "
     header = table.columns and [name.strip() for name in table.columns]
@@ -256,7 +259,7 @@ def _rows(table: Table, roles: dict[str, int], config: CorpusConfig, folder: Aud
         origin, count, fault = f"{prefix}{number}", len(cells), None
         if not cells:
             clip = Clip(id=f"{table.path.name}:{number}", origin=origin, audio=None, text="", problem="malformed_row")
-            yield _Row(number, 0, "", clip)
+            yield _Entry(number, 0, "", clip)
             continue
         if table.separator:
             joined = _join_text(line, table, table.separator, roles, usual)
@@ -265,7 +268,7 @@ def _rows(table: Table, roles: dict[str, int], config: CorpusConfig, folder: Aud
         row = {role: cells[index] for role, index in roles.items()}
         if "fallback" in row and not columns.transcript(row["text"]):
             row["text"] = row["fallback"]
-        written = _cell(row["audio"])
+        written = _cell_text(row["audio"])
         if table.separator:
             if header and written == header[roles["audio"]]:  # the header again, where two files were joined
                 continue
@@ -278,7 +281,7 @@ def _rows(table: Table, roles: dict[str, int], config: CorpusConfig, folder: Aud
         if problem and table.separator and not is_audio_name(written) and _is_reading(written, row["text"]):
             continue
         name = written or f"{table.path.name}:{number}"
-        yield _Row(number, count, written, columns.make_clip(row, name, origin, audio, fault or problem, config))
+        yield _Entry(number, count, written, columns.make_clip(row, name, origin, audio, fault or problem, config))
 
 
 def _is_reading(name: str, text: str) -> bool:

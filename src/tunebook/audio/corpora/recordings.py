@@ -16,7 +16,7 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import soundfile
 
@@ -32,12 +32,24 @@ from tunebook.errors import UserError
 from tunebook.utils import files
 from tunebook.utils.console import log_info, progress, warn
 from tunebook.utils.files import locked
+from tunebook.utils.manifest import read_manifest
 
-_VERSION = 1
 _COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds")
+_Settings = tuple[str, str | None, tuple[float, float]]
+
+
+@dataclasses.dataclass
+class _State:
+    """The `.state` file of a work folder."""
+
+    version: Literal[1]
+    settings: _Settings
+    digests: dict[str, str]
+    """Of each known recording, by its name, size and time."""
 
 
 def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Path | None) -> Corpus:
+    """Cut and transcribe the recordings that are new, and read the work folder's table."""
     home = home_of(source, workdir)
     try:
         home = _home_with_work(home, source, recordings)
@@ -53,27 +65,9 @@ def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Pat
     return Corpus("raw recordings", iter([*clips, *failed]), [table] if table.exists() else [])
 
 
-def work_so_far(
-    home: Path, source: Path, recordings: list[str], config: CorpusConfig
-) -> tuple[list[Clip], dict[str, float]]:
-    """The rows of these recordings, and those that `read` has yet to list, each with the second that Whisper has
-    reached. Nothing is written."""
-    digests, current, backlog = _digests(home, config), set(), {}
-    for path in map(Path, recordings):
-        folder = None
-        if digests:
-            digest = digests.get(_stamp(source, path)) or files.digest(path)[:12]
-            folder = next(home.glob(f"clips/*-{digest}"), None)
-        if folder and (folder / "listed").exists() and (home / "metadata.csv").exists():
-            current.add(folder.name)
-        else:
-            backlog[str(path)] = int(max(_journal(folder) if folder else (), default="0")[:9]) / 1000
-    return [clip for clip in _current_rows(home, config, current) if not clip.problem], backlog
-
-
 def home_of(source: Path, workdir: Path | None) -> Path:
     """Name the work folder after the place of its recordings."""
-    name = f"{_plain(source.stem)}-{hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]}"
+    name = f"{_safe_name(source.stem)}-{hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]}"
     home = (workdir or files.cache_root() / "recordings").resolve() / name
     if home.is_relative_to(source.resolve()):
         raise UserError(f"the clips would be written to {home}, inside {source}. Choose a folder outside it.")
@@ -92,8 +86,8 @@ def _home_with_work(own: Path, source: Path, recordings: list[str]) -> Path:
     earlier = [home for home in homes if home == own or (home / mark).exists()]
     stamps = {_stamp(source, path) for path in paths}
     for home in earlier:
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # `_digests` reports it
-            if stamps.intersection(json.loads((home / ".state").read_bytes())["digests"]):
+        with contextlib.suppress(UserError):  # `_read_digests` reports it
+            if stamps.intersection(read_manifest(home / ".state", _State).digests):
                 return home
     digests, shared = set(), collections.Counter[Path]()
     for path in paths:
@@ -119,16 +113,16 @@ def _stamp(source: Path, path: Path) -> str:
     return f"{_name(source, path)}:{status.st_size}:{status.st_mtime_ns}"
 
 
-def _plain(name: str) -> str:
+def _safe_name(name: str) -> str:
     return re.sub(r"\W+", "_", name)[:40]
 
 
 def _current_rows(home: Path, config: CorpusConfig, current: set[str]) -> list[Clip]:
     """Read the table. Rows outside the `current` recordings' folders get a problem, as do those with no speech."""
     table, stale = home / "metadata.csv", {path.name for path in home.glob("clips/*")} - current
-    journal = functools.cache(_journal)
+    journal = functools.cache(_read_journal)
 
-    def checked(clip: Clip) -> Clip:
+    def with_problem(clip: Clip) -> Clip:
         path = Path(clip.audio.path if clip.audio else "")
         if path.parent.name in stale:
             return dataclasses.replace(clip, problem="recording_changed")
@@ -136,11 +130,11 @@ def _current_rows(home: Path, config: CorpusConfig, current: set[str]) -> list[C
             return dataclasses.replace(clip, problem="no_speech")
         return clip
 
-    return list(map(checked, metadata.read(table, config, AudioFolder(home)).clips if table.exists() else ()))
+    return list(map(with_problem, metadata.read(table, config, AudioFolder(home)).clips if table.exists() else ()))
 
 
 def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfig) -> tuple[set[str], list[Clip]]:
-    """Bring the work folder up to date. Returns the recordings' folders, and those recordings that gave no clip."""
+    """Bring the work folder up to date. Return the recordings' folders, and those recordings that gave no clip."""
 
     @functools.cache
     def transcriber() -> Any:
@@ -149,7 +143,7 @@ def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfi
         log_info(f"{source} has no transcripts: cutting it at pauses and transcribing with {config.whisper_model}")
         return Transcriber(config.whisper_model, config.language, only_speech=True)
 
-    digests = _digests(home, config)
+    digests = _read_digests(home, config)
     if not (home / "metadata.csv").exists():  # deleting it gives Whisper's text back
         for mark in home.glob("clips/*/listed"):
             mark.unlink()
@@ -165,13 +159,13 @@ def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfi
                 digests[stamp] = files.digest(path)[:12]
                 _save_state(home, config, digests)
             known = home.glob(f"clips/*-{digests[stamp]}")  # a renamed recording keeps its rows
-            folder = next(known, home / "clips" / f"{_plain(path.stem)}-{digests[stamp]}")
+            folder = next(known, home / "clips" / f"{_safe_name(path.stem)}-{digests[stamp]}")
             problem = "duplicate" if folder.name in current else None
             if not (folder / "listed").exists():
                 texts = _transcribe(path, seconds, folder, config, transcriber)
-                _list(home, folder, name, speakers[name], texts, config)
+                _append_rows(home, folder, name, speakers[name], texts, config)
             current.setdefault(folder.name, name)
-            problem = problem or (None if _journal(folder) else "no_speech")
+            problem = problem or (None if _read_journal(folder) else "no_speech")
         except AudioError as error:
             problem = error.reason
         if problem:
@@ -198,14 +192,14 @@ def _follow_moves(table: Path, moved: dict[str, str], speakers: dict[str, str], 
             continue
         cells, typed = row.merge(at["text"], spare, separator), list(row.typed)
         if spare:  # a text that was typed with commas and no quotes
-            typed[at["text"] : at["text"] + spare + 1] = [_cell(unprotect(cells[at["text"]]))]
+            typed[at["text"] : at["text"] + spare + 1] = [_as_cell(unprotect(cells[at["text"]]))]
         clip, speaker, old = (unprotect(cells[at[name]].strip()) for name in ("file_name", "speaker", "recording"))
         if (new := moved.get(Path(clip).parent.name, old)) == old:
             continue
-        typed[at["recording"]] = _cell(new)
+        typed[at["recording"]] = _as_cell(new)
         folders = old.split("/")[:-1]
         if folders != new.split("/")[:-1] and set(speaker.split("/")) <= set(folders or [""]):
-            typed[at["speaker"]] = _cell(speakers[new])
+            typed[at["speaker"]] = _as_cell(speakers[new])
         more = sum(cell.count("\n") for cell in row.typed)
         lines[row.number - 1 : row.number + more] = [
             separator.join(typed),
@@ -215,44 +209,38 @@ def _follow_moves(table: Path, moved: dict[str, str], speakers: dict[str, str], 
         files.write_text(table, "\ufeff" + changed.replace("\n", "\r\n"))
 
 
-def _cell(value: str) -> str:
+def _as_cell(value: str) -> str:
     cell = protect(value)
     return '"' + cell.replace('"', '""') + '"' if re.search(r'[",;|\t\n]', cell) else cell
 
 
-def _settings(config: CorpusConfig) -> list[Any]:
-    return [config.whisper_model, config.language, list(config.slice_seconds)]
+def _settings(config: CorpusConfig) -> _Settings:
+    return config.whisper_model, config.language, config.slice_seconds
 
 
 def _save_state(home: Path, config: CorpusConfig, digests: dict[str, str]) -> None:
-    state = {"version": _VERSION, "settings": _settings(config), "digests": digests}
-    files.write_text(home / ".state", json.dumps(state))
+    files.write_text(home / ".state", json.dumps(vars(_State(1, _settings(config), digests))))
 
 
-def _digests(home: Path, config: CorpusConfig) -> dict[str, str]:
-    """The known recordings' digests, by name, size and time. Checks that the work so far suits the settings."""
+def _read_digests(home: Path, config: CorpusConfig) -> dict[str, str]:
+    """Read the known recordings' digests, and check that the work so far suits the settings."""
     if not (home / ".state").exists() or not any(home.glob("clips/*/journal")):
         return {}
-    try:
-        state = json.loads((home / ".state").read_bytes())
-        if state["version"] != _VERSION:
-            raise ValueError
-        (model, language, lengths), digests = state["settings"], dict(state["digests"])
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{home} is damaged or from another version. Move it away to start again.") from None
-    if state["settings"] != _settings(config):
+    state = read_manifest(home / ".state", _State, advice=f"Move {home} away to start again.")
+    model, language, lengths = state.settings
+    if state.settings != _settings(config):
         message = (
             f"{home} was made with --data.whisper-model {model}, --data.language {language} and --data.slice-seconds "
             f"{lengths[0]:g} {lengths[1]:g}, and may hold your edits. To redo it with other settings, delete it."
         )
-        if _settings(config) != _settings(CorpusConfig()) or lengths != list(config.slice_seconds):
+        if _settings(config) != _settings(CorpusConfig()) or lengths != config.slice_seconds:
             raise UserError(message)
         warn(message)
-    return digests
+    return state.digests
 
 
-def _journal(folder: Path) -> dict[str, str]:
-    """The text of each clip so far, by file name."""
+def _read_journal(folder: Path) -> dict[str, str]:
+    """Read the text of each clip so far, by file name."""
     texts = {}
     for line in (folder / "journal").read_bytes().splitlines() if (folder / "journal").exists() else ():
         with contextlib.suppress(ValueError):  # a line that a kill cut short
@@ -267,7 +255,7 @@ def _transcribe(
 
     folder.mkdir(parents=True, exist_ok=True)
     files.remove_leftovers(folder)
-    texts = _journal(folder)
+    texts = _read_journal(folder)
     cut = slice_recording(AudioRef(str(path)), *config.slice_seconds)
     pending = ((name, audio) for start, audio in cut if (name := f"{round(start * 1000):09}.flac") not in texts)
     for first in pending:
@@ -278,16 +266,18 @@ def _transcribe(
                 for name, audio in batch.items():
                     with files.atomic(folder / name) as temporary, temporary.open("wb") as file:
                         soundfile.write(file, audio.samples.T, audio.rate, "PCM_24", format="FLAC")
-                heard = dict(zip(batch, whisper(list(batch.values())), strict=True))
+                transcripts = dict(zip(batch, whisper(list(batch.values())), strict=True))
                 with (folder / "journal").open("a") as journal:
-                    journal.write("\n" + json.dumps(heard))
-                texts |= heard
+                    journal.write("\n" + json.dumps(transcripts))
+                texts |= transcripts
                 bar.update(int(max(batch)[:9]) // 1000 - bar.n)
             bar.update(bar.total - bar.n)
     return texts
 
 
-def _list(home: Path, folder: Path, recording: str, speaker: str, texts: dict[str, str], config: CorpusConfig) -> None:
+def _append_rows(
+    home: Path, folder: Path, recording: str, speaker: str, texts: dict[str, str], config: CorpusConfig
+) -> None:
     """Add a recording's rows to metadata.csv, in the columns and with the separator that it now has."""
     table = home / "metadata.csv"
     text, saved = metadata.read_for_update(table, config) if table.exists() else ("", None)
@@ -300,8 +290,8 @@ def _list(home: Path, folder: Path, recording: str, speaker: str, texts: dict[st
             writer.writeheader()
         if not {"file_name", "text"} <= set(writer.fieldnames):
             raise UserError(f"{table} needs its columns file_name and text back, so that new rows can be added")
-        for name, heard in sorted(texts.items()):
-            cells = (f"clips/{folder.name}/{name}", *map(protect, (heard, speaker, "", recording)), int(name[:6]))
+        for name, transcript in sorted(texts.items()):
+            cells = (f"clips/{folder.name}/{name}", *map(protect, (transcript, speaker, "", recording)), int(name[:6]))
             writer.writerow(dict(zip(_COLUMNS, cells, strict=True)))
         files.write_text(table, "\ufeff" + buffer.getvalue())  # Excel needs the mark to read UTF-8
     (folder / "listed").touch()

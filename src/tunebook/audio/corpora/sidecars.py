@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.audio.clip import AudioRef, Clip
-from tunebook.audio.corpora import annotation, columns
+from tunebook.audio.corpora import annotation, columns, subtitles
 from tunebook.audio.corpora.corpus import Corpus, is_split, split_of, usable_splits
 from tunebook.audio.corpora.locate import AudioFolder, fold
 from tunebook.audio.corpora.speakers import folder_speakers, is_container
@@ -35,15 +35,15 @@ def pair(folder: AudioFolder, config: CorpusConfig) -> dict[str, str]:
     # Recorders and downloaders leave a .json with no transcript beside each file.
     records = [path for path in pairs.values() if _is_json(path)]
     sample = _read_all(records[:: len(records) // _SAMPLE + 1], folder, config)
-    if records and not any(columns.has_text(list(_record(text) or ()), config) for text in sample.values()):
+    if records and not any(columns.has_text(list(_parse_record(text) or ()), config) for text in sample.values()):
         return _pair(folder, [path for path in texts if not _is_json(path)])
     return pairs
 
 
-def list_sounds(folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> bool:
+def are_phone_labels(folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> bool:
     """Tell whether the side-cars are phone alignments, which corpora ship as well as a list of their texts."""
     sample = _read_all(itertools.islice((p for p in pairs.values() if p.endswith(".lab")), _SAMPLE), folder, config)
-    return any(text and annotation.cues(text) == "phonetic_labels" for text in sample.values())
+    return any(text and annotation.read_cues(text) == "phonetic_labels" for text in sample.values())
 
 
 def have_columns(pairs: dict[str, str]) -> bool:
@@ -51,14 +51,14 @@ def have_columns(pairs: dict[str, str]) -> bool:
 
 
 def read(folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> Corpus:
-    homes = sorted({_home(folder, path) for path in folder.audio})
+    parents = sorted({_parent(folder, path) for path in folder.audio})
     splits: dict[str, str | None]
     if config.split:
-        splits = {home: None for home in homes if is_split(home, config.split)}
+        splits = {parent: None for parent in parents if is_split(parent, config.split)}
         if not splits:
             raise UserError(f"--data.split {config.split}: no folder in {folder.root} has that name")
     else:
-        splits = dict(zip(homes, usable_splits([split_of(home) for home in homes]), strict=True))
+        splits = dict(zip(parents, usable_splits([split_of(parent) for parent in parents]), strict=True))
     return Corpus("side-car transcripts", _clips(folder, pairs, splits, config), [])
 
 
@@ -86,7 +86,7 @@ def _pair_by(place: Callable[[str], str], folder: AudioFolder, texts: list[str])
     words: dict[str, list[str]] = collections.defaultdict(list)
     for path in texts:
         words[place(fold(folder.relative(path)))].append(path)
-    pairs, homes = {}, collections.defaultdict(set)
+    pairs, parents = {}, collections.defaultdict(set)
     for audio in folder.audio:
         name = place(fold(folder.relative(audio)))
         stem = name[: name.rfind(".")]
@@ -94,11 +94,11 @@ def _pair_by(place: Callable[[str], str], folder: AudioFolder, texts: list[str])
         found = next((words[start + end] for end in _SUFFIXES for start in stems if start + end in words), [])
         if len(found) == 1:
             pairs[audio] = found[0]
-            homes[found[0]].add(_home(folder, audio))
-    return {audio: text for audio, text in pairs.items() if len(homes[text]) == 1}
+            parents[found[0]].add(_parent(folder, audio))
+    return {audio: text for audio, text in pairs.items() if len(parents[text]) == 1}
 
 
-def _home(folder: AudioFolder, path: str) -> str:
+def _parent(folder: AudioFolder, path: str) -> str:
     return folder.relative(path).rpartition("/")[0]
 
 
@@ -106,7 +106,7 @@ def _is_json(path: str) -> bool:
     return path.lower().endswith(".json")
 
 
-def _record(text: str | None) -> dict[str, Any] | None:
+def _parse_record(text: str | None) -> dict[str, Any] | None:
     try:
         record = json.loads(text or "", strict=False)
     except (ValueError, RecursionError):
@@ -129,26 +129,26 @@ def _clips(
 ) -> Iterator[Clip]:
     """Read the folders in `splits`, which has the split that each one's name stands for."""
     speakers = folder_speakers(map(folder.relative, folder.audio))
-    wanted = [audio for audio in folder.audio if _home(folder, audio) in splits]
+    wanted = [audio for audio in folder.audio if _parent(folder, audio) in splits]
     texts = _read_all((pairs[audio] for audio in wanted if audio in pairs), folder, config)
     roles: dict[tuple[str, ...], dict[str, int]] = {}
-    heard = set()
+    used = set()
     for audio in wanted:
-        name, path, split = folder.relative(audio), pairs.get(audio), splits[_home(folder, audio)]
+        name, path, split = folder.relative(audio), pairs.get(audio), splits[_parent(folder, audio)]
         clip = Clip(id=name, origin=path or audio, audio=AudioRef(audio), text="", speaker=speakers[name])
         if path is None or split == "test":
             yield dataclasses.replace(clip, problem="other_split" if path else "no_transcript")
-        elif path in heard and _MICROPHONE.search(fold(audio[: audio.rfind(".")])):
+        elif path in used and _MICROPHONE.search(fold(audio[: audio.rfind(".")])):
             yield dataclasses.replace(clip, problem="other_microphone")
         elif (text := texts[path]) is None:
             yield dataclasses.replace(clip, problem="unreadable_transcript")
         elif _is_json(path):
-            yield _from_record(dataclasses.replace(clip, split=split), _record(text), roles, config)
+            yield _from_record(dataclasses.replace(clip, split=split), _parse_record(text), roles, config)
         else:
             yield from _from_cues(dataclasses.replace(clip, split=split), audio, text)
-        heard.add(path)
-    for clip in _orphans(folder, pairs):
-        if not config.split or is_split(_home(folder, clip.origin), config.split):
+        used.add(path)
+    for clip in _transcripts_without_audio(folder, pairs):
+        if not config.split or is_split(_parent(folder, clip.origin), config.split):
             yield clip
 
 
@@ -159,27 +159,42 @@ def _from_record(
     if record is None or not columns.has_text(keys := tuple(record), config):
         return dataclasses.replace(clip, problem="unreadable_transcript" if record is None else "empty_text")
     if keys not in known:
-        known[keys] = columns.assign(keys, config, Path(clip.origin))
+        known[keys] = columns.assign_roles(keys, config, Path(clip.origin))
     row = {role: record[keys[index]] for role, index in known[keys].items() if role in columns.SELECTABLE}
     made = columns.make_clip(row, clip.id, clip.origin, clip.audio, None, config)
     return dataclasses.replace(made, speaker=made.speaker or clip.speaker, split=clip.split)
 
 
 def _from_cues(clip: Clip, audio: str, content: str) -> Iterator[Clip]:
-    cues = annotation.cues(content)
+    """Yield the clip with its words, or for a long recording a clip for each cue."""
+    cues = annotation.read_cues(content)
     if isinstance(cues, str):
         yield dataclasses.replace(clip, problem=cues)
-    elif cues and (cues[-1].end or 0) > _LONGEST_SECONDS:
-        for text, start, end in cues:
-            part = AudioRef(audio, start=start, end=end)
-            yield dataclasses.replace(clip, id=f"{clip.id}@{start:g}", audio=part, text=columns.transcript(text))
+    elif any((cue.end or 0) > _LONGEST_SECONDS for cue in cues):
+        _check_subtitles(clip.origin, cues, content)
+        for text, start, end, problem in cues:
+            name, part = f"{clip.id}@{start:g}", AudioRef(audio, start=start, end=end)
+            yield dataclasses.replace(clip, id=name, audio=part, text=columns.transcript(text), problem=problem)
     else:
         # Labels of Chinese and Japanese words are joined as those scripts are written.
         text = re.sub(r"(?<=[\u3000-\u9fff])\n(?=[\u3000-\u9fff])", "", "\n".join(cue.text for cue in cues))
-        yield dataclasses.replace(clip, text=columns.transcript(text))
+        problems = [subtitles.ANNOTATED if cue.problem == "no_speech" else cue.problem for cue in cues if cue.problem]
+        yield dataclasses.replace(clip, text=columns.transcript(text), problem=next(iter(problems), None))
 
 
-def _orphans(folder: AudioFolder, pairs: dict[str, str]) -> Iterator[Clip]:
+def _check_subtitles(path: str, cues: list[subtitles.Cue], content: str) -> None:
+    """Refuse a long recording's subtitles if most of their speech is unusable: Whisper would do better."""
+    counts = collections.Counter(cue.problem for cue in cues if cue.problem != "no_speech")
+    if 2 * counts[None] < counts.total():
+        is_rolling = counts[subtitles.OVERLAPPING] > counts[subtitles.ANNOTATED]
+        fault = "overlap or repeat each other's lines" if is_rolling else "name speakers or describe sounds"
+        raise UserError(
+            f"{path} cannot serve as a transcript: most of its cues {fault}. Correct it, or move all subtitles away "
+            f"to have the recordings transcribed.{columns.quote_start(content, 8)}"
+        )
+
+
+def _transcripts_without_audio(folder: AudioFolder, pairs: dict[str, str]) -> Iterator[Clip]:
     """List the transcripts whose audio is gone."""
 
     def parts(path: str) -> tuple[str, str]:

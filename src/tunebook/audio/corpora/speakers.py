@@ -39,8 +39,9 @@ def with_folder_speakers(clips: list[Clip], root: str) -> list[Clip]:
     One folder for all clips names a speaker only if the files are named after it.
     """
     paths = {clip.audio.path for clip in clips if clip.audio}
-    if not all(path.startswith(f"{root}/") for path in paths):
-        root = os.path.commonpath([path.rpartition("/")[0] or "/" for path in paths])
+    parents = {path.rpartition("/")[0] or "/" for path in paths}
+    if not all(f"{parent}/".startswith(f"{root}/") for parent in parents):
+        root = os.path.commonpath(list(parents))
     names = {path: path.removeprefix(root).lstrip("/") for path in paths}
     speakers = folder_speakers(names.values())
     if len(set(speakers.values())) == 1 and not all(
@@ -50,7 +51,7 @@ def with_folder_speakers(clips: list[Clip], root: str) -> list[Clip]:
     return [dataclasses.replace(c, speaker=speakers[names[c.audio.path]]) if c.audio else c for c in clips]
 
 
-def kept_apart(listings: Sequence[list[Clip]], folders: Sequence[str]) -> list[list[Clip]]:
+def separate_namesakes(listings: Sequence[list[Clip]], folders: Sequence[str]) -> list[list[Clip]]:
     """Put its folder before a speaker such as `1` or `SPEAKER_00` that the listings of several folders have."""
     places = [tuple(part for part in folder.split("/") if not _NOT_A_SPEAKER.fullmatch(part)) for folder in folders]
     homes = collections.defaultdict(set)
@@ -66,7 +67,7 @@ def kept_apart(listings: Sequence[list[Clip]], folders: Sequence[str]) -> list[l
 
 
 def folder_speakers(names: Iterable[str]) -> dict[str, str]:
-    """Give the speaker of each audio path, which is relative to the corpus; "" where its folders name nobody.
+    """Find the speaker of each audio path, which is relative to the corpus; "" where its folders name nobody.
 
     Folders such as `wavs`, `train`, `day1` and `Angry` are passed over. Of the rest, the speaker is the one that the
     file is named after, or else the deepest. If that would join different folders, their paths keep them apart.

@@ -29,13 +29,13 @@ def main(argv: list[str]) -> None:
 
     from tunebook.text.prepare import sets
     from tunebook.text.prepare.folder import describe
-    from tunebook.text.prepare.pipeline import check_folders, prepare, trained_tokenizer
+    from tunebook.text.prepare.pipeline import check_folders, prepare, train_tokenizer
     from tunebook.text.tokenizers import open_tokenizer, size_to_train
 
     corpus, output, name = Path(config.corpus).expanduser(), Path(config.output).expanduser(), config.tokenizer
     corpus = sets.corpus_of(config.corpus) if sets.is_set(config.corpus) else corpus
     check_folders(corpus, output)
-    tokenizer = trained_tokenizer(name, [corpus], config) if size_to_train(name) else open_tokenizer(name)
+    tokenizer = train_tokenizer(name, [corpus], config) if size_to_train(name) else open_tokenizer(name)
     if not prepare(corpus, output, tokenizer, config):
         log_info(f"{output} is up to date")
     log_info(f"{describe(output)}\nTrain with --data.path {output}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.data import json_records, tables
+from tunebook.data.columnar import ColumnarFile
 from tunebook.data.tables import column_key
 from tunebook.errors import UserError
 from tunebook.utils.text_io import split_lines
@@ -113,8 +114,6 @@ def read_csv(blocks: Iterator[str], fields: Fields, usual_separator: str) -> Doc
 
 
 def read_columnar(path: Path, fields: Fields) -> Documents:
-    from tunebook.data.columnar import ColumnarFile  # pyarrow takes long to import
-
     try:
         file = ColumnarFile(path)
         if not (columns := [name for name in file.schema.names if fields.has(name)]):

@@ -1,16 +1,15 @@
-"""A prepared folder: train.tok1 with its index, its tokenizer, and the account of how it was made."""
+"""A prepared folder: train.tok1 with its index, its tokenizer, and the record of how it was made."""
 
 import collections
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunebook.errors import UserError
 from tunebook.text.prepare.listing import MANIFEST, Listing
 from tunebook.text.prepare.reading import NO_TEXT, PARTLY_READ, UNREADABLE
 from tunebook.text.prepare.writer import PROBLEMS, State
-from tunebook.utils.manifest import check_format
-from tunebook.utils.text_io import read_text
+from tunebook.utils.manifest import read_manifest
 
 FORMAT = 1
 TOKENIZER, REPORT = "tokenizer", "data_report.json"
@@ -18,20 +17,35 @@ _NAMED = 1000  # files of each kind of problem in the report; PROBLEMS has them 
 _PROBLEMS = {UNREADABLE: "could not be read", PARTLY_READ: "could be read only in part", NO_TEXT: "had no text"}
 
 
-def read_manifest(folder: Path) -> dict[str, Any] | None:
-    if not (path := folder / MANIFEST).is_file():
-        return None
-    try:
-        manifest = json.loads(read_text(path, 64 << 20))
-        check_format(path, manifest["format"], FORMAT)
-        summarize(manifest["report"], None, "")  # which reads all that is ever needed of it
-        return {key: manifest[key] for key in ("inputs", "settings", "tokenizer", "checksum", "report")}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise UserError(f"{path} is damaged. Delete {folder}, and prepare it again.") from None
+@dataclass
+class Manifest:
+    """What a prepared folder was made from."""
+
+    inputs: str
+    settings: dict[str, Any]
+    tokenizer: str
+    checksum: int
+    report: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        try:
+            summarize(self.report, None, "")  # which reads all that is ever needed of it
+        except (TypeError, KeyError, AttributeError) as error:
+            raise ValueError("its report is incomplete") from error
+
+
+def find_manifest(folder: Path) -> Manifest | None:
+    """Read the folder's manifest, if it has one."""
+    return _read_manifest(folder) if (folder / MANIFEST).is_file() else None
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    return read_manifest(folder / MANIFEST, Manifest, version=FORMAT, advice=f"Delete {folder}, and prepare it again.")
 
 
 def build_report(listing: Listing, state: State, problems: Path) -> dict[str, Any]:
-    counts, survey = state.counts, listing.survey
+    """Collect what data_report.json holds."""
+    counts, walk = state.counts, listing.walk
     named: dict[str, dict[str, str]] = collections.defaultdict(dict)
     with problems.open("rb") as lines:
         for problem in map(json.loads, lines):
@@ -42,15 +56,15 @@ def build_report(listing: Listing, state: State, problems: Path) -> dict[str, An
         by_folder[folder[0].decode(errors="replace") if folder else "."] += cursor.samples
     totals = "tokens", "texts", "documents", "files_read", "bytes_read", "short_texts", "damaged_texts"
     return {
-        "corpus": str(survey.corpus),
+        "corpus": str(walk.corpus),
         "kept": counts["samples"],
-        "files": survey.files,
-        "bytes": survey.size,
+        "files": walk.files,
+        "bytes": walk.size,
         **{name: counts[name] for name in (*totals, "unknown_tokens")},
         "capped": any(cursor.file in files for (_, files), cursor in zip(listing.groups, state.cursors, strict=True)),
         "samples_by_folder": dict(by_folder) if len(listing.groups) > 1 else {},
         "encodings": {key.partition(":")[2]: n for key, n in sorted(counts.items()) if key.startswith("encoding:")},
-        "other_files": dict(sorted(survey.other_files.items())),
+        "other_files": dict(sorted(walk.other_files.items())),
         "dropped_counts": {kind: counts[kind] for kind in named},
         "dropped": {kind: list(files) for kind, files in named.items()},
         "causes": {name: cause for files in named.values() for name, cause in files.items()},
@@ -58,12 +72,12 @@ def build_report(listing: Listing, state: State, problems: Path) -> dict[str, An
 
 
 def describe(folder: Path) -> str:
-    """The summary of a folder that the `prepare` command has made."""
-    return summarize((read_manifest(folder) or {})["report"], folder, "--")
+    """Summarize a folder that the `prepare` command has made."""
+    return summarize(_read_manifest(folder).report, folder, "--")
 
 
 def summarize(report: dict[str, Any], folder: Path | None, prefix: str) -> str:
-    """`prefix` starts the names of the flags. `folder` holds the full list of problems."""
+    """Put a report into words. `prefix` starts the flags' names, and `folder` holds the full list of problems."""
     lines = [
         f"{report['corpus']}: {report['kept']:,} samples, {report['tokens']:,} tokens, "
         f"from {report['files_read']:,} of {report['files']:,} files"

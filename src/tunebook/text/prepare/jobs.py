@@ -25,6 +25,8 @@ _ENTRY = struct.Struct("<HB")
 
 @dataclass
 class Job:
+    """Some small files, or some texts of a large one."""
+
     group: int
     start: tuple[int, int]
     """The number of its first file, and of the job within that file."""
@@ -32,20 +34,22 @@ class Job:
     size: int
     names: list[str] = field(default_factory=list)
     texts: list[tuple[str, int]] = field(default_factory=list)
-    account: ReadStats = field(default_factory=ReadStats)
+    stats: ReadStats = field(default_factory=ReadStats)
 
 
 @dataclass
 class Result:
+    """A job's samples and index entries, as they are stored."""
+
     samples: bytes
     entries: bytes
-    account: ReadStats
+    stats: ReadStats
 
 
 def cut_jobs(
     group: int, files: Iterable[tuple[int, str, int]], skip: int, job_bytes: int, reader: TextReader
 ) -> Iterator[Job]:
-    """`skip` jobs of the first file are done already."""
+    """Cut a group's files into jobs. `skip` jobs of the first file are done already."""
     job = None
     for number, name, size in files:
         streamed = size > _STREAMED * job_bytes
@@ -70,28 +74,30 @@ def _parts(group: int, number: int, name: str, job_bytes: int, reader: TextReade
         nonlocal position
         job.size, position = job.size + now - position, now
 
-    reader.take_account()  # what a file that was left half read still had there
+    reader.take_stats()  # what a file that was left half read still had there
     for text in reader.texts(name, advance):
         job.texts.append(text)
         if (characters := characters + len(text[0]) + 8) >= job_bytes:
-            job.account = reader.take_account()
+            job.stats = reader.take_stats()
             yield job
             job, characters = Job(group, job.end, (number, job.end[1] + 1), 0), 0
-    job.account, job.end = reader.take_account(), (number + 1, 0)
+    job.stats, job.end = reader.take_stats(), (number + 1, 0)
     yield job
 
 
 @dataclass(frozen=True)
 class Worker:
+    """Turns a job into its result."""
+
     reader: TextReader
     tokenizer: TextTokenizer
     max_seq_len: int
 
     def __call__(self, job: Job) -> Result:
-        texts, account = job.texts, job.account
+        texts, stats = job.texts, job.stats
         if job.names:
             texts = [text for name in job.names for text in self.reader.texts(name)]
-            account = self.reader.take_account()
+            stats = self.reader.take_stats()
         tokenizer, longest = self.tokenizer, self.max_seq_len
         before, after = ([] if mark is None else [mark] for mark in (tokenizer.bos_id, tokenizer.eos_id))
         unk_id = tokenizer.unk_id if getattr(tokenizer.backend.model, "unk_token", True) else None  # never, over bytes
@@ -108,8 +114,8 @@ class Worker:
                     window = ids[start : start + longest]
                     samples.append(tok1.pack(window))
                     entries.append(_ENTRY.pack(len(window), tok1.WINDOW if start else opens))
-        account.counts["unknown_tokens"] += unknown
-        return Result(b"".join(samples), b"".join(entries), account)
+        stats.counts["unknown_tokens"] += unknown
+        return Result(b"".join(samples), b"".join(entries), stats)
 
 
 Mapper = Callable[[Iterable[Job]], Iterator[tuple[Job, Result]]]

@@ -24,32 +24,33 @@ _QUIET_FILES = 10_000  # fewer are listed too quickly to need a progress bar
 
 
 @dataclass
-class Survey:
+class CorpusWalk:
     """One walk through a corpus. It follows links, and passes over hidden files and tunebook's own output."""
 
     corpus: Path
     files: int = 0
     size: int = 0
     digest: int = 0
-    """Of every file's name, size and times, in any order."""
+    """A hash of every file's name, size and times, in any order."""
     other_files: collections.Counter[str] = field(default_factory=collections.Counter)
     folders_by_depth: collections.Counter[int] = field(default_factory=collections.Counter)
 
     @classmethod
-    def of(cls, corpus: Path) -> "Survey":
-        survey = cls(corpus)
-        collections.deque(survey.walk(), maxlen=0)
-        return survey
+    def run(cls, corpus: Path) -> "CorpusWalk":
+        """Walk the whole corpus, for its counts and its digest."""
+        walk = cls(corpus)
+        collections.deque(walk.entries(), maxlen=0)
+        return walk
 
     @property
     def root(self) -> str:
         return str(self.corpus if self.corpus.is_dir() else self.corpus.parent)
 
-    def walk(self) -> Iterator[tuple[bytes, bytes, int]]:
-        """Each file's folder, name and size. What cannot be looked at is listed too, and reading it tells why."""
+    def entries(self) -> Iterator[tuple[bytes, bytes, int]]:
+        """Yield each file's folder, name and size. What cannot be looked at is listed too; reading it tells why."""
         alone = [] if self.corpus.is_dir() else [("", self.corpus.name, self.corpus.stat())]
         with contextlib.ExitStack() as stack:
-            for folder, name, status in alone or self._entries("", (self.corpus.stat(),)):
+            for folder, name, status in alone or self._scan_folder("", (self.corpus.stat(),)):
                 size, times = (status.st_size, (status.st_mtime_ns, status.st_ctime_ns)) if status else (0, ())
                 self.digest ^= xxhash.xxh3_128_intdigest(os.fsencode(f"{folder}{name}\0{size}{times}"))
                 self.files, self.size = self.files + 1, self.size + size
@@ -59,7 +60,7 @@ class Survey:
                     bar.update()
                 yield os.fsencode(folder), os.fsencode(name), size
 
-    def _entries(
+    def _scan_folder(
         self, folder: str, above: tuple[os.stat_result, ...]
     ) -> Iterator[tuple[str, str, os.stat_result | None]]:
         self.folders_by_depth[len(above) - 1] += 1
@@ -75,7 +76,7 @@ class Survey:
                         if entry.is_dir():
                             status = entry.stat()
                             if not any(os.path.samestat(status, s) for s in above):
-                                yield from self._entries(f"{folder}{name}/", (*above, status))
+                                yield from self._scan_folder(f"{folder}{name}/", (*above, status))
                         elif (suffix := suffix_of(name)) in _READ and (status := entry.stat()) and entry.is_file():
                             yield folder, name, status
                         else:
@@ -88,16 +89,16 @@ class Survey:
 
 
 def check_files(corpus: Path) -> None:
-    """Looks only as far as the first file that can be read."""
-    survey = Survey(corpus)
-    next(survey.walk(), None)
-    _require_files(survey)
+    """Refuse a corpus with no file that can be read, and look no further than the first."""
+    walk = CorpusWalk(corpus)
+    next(walk.entries(), None)
+    _require_files(walk)
 
 
-def _require_files(survey: Survey) -> None:
-    if not survey.files:
-        others = ", ".join(f"{n:,} {suffix}" for suffix, n in survey.other_files.most_common(5))
-        raise UserError(f"{survey.corpus} has no {', '.join(SUFFIXES)} files" + (others and f", only {others}"))
+def _require_files(walk: CorpusWalk) -> None:
+    if not walk.files:
+        others = ", ".join(f"{n:,} {suffix}" for suffix, n in walk.other_files.most_common(5))
+        raise UserError(f"{walk.corpus} has no {', '.join(SUFFIXES)} files" + (others and f", only {others}"))
 
 
 class Listing:
@@ -109,14 +110,14 @@ class Listing:
 
     def __init__(self, corpus: Path, database: Path, by_folder: bool) -> None:
         database.unlink(missing_ok=True)
-        self.survey = survey = Survey(corpus)
+        self.walk = walk = CorpusWalk(corpus)
         self._database = sqlite3.connect(database, check_same_thread=False)  # a tokenizer's trainer reads in a thread
         run = self._database.execute
         for setting in "journal_mode = OFF", "synchronous = OFF":
             run(f"PRAGMA {setting}")
         run("CREATE TABLE found (folder, name, size)")
-        self._database.executemany("INSERT INTO found VALUES (?, ?, ?)", survey.walk())
-        depths, depth = survey.folders_by_depth, 0
+        self._database.executemany("INSERT INTO found VALUES (?, ?, ?)", walk.entries())
+        depths, depth = walk.folders_by_depth, 0
         while depth + 1 in depths and sum(depths[above] for above in range(depth + 2)) <= _MAX_GROUPS:
             depth += 1
         self._database.create_function("head", 1, lambda folder: b"/".join([*folder.split(b"/")[:-1][:depth], b""]))
@@ -129,7 +130,7 @@ class Listing:
         """Each one's folder, and its files' numbers."""
 
     def files(self, numbers: range) -> Iterator[tuple[int, str, int]]:
-        """Each file's number, its path below the root, and its size."""
+        """Yield each file's number, its path below the root, and its size."""
         query = "SELECT rowid, folder, name, size FROM files WHERE rowid >= ? AND rowid < ? ORDER BY rowid"
         for number, folder, name, size in self._database.execute(query, (numbers.start, numbers.stop)):
             yield number, os.fsdecode(folder + name), size
@@ -142,7 +143,7 @@ class Listing:
 def list_files(corpus: Path, scratch: Path, by_folder: bool) -> Iterator[Listing]:
     try:
         with contextlib.closing(Listing(corpus, scratch / "files.sqlite", by_folder)) as listing:
-            _require_files(listing.survey)
+            _require_files(listing.walk)
             yield listing
     except sqlite3.Error as error:
         raise UserError(f"cannot write the list of files in {scratch} or the temporary folder: {error}") from error
@@ -152,21 +153,21 @@ def fair_shares(total: int, folders: list[tuple[bytes, ...]], limits: list[int |
     """Share `total` equally at each level of the tree, and pass on what a folder with a limit cannot take."""
     shares = [0] * len(folders)
 
-    def room(members: list[int]) -> int:
+    def capacity(members: list[int]) -> int:
         return sum(total if (limit := limits[member]) is None else limit for member in members)
 
-    def deal(amount: int, members: list[int], depth: int) -> None:
+    def distribute(amount: int, members: list[int], depth: int) -> None:
         if len(members) == 1:
             shares[members[0]] = amount
             return
         branches = collections.defaultdict(list)
         for member in members:
             branches[folders[member][depth : depth + 1]].append(member)
-        for done, branch in enumerate(sorted(branches.values(), key=lambda branch: min(room(branch), amount))):
-            share = min(room(branch), amount // (len(branches) - done))
-            deal(share, branch, depth + 1)
+        for done, branch in enumerate(sorted(branches.values(), key=lambda branch: min(capacity(branch), amount))):
+            share = min(capacity(branch), amount // (len(branches) - done))
+            distribute(share, branch, depth + 1)
             amount -= share
 
     everyone = list(range(len(folders)))
-    deal(min(total, room(everyone)), everyone, 0)
+    distribute(min(total, capacity(everyone)), everyone, 0)
     return shares

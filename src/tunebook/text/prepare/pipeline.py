@@ -15,8 +15,8 @@ from tunebook.errors import UserError
 from tunebook.text import tok1
 from tunebook.text.config import Preparation
 from tunebook.text.prepare import jobs
-from tunebook.text.prepare.folder import FORMAT, REPORT, TOKENIZER, build_report, read_manifest, summarize
-from tunebook.text.prepare.listing import MANIFEST, SCRATCH, Listing, Survey, check_files, fair_shares, list_files
+from tunebook.text.prepare.folder import FORMAT, REPORT, TOKENIZER, build_report, find_manifest, summarize
+from tunebook.text.prepare.listing import MANIFEST, SCRATCH, CorpusWalk, Listing, check_files, fair_shares, list_files
 from tunebook.text.prepare.reading import SUFFIXES, TextReader, suffix_of
 from tunebook.text.prepare.writer import INDEX, PROBLEMS, SAMPLES, Cursor, State, Tok1Writer
 from tunebook.text.tokenizers import TextTokenizer, open_tokenizer
@@ -29,6 +29,7 @@ _NO_CAP = 1 << 62
 
 
 def check_corpus(corpus: Path) -> None:
+    """Refuse a path that holds no text files."""
     if not corpus.exists():
         raise UserError(f"{corpus} does not exist")
     if not corpus.is_dir() and not (corpus.is_file() and suffix_of(corpus.name) in SUFFIXES):
@@ -37,8 +38,10 @@ def check_corpus(corpus: Path) -> None:
 
 
 def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Preparation, prefix: str = "--") -> bool:
-    """Make `output` hold the corpus as it is now; returns False if it did already. Any number of processes may call
-    this at once: one works, and the others wait on a file lock, which has no time limit."""
+    """Make `output` hold the corpus as it is now. Return False if it did already.
+
+    Any number of processes may call this at once: one works, and the others wait on a file lock, with no time limit.
+    """
     check_folders(corpus, output)
     wanted = {"settings": settings.reading(), "tokenizer": tokenizer.fingerprint}
     if _is_current(corpus, output, wanted):
@@ -54,14 +57,14 @@ def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Prep
             scratch.mkdir(exist_ok=True)
             files.remove_leftovers(output)
             listing = stack.enter_context(list_files(corpus, scratch, settings.max_samples is not None))
-            manifest = {"format": FORMAT, "inputs": f"{listing.survey.digest:x}", **wanted}
+            manifest = {"format": FORMAT, "inputs": f"{listing.walk.digest:x}", **wanted}
             fresh = State(hash_key(manifest, jobs.JOB_BYTES), [Cursor(numbers.start) for _, numbers in listing.groups])
-            draft = Tok1Writer(scratch, fresh, stack)
-            if draft.state is not fresh:
-                console.log_info(f"Resuming after {draft.state.counts['samples']:,} samples")
-            _fill(draft, listing, tokenizer, settings)
-            paths, checksum = draft.finish(tokenizer.vocab_size, settings.max_seq_len)
-            report = build_report(listing, draft.state, paths[PROBLEMS])
+            writer = Tok1Writer(scratch, fresh, stack)
+            if writer.state is not fresh:
+                console.log_info(f"Resuming after {writer.state.counts['samples']:,} samples")
+            _write_samples(writer, listing, tokenizer, settings)
+            paths, checksum = writer.finish(tokenizer.vocab_size, settings.max_seq_len)
+            report = build_report(listing, writer.state, paths[PROBLEMS])
             if not report["kept"]:
                 raise UserError(f"there is no text to train on in {summarize(report, None, prefix)}")
             _publish(output, paths, tokenizer, manifest | {"checksum": checksum, "report": report})
@@ -72,6 +75,7 @@ def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Prep
 
 
 def check_folders(corpus: Path, output: Path) -> None:
+    """Refuse an output that would replace or join the user's own files."""
     check_corpus(corpus)
     if output.exists() and not output.is_dir():
         raise UserError(f"the output {output} is a file, not a folder")
@@ -86,61 +90,59 @@ def check_folders(corpus: Path, output: Path) -> None:
 
 
 def _is_current(corpus: Path, output: Path, wanted: dict[str, Any]) -> bool:
-    manifest = read_manifest(output)
-    if not manifest or any(manifest[key] != value for key, value in wanted.items()):
+    manifest = find_manifest(output)
+    if not manifest or any(getattr(manifest, key) != value for key, value in wanted.items()):
         return False
     try:
-        whole = (output / INDEX).exists() and tok1.Reader(output / SAMPLES).checksum == manifest["checksum"]
+        whole = (output / INDEX).exists() and tok1.Reader(output / SAMPLES).checksum == manifest.checksum
     except UserError:
         return False
     whole = whole and (output / TOKENIZER / "tokenizer.json").exists()
-    return whole and manifest["inputs"] == f"{Survey.of(corpus).digest:x}"
+    return whole and manifest.inputs == f"{CorpusWalk.run(corpus).digest:x}"
 
 
-def _fill(draft: Tok1Writer, listing: Listing, tokenizer: TextTokenizer, settings: Preparation) -> None:
-    """Under a cap it goes in rounds: what the folders that ran out could not take is shared among the others."""
-    state, survey, cap = draft.state, listing.survey, settings.max_samples or _NO_CAP
+def _write_samples(writer: Tok1Writer, listing: Listing, tokenizer: TextTokenizer, settings: Preparation) -> None:
+    """Tokenise the corpus. Under a cap it goes in rounds, which share out what exhausted folders could not take."""
+    state, walk, cap = writer.state, listing.walk, settings.max_samples or _NO_CAP
     groups = list(zip(listing.groups, state.cursors, strict=True))
     # A job is a small part of a group's share, so that little is tokenised in vain.
     job_bytes = min(max(cap * 8 // len(groups), 1 << 12), jobs.JOB_BYTES)
 
-    def room(group: int) -> int:
+    def samples_left(group: int) -> int:
         (_, numbers), cursor = groups[group]
         left = min(state.shares[group] - cursor.samples, cap - state.counts["samples"])
         return max(0, left) if cursor.file in numbers else 0
 
     def wanted_jobs() -> Iterator[jobs.Job]:
-        reader = TextReader(survey.root, settings)
+        reader = TextReader(walk.root, settings)
         for group, ((_, numbers), cursor) in enumerate(groups):
-            if room(group):
+            if samples_left(group):
                 remaining = listing.files(range(cursor.file, numbers.stop))
                 cut = jobs.cut_jobs(group, remaining, cursor.job, job_bytes, reader)
-                yield from itertools.takewhile(lambda job: room(job.group), cut)
+                yield from itertools.takewhile(lambda job: samples_left(job.group), cut)
 
-    worker = jobs.Worker(TextReader(survey.root, settings), tokenizer, settings.max_seq_len)
-    processes = settings.workers or min(
-        available_cores(), 1 + survey.size // (4 * jobs.JOB_BYTES) + survey.files // 5000
-    )
-    counted, total, unit = ("samples", cap, " samples") if settings.max_samples else ("bytes_read", survey.size, "B")
+    worker = jobs.Worker(TextReader(walk.root, settings), tokenizer, settings.max_seq_len)
+    processes = settings.workers or min(available_cores(), 1 + walk.size // (4 * jobs.JOB_BYTES) + walk.files // 5000)
+    counted, total, unit = ("samples", cap, " samples") if settings.max_samples else ("bytes_read", walk.size, "B")
     with (
         jobs.working(worker, processes) as run,
         console.progress("Tokenising", total, unit, state.counts[counted]) as bar,
     ):
         bar.unit_scale = True
         while True:
-            if not state.shares or not any(map(room, range(len(groups)))):
+            if not state.shares or not any(map(samples_left, range(len(groups)))):
                 limits = [None if cursor.file in numbers else cursor.samples for (_, numbers), cursor in groups]
                 state.shares = fair_shares(cap, [folder for folder, _ in listing.groups], limits)
-                if not any(map(room, range(len(groups)))):
+                if not any(map(samples_left, range(len(groups)))):
                     return
             for job, result in run(wanted_jobs()):
-                if left := room(job.group):
-                    draft.add(job, result, left)
+                if left := samples_left(job.group):
+                    writer.add(job, result, left)
                     bar.update(state.counts[counted] - bar.n)
 
 
 def _publish(output: Path, paths: dict[str, Path], tokenizer: TextTokenizer, manifest: dict[str, Any]) -> None:
-    """The samples go first and come last, so a folder that has them is whole."""
+    """Move the finished files into place. The samples go first and come last, so a folder with them is whole."""
     (output / SAMPLES).unlink(missing_ok=True)
     with files.atomic(output / TOKENIZER) as temporary:
         dataclasses.replace(tokenizer, original=None).save(temporary)
@@ -150,31 +152,31 @@ def _publish(output: Path, paths: dict[str, Path], tokenizer: TextTokenizer, man
         path.replace(output / name)
 
 
-def trained_tokenizer(name: str, corpora: Sequence[Path], settings: Preparation) -> TextTokenizer:
-    """The BPE that `name` asks for. It is trained once for these corpora, and then comes from the cache."""
+def train_tokenizer(name: str, corpora: Sequence[Path], settings: Preparation) -> TextTokenizer:
+    """Train the BPE that `name` asks for, once for these corpora. After that it comes from the cache."""
     reading = settings.min_text_len, settings.text_fields, settings.encoding
-    key = hash_key(FORMAT, name, reading, [Survey.of(corpus).digest for corpus in corpora])
+    key = hash_key(FORMAT, name, reading, [CorpusWalk.run(corpus).digest for corpus in corpora])
     folder = files.cache_root() / "text" / "tokenizers" / key
     with locked(folder.with_suffix(".lock")):
         if not folder.exists():
             console.log_info(f"Training the tokenizer {name}")
             share = TRAINING_CHARACTERS // len(corpora)
-            texts = [text for corpus in corpora for text in _spread_texts(corpus, settings, share, folder.parent)]
+            texts = [text for corpus in corpora for text in _sample_texts(corpus, settings, share, folder.parent)]
             with files.atomic(folder) as temporary:
                 open_tokenizer(name, texts).save(temporary)
     return open_tokenizer(os.fspath(folder))
 
 
-def _spread_texts(corpus: Path, settings: Preparation, budget: int, scratch: Path) -> Iterator[str]:
-    """About `budget` characters, from the starts of files all over the corpus."""
+def _sample_texts(corpus: Path, settings: Preparation, budget: int, scratch: Path) -> Iterator[str]:
+    """Yield about `budget` characters, from the starts of files all over the corpus."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder, list_files(corpus, Path(folder), False) as listing:
-        survey = listing.survey
-        reader = TextReader(survey.root, settings)
-        rate, owed = budget / max(survey.size, 1), 0.0
+        walk = listing.walk
+        reader = TextReader(walk.root, settings)
+        rate, owed = budget / max(walk.size, 1), 0.0
         for _, name, size in listing.files(listing.groups[0][1]):
             if (owed := owed + rate * size) > 0:
                 for text, _ in reader.texts(name):
                     yield text
                     if (owed := owed - len(text)) <= 0:
                         break
-                reader.take_account()
+                reader.take_stats()

@@ -44,12 +44,12 @@ class TextReader:
     def __init__(self, root: str, settings: Preparation) -> None:
         self.root, self.encoding, self.shortest = root, settings.encoding, max(1, settings.min_text_len)
         self.fields = Fields.from_names(settings.text_fields)
-        self.account = ReadStats()
+        self.stats = ReadStats()
 
-    def take_account(self) -> ReadStats:
+    def take_stats(self) -> ReadStats:
         """Return the counts and problems since the last call, and start anew."""
-        account, self.account = self.account, ReadStats()
-        return account
+        stats, self.stats = self.stats, ReadStats()
+        return stats
 
     def texts(self, name: str, on_block: Callable[[int], None] | None = None) -> Iterator[tuple[str, int]]:
         """Yield each text, with what it opens. A file of prose is one document; elsewhere each record is."""
@@ -57,7 +57,7 @@ class TextReader:
         found = kept = 0
 
         def on_fault(cause: str) -> None:
-            self.account.counts["damaged_texts"] += 1
+            self.stats.counts["damaged_texts"] += 1
             if not faults:
                 faults.append(cause)
 
@@ -75,15 +75,15 @@ class TextReader:
                     if on_block:
                         blocks = (on_block(file.tell()) or block for block in blocks)
                     documents = self._documents(suffix, blocks, on_fault)
-                self.account.counts[f"encoding:{encoding}"] += 1
+                self.stats.counts[f"encoding:{encoding}"] += 1
                 for document in documents:
                     opens = DOCUMENT
                     if document == []:  # a row whose text is missing
-                        self.account.counts["short_texts"] += 1
+                        self.stats.counts["short_texts"] += 1
                     for text in document:
                         found += 1
                         if len(text := text.strip()) < self.shortest:
-                            self.account.counts["short_texts"] += bool(text)
+                            self.stats.counts["short_texts"] += bool(text)
                             found -= not text
                         elif is_damaged(text):
                             on_fault(f"text {found} has bytes that are not {encoding} text")
@@ -93,14 +93,14 @@ class TextReader:
                                 opens, kept = TEXT, kept + 1
         except (OSError, UserError, UnicodeError) as error:
             faults.insert(0, getattr(error, "strerror", None) or first_line(error))
-        self.account.counts["files_read"] += 1
+        self.stats.counts["files_read"] += 1
         if faults:
-            self.account.problems.append((PARTLY_READ if kept else UNREADABLE, name, faults[0]))
+            self.stats.problems.append((PARTLY_READ if kept else UNREADABLE, name, faults[0]))
         elif not found:
             cause = (
                 "it is empty" if suffix_of(name) in (*_PROSE, SHARD) else "it has no text under a known key or column"
             )
-            self.account.problems.append((NO_TEXT, name, cause))
+            self.stats.problems.append((NO_TEXT, name, cause))
 
     def _documents(
         self, suffix: str, blocks: Iterator[str], on_fault: Callable[[str], None]

@@ -20,6 +20,7 @@ from tunebook.utils import files
 
 SAMPLES, INDEX, PROBLEMS = "train.tok1", "train.index", "problems.jsonl"
 SAVE_SECONDS = 2.0
+_SPANS_KEY = "stretches"  # in state.json
 _EMPTY_SIZES = {SAMPLES: tok1.HEADER.size, INDEX: tok1.INDEX_HEADER.size, PROBLEMS: 0}
 
 
@@ -36,11 +37,13 @@ class Cursor:
 
 @dataclass
 class State:
+    """All that is needed to resume the writing."""
+
     key: str
     cursors: list[Cursor]
     shares: list[int] = field(default_factory=list)
     """The samples that each group is to reach in this round."""
-    stretches: list[list[int]] = field(default_factory=list)
+    spans: list[list[int]] = field(default_factory=list)
     """The file so far, as runs from one group: the group, its bytes and its samples."""
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     checksum: int = 0
@@ -48,8 +51,10 @@ class State:
 
 
 class Tok1Writer:
+    """The samples, the index and the list of problems of a prepared folder, while they are written."""
+
     def __init__(self, folder: Path, fresh: State, stack: contextlib.ExitStack) -> None:
-        """Goes on from the state in `folder` if that has the key of `fresh`."""
+        """Resume from the state in `folder` if that has the key of `fresh`."""
         self.folder, self.state = folder, _saved_state(folder, fresh.key) or fresh
         if self.state is fresh:
             (folder / "state.json").unlink(missing_ok=True)
@@ -60,28 +65,28 @@ class Tok1Writer:
             self._files[name].seek(size)
         self._due = time.monotonic() + SAVE_SECONDS
 
-    def add(self, job: Job, result: Result, room: int) -> None:
-        """Write the job's next samples, up to `room` of them."""
+    def add(self, job: Job, result: Result, limit: int) -> None:
+        """Write the job's next samples, up to `limit` of them."""
         state, cursor = self.state, self.state.cursors[job.group]
         entries = np.frombuffer(result.entries, tok1.ENTRY)
-        before, chosen = entries[: cursor.taken], entries[cursor.taken : cursor.taken + room]
+        before, chosen = entries[: cursor.taken], entries[cursor.taken : cursor.taken + limit]
         start, tokens = 2 * len(before) + 4 * int(before["length"].sum()), int(chosen["length"].sum())
         data = memoryview(result.samples)[start : start + 2 * len(chosen) + 4 * tokens]
         self._files[SAMPLES].write(data)
         self._files[INDEX].write(chosen.tobytes())
         state.checksum = zlib.crc32(data, state.checksum)
         if not cursor.taken:
-            state.counts.update(result.account.counts, bytes_read=job.size)
-            for kind, name, cause in result.account.problems:
+            state.counts.update(result.stats.counts, bytes_read=job.size)
+            for kind, name, cause in result.stats.problems:
                 state.counts[kind] += 1
                 line = json.dumps({"kind": kind, "file": name, "cause": cause}, ensure_ascii=False)
                 self._files[PROBLEMS].write(f"{line}\n".encode(errors="backslashreplace"))
         _, texts, documents = np.bincount(chosen["opens"], minlength=3).tolist()
         state.counts.update(samples=len(chosen), tokens=tokens, texts=texts + documents, documents=documents)
-        if not state.stretches or state.stretches[-1][0] != job.group:
-            state.stretches.append([job.group, 0, 0])
-        state.stretches[-1][1] += len(data)
-        state.stretches[-1][2] += len(chosen)
+        if not state.spans or state.spans[-1][0] != job.group:
+            state.spans.append([job.group, 0, 0])
+        state.spans[-1][1] += len(data)
+        state.spans[-1][2] += len(chosen)
         cursor.samples, cursor.taken = cursor.samples + len(chosen), cursor.taken + len(chosen)
         if cursor.taken == len(entries):
             (cursor.file, cursor.job), cursor.taken = job.end, 0
@@ -89,27 +94,30 @@ class Tok1Writer:
             self.save()
 
     def save(self) -> None:
+        """Flush the files, and then record how far they go."""
         began = time.monotonic()
         for name, file in self._files.items():
             _flush(file)
             self.state.sizes[name] = file.tell()
         cursors = [dataclasses.astuple(cursor) for cursor in self.state.cursors]
-        files.write_text(self.folder / "state.json", json.dumps(vars(self.state) | {"cursors": cursors}))
+        values = vars(self.state) | {"cursors": cursors}
+        values[_SPANS_KEY] = values.pop("spans")
+        files.write_text(self.folder / "state.json", json.dumps(values))
         now = time.monotonic()
         self._due = now + max(SAVE_SECONDS, min(20 * (now - began), 30 * SAVE_SECONDS))
 
     def finish(self, vocab_size: int, max_seq_len: int) -> tuple[dict[str, Path], int]:
-        """The finished files by their names to be, and the samples' checksum."""
+        """Complete the files. Return them by their final names, and the samples' checksum."""
         self.save()
         paths, checksum = {name: self._path(name) for name in (PROBLEMS, INDEX, SAMPLES)}, self.state.checksum
-        if (groups := [stretch[0] for stretch in self.state.stretches]) != sorted(groups):
+        if (groups := [span[0] for span in self.state.spans]) != sorted(groups):
             # A cap's later rounds came back to some folders. Each folder, and so each document, becomes one piece.
-            stretches, checksum = np.array(self.state.stretches), 0
-            for name, sizes in (SAMPLES, stretches[:, 1]), (INDEX, stretches[:, 2] * tok1.ENTRY.itemsize):
+            spans, checksum = np.array(self.state.spans), 0
+            for name, sizes in (SAMPLES, spans[:, 1]), (INDEX, spans[:, 2] * tok1.ENTRY.itemsize):
                 paths[name] = self._path(f"{name}.sorted")
                 with paths[name].open("wb") as target:
                     target.write(bytes(_EMPTY_SIZES[name]))
-                    for block in self._in_order(name, sizes, stretches[:, 0].argsort(kind="stable")):
+                    for block in self._in_order(name, sizes, spans[:, 0].argsort(kind="stable")):
                         target.write(block)
                         checksum = zlib.crc32(block, checksum) if name == SAMPLES else checksum
         with paths[SAMPLES].open("r+b") as samples, paths[INDEX].open("r+b") as index:
@@ -131,10 +139,11 @@ class Tok1Writer:
 
 def _saved_state(folder: Path, key: str) -> State | None:
     try:
-        state = State(**json.loads((folder / "state.json").read_text()))
+        values = dict(json.loads((folder / "state.json").read_text()))
+        state = State(spans=values.pop(_SPANS_KEY), **values)
         if state.key != key or any((folder / f"{name}.part").stat().st_size < n for name, n in state.sizes.items()):
             return None
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, KeyError):
         return None
     state.cursors = [Cursor(*values) for values in state.cursors]  # type: ignore[misc]
     state.counts = collections.Counter(state.counts)

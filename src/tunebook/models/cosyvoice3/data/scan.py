@@ -12,8 +12,7 @@ import xxhash
 from datasets import Dataset
 
 from tunebook.audio.clip import Clip
-from tunebook.audio.corpora.annotation import MAX_CHARACTERS
-from tunebook.audio.corpora.lost_letters import with_lost_letters
+from tunebook.audio.corpora.annotation import MAX_CHARACTERS, with_lost_letters
 from tunebook.data.cache import as_dataset
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.store import (
