@@ -1,7 +1,5 @@
 """The `tunebook` command: dispatch only."""
 
-import atexit
-import gc
 import importlib
 import sys
 
@@ -39,7 +37,6 @@ _SHARED = {"train": "launch the recipe's train.py", "copy": "write an editable c
 
 @exit_on_user_error
 def main(argv: list[str] | None = None) -> None:
-    atexit.register(gc.freeze)  # or Python spends half a second at exit searching torch's modules for cycles
     first, second, *_ = [*(words := sys.argv[1:] if argv is None else argv), "--help", "--help"]
     if first == "--version":
         print(tunebook.__version__)

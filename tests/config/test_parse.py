@@ -106,6 +106,7 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{i}: &a{i} {{<<: [*a{i - 1}, *a{i -
         ("optimizer: {lr: 1}\noptimizer.lr: 2", "is given twice"),
         ("a:\n\tb: 1", "line 2"),
         ("x: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+        ("preset: LORA", "there is no preset LORA. Did you mean lora?"),
         ("format: 2", "has format 2"),
         ("", "it is empty"),
         ("hi", "as in `name: value`, but it holds none"),

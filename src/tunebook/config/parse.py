@@ -1,7 +1,6 @@
 """From a command line to checked settings: a preset, then a file, then flags; launch files fill what is left."""
 
 import dataclasses
-import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -71,16 +70,17 @@ def parse_config(
             imports.append(imported)
             values = imported.values
         documents.append((name, values))
-    named = [str(values.pop("preset")) for _, values in documents if "preset" in values]
+    named = [(f"{name}: ", str(values.pop("preset"))) for name, values in documents if "preset" in values]
+    where, preset = named[-1] if named and not start.preset else ("", start.preset)
+    if preset and preset not in presets:
+        raise UserError(f"{where}there is no preset {preset}. {nearest(preset.lower(), presets)}")
 
-    def from_preset(preset: str) -> C:
-        if preset not in presets:
-            raise UserError(f"there is no preset {preset}. {nearest(preset, presets)}")
-        return functools.reduce(
-            lambda config, item: with_document(config, item[1], item[0]), documents, presets[preset]().as_preset()
-        )
+    def from_preset(name: str) -> C:
+        config = presets[name]().as_preset()
+        for source, values in documents:
+            config = with_document(config, values, source)
+        return config
 
-    preset = start.preset or (named[-1] if named else "")
     config = from_preset(preset or "full")
     description = (
         f"Settings come from --preset NAME ({', '.join(presets)}), then --config FILE, then these flags. "

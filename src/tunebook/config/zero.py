@@ -157,8 +157,9 @@ def _read_stage(file: DeepSpeedJson) -> None:
     section, inline = file.block("zero_optimization"), accelerate_file.inline_stage()
     if not is_stated(stage := section.get("stage")):
         stage = inline if inline is not None else 2 if stage == "auto" else 0  # accelerate's default, or DeepSpeed's
-    if type(stage) is not int or not 0 <= stage <= 3:
-        raise UserError(f"{file.name}: zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}")
+    what = f"{file.name}: zero_optimization.stage"
+    if (stage := convert(stage, int, what)) not in range(4):
+        raise UserError(f"{what} must be 0, 1, 2 or 3, not {stage}")
     file.document["zero_optimization"] = section = section | {"stage": stage}
     for block, needed in ("offload_optimizer", 1), ("offload_param", 3):
         key = f"zero_optimization.{block}"
