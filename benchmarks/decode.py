@@ -30,7 +30,7 @@ INSTRUCTION_TOKENS = 7
 
 
 def random_models(folder: ModelFolder, device: torch.device) -> tuple[CosyVoice3LM, Qwen2ForCausalLM]:
-    """Ours and the stock class, on the same tensors."""
+    """Build our model and the stock class, on the same random tensors."""
     ours = empty_model(folder)
     state = {
         name: torch.empty(like.shape).uniform_(-0.035, 0.035).add_(name.endswith("norm.weight")).to(device)
@@ -45,7 +45,7 @@ def random_models(folder: ModelFolder, device: torch.device) -> tuple[CosyVoice3
 
 
 def make_requests(count: int, tokens: int, prompt_tokens: int, layout: Layout) -> list[Request]:
-    """Sentences of `tokens` speech tokens on average, a quarter more or less, with a text token to every six.
+    """Make sentences of `tokens` speech tokens on average, a quarter more or less, with a text token to every six.
     Random weights do not know when to stop, so each length is fixed."""
     rng, requests = np.random.default_rng(0), []
     instruction = rng.integers(150_000, size=INSTRUCTION_TOKENS + prompt_tokens // 6)
@@ -58,7 +58,8 @@ def make_requests(count: int, tokens: int, prompt_tokens: int, layout: Layout) -
 
 @torch.inference_mode()
 def decode_stock(stock: Qwen2ForCausalLM, ours: CosyVoice3LM, request: Request, sampling: Sampling) -> list[int]:
-    """The speech tables and the sampler are ours, so both sides must draw the same tokens."""
+    """Decode with the stock class. The speech tables and the sampler are ours, so both sides must draw the same
+    tokens."""
     rng, cache, tokens = np.random.default_rng(request.seed), None, []
     inputs = ours.embed(
         *(torch.from_numpy(row)[None].to(stock.device) for row in (request.input_ids, request.is_speech))

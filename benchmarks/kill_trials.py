@@ -18,7 +18,7 @@ ENGINES = {"ddp": [], "zero2": zero(2), "zero3": zero(3), "zero3+lora": [*zero(3
 
 
 def killed_run(folder: Path, flags: list[object], inside_save: bool, rng: random.Random) -> bool:
-    """Returns whether the kill left a half-written folder behind."""
+    """Start a run and kill it. Return whether that left a half-written folder behind."""
     job = Job(folder, *flags, ranks=2)
     step = rng.randrange(2, STEPS, 2) if inside_save else rng.randrange(STEPS - 1)
     job.wait_for(lambda: any(folder.glob(f".checkpoint-{step}.*")) if inside_save else f"step {step}/" in job.output)

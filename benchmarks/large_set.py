@@ -36,7 +36,8 @@ TRAIN = Path(__file__).parents[1] / "recipes/cosyvoice3/train.py"
 
 
 def make_set(root: Path, folder: ModelFolder, count: int) -> None:
-    """Clips of 8 s on average. About 3% are too short, so that the report has its usual work."""
+    """Write a prepared set with clips of 8 s on average. About 3% are too short, so that the report has its usual
+    work."""
     random, tokenizer = np.random.default_rng(0), load_tokenizer(folder)
     seconds = random.uniform(0.5, 15.5, count)
     names = [f"speaker{number % 2000:04d}/chapter/utterance-{number:08d}.flac" for number in range(count)]
@@ -99,10 +100,10 @@ def loader_speed(folder: ModelFolder, data: Path, workers: int, steps: int = 150
     config = replace(config, data=replace(config.data, path=(str(data),)))
     with contextlib.redirect_stdout(sys.stderr):
         sources = list(load_data(config, folder).train.values())
-    plan = GlobalBatchSampler(sources, config.training, replace(config.loader, num_workers=workers))
+    sampler = GlobalBatchSampler(sources, config.training, replace(config.loader, num_workers=workers))
     start = time.perf_counter()
     tokens = sum(
-        batch[INFO].tokens for batch in data_loader(PackedDataset(plan, SamplerState(), steps), torch.device("cpu"))
+        batch[INFO].tokens for batch in data_loader(PackedDataset(sampler, SamplerState(), steps), torch.device("cpu"))
     )
     return tokens / (time.perf_counter() - start)
 

@@ -19,8 +19,8 @@ from tests.ranks import ROOT, TRAIN, Result, free_port
 STEPS = 4
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.05}
 MODES = {"full": "", "lora": "--lora.enabled"}
-RATE = "--optimizer.lr 1e-3"
-FP32 = f"{RATE} --training.precision fp32"
+LR = "--optimizer.lr 1e-3"
+FP32 = f"{LR} --training.precision fp32"
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ CASES = {
     ),
     "wizard-zero2.yaml": Case(
         "zero2",
-        typed=f"{RATE} --training.micro-batch-size 2",
-        alone=f"{RATE} --training.micro-batch-size 4 --training.gradient-accumulation-steps 2 "
+        typed=f"{LR} --training.micro-batch-size 2",
+        alone=f"{LR} --training.micro-batch-size 4 --training.gradient-accumulation-steps 2 "
         "--training.max-grad-norm 1 --training.precision bf16",
         precision="bf16",
     ),
     "inline-zero3.yaml": Case("zero3"),
-    "fsdp1.yaml": Case("fsdp2", typed=f"{RATE} --training.micro-batch-size 2"),
+    "fsdp1.yaml": Case("fsdp2", typed=f"{LR} --training.micro-batch-size 2"),
     "parallelism-config.yaml": Case("fsdp2", typed=Case.alone),  # both ranks share each row
     "comment-key.json": Case("zero2"),
     "compile-block.json": Case("zero1"),

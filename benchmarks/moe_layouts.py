@@ -36,7 +36,7 @@ LAYOUTS = [
 
 
 def differences(ours: Result, theirs: Result) -> list[float]:
-    """The largest relative ones in loss and gradient norm over the steps, and among the final tensors."""
+    """Find the largest relative differences in loss and gradient norm over the steps, and in the final tensors."""
     found = [
         max(abs(value / theirs.metric(name)[step] - 1) for step, value in ours.metric(name).items())
         for name in ("loss", "grad_norm")

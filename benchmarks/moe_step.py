@@ -58,8 +58,9 @@ def stock(config: Any, experts: str) -> tuple[Any, Loss]:
 
 
 def torchtitan(length: int) -> tuple[Any, Loss]:
-    """As shipped it cannot run on a CPU. It gets its own fp32 loop over the experts, which leaves its Triton kernel
-    unused; torch's plain attention, as the fused one takes one head size; and a histogram that accepts integers."""
+    """Build torchtitan's model, which as shipped cannot run on a CPU. It gets its own fp32 loop over the experts, which
+    leaves its Triton kernel unused; torch's plain attention, as the fused one takes one head size; and a histogram that
+    accepts integers."""
     sys.modules["torchtitan.models.moe.kernels"] = mock.Mock()
     histc = torch.histc
     torch.histc = lambda values, **options: histc(values.float(), **options).to(values.dtype)

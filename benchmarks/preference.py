@@ -67,7 +67,7 @@ def main() -> None:
 
 
 def judge(paths: dict[str, Path], data: Path, scoring: ScoringConfig, count: int, out: Path) -> None:
-    """As `evaluate` does, but for the real recordings, which would take a quarter of the time."""
+    """Score the models as `evaluate` does, but skip the real recordings, which would take a quarter of the time."""
     folders = {name: open_folder(str(path), "synthesize") for name, path in paths.items()}
     models = [
         EvalModel(name, folder_identity(folder), functools.partial(Synthesizer, folder))

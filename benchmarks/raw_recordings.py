@@ -20,7 +20,7 @@ from tunebook.audio.transcribe import Transcriber
 
 
 def join(corpus: str, minutes: float, pause: float) -> tuple[np.ndarray, list[decode.Audio], list[str]]:
-    """The long recording, with the clips in it and their texts."""
+    """Join clips into one long recording. Return it with the clips and their texts."""
     originals, truth, parts = [], [], []
     for clip in read_corpus(corpus, CorpusConfig()).clips:
         if clip.audio and decode.probe(clip.audio)[0] <= 30:

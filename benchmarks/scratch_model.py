@@ -45,13 +45,13 @@ tokenizer (float[1, 128, T] feats, int32[1] feats_length) => (int32[1, K] indice
 
 
 def write_scratch_model(root: Path, clips: list[Clip], codes: int) -> int:
-    """Returns the number of 40 ms stretches that the codes were fitted to. The folder has no vocoder."""
+    """Write a new model with no vocoder. Return the number of 40 ms spans that its codes were fitted to."""
     (root / files.BACKBONE).mkdir(parents=True, exist_ok=True)
     (root / files.SETTINGS).write_text(SETTINGS.format(codes=codes))
     shutil.copyfile(demo_model() / files.SPEAKER_ENCODER, root / files.SPEAKER_ENCODER)
     write_backbone(root / files.BACKBONE, [clip.text for clip in clips])
 
-    points = torch.cat([stretches(clip) for clip in clips])
+    points = torch.cat([token_spans(clip) for clip in clips])
     centroids = k_means(points.flatten(1), codes)
     graph = onnx.parser.parse_model(SPEECH_TOKENIZER)
     values = {"weight": centroids.view(codes, *points.shape[1:]), "bias": -centroids.square().sum(1) / 2}
@@ -63,8 +63,8 @@ def write_scratch_model(root: Path, clips: list[Clip], codes: int) -> int:
     return len(points)
 
 
-def stretches(clip: Clip) -> torch.Tensor:
-    """[tokens, bins, frames of one token]"""
+def token_spans(clip: Clip) -> torch.Tensor:
+    """Cut a clip's mel into the spans of its tokens, as [tokens, bins, frames of one token]."""
     assert clip.audio
     audio = decode.load(clip.audio)
     mel = whisper_log_mel(resample(torch.from_numpy(audio.samples.mean(0)), audio.rate, WHISPER_RATE))
@@ -72,7 +72,7 @@ def stretches(clip: Clip) -> torch.Tensor:
 
 
 def k_means(points: torch.Tensor, count: int, rounds: int = 8) -> torch.Tensor:
-    """Lloyd's method, begun from points that lie far apart, so that silence does not take a share of the codes."""
+    """Run Lloyd's method from points that lie far apart, so that silence does not take a share of the codes."""
     chosen, distances = [0], torch.full([len(points)], torch.inf)
     squares = points.square().sum(1)
     while len(chosen) < count:

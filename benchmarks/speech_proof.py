@@ -63,7 +63,7 @@ def main() -> None:
 
 
 def choose_clips(corpus: str, count: int) -> list[Clip]:
-    """A seeded draw among the clips of 1 to 4 s that have four words or more and no note in brackets."""
+    """Draw, with a seed, from the clips of 1 to 4 s that have four words or more and no note in brackets."""
     clips = {
         clip.text: clip
         for clip in read_corpus(corpus, CorpusConfig()).clips

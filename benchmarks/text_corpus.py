@@ -15,7 +15,7 @@ CHINESE_FORTUNES = {"chinese", "song100", "tang300"}
 
 
 def documents() -> Iterator[tuple[str, str]]:
-    """Each one's path in the corpus, and its text, from the packages that are installed."""
+    """Yield the path in the corpus and the text of each document, from the packages that are installed."""
     for path in sorted(SHARE.glob("games/fortunes/*.dat")):
         text = re.sub(r"\x1b\[[\d;]*m|.\x08", "", path.with_suffix("").read_text(errors="ignore"))
         language, sayings = "zh" if path.stem in CHINESE_FORTUNES else "en", text.split("\n%\n")

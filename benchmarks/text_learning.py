@@ -36,7 +36,7 @@ class Runs:
         self.options, self.folder = options, folder
 
     def train(self, name: str, samples: int, *flags: object) -> Path:
-        """One epoch over this many samples of each language."""
+        """Train for one epoch over this many samples of each language."""
         options, output = self.options, self.folder / name
         words = ["--data", options.corpus / "en", options.corpus / "zh", "--max-samples", samples, "--output", output]
         words += ["--tokenizer", f"bpe:{WORDS}", "--data.validation-fraction", HELD_OUT, "--batch-size", BATCH]
@@ -63,8 +63,8 @@ class Runs:
         return f"| {name} | {parameters:,} | {tokens:,} | {trained} | {unigram} |"
 
     def forgetting(self, ratio: float) -> str:
-        """English for most of the steps, so that there is something to forget; then Chinese, at the same rate.
-        One validation falls just before the change."""
+        """Train on English for most of the steps, so that there is something to forget; then on Chinese, at the same
+        learning rate. One validation falls just before the change."""
         samples = self.options.curriculum_samples
         change = int(2 * samples * (1 - 1.25 * HELD_OUT) * FIRST_SHARE) // BATCH
         flags = ["--loader.curriculum", "--data.weights", FIRST_SHARE, 1 - FIRST_SHARE, "--replay-ratio", ratio]

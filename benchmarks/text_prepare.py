@@ -33,7 +33,8 @@ def paragraphs(corpus: Path) -> list[str]:
 
 
 def timed(kind: str, corpus: Path, tokenizer: Path) -> list[float]:
-    """In a new process, so that no cache is warm. `kind` is `prepare` or the size of the library's batches."""
+    """Time one method in a new process, so that no cache is warm. `kind` is `prepare` or the size of the library's
+    batches."""
     env = os.environ | {"TOKENIZERS_PARALLELISM": "true", "RAYON_NUM_THREADS": str(available_cores())}
     command = [sys.executable, __file__, "--time", kind, str(corpus), str(tokenizer)]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
@@ -43,7 +44,7 @@ def timed(kind: str, corpus: Path, tokenizer: Path) -> list[float]:
 
 
 def time_here(kind: str, corpus: str, name: str) -> list[float]:
-    """Seconds on the clock, and of CPU in all threads and workers."""
+    """Measure seconds on the clock, and of CPU in all threads and workers."""
     tokenizer = open_tokenizer(name)
     texts = [] if kind == "prepare" else paragraphs(Path(corpus))  # the library gets its text for nothing
     with tempfile.TemporaryDirectory() as output:
@@ -57,7 +58,7 @@ def time_here(kind: str, corpus: str, name: str) -> list[float]:
 
 
 def whole_command(corpus: Path, tokenizer: Path, output: Path) -> tuple[float, float]:
-    """Its seconds, and the peak MB of all its processes, with shared pages counted once."""
+    """Run the command. Return its seconds, and the peak MB of all its processes, with shared pages counted once."""
     flags = [f"--corpus={corpus}", f"--tokenizer={tokenizer}", f"--output={output}"]
     began, peak = time.perf_counter(), 0
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

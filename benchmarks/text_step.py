@@ -1,7 +1,6 @@
-"""The NeuroFlow recipe's step at the size of its `script` preset, against this machine's rate of matrix products.
+"""The NeuroFlow recipe's step at the size of its `script` preset, against this machine's matmul speed.
 
-python benchmarks/text_corpus.py CORPUS
-python benchmarks/text_step.py CORPUS
+python benchmarks/text_corpus.py CORPUS python benchmarks/text_step.py CORPUS
 
 The recipe's train.py runs on full samples of 128 tokens of the corpus, and is ended before it saves. A step is one
 micro-batch and an update, which is four times as many updates as the preset has. It needs about 12 GB.
@@ -34,7 +33,7 @@ LENGTH = 128
 
 
 def write_samples(corpus: Path, folder: Path, count: int) -> None:
-    """Every sample is full, so that the batch is the largest that the script can meet."""
+    """Write only full samples, so that the batch is the largest that the script can meet."""
     texts = [path.read_text() for language in ("en", "zh") for path in sorted((corpus / language).rglob("*.txt"))[:50]]
     tokenizer = open_tokenizer("bpe", texts)
     tokenizer.save(folder / "tokenizer")

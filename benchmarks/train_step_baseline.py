@@ -19,7 +19,7 @@ class PublishedLM(nn.Module):
     def forward(
         self, input_ids: torch.Tensor, is_speech: torch.Tensor, labels: torch.Tensor, mask: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The summed loss, and the right guesses."""
+        """Compute the summed loss, and count the right guesses."""
         qwen = self.llm["model"]
         text = qwen.get_input_embeddings()(input_ids.masked_fill(is_speech, 0))
         inputs = torch.where(is_speech[..., None], self.speech_embedding(input_ids.masked_fill(~is_speech, 0)), text)

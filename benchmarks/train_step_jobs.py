@@ -89,7 +89,7 @@ Side = Callable[[Job, Clock], None]
 
 
 def run_job(side: Side, job: Job, context: Any, between_steps: Callable[[], object] = lambda: None) -> Outcome:
-    """The first rank's outcome, with the largest peak of any rank."""
+    """Run a job. Return the first rank's outcome, with the largest peak of any rank."""
     from accelerate.utils.other import get_free_port
 
     port, pipes, processes = get_free_port(), [], []
@@ -135,7 +135,7 @@ def _rank(side: Side, job: Job, rank: int, port: int, parent: Connection) -> Non
 
 @torch.no_grad()
 def seed_adapters(model: torch.nn.Module) -> None:
-    """The same start on both sides, in whichever order each made its adapters."""
+    """Give the adapters the same initial values on both sides, in whichever order each side made them."""
     for name, parameter in model.named_parameters():
         if place := re.search(r"layers\.\d+\..*lora_A", name):
             generator = torch.Generator().manual_seed(zlib.crc32(place[0].encode()))

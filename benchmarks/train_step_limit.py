@@ -1,4 +1,4 @@
-"""The rate of matrix products at the model's own shapes, with nothing around them."""
+"""The speed of matmuls at the model's own shapes, with nothing around them."""
 
 import functools
 import statistics
@@ -10,14 +10,14 @@ from train_step_work import SPEECH_VOCABULARY, Sizes
 
 from tunebook.device.runtime import dtype_of
 
-Product = Callable[[], object]
+Matmul = Callable[[], object]
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = range(3)
 ACCELERATOR_TOKENS = 16384
-"""A card finishes a shorter product sooner than the host starts the next, which would understate the limit."""
+"""A card finishes a shorter matmul sooner than the host starts the next, which would understate the limit."""
 
 
 class Limit:
-    """Each product is timed in every way that torch offers, and then again and again in the quickest."""
+    """Each matmul is timed in every way that torch offers, and then again and again in the quickest."""
 
     def __init__(self, sizes: Sizes, tokens: int, device: torch.device, precision: str) -> None:
         self.device, self.tokens = device, tokens if device.type == "cpu" else max(tokens, ACCELERATOR_TOKENS)
@@ -37,14 +37,14 @@ class Limit:
     def probe(self) -> None:
         seconds = {}
         for number, (shape, _) in enumerate(self.weights):
-            for kind, ways in enumerate(self._products(*shape)):
+            for kind, ways in enumerate(self._matmuls(*shape)):
                 if (key := (number, kind)) not in self._quickest:
                     self._quickest[key] = min(range(len(ways)), key=lambda way: self._time(ways[way]))
                 seconds[key] = self._time(ways[self._quickest[key]])
         self._probes.append(seconds)
 
     def rate(self, lora: bool) -> float:
-        """FLOP/s over the model's mix of products: the median of the probes since the last call."""
+        """Give the FLOP/s over the model's mix of matmuls: the median of the probes since the last call."""
         kinds = (FORWARD, INPUT_GRADIENT) if lora else (FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT)
         flops = len(kinds) * sum(2 * self.tokens * rows * columns * count for (rows, columns), count in self.weights)
         probes, self._probes = self._probes, []
@@ -53,13 +53,14 @@ class Limit:
             for probe in probes
         )
 
-    def _products(self, outputs: int, inputs: int) -> list[list[Product]]:
+    def _matmuls(self, outputs: int, inputs: int) -> list[list[Matmul]]:
         shapes = (self.tokens, inputs), (outputs, inputs), (self.tokens, outputs)
         x, weight, gradient = (torch.rand(shape, device=self.device, dtype=self.dtype) - 0.5 for shape in shapes)
         return [self._ways(x, weight.T), self._ways(gradient, weight), self._ways(gradient.T, x)]
 
-    def _ways(self, left: torch.Tensor, right: torch.Tensor) -> list[Product]:
-        """On a CPU, `mm` is MKL's, which oneDNN can beat. oneDNN gets its operands in either layout, at no cost."""
+    def _ways(self, left: torch.Tensor, right: torch.Tensor) -> list[Matmul]:
+        """List the ways to run one matmul. On a CPU, `mm` is MKL's, which oneDNN can beat. oneDNN gets its operands in
+        either layout, at no cost."""
         ways = [functools.partial(torch.mm, left, right, out=left.new_empty(len(left), right.shape[1]))]
         if self.device.type == "cpu" and torch.backends.mkldnn.is_available():
             linear, left = torch.ops.mkldnn._linear_pointwise, left.contiguous()
@@ -67,15 +68,16 @@ class Limit:
                 ways.append(functools.partial(linear, left, weight, None, "none", [], ""))
         return ways
 
-    def _time(self, product: Product) -> float:
-        """The best of a few. An accelerator gets many calls at a time, so that waiting for it does not count."""
+    def _time(self, call: Matmul) -> float:
+        """Time the best of a few calls. An accelerator gets many calls at a time, so that waiting for it does not
+        count."""
         calls, best = 1 if self.device.type == "cpu" else 20, float("inf")
         wait = torch.get_device_module(self.device).synchronize
         for _ in range(3):
             wait()
             start = time.perf_counter()
             for _ in range(calls):
-                product()
+                call()
             wait()
             best = min(best, (time.perf_counter() - start) / calls)
         return best

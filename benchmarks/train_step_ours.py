@@ -51,10 +51,10 @@ class Samples:
 
 
 class GivenBatches(GlobalBatchSampler):
-    """Cuts the rows where the baseline's batches end."""
+    """Cuts the micro-batches where the baseline's batches end."""
 
-    def __init__(self, plan: GlobalBatchSampler, batches: Sequence[Batch]) -> None:
-        super().__init__(plan.sources, plan.training, plan.loader, replicas=plan.replicas, balance=False)
+    def __init__(self, sampler: GlobalBatchSampler, batches: Sequence[Batch]) -> None:
+        super().__init__(sampler.sources, sampler.training, sampler.loader, replicas=sampler.replicas, balance=False)
         self.ends = list(itertools.accumulate(map(len, batches)))
 
     def _batch_ends(self, epoch: int, offset: int) -> Iterator[int]:
@@ -119,9 +119,9 @@ def configure(job: Job, output: str) -> Any:
 
 
 def estimate(trainer: Any) -> int:
-    """The peak that a dry run would give for these rows."""
-    rows = [np.arange(*bounds) for bounds in itertools.pairwise([0, *trainer.loop.sampler.ends])]
-    return Estimator(trainer.run, trainer.model).peak(trainer.loop.sampler, rows)
+    """Estimate the peak that a dry run would give for these micro-batches."""
+    batches = [np.arange(*bounds) for bounds in itertools.pairwise([0, *trainer.loop.sampler.ends])]
+    return Estimator(trainer.run, trainer.model).peak(trainer.loop.sampler, batches)
 
 
 @exit_on_user_error

@@ -76,21 +76,22 @@ class Bench:
         return figures
 
     def recompute(self, workload: str) -> Figures:
-        """On the step with the largest batches, which sets the peak."""
+        """Measure recomputation on the step with the largest batches, which sets the peak."""
         job = self._job(workload, lora=True)
         largest = sorted(job.batches, key=lambda batch: work.tokens([batch]))[-job.accumulation :]
         job = dataclasses.replace(job, batches=largest, settings=job.settings | {"training.recompute": True})
         return _side_figures(job, [self._run("ours", job)])
 
     def overhead(self, workload: str) -> Figures:
-        """The part of a full fine-tuning step outside the passes, clipping and the update."""
+        """Measure the part of a full fine-tuning step outside the passes, clipping and the update."""
         if self._overhead is None:
             job = dataclasses.replace(self._job(workload), time_parts=True)
             self._overhead = _overhead(job, [self._run("ours", job)])
         return self._overhead
 
     def scaling(self, workload: str) -> Figures:
-        """Two ZeRO-2 ranks beside one plain process, which takes the first rank's rows. The real plan cuts them."""
+        """Compare two ZeRO-2 ranks with one plain process, which takes the first rank's batches from the real
+        sampler."""
         cores = sorted(os.sched_getaffinity(0))
         if self.device.type != "cpu" or len(cores) < 2 or not importlib.util.find_spec("deepspeed"):
             return {"skipped": "it needs deepspeed, two cores and --device cpu"}
@@ -99,9 +100,9 @@ class Bench:
         settings = TrainingConfig(
             micro_batch_size=None, token_budget=ROW_TOKENS, gradient_accumulation_steps=job.accumulation
         )
-        plan = GlobalBatchSampler([train_step_ours.Samples(corpus)], settings, LoaderConfig(), replicas=2)
-        steps = zip(range(self.options.steps or 2), plan.steps(SamplerState()), strict=False)
-        rows = [[corpus[n] for n in plan.order(step.epoch)[row]] for _, step in steps for row in step.micro_batches]
+        sampler = GlobalBatchSampler([train_step_ours.Samples(corpus)], settings, LoaderConfig(), replicas=2)
+        steps = zip(range(self.options.steps or 2), sampler.steps(SamplerState()), strict=False)
+        rows = [[corpus[n] for n in sampler.order(step.epoch)[row]] for _, step in steps for row in step.micro_batches]
         one = dataclasses.replace(job, batches=rows[::2])
         zero2 = job.settings | {"deepspeed": str(ROOT / "ds_configs/zero2.json")}
         warm_up = [batch for batch in job.warm_up for _ in range(2)]
@@ -110,7 +111,8 @@ class Bench:
         return figures | {"speedup": figures["two"]["tokens_per_second"] / figures["one"]["tokens_per_second"]}
 
     def launch(self, _workload: str) -> Figures:
-        """From the command to the start of the first step. Scoring the base model comes between, and is told apart."""
+        """Time a launch from the command to the start of the first step. Scoring the base model comes between, and is
+        told apart."""
         if missing := [name for name in ("tyro", "deepspeed", "soundfile") if not importlib.util.find_spec(name)]:
             return {"skipped": f"it needs {', '.join(missing)}"}
         scratch, command = self.job.model.parent, [sys.executable, "-m", "tunebook", "cosyvoice3"]
@@ -148,10 +150,10 @@ class Bench:
         return dataclasses.replace(self.job, warm_up=warm_up, batches=batches, lora=lora)
 
     def _compare(self, job: Job) -> Figures:
-        """Half the steps with the baseline first, and half with ours first."""
+        """Run half the steps with the baseline first, and half with ours first."""
         middle = math.ceil(job.steps(job.batches) / 2) * job.accumulation
         names = ["ours"] if self.options.no_baseline else ["baseline", "ours"]
-        limit = Limit(self.sizes, _typical_row(job.batches), self.device, job.precision)
+        limit = Limit(self.sizes, _typical_tokens(job.batches), self.device, job.precision)
         outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
         halves = [job.batches] if len(names) == 1 else filter(None, (job.batches[:middle], job.batches[middle:]))
         for half in halves:
@@ -187,15 +189,15 @@ class Bench:
 
 
 def _cpu_warm_up(population: Sequence[work.Batch], accumulation: int) -> list[work.Batch]:
-    """One step, which makes the optimizer's state and grows the process to the size that it has for the rest of a run.
-    Only its last batch needs to be long for that."""
+    """Choose one warm-up step, which makes the optimizer's state and grows the process to the size that it has for the
+    rest of a run. Only its last batch needs to be long for that."""
     fitting = [batch for batch in population if work.tokens([batch]) <= ROW_TOKENS] or population[:1]
     longest = max(fitting, key=lambda batch: work.tokens([batch]))
     return [*(population[0][: 2 + n] for n in range(accumulation - 1)), longest]
 
 
-def _typical_row(batches: Sequence[work.Batch]) -> int:
-    """The size of the batch that the average token is in, rounded to suit the kernels."""
+def _typical_tokens(batches: Sequence[work.Batch]) -> int:
+    """Find the size of the batch that the average token is in, rounded to suit the kernels."""
     sizes = [work.tokens([batch]) for batch in batches]
     return math.ceil(sum(size * size for size in sizes) / sum(sizes) / 128) * 128
 
@@ -221,7 +223,7 @@ def _overhead(job: Job, outcomes: Sequence[Outcome]) -> Figures:
 
 
 def _disagreement(outcomes: dict[str, list[Outcome]], tolerance: float) -> float:
-    """The largest relative difference in a step's loss or gradient norm. Unequal work is not worth comparing."""
+    """Find the largest relative difference in a step's loss or gradient norm. Unequal work is not worth comparing."""
     theirs, ours = (
         [value for turn in outcomes[name] for values in (turn.losses, turn.norms) for value in values[:COMPARED_STEPS]]
         for name in SIDES

@@ -43,7 +43,7 @@ class Sizes:
 
 
 def describe_model(sizes: Sizes, root: Path) -> ModelFolder:
-    """The demo's folder with these sizes, and no weights yet."""
+    """Write the demo's folder with these sizes, and no weights yet."""
     shutil.copytree(demo.demo_clips().with_name("model"), root, copy_function=shutil.copyfile)
     config = root / BACKBONE / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | asdict(sizes) | {"torch_dtype": "bfloat16"}))
@@ -68,7 +68,7 @@ Batch = list[Utterance]
 
 
 def utterances(workload: str, vocabulary: int, seed: int) -> list[Utterance]:
-    """Random tokens in the workload's lengths. Words follow Zipf's law, and half the layouts are interleaved."""
+    """Draw random tokens in the workload's lengths. Words follow Zipf's law, and half the layouts are interleaved."""
     rng = np.random.default_rng(seed)
     if workload == "audiobook":
         seconds = 1 + 19 * rng.beta(1.5, 4.2, 512)  # 1 to 20 s, with a mean of 6
@@ -94,14 +94,16 @@ def utterances(workload: str, vocabulary: int, seed: int) -> list[Utterance]:
 
 
 def _flac_seconds(path: Path) -> float:
-    """From the header, so that no audio library is needed: 20 bits of rate, 8 of format and 36 of samples."""
+    """Read a file's duration from its header, so that no audio library is needed: 20 bits of rate, 8 of format and 36
+    of samples."""
     with path.open("rb") as file:
         fields = int.from_bytes(file.read(26)[18:])
     return (fields & (2**36 - 1)) / (fields >> 44)
 
 
 def sorted_batches(corpus: Sequence[Utterance], size: int = BATCH) -> list[Batch]:
-    """The published recipe's batches. One that pads to over the limit, which grows with `size`, is split evenly."""
+    """Make the published recipe's batches. One that pads to over the limit, which grows with `size`, is split
+    evenly."""
     ordered, batches = sorted(corpus, key=len), []
     limit = MAX_PADDED_TOKENS * max(1, size / BATCH)
     for first in range(0, len(ordered), size):
@@ -115,7 +117,7 @@ def sorted_batches(corpus: Sequence[Utterance], size: int = BATCH) -> list[Batch
 
 
 def sample(batches: Sequence[Batch], count: int, seed: int) -> list[Batch]:
-    """One batch from each of `count` equal ranges of size, so that a few stand for all, in a random order."""
+    """Draw one batch from each of `count` equal ranges of size, so that a few stand for all, in a random order."""
     rng = np.random.default_rng(seed)
     by_size = sorted(batches, key=padded_tokens)
     places = (np.arange(count) + rng.random(count)) / count * len(batches)
@@ -131,12 +133,12 @@ def padded_tokens(batch: Batch) -> int:
 
 
 def flops(batches: Sequence[Batch], sizes: Sizes, lora_rank: int = 0, skipping: bool = True) -> float:
-    """Of the forward and backward passes: 6 per weight and real token, or 4 if the weight is frozen, and 12 per
-    channel and causal pair of positions. Padding and recomputation never count.
+    """Count the FLOPs of the forward and backward passes: 6 per weight and real token, or 4 if the weight is frozen,
+    and 12 per channel and causal pair of positions. Padding and recomputation never count.
 
-    With `skipping`, neither does work that a trainer can avoid: a start that sequences share, such as the instruction,
-    counts once per batch; the last layer, but for its keys and values, counts on targets only; and a frozen embedding
-    needs no gradient.
+    With `skipping`, neither does work that a trainer can avoid: a shared prefix, such as the instruction, counts once
+    per batch; the last layer, but for its keys and values, counts on targets only; and a frozen embedding needs no
+    gradient.
     """
     hidden, key, per_weight = sizes.hidden_size, sizes.key_size, 4 if lora_rank else 6
     keys_and_values = 2 * (per_weight * hidden * key + 6 * lora_rank * (hidden + key))
@@ -147,7 +149,7 @@ def flops(batches: Sequence[Batch], sizes: Sizes, lora_rank: int = 0, skipping: 
         for number, sample in enumerate(samples):
             seen = np.arange(1, len(sample["labels"]) + 1)  # the positions that each attends to
             targets = seen[sample["labels"] != IGNORE]
-            shared = max((_equal_start(sample, earlier) for earlier in samples[:number]), default=0)
+            shared = max((_shared_prefix(sample, earlier) for earlier in samples[:number]), default=0)
             computed = seen[shared:] if skipping else seen
             for layers, queries in (sizes.num_hidden_layers - 1, computed), (1, targets if skipping else seen):
                 total += layers * (keys_and_values * len(computed) + the_rest * len(queries))
@@ -158,7 +160,7 @@ def flops(batches: Sequence[Batch], sizes: Sizes, lora_rank: int = 0, skipping: 
     return total
 
 
-def _equal_start(one: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> int:
+def _shared_prefix(one: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> int:
     reach = min(len(one["labels"]), len(other["labels"]))
     equal = [one[name][:reach] == other[name][:reach] for name in ("input_ids", "is_speech")]
     return int(np.cumprod(equal[0] & equal[1]).sum())

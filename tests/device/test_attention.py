@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tunebook.data.packing import Segments
-from tunebook.device.attention import Sharing, flash_varlen, packed_attention, per_sequence
+from tunebook.device.attention import SharedPrefixes, flash_varlen, packed_attention, per_sequence
 
 
 def masked(q, k, v, segments, scale, causal=True):
@@ -84,7 +84,7 @@ def test_a_start_that_many_share_gets_its_whole_gradient_in_bf16():
     origins[::2] = 0
     segments = Segments((2,) * count, origins)
     q, k, v = (torch.zeros(1, 1, count + 1, 8, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
-    sharing = Sharing.find(segments, q.device)
+    sharing = SharedPrefixes.find(segments, q.device)
     output, _ = packed_attention(torch.nn.Module(), q, k, v, None, scaling=1, segments=segments, sharing=sharing)
     with AtomicSums():
         output.sum().backward()

@@ -71,14 +71,14 @@ def test_compiled_kernels_are_right_and_serve_every_length(monkeypatch):
 
 
 def test_auto_compiles_on_cuda_alone_and_survives_a_missing_compiler(monkeypatch, capsys):
-    monkeypatch.setattr(fused, "compiler_fault", lambda _device: None)
+    monkeypatch.setattr(fused, "compile_error", lambda _device: None)
     assert choose_kernels("auto", CUDA, ALL) is choose_kernels("on", CPU, ALL) is fused.compiled()
     for wanted, device, names in ("auto", CPU, ALL), ("off", CUDA, ALL), ("auto", CUDA, []):
         assert choose_kernels(wanted, device, names) is fused.EAGER
     with pytest.raises(UserError, match="needs one of these"):
         choose_kernels("on", CPU, [])
 
-    monkeypatch.setattr(fused, "compiler_fault", lambda _device: "no C compiler")
+    monkeypatch.setattr(fused, "compile_error", lambda _device: "no C compiler")
     assert choose_kernels("auto", CUDA, ALL) is fused.EAGER
     assert "no C compiler" in "".join(capsys.readouterr())
     with pytest.raises(UserError, match="no C compiler"):

@@ -19,8 +19,8 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments, float], t
 An attention module whose `packed_kernel` attribute holds one uses it in place of the default."""
 
 
-class Sharing(NamedTuple):
-    """Lets a model compute the equal starts of a row's sequences once. It runs on the `kept` positions alone, and
+class SharedPrefixes(NamedTuple):
+    """Lets a model compute the shared prefixes of a row's sequences once. It runs on the `kept` positions alone, and
     passes this on to attention, which is the only part that needs the sequences whole."""
 
     kept: torch.Tensor
@@ -28,7 +28,7 @@ class Sharing(NamedTuple):
     """For each position of the row, its place among the kept."""
 
     @classmethod
-    def find(cls, segments: Segments, device: torch.device) -> "Sharing | None":
+    def find(cls, segments: Segments, device: torch.device) -> "SharedPrefixes | None":
         if segments.origins is None:
             return None
         kept, spread = np.unique(segments.origins, return_inverse=True)
@@ -60,10 +60,10 @@ def packed_attention(
     scaling: float,
     segments: Segments,
     context_group: Any = None,
-    sharing: Sharing | None = None,
+    sharing: SharedPrefixes | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """With `context_group`, each of its ranks holds one slice of the row (Ulysses)."""
+    """Attend within each sequence. With `context_group`, each of its ranks holds one slice of the row (Ulysses)."""
     # Under autocast the rotation leaves query and key in fp32.
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     if context_group is not None:
@@ -95,13 +95,13 @@ def _bounds(segments: Segments, device: torch.device) -> torch.Tensor:
 
 
 def _send(x: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Only from page-locked memory does a copy never wait for the device."""
+    """Copy a tensor to the device through pinned memory, so that the host does not wait."""
     return x if device.type == "cpu" else x.pin_memory().to(device, non_blocking=True)
 
 
 def _exchange(x: torch.Tensor, group: Any, scatter: int, gather: int) -> torch.Tensor:
-    """Trade a slice of the positions for a slice of the heads, or back. DeepSpeed's own Ulysses attention wraps
-    this function too, but knows nothing of packed rows."""
+    """Exchange a slice of the positions for a slice of the heads, or back. DeepSpeed's own Ulysses attention wraps this
+    function too, but knows nothing of packed rows."""
     from deepspeed.sequence.layer import _SeqAllToAll
 
     return _SeqAllToAll.apply(group, x, scatter, gather, 0)

@@ -27,7 +27,8 @@ def trial(
     kernel: Kernel = per_sequence,
     kernels: Kernels = EAGER,
 ) -> dict[str, torch.Tensor]:
-    """One pass forward and back, with the same weights and packed row each time. The results are on the host."""
+    """Run a small decoder forward and backward, on the same weights and packed row each time. Return its output and
+    gradients on the host."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = Qwen2Model(Qwen2Config(vocab_size=1, num_hidden_layers=1, attn_implementation=PACKED, **sizes))
     generator = torch.Generator().manual_seed(0)
@@ -46,7 +47,7 @@ def trial(
 
 
 def expert_trial(device: torch.device, precision: str, converters: Sequence[str] = ()) -> dict[str, torch.Tensor]:
-    """The same for a layer of linear experts, of which the first, the last and one between get no token."""
+    """Run a layer of linear experts as `trial` runs a decoder. The first, the last and one between get no token."""
     generator, dtype = torch.Generator().manual_seed(0), dtype_of(precision)
     shapes = {"tokens": (300, 256), "routing weights": (300, 2), "experts": (8, 128, 256)}
     inputs = {name: torch.randn(shape, generator=generator).to(device) for name, shape in shapes.items()}
@@ -76,7 +77,8 @@ def _on_host(output: torch.Tensor, inputs: Iterable[tuple[str, torch.Tensor]]) -
 
 
 def largest_error(found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> tuple[float, str]:
-    """Relative to the tensor's norm, with its name. A missing gradient or a NaN is infinitely wrong."""
+    """Find the largest error relative to its tensor's norm, with that tensor's name. A missing gradient or a NaN counts
+    as infinite."""
     errors = {
         name: float((found.get(name, math.nan) - right).norm() / right.norm()) for name, right in expected.items()
     }

@@ -44,13 +44,14 @@ class Offer:
 
     @property
     def every(self) -> dict[str, Converter]:
+        """Give all converters, by name."""
         return {**self.npu, **self.portable, **self.on_request}
 
 
 def choose_converters(
     names: Sequence[str], device: torch.device, sizes: Any, offer: Offer | None = None, precision: str = "fp32"
 ) -> list[str]:
-    """What `--model.converters` means on this device, for a model whose config is `sizes`; by default a Qwen2."""
+    """Resolve `--model.converters` on this device, for a model whose config is `sizes`; by default a Qwen2."""
     offer = offer or QWEN2
     on_npu, every = device.type == DEVICE_TYPE, offer.every
     for name in names:
@@ -72,14 +73,14 @@ def choose_converters(
 
 
 def choose_kernels(wanted: str, device: torch.device, names: Sequence[str]) -> fused.Kernels:
-    """What `--model.compile` means on this device, for the converters in `names`."""
+    """Resolve `--model.compile` on this device, for the converters in `names`."""
     if wanted == "off" or (wanted == "auto" and device.type != "cuda"):
         return fused.EAGER
     if not any(name in PORTABLE for name in names):
         if wanted == "on":
             raise UserError(f"--model.compile on needs one of these in --model.converters: {', '.join(PORTABLE)}")
         return fused.EAGER
-    if (fault := fused.compiler_fault(device)) is None:
+    if (fault := fused.compile_error(device)) is None:
         return fused.compiled()
     message = f"torch.compile does not work here ({fault}). Install a compiler, or add --model.compile off."
     if wanted == "on":
@@ -113,7 +114,7 @@ def _feed_forward(self: Any, swiglu: Callable[..., torch.Tensor], x: torch.Tenso
 
 
 def _gated_linear(self: Any, swiglu: Callable[..., torch.Tensor], x: torch.Tensor, up: Any = None) -> torch.Tensor:
-    """The last projection's own forward, since ZeRO-3 makes a weight whole only inside its module's call."""
+    """Run SwiGLU inside the last projection's `forward`, as ZeRO-3 makes a weight whole only in its module's call."""
     return matmul.linear_forward(self, x) if up is None else swiglu(x, up, self.weight)
 
 
@@ -121,15 +122,15 @@ def _fuse_feed_forward(module: Any, kernels: fused.Kernels) -> None:
     portable_forward(_feed_forward, fused.swiglu)(module, kernels)
     portable_forward(_gated_linear, fused.swiglu)(module.down_proj, kernels)
     module.down_proj.takes_gate = True
-    _choose_products(module.gate_proj, module.up_proj)
+    _choose_matmuls(module.gate_proj, module.up_proj)
 
 
 def _fuse_attention(module: Any, kernels: fused.Kernels) -> None:
     portable_forward(_attention, fused.rotate)(module, kernels)
-    _choose_products(module.q_proj, module.k_proj, module.v_proj, module.o_proj)
+    _choose_matmuls(module.q_proj, module.k_proj, module.v_proj, module.o_proj)
 
 
-def _choose_products(*layers: Any) -> None:
+def _choose_matmuls(*layers: Any) -> None:
     for layer in layers if matmul.mkl_is_slow() else ():
         layer.forward = functools.partial(matmul.linear_forward, layer)
 
@@ -143,7 +144,7 @@ def _attention(
     cache: Any = None,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """transformers rotates through a function that all models share, so one model's own way needs its own forward."""
+    """Run Qwen2's attention with this `rotate`. transformers' own uses a function that all models share."""
     if cache is not None:  # generation
         return type(self).forward(self, hidden_states, position_embeddings, attention_mask, cache, **options)
     q, k, v = (
@@ -164,14 +165,16 @@ def _attention(
     return self.o_proj(output.flatten(2).contiguous()), weights
 
 
-def forward_by(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
-    """A `change` that gives a module this `forward`, which takes the `operator` after the module."""
+def replace_forward(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
+    """Make a `change` that gives a module this `forward`, which takes the `operator` after the module."""
     return lambda module, _: setattr(module, "forward", functools.partial(forward, module, operator))
 
 
 def portable_forward(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
-    """The same for an operator of `fused`."""
-    return lambda module, kernels: forward_by(forward, functools.partial(operator, kernels=kernels))(module, kernels)
+    """Make a `change` as `replace_forward` does, for an operator of `fused`, which also gets the run's kernels."""
+    return lambda module, kernels: replace_forward(forward, functools.partial(operator, kernels=kernels))(
+        module, kernels
+    )
 
 
 def _has_silu(sizes: Any) -> bool:
@@ -189,16 +192,16 @@ def _fits_rotation(sizes: Any) -> bool:
 
 
 CONVERTERS = {
-    "npu_rms_norm": Converter(qwen2.Qwen2RMSNorm, forward_by(_norm, npu_kernels.rms_norm)),
+    "npu_rms_norm": Converter(qwen2.Qwen2RMSNorm, replace_forward(_norm, npu_kernels.rms_norm)),
     "npu_rope": Converter(
         qwen2.Qwen2Attention,
-        forward_by(_attention, npu_kernels.rotate),
+        replace_forward(_attention, npu_kernels.rotate),
         "unscaled RoPE and under 1000 heads, of a size under 896",
         _fits_rotation,
     ),
     "npu_swiglu": Converter(
         qwen2.Qwen2MLP,
-        forward_by(_feed_forward, npu_kernels.swiglu),
+        replace_forward(_feed_forward, npu_kernels.swiglu),
         "the SiLU activation",
         _has_silu,
     ),

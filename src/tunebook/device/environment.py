@@ -19,18 +19,18 @@ _OTHER_NAMES = {
 
 
 def prepare_environment(config: RecipeConfig) -> None:
-    """Call this before torch is imported."""
+    """Set the device's variables, and bind a CPU rank to its cores. Call this before torch is imported."""
     training = config.training
     ascend = has_torch_npu()  # it runs only beside a torch without CUDA
     if training.device == "cpu" or not (ascend or has_driver()):
         cores.settle()
     if ascend:
-        _offer(_ascend_defaults(training))
+        _set_defaults(_ascend_defaults(training))
     if training.deterministic:
         repeatable = {"HCCL_DETERMINISTIC": "true"} if ascend else {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        _offer(repeatable, "--training.deterministic")
+        _set_defaults(repeatable, "--training.deterministic")
     if training.flight_recorder:
-        _offer(_flight_recorder(training, ascend), "--training.flight-recorder")
+        _set_defaults(_flight_recorder(training, ascend), "--training.flight-recorder")
         ranks = Ranks.from_environment()
         if ranks.rank != ranks.local_rank and not config.dry_run:
             with contextlib.suppress(OSError):  # only the first machine makes the folder, and it may not be shared
@@ -41,13 +41,13 @@ def prepare_environment(config: RecipeConfig) -> None:
 
 def _ascend_defaults(training: TrainingConfig) -> dict[str, str]:
     # HCCL logs the cause only if it gives up before torch's watchdog, which in turn writes the flight record.
-    patience = training.timeout + 120 if training.flight_recorder else max(1, training.timeout - 10)
+    timeout = training.timeout + 120 if training.flight_recorder else max(1, training.timeout - 10)
     return {
-        "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # rows of changing length would fragment fixed ones
+        "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # batches of changing length would fragment fixed ones
         "TASK_QUEUE_ENABLE": "2",
         "CPU_AFFINITY_CONF": "1",
         "HCCL_CONNECT_TIMEOUT": str(min(max(training.timeout, 120), 7200)),  # the range that HCCL accepts
-        "HCCL_EXEC_TIMEOUT": str(patience),
+        "HCCL_EXEC_TIMEOUT": str(timeout),
     }
 
 
@@ -69,7 +69,7 @@ def _flight_recorder(training: TrainingConfig, ascend: bool) -> dict[str, str]:
     }
 
 
-def _offer(values: dict[str, str], flag: str | None = None) -> None:
+def _set_defaults(values: dict[str, str], flag: str | None = None) -> None:
     """Set each variable that the user has not. If a `flag` asked for another value than theirs, say which one holds."""
     for name, value in values.items():
         theirs = next((known for known in (name, _OTHER_NAMES.get(name, name)) if known in os.environ), None)

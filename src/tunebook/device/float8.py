@@ -1,4 +1,4 @@
-"""Products in 8-bit floats, forward and backward, through torchao. Weights and their updates keep their precision.
+"""Matmuls in 8-bit floats, forward and backward, through torchao. Weights and their updates keep their precision.
 
 torchao is an extra, since transformers imports it wherever it is installed, which would slow every command's start.
 """
@@ -19,7 +19,7 @@ MULTIPLE = 16
 
 
 def obstacle(device: torch.device, precision: str) -> str | None:
-    """Why 8-bit products cannot run here, as the end of a sentence."""
+    """Say why 8-bit matmuls cannot run here, as the end of a sentence; or return None."""
     if device.type == converters.DEVICE_TYPE:
         return "cannot run on an NPU, as torchao has no 8-bit kernels for one"
     if device.type == "cuda":
@@ -40,10 +40,10 @@ def fits(*sizes: int) -> bool:
 
 
 def convert_linears(module: nn.Module, emulate: bool) -> Any:
-    """Each linear layer in `module` whose sizes fit becomes a subclass with the same parameters.
+    """Turn each linear layer in `module` whose sizes fit into an 8-bit subclass with the same parameters.
 
-    With a scale for each token and each output, a token's result does not depend on the row that it is packed in.
-    The length of that row is the inner size of a weight's gradient, and so has to be padded.
+    With a scale for each token and each output, a token's result does not depend on the row that it is packed in. The
+    length of that row is the inner size of a weight's gradient, and so has to be padded.
     """
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -54,13 +54,13 @@ def convert_linears(module: nn.Module, emulate: bool) -> Any:
 
 
 def plain_layers(module: nn.Module) -> list[str]:
-    """The last parts of the names of the linear layers that `convert_linears` has left."""
+    """List the last parts of the names of the linear layers that `convert_linears` has left."""
     return sorted({name.rpartition(".")[2] for name, layer in module.named_modules() if type(layer) is nn.Linear})
 
 
 def grouped_mm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """The next `counts[e]` rows go through the linear layer `weight[e]`, with one product for each expert that has
-    rows. torchao's own grouped product is a prototype that cannot be emulated and takes no groups of any length."""
+    """Apply the linear layer `weight[e]` to the next `counts[e]` rows, with one 8-bit matmul for each expert e.
+    torchao's grouped matmul is a prototype that cannot be emulated, and does not take groups of every length."""
     sizes = [len(rows)] if isinstance(counts, FakeTensor) else counts.tolist()  # when measured, any split will do
     layer = _any_layer(not rows.is_cuda)
     pairs = zip(weight.unbind(), rows.split(sizes), strict=False)

@@ -1,8 +1,8 @@
 """A decoder's norm, rotation and SwiGLU in plain torch, with few passes over memory and little kept for backward.
 
-Each has a backward pass of its own, and all their arithmetic between products is in the small functions of
-`Kernels`. Those are all that torch.compile sees. It meets no module, engine or sequence boundary, and the length of
-the row is a symbol to it, so each is compiled once.
+Each has a backward pass of its own, and all their arithmetic between matmuls is in the small functions of `Kernels`.
+Those are all that torch.compile sees. It meets no module, engine or sequence boundary, and the length of the row is a
+symbol to it, so each is compiled once.
 """
 
 import functools
@@ -25,32 +25,32 @@ def _norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> tupl
     return (x * scale).mul_(weight).to(dtype), scale
 
 
-def _norm_slopes(slope: Tensor, x: Tensor, weight: Tensor, scale: Tensor, trained: bool) -> tuple[Tensor, Any]:
+def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, trained: bool) -> tuple[Tensor, Any]:
     unit = x * scale
-    product = slope * unit
-    for_weight = product.sum(0) if trained else None
+    product = grad * unit
+    grad_weight = product.sum(0) if trained else None
     along = product.mul_(weight).mean(-1, keepdim=True)
-    return unit.mul_(-along).addcmul_(slope, weight).mul_(scale).to(x.dtype), for_weight
+    return unit.mul_(-along).addcmul_(grad, weight).mul_(scale).to(x.dtype), grad_weight
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     half = x.shape[-1] // 2
-    turned = x * cos
-    turned[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-sign)
-    turned[..., half:].addcmul_(x[..., :half], sin[..., half:], value=sign)
-    return turned.to(x.dtype)
+    rotated = x * cos
+    rotated[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-sign)
+    rotated[..., half:].addcmul_(x[..., :half], sin[..., half:], value=sign)
+    return rotated.to(x.dtype)
 
 
 def _gate(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate).mul_(up)
 
 
-def _gate_slopes(slope: Tensor, gate: Tensor, up: Tensor, with_output: bool) -> tuple[Tensor, Tensor, Any]:
-    """Overwrites `slope`."""
-    opened = silu(gate)
-    output = opened * up if with_output else None
-    for_up = opened.mul_(slope)
-    return torch.ops.aten.silu_backward(slope.mul_(up), gate, grad_input=slope), for_up, output
+def _gate_backward(grad: Tensor, gate: Tensor, up: Tensor, with_output: bool) -> tuple[Tensor, Tensor, Any]:
+    """Compute the gradients of `gate` and `up`, and the output again if it is needed. This overwrites `grad`."""
+    activated = silu(gate)
+    output = activated * up if with_output else None
+    grad_up = activated.mul_(grad)
+    return torch.ops.aten.silu_backward(grad.mul_(up), gate, grad_input=grad), grad_up, output
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Kernels:
     """The first dimension of each tensor, but for a weight, is the positions."""
 
     norm: Callable[..., Any] = _norm
-    norm_slopes: Callable[..., Any] = _norm_slopes
-    turn: Callable[..., Any] = _turn
+    norm_backward: Callable[..., Any] = _norm_backward
+    rotate: Callable[..., Any] = _rotate
     gate: Callable[..., Any] = _gate
-    gate_slopes: Callable[..., Any] = _gate_slopes
+    gate_backward: Callable[..., Any] = _gate_backward
 
 
 EAGER = Kernels()
@@ -73,8 +73,9 @@ def compiled(backend: Any = "inductor") -> Kernels:
 
 
 @functools.cache
-def compiler_fault(device: torch.device) -> str | None:
-    """Why torch.compile does not work here. It needs a C++ compiler on CPU, and Triton and a C compiler on CUDA."""
+def compile_error(device: torch.device) -> str | None:
+    """Say why torch.compile does not work here, or return None. It needs a C++ compiler on CPU, and Triton and a C
+    compiler on CUDA."""
     try:
         torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device=device))
     except Exception as error:  # each missing part has a type of its own
@@ -100,20 +101,21 @@ def _for_any_length(function: Callable[..., Any], backend: Any) -> Callable[...,
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, kernels: Kernels = EAGER) -> Tensor:
-    """Keeps only its input. Under autocast the result has the type that the products after it would each cast it to."""
+    """Apply RMSNorm, keeping only its input for the backward pass. Under autocast the result has the autocast type, to
+    which each later matmul would cast it."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
     return _Norm.apply(x, weight, epsilon, dtype, kernels)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels = EAGER) -> Tensor:
-    """`x` is [rows, positions, heads, head size]; the tables have no heads."""
+    """Apply RoPE to `x` of shape [rows, positions, heads, head size]. The tables have no heads."""
     cos, sin = (table.expand(len(x), -1, -1).flatten(0, 1)[:, None] for table in (cos, sin))
     return _Rotation.apply(x.flatten(0, 1), cos, sin, kernels).view_as(x)
 
 
 def swiglu(gate: Tensor, up: Tensor, weight: Tensor | None = None, kernels: Kernels = EAGER) -> Tensor:
-    """silu(gate) x up, through the linear layer `weight` if there is one. Keeps two wide tensors in place of four."""
+    """Compute silu(gate) x up, and then the linear layer `weight` if given. It keeps two wide tensors, not four."""
     return _SwiGLU.apply(gate.flatten(0, -2), up.flatten(0, -2), weight, kernels).unflatten(0, gate.shape[:-1])
 
 
@@ -127,11 +129,11 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale = ctx.saved_tensors
-        rows = slope.contiguous().flatten(0, -2), x.flatten(0, -2)
-        for_x, for_weight = ctx.kernels.norm_slopes(*rows, weight, scale, ctx.needs_input_grad[1])
-        return for_x.view_as(x), for_weight, None, None, None
+        rows = grad.contiguous().flatten(0, -2), x.flatten(0, -2)
+        grad_x, grad_weight = ctx.kernels.norm_backward(*rows, weight, scale, ctx.needs_input_grad[1])
+        return grad_x.view_as(x), grad_weight, None, None, None
 
 
 class _Rotation(torch.autograd.Function):
@@ -139,12 +141,12 @@ class _Rotation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.kernels = kernels
-        return kernels.turn(x, cos, sin, 1)
+        return kernels.rotate(x, cos, sin, 1)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.kernels.turn(slope.contiguous(), *ctx.saved_tensors, -1), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.kernels.rotate(grad.contiguous(), *ctx.saved_tensors, -1), None, None, None
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -158,8 +160,8 @@ class _SwiGLU(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        inner = slope.clone() if weight is None else ctx.mm(slope, weight.to(slope.dtype))
-        for_gate, for_up, output = ctx.kernels.gate_slopes(inner, gate, up, ctx.needs_input_grad[2])
-        return for_gate, for_up, None if output is None else ctx.mm(slope.T, output), None
+        inner = grad.clone() if weight is None else ctx.mm(grad, weight.to(grad.dtype))
+        grad_gate, grad_up, output = ctx.kernels.gate_backward(inner, gate, up, ctx.needs_input_grad[2])
+        return grad_gate, grad_up, None if output is None else ctx.mm(grad.T, output), None

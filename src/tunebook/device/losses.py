@@ -9,7 +9,7 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 
 CHUNK_LOGITS = 1 << 27
-"""The most logits at a time (512 MB). With a large vocabulary, fewer rows would make the products wait for memory."""
+"""The most logits at a time (512 MB). With a large vocabulary, fewer rows would make the matmuls wait for memory."""
 CHUNK_ROWS = 2048
 
 Result = tuple[torch.Tensor, torch.Tensor]
@@ -18,7 +18,7 @@ Result = tuple[torch.Tensor, torch.Tensor]
 def linear_cross_entropy(
     head: nn.Module, hidden: torch.Tensor, targets: torch.Tensor, *, softcap: float | None = None, smoothing: float = 0
 ) -> Result:
-    """The summed fp32 loss of `head(hidden)` against `targets`, and how many of them had the largest logit.
+    """Compute the summed fp32 loss of `head(hidden)`, and count the `targets` that had the largest logit.
 
     `hidden` is [targets, width], and may have no rows. `head` is a Linear, bare or inside peft's LoRA or trained copy.
     `softcap` bounds the logits by a tanh. With `smoothing`, the loss is the KL divergence from a distribution that
@@ -59,8 +59,8 @@ def _call_as(module: nn.Module, forward: Callable[[torch.Tensor], Result], x: to
 
 
 class _Chunked(torch.autograd.Function):
-    """The logits are `bias` plus a product for each (input, weight) in `factors`. Each chunk's gradients are made
-    while its logits are at hand, so no product is repeated; the backward pass only scales them."""
+    """The logits are `bias` plus a matmul for each (input, weight) in `factors`. Each chunk's gradients are made while
+    its logits exist, so no matmul is repeated; the backward pass only scales them."""
 
     @staticmethod
     def forward(ctx: Any, targets: torch.Tensor, options: tuple, bias: Any, *factors: torch.Tensor) -> Result:
@@ -95,12 +95,14 @@ class _Chunked(torch.autograd.Function):
                     logits *= ctx.boost
                 if bias_gradient is not None:
                     bias_gradient += logits.sum(0)
-                slope = logits.to(dtype)
-                for x, weight, for_x, for_weight in zip(inputs, weights, gradients[::2], gradients[1::2], strict=True):
-                    if for_x is not None:
-                        _add_product(for_x[rows], slope, weight)
-                    if for_weight is not None:
-                        _add_product(for_weight, slope.T, x[rows])
+                grad = logits.to(dtype)
+                for x, weight, grad_x, grad_weight in zip(
+                    inputs, weights, gradients[::2], gradients[1::2], strict=True
+                ):
+                    if grad_x is not None:
+                        _add_matmul(grad_x[rows], grad, weight)
+                    if grad_weight is not None:
+                        _add_matmul(grad_weight, grad.T, x[rows])
         ctx.mark_non_differentiable(correct)
         return loss, correct
 
@@ -117,7 +119,7 @@ class _Chunked(torch.autograd.Function):
 def _score(
     logits: torch.Tensor, targets: torch.Tensor, training: bool, softcap: float | None, smoothing: float
 ) -> torch.Tensor:
-    """The summed loss. In training, `logits` is left holding its own gradient."""
+    """Compute the summed loss. In training, overwrite `logits` with their gradient."""
     squashed = (logits / softcap).tanh_() if softcap else None
     if softcap and squashed is not None:
         torch.mul(squashed, softcap, out=logits)
@@ -136,7 +138,7 @@ def _score(
     return loss
 
 
-def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+def _add_matmul(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:
@@ -144,7 +146,8 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
 
 
 def _fp16_boost(inputs: list[torch.Tensor], weights: list[torch.Tensor], size: int) -> torch.Tensor:
-    """The loss scale is not known until the backward pass. In its place, the largest that no product can overflow."""
+    """Find the largest factor with which no fp16 matmul can overflow. It stands in for the loss scale, which is not
+    known until the backward pass."""
     bounds = [chunk.abs().sum(0, dtype=torch.float32).max() for x in inputs for chunk in x.split(size)]
     bounds += [2 * torch.linalg.vector_norm(weight, math.inf).float() for weight in weights]
     return 2**15 / torch.stack(bounds).max().clamp(min=1)

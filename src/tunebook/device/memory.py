@@ -18,14 +18,14 @@ _CGROUP_FILES = {
 
 
 def held_memory(device: torch.device) -> int:
-    """What this process has now, in bytes."""
+    """Measure the bytes that this process holds now."""
     if device.type == "cpu":
         return psutil.Process().memory_info().rss
     return torch.get_device_module(device).memory_reserved(device)
 
 
 def free_memory(device: torch.device, local_ranks: int) -> int:
-    """What it could still get. Ranks on CPU share the host's, and each has an accelerator to itself."""
+    """Measure the bytes that this rank could still get. CPU ranks share the host's; each has its own accelerator."""
     if device.type == "cpu":
         return max(0, min(psutil.virtual_memory().available, *cgroup_free_bytes(), 2**63)) // local_ranks
     return torch.get_device_module(device).mem_get_info(device)[0]
@@ -42,7 +42,7 @@ def release_memory(device: torch.device) -> None:
 def cgroup_free_bytes(
     membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
 ) -> Iterator[int]:
-    """The bytes left under each limit of a container or batch job. Cached files do not count: they give way."""
+    """Yield the bytes left under each limit of a container or batch job. Cached files count as free."""
     try:
         groups = [line.split(":", 2)[1:] for line in membership.read_text().splitlines()]
     except OSError:

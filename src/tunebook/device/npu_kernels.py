@@ -16,7 +16,7 @@ MAX_POSITIONS = 1024 * 1024
 _CAUSAL = 3
 _MASK_SIZE = 2048
 _BY_ROWS, _BY_INNER = {"group_type": 0, "split_item": 2}, {"group_type": 2, "split_item": 3}
-"""The axis of a grouped product that the groups divide."""
+"""The axis of a grouped matmul that the groups divide."""
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
@@ -24,8 +24,8 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Ten
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, gain: float = 1) -> torch.Tensor:
-    """`x` is [rows, positions, heads, head size]; the tables have no heads. YaRN may have multiplied them by a `gain`,
-    and the operator takes none beyond 1."""
+    """Apply RoPE to `x` of shape [rows, positions, heads, head size]. The tables have no heads. YaRN may have
+    multiplied them by a `gain`, and the operator takes none beyond 1."""
     if gain > 1:
         return rotate(x, (cos / gain).clamp(-1, 1), (sin / gain).clamp(-1, 1)) * gain
     return torch.ops.npu.npu_rotary_mul(*_one_dtype(x, cos[:, :, None], sin[:, :, None]), "half")
@@ -40,22 +40,22 @@ def joined_swiglu(gate_up: torch.Tensor) -> torch.Tensor:
 
 
 def permute(tokens: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A row for each choice of each token, sorted by expert; and for each choice, the place of its row."""
+    """Make a row for each choice of each token, sorted by expert. Also give the place of each choice's row."""
     return torch.ops.npu.npu_moe_token_permute(tokens, indices)
 
 
 def unpermute(rows: torch.Tensor, order: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Each token's rows, weighted and summed. torchtitan-npu found NaN gradients with fp32 weights on bf16 rows."""
+    """Sum each token's weighted rows. torchtitan-npu found NaN gradients with fp32 weights on bf16 rows."""
     return torch.ops.npu.npu_moe_token_unpermute(rows, order, weights.to(rows.dtype))
 
 
 def grouped_mm(rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """The next `counts[e]` rows go through the linear layer `weight[e]`. The counts stay on the device."""
-    return _GroupedProduct.apply(rows, weight, counts)
+    """Apply the linear layer `weight[e]` to the next `counts[e]` rows. The counts stay on the device."""
+    return _GroupedMatmul.apply(rows, weight, counts)
 
 
-class _GroupedProduct(torch.autograd.Function):
-    """The operator has no backward pass of its own."""
+class _GroupedMatmul(torch.autograd.Function):
+    """torch_npu's grouped matmul, with the backward pass that it lacks."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
@@ -65,25 +65,25 @@ class _GroupedProduct(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, slope: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, weight, counts = ctx.saved_tensors
-        slope, for_rows, for_weight = slope.contiguous(), None, None
+        grad, grad_rows, grad_weight = grad.contiguous(), None, None
         if ctx.needs_input_grad[0]:
-            for_rows = _grouped(slope, weight, counts, _BY_ROWS)
+            grad_rows = _grouped(grad, weight, counts, _BY_ROWS)
         if ctx.needs_input_grad[1]:  # what the operator leaves for an expert with no rows is not documented
-            for_weight = _grouped(slope.T, rows, counts, _BY_INNER).masked_fill_(counts[:, None, None] == 0, 0)
-        return for_rows, for_weight, None
+            grad_weight = _grouped(grad.T, rows, counts, _BY_INNER).masked_fill_(counts[:, None, None] == 0, 0)
+        return grad_rows, grad_weight, None
 
 
 def _grouped(left: torch.Tensor, right: torch.Tensor, counts: torch.Tensor, mode: dict[str, int]) -> torch.Tensor:
-    """With running totals, as the operator takes plain counts only for two groups or more."""
+    """Call the operator with running totals, as it takes plain counts only for two groups or more."""
     return torch.ops.npu.npu_grouped_matmul([left], [right], group_list=counts.cumsum(0), group_list_type=0, **mode)[0]
 
 
 def fusion_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float
 ) -> torch.Tensor:
-    """An `attention.Kernel`. A row that is too much for one call takes several."""
+    """Attend within each sequence, as an `attention.Kernel`. A row that is too long for one call takes several."""
     calls = list(_calls(segments.lengths))
     if len(calls) == 1:
         return _attend(q, k, v, calls[0], scale)
@@ -121,11 +121,13 @@ def _calls(lengths: Sequence[int]) -> Iterator[list[int]]:
 
 @functools.cache
 def _causal_mask(device: torch.device) -> torch.Tensor:
-    """True is hidden. The operator wants this one size whatever the lengths, and without it would not be causal."""
+    """Make the mask, in which True is hidden. The operator wants this one size whatever the lengths, and without it
+    would not be causal."""
     return torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device="cpu").triu(1).to(device)
 
 
 def _one_dtype(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    """The operators take no mix of types, which autocast leaves. Plain arithmetic would widen in the same way."""
+    """Cast the tensors to their widest type, as plain arithmetic would. The operators take no mix, which autocast
+    leaves."""
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     return [tensor.to(dtype) for tensor in tensors]

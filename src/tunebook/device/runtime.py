@@ -18,13 +18,13 @@ _ISAS_WITHOUT_BF16 = "SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512
 
 
 def available_cores() -> int:
-    """The cores that this process may use, under its affinity and its container's quota."""
+    """Count the cores that this process may use, under its affinity and its container's quota."""
     found = cores.machine()
     return found.within_quota(len(found.cpus))
 
 
 def has_driver() -> bool:
-    """Whether there may be an accelerator, as far as can be told without torch."""
+    """Tell whether there may be an accelerator, as far as can be told without torch."""
     return any(any(Path("/dev").glob(pattern)) for pattern in ("nvidia*", "davinci*", "dxg", "kfd"))
 
 
@@ -33,7 +33,7 @@ def has_torch_npu() -> bool:
 
 
 def import_torch() -> Any:
-    """torch, with `torch.npu` where torch_npu is installed. torch loads that by itself, and fails with it."""
+    """Import torch, with `torch.npu` where torch_npu is installed. torch loads that by itself, and fails with it."""
     if not has_torch_npu():
         return importlib.import_module("torch")
     try:
@@ -60,7 +60,7 @@ def device_count(kind: str) -> int:
 
 
 def best_device(wanted: str = "auto", flag: str = "--training.device") -> "torch.device":
-    """This rank's device. `flag` is how the user asked for it."""
+    """Choose this rank's device. `flag` is how the user asked for it."""
     torch = import_torch()
     if wanted == "auto":
         kinds = ["cpu"] if is_set("ACCELERATE_USE_CPU") else BACKENDS
@@ -76,7 +76,7 @@ def best_device(wanted: str = "auto", flag: str = "--training.device") -> "torch
 
 
 def resolve_precision(wanted: str, device: "torch.device") -> str:
-    """`auto` is bf16 only where the hardware has it: emulated, it is several times slower than fp32."""
+    """Resolve `auto`, which is bf16 only where the hardware has it: emulated, it is several times slower than fp32."""
     import torch
 
     if device.type == "cuda":
@@ -93,7 +93,7 @@ def resolve_precision(wanted: str, device: "torch.device") -> str:
 
 
 def dtype_of(precision: str) -> "torch.dtype":
-    """Of a precision that is no longer `auto`."""
+    """Give the torch type of a precision other than `auto`."""
     import torch
 
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
@@ -114,7 +114,7 @@ def set_up_device(config: TrainingConfig, flag: str = "--training.device") -> "t
     elif device.type == "npu":
         npu = torch.get_device_module("npu")
         npu.matmul.allow_hf32 = npu.conv.allow_hf32 = config.allow_tf32
-        npu.set_compile_mode(jit_compile=False)  # or each new length of row would compile its operators anew
+        npu.set_compile_mode(jit_compile=False)  # or each new batch length would compile its operators anew
     elif config.allow_tf32:
         raise UserError("--training.allow-tf32 has no effect on CPU")
     torch.use_deterministic_algorithms(config.deterministic)
@@ -122,7 +122,7 @@ def set_up_device(config: TrainingConfig, flag: str = "--training.device") -> "t
 
 
 def cpu_has_bf16() -> bool:
-    """ONEDNN_MAX_CPU_ISA can keep torch from instructions that the processor has."""
+    """Tell whether torch may use the CPU's bf16 instructions. ONEDNN_MAX_CPU_ISA can forbid them."""
     import torch
 
     capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _ISAS_WITHOUT_BF16

@@ -82,7 +82,7 @@ def test_the_users_variables_stay(tmp_path, monkeypatch, variables, threads, bou
     monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "2", "RANK": "1", **variables})
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: machine.cpus)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, chosen: calls.append(chosen))
-    monkeypatch.setattr(cpus, "_settled", (machine, Share(1)))
+    monkeypatch.setattr(cpus, "_binding", (machine, Share(1)))
     cpus.settle()
     assert (cpus.threads(), calls) == (threads, [machine.share(1, 2).cpus] * bound)
     assert all(os.environ[name] == value for name, value in variables.items() if value != "0")

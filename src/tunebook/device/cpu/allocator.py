@@ -8,8 +8,9 @@ _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor's pages back to the kernel, which must then fault in and clear new ones
-    for the next. Call this after loading, so that what only loading needed is still returned."""
+    """Make glibc keep freed memory. By default it hands each large tensor's pages back to the kernel, which must then
+    fault in and clear new ones for the next. Call this after loading, so that what only loading needed is still
+    returned."""
     tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(x.startswith("MALLOC_") for x in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         libc = ctypes.CDLL(None)
@@ -18,6 +19,6 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Hand back what has been kept so far, so that the process's size is that of the tensors that are alive."""
+    """Return the kept memory to the system, so that the process's size is that of the tensors that are alive."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -48,12 +48,12 @@ class Machine:
         return max(1, math.ceil(min(count, self.quota)))
 
     def default_ranks(self) -> int:
-        """One per socket, unless one socket is all that the quota can fill, or a small one would hold the rest up."""
+        """Choose one rank per socket, unless the quota fills only one socket, or a small one would hold the rest up."""
         sizes = [len(socket) for socket in self.sockets]
         return len(sizes) if self.quota > max(sizes) and len(sizes) * min(sizes) > max(sizes) > 1 else 1
 
     def share(self, rank: int, ranks: int) -> Share:
-        """A thread for each core: matrix products gain nothing from hyperthreads."""
+        """Give a rank one thread for each of its cores, as matmuls gain nothing from hyperthreads."""
         count = len(self.sockets)
         threads = self.within_quota(sum(map(len, self.sockets))) // ranks
         if count == 1 or ranks == 1 or (ranks % count and count % ranks):
@@ -63,17 +63,17 @@ class Machine:
         return Share(max(1, min(cores, self.within_quota(len(self.cpus)) // ranks)), _cpus(own))
 
 
-_settled: tuple[Machine, Share] | None = None
+_binding: tuple[Machine, Share] | None = None
 
 
 def machine() -> Machine:
-    """As it was before this rank, or OpenMP on the user's word, narrowed the affinity."""
-    return _settled[0] if _settled else Machine.detect()
+    """Describe the machine as it was before this rank, or OpenMP, narrowed the affinity."""
+    return _binding[0] if _binding else Machine.detect()
 
 
 def settle() -> None:
     """Bind this rank. Call it before torch loads: threads inherit the binding, and memory stays where it is touched."""
-    global _settled
+    global _binding
     found = machine()
     share = _share(found)
     placed = "GOMP_CPU_AFFINITY" in os.environ or "{" in os.environ.get("OMP_PLACES", "")
@@ -84,24 +84,24 @@ def settle() -> None:
             os.sched_setaffinity(0, share.cpus)
         except OSError:  # some sandboxes forbid it
             share = Share(share.threads)
-    _settled = found, share
-    if "OMP_NUM_THREADS" in os.environ and not _asked("OMP_NUM_THREADS"):
+    _binding = found, share
+    if "OMP_NUM_THREADS" in os.environ and not _user_thread_count("OMP_NUM_THREADS"):
         os.environ["OMP_NUM_THREADS"] = str(threads())
 
 
 def threads() -> int:
-    share = _settled[1] if _settled else _share(machine())
-    return _asked("OMP_NUM_THREADS") or _asked("MKL_NUM_THREADS") or share.threads
+    share = _binding[1] if _binding else _share(machine())
+    return _user_thread_count("OMP_NUM_THREADS") or _user_thread_count("MKL_NUM_THREADS") or share.threads
 
 
 def spread_out() -> None:
-    """For a worker that serves the whole machine, and was forked from a bound rank."""
+    """Let this process use all CPUs again. It is for a worker that was forked from a bound rank."""
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, machine().cpus)
 
 
 def describe() -> str:
-    found, bound = machine(), _settled and _settled[1].cpus
+    found, bound = machine(), _binding and _binding[1].cpus
     cores = f"{sum(map(len, found.sockets))} core(s) in {len(found.sockets)} socket(s)"
     quota = f", with a quota of {found.quota:g}" if found.quota < len(found.cpus) else ""
     return f"{threads()} thread(s) per rank on {cores}{quota}" + ("; each rank is bound to its socket" if bound else "")
@@ -111,13 +111,14 @@ def _share(found: Machine) -> Share:
     ranks = Ranks.from_environment()
     with contextlib.suppress(OSError):
         if 1 < ranks.local_size <= len(os.sched_getaffinity(os.getppid())) / len(found.cpus):
-            # srun or numactl has dealt the processors out already. A quota is still for all ranks together.
+            # srun or numactl has divided the processors already. A quota is still for all ranks together.
             return Machine(found.sockets, found.quota / ranks.local_size).share(0, 1)
     return found.share(ranks.local_rank, ranks.local_size)
 
 
-def _asked(variable: str) -> int:
-    """The user's count, or 0. Launchers write OMP_NUM_THREADS=1 unasked; it is the user's if they started with it."""
+def _user_thread_count(variable: str) -> int:
+    """Read the user's thread count, or 0. Launchers set OMP_NUM_THREADS=1 by themselves, so that value counts only if
+    the launcher was started with it."""
     count = int(match[0]) if (match := re.match("[0-9]+", os.environ.get(variable, "").strip())) else 0
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
     if count == 1 and launched and variable == "OMP_NUM_THREADS":
@@ -130,7 +131,7 @@ def _cpus(sockets: tuple[tuple[Core, ...], ...]) -> frozenset[int]:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """Of this process's control group and of each above it, in version 1 and 2."""
+    """Yield the CPU quota of this process's control group and of each above it, in version 1 and 2."""
     for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):

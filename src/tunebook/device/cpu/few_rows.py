@@ -13,8 +13,8 @@ _LEAST_WIDTH = 512
 
 
 def few_rows(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """A context for running a model on `x`. With a handful of rows MKL spends most of x @ W.T on rearranging W,
-    and it does far less of that for the transposed product, W @ x.T."""
+    """Make a context for running a model on `x`. With a handful of rows MKL spends most of x @ W.T on rearranging W,
+    and it does far less of that for the transposed matmul, W @ x.T."""
     suited = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkl.is_available()
     if suited and x.shape[-1] >= _LEAST_WIDTH and 1 < x.shape[:-1].numel() <= _MOST_ROWS:
         return _WeightFirst()

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock
 
 from tunebook.device import converters, float8, fused, npu_kernels
-from tunebook.device.converters import CONVERTERS, PORTABLE, Converter, Offer, forward_by, portable_forward
+from tunebook.device.converters import CONVERTERS, PORTABLE, Converter, Offer, portable_forward, replace_forward
 from tunebook.training.context import Run
 from tunebook.utils.console import log_info
 
@@ -53,25 +53,25 @@ def _attention(
         q = self.q_proj(hidden_states)
     else:
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden_states)))
-    q, q_turned = q.unflatten(-1, (-1, self.qk_head_dim)).split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
-    latent, k_turned = self.kv_a_proj_with_mqa(hidden_states).split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-    pair = [q_turned, k_turned[:, :, None]]
+    q, q_rope = q.unflatten(-1, (-1, self.qk_head_dim)).split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
+    latent, k_rope = self.kv_a_proj_with_mqa(hidden_states).split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
+    pair = [q_rope, k_rope[:, :, None]]
     if self.config.rope_interleave:
         # Neighbours become halves, which is also the order that transformers leaves. The NPU's own mode for
         # neighbours cannot give each row its own positions.
         pair = [x.unflatten(-1, (-1, 2)).mT.flatten(-2) for x in pair]
-    q_turned, k_turned = (rotate(x, *position_embeddings).to(q.dtype) for x in pair)
-    k, v = self.expand_kv(self.kv_a_layernorm(latent)[:, None], k_turned.transpose(1, 2))
+    q_rope, k_rope = (rotate(x, *position_embeddings).to(q.dtype) for x in pair)
+    k, v = self.expand_kv(self.kv_a_layernorm(latent)[:, None], k_rope.transpose(1, 2))
     attend = AttentionInterface().get_interface(self.config._attn_implementation, stock.eager_attention_forward)
     dropout = self.attention_dropout if self.training else 0.0
-    q = torch.cat([q, q_turned], -1).transpose(1, 2)
+    q = torch.cat([q, q_rope], -1).transpose(1, 2)
     output, weights = attend(self, q, k, v, attention_mask, dropout=dropout, scaling=self.scaling, **options)
     return self.o_proj(output.flatten(2).contiguous()), weights
 
 
 def _npu_rope(module: Any, kernels: fused.Kernels) -> None:
     gain = stock.DeepseekV3RotaryEmbedding(module.config).attention_scaling
-    forward_by(_attention, functools.partial(npu_kernels.rotate, gain=gain))(module, kernels)
+    replace_forward(_attention, functools.partial(npu_kernels.rotate, gain=gain))(module, kernels)
 
 
 def _operators(**functions: Callable[..., Any]) -> Callable[[Any, Any], None]:

@@ -88,8 +88,8 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        return slope.index_select(0, *ctx.saved_tensors).unflatten(0, (ctx.count, -1)).sum(1), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad.index_select(0, *ctx.saved_tensors).unflatten(0, (ctx.count, -1)).sum(1), None, None
 
 
 class _Grouped(torch.autograd.Function):
@@ -107,18 +107,18 @@ class _Grouped(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
-        for_rows = for_weight = None
+        grad_rows = grad_weight = None
         if ctx.needs_input_grad[0]:
-            for_rows = rows.new_empty(rows.shape)
-            for matrix, given, made in _by_expert(ctx.sizes, weight, slope, for_rows):
+            grad_rows = rows.new_empty(rows.shape)
+            for matrix, given, made in _by_expert(ctx.sizes, weight, grad, grad_rows):
                 torch.mm(given, matrix, out=made)
         if ctx.needs_input_grad[1]:
-            for_weight = (weight.new_empty if all(ctx.sizes) else weight.new_zeros)(weight.shape)
-            for made, left, right in _by_expert(ctx.sizes, for_weight, slope, rows):
+            grad_weight = (weight.new_empty if all(ctx.sizes) else weight.new_zeros)(weight.shape)
+            for made, left, right in _by_expert(ctx.sizes, grad_weight, grad, rows):
                 torch.mm(left.T, right, out=made)
-        return for_rows, for_weight, None
+        return grad_rows, grad_weight, None
 
 
 def _by_expert(sizes: list[int], matrices: Tensor, *rows: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -52,8 +52,8 @@ def angles(positions: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def sinusoids(positions: torch.Tensor, size: int) -> torch.Tensor:
-    turns = angles(positions, size)
-    return torch.stack([turns.sin(), turns.cos()], -1).flatten(-2)
+    phases = angles(positions, size)
+    return torch.stack([phases.sin(), phases.cos()], -1).flatten(-2)
 
 
 class NeuroFlowAttention(GradientCheckpointingLayer):
@@ -187,8 +187,8 @@ class NeuroFlowModel(NeuroFlowPreTrainedModel):
             position_ids = (real.cumsum(1) - 1).clamp(min=0)[:, past:]
         x = self.embed_tokens(input_ids) * math.sqrt(config.hidden_size)
         x = x + sinusoids(position_ids, config.hidden_size).to(x.dtype)
-        turns = angles(position_ids, config.hidden_size // config.num_attention_heads).repeat(1, 1, 2)
-        rotation = turns.cos().to(x.dtype), turns.sin().to(x.dtype)
+        phases = angles(position_ids, config.hidden_size // config.num_attention_heads).repeat(1, 1, 2)
+        rotation = phases.cos().to(x.dtype), phases.sin().to(x.dtype)
         mask = create_causal_mask(config=config, inputs_embeds=x, attention_mask=attention_mask, cache=cache)
         for layer in self.layers:
             x = layer(x, rotation, mask, cache, **{"segments": segments} if segments else {})

@@ -9,7 +9,7 @@ from transformers import Qwen2Config, Qwen2Model, Qwen2PreTrainedModel
 from transformers.utils import ModelOutput
 
 from tunebook.data.packing import Segments
-from tunebook.device.attention import PACKED, Sharing
+from tunebook.device.attention import PACKED, SharedPrefixes
 from tunebook.device.losses import linear_cross_entropy
 from tunebook.models.cosyvoice3.config.presets import DpoConfig
 from tunebook.models.cosyvoice3.modeling.dpo_loss import preference_loss, sum_by_reading
@@ -84,7 +84,7 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
         """
         targets, row, places = labels[0].index_select(0, target_index), segments, target_index
         segments = row.inner or row
-        if self.shares_prefixes and (sharing := Sharing.find(segments, input_ids.device)):
+        if self.shares_prefixes and (sharing := SharedPrefixes.find(segments, input_ids.device)):
             input_ids, is_speech, position_ids = (x[:, sharing.kept] for x in (input_ids, is_speech, position_ids))
             target_index, attention_options["sharing"] = sharing.spread[target_index], sharing
         hidden = self.model(
