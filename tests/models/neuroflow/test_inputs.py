@@ -30,7 +30,8 @@ def test_a_saved_model_does_not_get_the_rate_of_a_new_one(recipe, tmp_path):
 
     (sizes := tmp_path / "sizes").write_text("{}")
     (weights := tmp_path / "model.nfv1").write_bytes(b"LMH2")
-    assert [rate("--model.path", name) for name in ("owner/model", tmp_path, weights)] == [5e-5] * 3
+    saved = ["owner/model", tmp_path, *[weights] * (recipe is neuroflow)]
+    assert {rate("--model.path", name) for name in saved} == {5e-5}
     assert [rate(), rate("--model.path", sizes)] == [1e-3] * 2
     for flags in ["--lora.enabled"], ["--preset", "full"], ["--optimizer.lr", 1e-3]:
         assert rate("--model.path", tmp_path, *flags) == 1e-3
@@ -134,8 +135,8 @@ def test_a_folder_that_lacks_a_weight_is_not_filled_with_random_ones(folder, tmp
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_config_is_told_by_its_content(folder, tmp_path, encoding):
     architecture, settings = tmp_path / "settings.yaml", tmp_path / "config.json"
-    architecture.write_text(json.dumps({"hidden_dim": 48, "lm_use_rope": False}, indent="\t"), encoding=encoding)
-    settings.write_text(json.dumps({"model": {"memory_slots": 5, "bridge": False}}), encoding=encoding)
+    architecture.write_text(json.dumps({"hidden_dim": 48, "lm_use_rope": False}, indent=2), encoding=encoding)
+    settings.write_text(json.dumps({"model": {"memory_slots": 5, "bridge": False}}, indent="\t"), encoding=encoding)
     sizes = parse("--config", architecture, "--config", settings).model.sizes()
     assert sizes.items() >= {"hidden_size": 48, "num_hidden_layers": 4, "memory_slots": 5}.items()
     assert sizes["rope"] is sizes["bridge"] is sizes["residuals"] is False

@@ -32,7 +32,9 @@ def callbacks(folder, device="cpu", resumed=0, total=10, **settings):
     run = SimpleNamespace(
         config=SimpleNamespace(profiling=ProfilingConfig(**settings)),
         device=SimpleNamespace(type=device),
-        topology=SimpleNamespace(rank=0, world_size=2, collect=lambda value: [value, dict.fromkeys(value, 2.0)]),
+        topology=SimpleNamespace(
+            rank=0, world_size=2, all_gather_object=lambda value: [value, dict.fromkeys(value, 2.0)]
+        ),
         resume=resumed and SimpleNamespace(progress=SimpleNamespace(step=resumed)),
         output_dir=folder,
     )
@@ -276,7 +278,7 @@ def test_a_line_has_the_highest_peak_of_its_steps_and_ranks(tmp_path, allocator)
     [peaks] = callbacks(tmp_path, "npu", step_peaks=True)
     for sizes, expected in ([5e9, 3e9], (5, 10)), ([1.5e9], (2, 3)):  # the other rank reports 2
         drive(peaks, sizes, allocator.allocate, end=False)
-        peaks.on_log(None, None, None, logs := {})
+        peaks.on_log(None, None, None, logs := {"lr": 1})
         assert (logs["peak_memory_gb"], logs["peak_reserved_gb"]) == expected
     peaks.on_log(None, None, None, logs := {"eval_loss": 1})
     assert logs == {"eval_loss": 1}

@@ -287,7 +287,7 @@ def test_an_export_holds_one_file_of_weights_at_a_time(tmp_path, monkeypatch):
     read = process.io_counters().read_chars
     convert(tmp_path / "in", tmp_path / "out", "--shard-gb", 0.005)
     assert len(used) > 20 and max(used) - used[0] < 20e6  # of 100 MB
-    assert process.io_counters().read_chars - read < 100e6
+    assert process.io_counters().read_chars - read < 200e6  # once for the fingerprint, and not for each expert
 
 
 def test_help_imports_no_torch():
