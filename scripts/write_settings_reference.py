@@ -105,7 +105,10 @@ def flags_of(section: Section, *prefix: str) -> list[Flag]:
 
 def _verb(*command: str) -> tuple[list[Flag], list[str], list[str]]:
     settings, description = parsed_by(*command)
-    return flags_of(settings), [_text(description)], _aliases(settings)
+    # A usage line becomes code. Indented examples are left to --help, as the tables explain those flags.
+    paragraphs = [part.split(" For example:\n  ")[0] for part in description.split("\n\n")]
+    opening = [f"`{part}`" if part.startswith("tunebook ") else _text(part) for part in paragraphs]
+    return flags_of(settings), opening, _aliases(settings)
 
 
 def _tables(flags: list[Flag]) -> Iterator[str]:
