@@ -73,15 +73,15 @@ class DeepseekModelConfig(ModelConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DeepseekTrainingConfig(TrainingConfig):
-    """The length of the run, its batches, its arithmetic and what it trains beside the next token."""
+    """The length of the run, its batch size, precision and device, and its extra objectives."""
 
     num_mtp_modules: Annotated[int, Field(ge=0, le=16)] = 0
-    """Multi-token prediction: the number of further tokens to predict, each with a layer of its own."""
+    """Multi-token prediction: the number of extra tokens to predict. Each has a layer of its own."""
     mtp_loss_weight: Annotated[float, Field(ge=1e-6, le=100)] = 0.3
-    """The weight of those layers' mean loss."""
+    """The weight of the mean loss of the multi-token prediction layers."""
     balance_rate: Fraction | None = None
-    """How far each step moves an expert's routing bias against its load. 0 leaves the bias alone. By default 0.001,
-    and 0 with LoRA."""
+    """How much each step changes an expert's routing bias, to balance the experts' load. 0 leaves the bias unchanged.
+    By default 0.001, or 0 with LoRA."""
 
     def problems(self) -> list[str]:
         found = super().problems()
@@ -92,10 +92,11 @@ class DeepseekTrainingConfig(TrainingConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DeepseekParallelismConfig(ExpertParallelismConfig):
-    """How ranks share the work. By default each takes its own samples."""
+    """How the work is split among ranks. By default, each rank takes different samples (data parallelism)."""
 
     enable_custom_context_parallel: bool = False
-    """torchtitan-npu's switch for Ulysses. That is the only kind here, so the degree alone does the same."""
+    """torchtitan-npu's switch for Ulysses. It is not needed here: --parallelism.context-parallel-degree alone does the
+    same."""
 
     def problems(self) -> list[str]:
         found = super().problems()

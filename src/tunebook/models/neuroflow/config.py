@@ -30,43 +30,43 @@ Switch = Literal["on", "off"]
 
 @dataclass(frozen=True, kw_only=True)
 class TextModelConfig(ModelConfig):
-    """The model to start from. The sizes shape a new NeuroFlow model, and are only checked against a saved one."""
+    """The model to start from. The sizes define a new NeuroFlow model. For a saved model they are only checked."""
 
     path: str = SMALL
     """A new model: builtin:demo, builtin:small, builtin:script, or the config.json of any causal LM.
     A saved one: a model folder, a name on the Hugging Face hub, or an .nfv1 file."""
     init_weights: Literal["xavier", "kaiming", "zeros"] = "xavier"
-    """How a new NeuroFlow model's linear layers start. zeros is refused."""
+    """How a new NeuroFlow model's linear layers are initialised. zeros is refused, as it cannot learn."""
     vocab_size: Annotated[int, Field(ge=4, le=2**22)] | None = None
-    """Rows of the embedding; at least the tokenizer's size."""
+    """The number of rows in the embedding. It must be at least the tokenizer's size."""
     hidden_size: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """The width."""
+    """The hidden size (the model's width)."""
     num_hidden_layers: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Attention layers."""
+    """The number of attention layers."""
     num_attention_heads: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """Query heads."""
+    """The number of query heads."""
     num_key_value_heads: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """Key and value heads."""
+    """The number of key and value heads."""
     max_position_embeddings: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """The longest sample."""
+    """The most tokens in a sample."""
     gate_window: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """Positions that the gate's convolution sees."""
+    """The number of positions that the gate's convolution covers."""
     active_features: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """Features that the sparse bottleneck keeps for each token."""
+    """The number of features that the sparse bottleneck keeps for each token."""
     memory_slots: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """Vectors in the learned memory."""
+    """The number of vectors in the learned memory."""
     pooling: Literal["last", "mean"] | None = None
     """Predict from the position itself, or from the mean of all positions so far."""
     residuals: Switch | None = None
-    """Residual connections around the feed-forward block and the bottleneck. The original has none."""
+    """Use residual connections around the feed-forward block and the bottleneck. The original NeuroFlow has none."""
     rope: Switch | None = None
-    """Rotary positions in attention."""
+    """Use rotary position embeddings in attention."""
     qk_norm: Switch | None = None
-    """RMSNorm on each head's query and key."""
+    """Apply RMSNorm to each head's query and key."""
     swiglu: Switch | None = None
-    """The feed-forward block."""
+    """Include the SwiGLU feed-forward block."""
     bridge: Switch | None = None
-    """The first of the two linear layers before the output."""
+    """Include the first of the two linear layers before the output."""
 
     def sizes(self) -> dict[str, Any]:
         """Give the sizes that are set, as the model's config holds them."""

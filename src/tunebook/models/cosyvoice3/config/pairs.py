@@ -39,27 +39,30 @@ class PairsSettings(Settings):
     output: str = ""
     """The folder for the set: a new or empty one, or one that this command wrote."""
     text_file: str | None = None
-    """In place of --data.path: texts with no recordings, one on each line or in a table, as for `synthesize`."""
+    """Instead of --data.path: a file of texts with no recordings. It has one text per line, or is a table as for
+    `synthesize`."""
     voice: str | None = None
-    """With --text-file: the stored voice that reads. If the model has only one, it need not be named."""
+    """With --text-file: the stored voice that reads the texts. If the model has only one, you can leave it out."""
     candidates: Annotated[int, Field(ge=1, le=256)] = 8
-    """Readings of each text. Raising it later keeps those that were made."""
+    """The number of readings generated for each text. If you raise it later, the earlier readings are kept."""
     max_texts: Count | None = None
     """Read at most this many texts of each source. By default, all."""
     chosen: Literal["best", "recording"] = "best"
-    """What the worst reading is paired with: the best one, or the clip's own recording, as in CosyVoice."""
+    """What the worst reading is paired with: the best reading, or the clip's own recording (as in CosyVoice)."""
     max_error_rate: Annotated[float, Field(ge=0)] = 0.5
-    """A text gets no pair if even its best reading has a higher error rate."""
+    """Make no pair for a text whose best reading has a higher error rate than this."""
     min_error_gap: Count = 1
-    """A reading is clearly worse if it has this many more errors, or if it runs away or is cut off."""
+    """A reading counts as clearly worse if it has at least this many more errors, or if it never ends or ends too
+    early."""
     min_similarity_gap: Annotated[float, Field(ge=0.001, le=2)] = 0.05
-    """So is one with no fewer errors, whose similarity to the speaker is this much lower. 2 turns that off."""
+    """A reading also counts as clearly worse if its speaker similarity is this much lower and it has no fewer errors. 2
+    turns this rule off."""
     seed: Annotated[int, Field(ge=0)] = 0
-    """Decides the readings. They are never those that `evaluate` draws."""
+    """The random seed for the readings. They always differ from those that `evaluate` generates."""
     batch_size: Annotated[int, Field(ge=1, le=1024)] = 32
-    """Readings that the LM decodes at once. The result does not depend on it."""
+    """The number of readings that the LM decodes at once. The result does not depend on it."""
     device: DeviceName = "auto"
-    """auto takes this rank's accelerator if there is one."""
+    """The kind of device. auto takes this rank's accelerator if there is one."""
     model: ModelSource = ModelSource(path=PUBLISHED_MODEL)
     sampling: SamplingFlags = SamplingFlags()
     evaluation: ScorerFlags = ScorerFlags()

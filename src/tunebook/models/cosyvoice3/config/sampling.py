@@ -14,14 +14,14 @@ MIN_RATIO, MAX_RATIO = 2, 20
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingFlags(SamplingConfig):
-    """How speech tokens are drawn. The first four are by default those of the model's cosyvoice3.yaml."""
+    """How speech tokens are sampled. By default, the first four are those of the model's cosyvoice3.yaml."""
 
     win_size: Annotated[int, Field(ge=0)] | None = None
-    """Look for repetition among this many recent tokens; 0 turns that off."""
+    """The number of recent tokens that are checked for repetition. 0 turns the check off."""
     min_ratio: Annotated[float, Field(ge=0)] | None = None
-    """Speech cannot end before it has this many tokens for each token of text. By default 2."""
+    """Speech cannot end before it has this many speech tokens per text token. By default 2."""
     max_ratio: Annotated[float, Field(ge=1)] | None = None
-    """Speech is cut off at this many. By default 20."""
+    """Speech is cut off at this many speech tokens per text token. By default 20."""
 
     def applied_to(self, sampling: Any) -> Any:
         return dataclasses.replace(sampling, **{k: v for k, v in dataclasses.asdict(self).items() if v is not None})
@@ -32,12 +32,12 @@ class SamplingFlags(SamplingConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSampling(SamplingConfig):
-    """How every model draws speech tokens. By default, as its cosyvoice3.yaml says."""
+    """How every model samples speech tokens. By default, as its cosyvoice3.yaml says."""
 
     win_size: Annotated[int, Field(ge=0)] | None = None
-    """Look for repetition among this many recent tokens; 0 turns that off."""
+    """The number of recent tokens that are checked for repetition. 0 turns the check off."""
     max_ratio: Annotated[float, Field(ge=2)] | None = None
-    """Speech is stopped at this many tokens for each token of text. By default 20."""
+    """Speech is cut off at this many speech tokens per text token. By default 20."""
 
 
 def ratio_problems(min_ratio: float, max_ratio: float) -> list[str]:
