@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("recipes/*/README.md")), *sorted(
 
 _PROGRAM = re.compile(
     r"(\w+=\S* )*(time |\S*bin/)?(tunebook|accelerate|python3?|pip|pytest|torchrun|deepspeed|sbatch|srun|source|bash"
-    r"|git|docker|sudo|(\./)?(scripts|\.ci)/\S+) \S"
+    r"|docker|sudo|(\./)?(scripts|\.ci)/\S+) \S"
 )
 # A command's bare name, or a message with a gap in it.
 _NO_COMMAND = re.compile(r"tunebook \w+( \w+)?|accelerate (config|launch( --config_file)?)|.*….*")

@@ -5,15 +5,18 @@ import argparse
 import multiprocessing
 import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from accelerate.commands import launch
 from accelerate.utils import prepare_simple_launcher_cmd_env
 
 from tests.docs import stand_ins
-from tests.ranks import free_port
+from tests.ranks import ROOT, free_port
 from tunebook import cli
+from tunebook.commands import doctor
 from tunebook.config.base import Settings
 
 PARSED = 77
@@ -21,7 +24,12 @@ PARSED = 77
 
 
 def python(*arguments):
-    if arguments[0] == "-m":
+    if arguments[:2] == ("-m", "pytest"):  # these tests are among those that it would run
+        os.chdir(ROOT)
+        sys.exit(pytest.main([*arguments[2:], "--collect-only", "-q", "-n", "0", "-p", "no:cacheprovider"]))
+    elif arguments[0] == "-c":
+        exec(arguments[1], {})
+    elif arguments[0] == "-m":
         sys.argv = list(arguments[1:])
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
@@ -40,12 +48,18 @@ def accelerate(verb, *arguments):
 
 
 def sbatch(*arguments):
-    """Never run. The script passes what follows its name to the recipe."""
+    """Pass what follows the script's name to the recipe, as the script does. Only its flags are ever parsed."""
     at = next(at for at, word in enumerate(arguments) if Path(word).is_file())
     tunebook("cosyvoice3", "train", *arguments[at + 1 :])
 
 
-PROGRAMS = {program.__name__: program for program in (python, tunebook, accelerate, sbatch)}
+def pip(*arguments):
+    """Resolve against the installed libraries, and install nothing."""
+    offline = "--dry-run", "--no-index", "--no-build-isolation", "--disable-pip-version-check"
+    sys.exit(subprocess.run([sys.executable, "-m", "pip", *arguments, *offline], cwd=ROOT).returncode)
+
+
+PROGRAMS = {program.__name__: program for program in (python, tunebook, accelerate, sbatch, pip)}
 
 
 def _script_of(options):
@@ -87,6 +101,13 @@ def _replace_process(_path, argv):
     sys.exit()
 
 
+def _forked_python(*arguments):
+    process = multiprocessing.get_context("fork").Process(target=python, args=arguments)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
 def _stop_after(owner, name, unless=lambda _: False):
     real = getattr(owner, name)
 
@@ -101,7 +122,7 @@ def main(folder, mode, program, *arguments):
     os.chdir(folder)
     stand_ins.install(Path(folder))
     os.execv, launch.simple_launcher, launch._run_torchrun = _replace_process, _one_process, _ranks
-    launch.launch_command = _on_a_free_port
+    launch.launch_command, doctor._python = _on_a_free_port, _forked_python
     if mode == "parse":
         _stop_after(Settings, "check")
         _stop_after(argparse.ArgumentParser, "parse_args", unless=lambda parser: "Accelerate" in parser.prog)

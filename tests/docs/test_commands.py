@@ -1,13 +1,15 @@
-"""Every command in the docs is run, or says what it needs and has its flags parsed."""
+"""Every command in the docs is run and its results are checked, or it says what it needs and has its flags parsed."""
 
 import os
 import re
 import shlex
 import subprocess
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
-from tests.docs import programs, stand_ins
+from tests.docs import outcomes, programs, stand_ins
 from tests.docs.manual import PAGES, Command, all_commands, commands, files
 from tests.ranks import ROOT, run_script
 
@@ -15,13 +17,7 @@ pytestmark = pytest.mark.launch
 
 COMMANDS = all_commands()
 NEEDS = re.compile(r"GPU|NPU|cluster|published weights|long benchmark")
-RUN_ELSEWHERE = {
-    "scripts/test.sh": (".ci/run", "exec scripts/test.sh"),
-    "pip install -r requirements.txt": ("scripts/setup.sh", "files=(requirements.txt"),  # which .ci/run goes through
-    "pip install .": ("tests/commands/test_launches.py", "def test_a_wheel_trains_"),
-    "tunebook doctor": ("tests/commands/test_doctor.py", "def test_a_sound_machine_passes_"),
-}
-BENCHMARKS = "docs/benchmarks.md", "Every script in `benchmarks/` is a long benchmark"
+BENCHMARKS_PAGE = "docs/benchmarks.md"
 
 
 class Checkout:
@@ -35,39 +31,51 @@ class Checkout:
         stand_ins.fill(self.folder)
         for name, content in (file for page in PAGES for file in files(page).items()):
             (self.folder / name).write_text(content)
-        for name in *programs.PROGRAMS, "pip":
+        for name in programs.PROGRAMS:
             (self._bin / name).write_text(f'#!/bin/sh\nprintf "%s\\0" {name} "$@" >"{root}/noted"\n')
             (self._bin / name).chmod(0o755)
         self._noted, self._log = root / "noted", root / "log"
 
     def run(self, command):
-        """After the commands that make the folders that it names. One that the docs repeat is run once."""
+        """Run a command once, after those that make the folders that it names, and check what it has done."""
         if command.text not in self._done:
-            for folder, maker in makers().items():
-                if maker.text != command.text and re.search(rf"(?<![\w/-]){re.escape(folder)}(?![\w-])", command.text):
-                    self.run(maker)
-            self._done[command.text] = self._start(command, "run")
-        status, output = self._done[command.text]
-        assert status == 0, f"{command.page}: {command.text}\n{output}"
+            for maker in makers_for(command):
+                self.run(maker)
+            self._done[command.text] = None
+            try:
+                self._run_and_check(command)
+            except AssertionError as error:
+                error.add_note(f"{command.page}: {command.text}\n{self._log.read_text()}")
+                self._done[command.text] = error
+        if error := self._done[command.text]:
+            raise error
+
+    def _run_and_check(self, command):
+        self._log.write_text("")
+        if argv := self._argv(command):
+            before = outcomes.file_stamps(self.folder)
+            assert self._start(argv, "run") == 0
+            written = [path for path, stamp in outcomes.file_stamps(self.folder).items() if before.get(path) != stamp]
+            outcomes.check(self.folder, argv, written, self._log.read_text())
 
     def parse(self, command):
         program, *words = shlex.split(command.text)
         if program in ("source", "pip"):  # not ours to parse
             assert all((ROOT / word).is_file() for word in words if word.startswith("requirements"))
         else:
-            status, output = self._start(command, "parse")
-            assert status == programs.PARSED, f"{command.page}: {command.text}\n{output}"
+            status = self._start(self._argv(command), "parse")
+            assert status == programs.PARSED, f"{command.page}: {command.text}\n{self._log.read_text()}"
 
-    def _start(self, command, mode):
-        if command.is_python:
-            (self.folder / "example.py").write_text(command.text)
-            argv = ["python", "example.py"]
-        elif not (argv := self._through_bash(command.text)):
-            return 0, ""
+    def _argv(self, command):
+        if not command.is_python:
+            return self._through_bash(command.text)
+        (self.folder / "example.py").write_text(command.text)
+        return ["python", "example.py"]
+
+    def _start(self, argv, mode):
         assert argv[0] in programs.PROGRAMS and (argv[0], mode) != ("sbatch", "run"), f"{argv[0]} cannot run here"
-        self._log.unlink(missing_ok=True)
-        status = run_script([programs.__file__, self.folder, mode, *argv], self._log)
-        return status, self._log.read_text()
+        self._log.write_text("")
+        return run_script([programs.__file__, self.folder, mode, *argv], self._log)
 
     def _through_bash(self, line):
         line = line.removeprefix(".venv/bin/")
@@ -85,19 +93,26 @@ class Checkout:
         return argv
 
 
-def makers():
-    """For each output folder, the first command that writes it."""
-    found = {"out/demo": Command("README.md", "scripts/run_train.sh")}
-    for command in COMMANDS:
-        match = re.search(r"--(?:training\.)?output(?:-dir)? (\w+/\S+)", command.text)
-        if match and not needs(command) and "--stop-after" not in command.text:
-            found.setdefault(match[1], command)
-    return found
+def makers_for(command):
+    """List the commands that first write the folders that a command names. One that stops halfway comes before the
+    one that finishes its work."""
+    first = {("out/demo", True): Command("README.md", "scripts/run_train.sh")}
+    for maker in COMMANDS:
+        match = re.search(r"--(?:training\.)?output(?:-dir)? (\w+/\S+)", maker.text)
+        if match and not maker.is_python and not needs(maker):
+            first.setdefault((match[1], "--stop-after" not in maker.text), maker)
+    return [
+        maker
+        for (folder, finishes), maker in sorted(first.items())
+        if re.search(rf"(?<![\w/-]){re.escape(folder)}(?![\w-])", command.text)
+        and maker.text != command.text
+        and not (finishes and "--stop-after" in command.text)
+    ]
 
 
 def needs(command):
     if not command.is_python and re.search(r"\bbenchmarks[./]", command.text):
-        assert command.needs or command.page == BENCHMARKS[0], f"{command.text} # needs a long benchmark's time"
+        assert command.needs or command.page == BENCHMARKS_PAGE, f"{command.text} # needs a long benchmark's time"
         return command.needs or "long benchmark"
     return command.needs
 
@@ -106,11 +121,18 @@ def follow(checkout, command):
     if reason := needs(command):
         assert NEEDS.search(reason), f"`# needs {reason}` is no reason not to run {command.text}"
         checkout.parse(command)
-    elif command.text in RUN_ELSEWHERE:
-        path, words = RUN_ELSEWHERE[command.text]
-        assert words in (ROOT / path).read_text()
+    elif command.text == "pip install -r requirements.txt":  # pip would need an index wherever other versions are tried
+        assert_pins_satisfy_the_project()
     else:
         checkout.run(command)
+
+
+def assert_pins_satisfy_the_project():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    pins = dict(line.lower().split("==") for line in lines if "==" in line)
+    needed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    assert [str(need) for need in needed if pins[need.name.lower()] not in need.specifier] == []
+    assert "-e ." in lines
 
 
 @pytest.fixture(scope="module")
@@ -121,11 +143,6 @@ def checkout(tmp_path_factory):
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda c: f"{c.page}: {'Python' if c.is_python else c.text[:70]}")
 def test_a_command(checkout, command):
     follow(checkout, command)
-
-
-def test_the_exceptions_are_in_use_and_visible():
-    assert RUN_ELSEWHERE.keys() <= {command.text for command in COMMANDS}
-    assert BENCHMARKS[1] in " ".join((ROOT / BENCHMARKS[0]).read_text().split())
 
 
 @pytest.mark.parametrize(
@@ -140,6 +157,7 @@ def test_the_exceptions_are_in_use_and_visible():
         ("```bash\n# needs patience\nscripts/run_train.sh\n```", "no reason"),
         ("`python -m benchmarks.decode`", "long benchmark"),
         ("```python\nfrom tunebook.report import Nothing\n```", "ImportError"),
+        ("```python\nimport tunebook\n```", "nothing was written"),
     ],
 )
 def test_a_new_command_that_neither_runs_nor_is_marked_fails(checkout, page, complaint):
