@@ -22,7 +22,9 @@ from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.locate import open_folder
+from tunebook.text.config import Preparation
 from tunebook.text.prepare import sets
+from tunebook.text.prepare.reading import TextReader
 from tunebook.training import pretrained
 from tunebook.utils import hub
 
@@ -206,8 +208,12 @@ def test_a_speech_set_of_audio_files_too(server, monkeypatch):
     assert list(read_corpus("owner/name", CorpusConfig()).clips) == online
 
 
-def test_a_text_set_too(server, monkeypatch):
-    server.commit({"train.parquet": parquet(text=["One.", "Two."])})
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_text_set_too(server, monkeypatch, suffix):
+    data = parquet(text=["One.", "Two."]) if suffix == "parquet" else b'{"text": "One."}\n{"text": "Two."}\n'
+    server.commit({f"train.{suffix}": data})
     online = sets.corpus_of("owner/name")
+    reader = TextReader(str(online), Preparation(min_text_len=1))
+    assert [text for shard in online.iterdir() for text, _ in reader.texts(shard.name)] == ["One.", "Two."]
     go_offline(server, monkeypatch, "network")
     assert sets.corpus_of("owner/name") == online

@@ -240,8 +240,7 @@ def _usual_width(lines: Sequence[str], separator: str) -> int:
     """Count the columns of a table with no header. Unquoted commas in a text only ever add cells."""
     counts = collections.Counter(
         len(typed) - (0 if any(cell.startswith('"') for cell in typed) else sum(continues_sentence(typed, separator)))
-        for line in lines
-        for _, _, typed in read_rows([line], separator)
+        for _, _, typed in read_rows(lines, separator)
         if len(typed) > 1
     )
     return (min(counts) if separator in ",;" else counts.most_common(1)[0][0]) if counts else 2

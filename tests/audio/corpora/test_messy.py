@@ -73,6 +73,11 @@ def test_side_cars_from_several_editors_and_a_damaged_one(read, tmp_path):
     assert [clip.problem or clip.text for clip in clips] == [said] * 4 + ["unreadable_transcript", "Yes."]
 
 
+def test_a_quoted_line_break_does_not_hide_a_column(read):
+    clips = read({"metadata.csv": 'a1.wav,It left.,ann\nb2.wav,"Two\nlines here",ann'})
+    assert [(clip.text, clip.speaker) for clip in clips] == [("It left.", "ann"), ("Two lines here", "ann")]
+
+
 def test_a_known_speaker_may_have_a_stray_space(read):
     clips = read({"metadata.csv": "file_name,text,speaker\na1.wav,Well, ann\nb2.wav,Yes,ann"})
     assert [(clip.text, clip.speaker, clip.problem) for clip in clips] == [("Well", "ann", None), ("Yes", "ann", None)]
