@@ -78,6 +78,11 @@ def test_utf8_with_an_early_bad_byte_is_not_taken_for_a_code_page(tmp_path, lang
         read(tmp_path, data)
 
 
+def test_a_curly_quote_from_excel_is_enough(tmp_path):
+    text = "".join(f"D:\\data\\voice\\wavs\\speaker_{number:06}.wav|ann|ZH|It’s fine.\n" for number in range(30))
+    assert read(tmp_path, text.encode("cp1252")) == text
+
+
 def workbook():
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr("xl/workbook.xml", "<workbook/>")

@@ -34,16 +34,25 @@ RowTest = Callable[[Sequence[str]], bool]
 
 
 class Row(NamedTuple):
+    """One record of a table. Its number is that of its first line, or of its entry in a JSON list."""
+
     number: int
     cells: list[Any]
     """Empty for a JSON record that cannot be parsed."""
-    typed: list[str]
-    """The same cells with their quotes and spaces, as the file has them. Empty for JSON."""
+    source: str = ""
+    """Its lines in a CSV file."""
+
+    def typed(self, separator: str) -> list[str]:
+        """Return the cells with their quotes and spaces, as the file has them."""
+        if '"' not in self.source or separator in AFTER_ID:
+            return self.cells
+        pieces = iter(self.source.split(separator))
+        return [separator.join(itertools.islice(pieces, cell.count(separator) + 1)) for cell in self.cells]
 
     def merge(self, index: int, count: int, separator: str) -> list[str]:
         """Return the cells, with a text that its own separators cut into `count` more cells put together again."""
         end = index + count + 1
-        return [*self.cells[:index], separator.join(self.typed[index:end]), *self.cells[end:]]
+        return [*self.cells[:index], separator.join(self.typed(separator)[index:end]), *self.cells[end:]]
 
     def overflows(self, width: int) -> bool:
         """Tell whether a cell beyond the last column is filled."""
@@ -130,6 +139,7 @@ def read_rows(
     only if its row has `width` cells and none of those lines passes `is_row`. Without `quoted`, quotes are text unless
     they are doubled.
     """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     source, read_ahead = iter(lines), collections.deque[str]()
 
     def next_line() -> str | None:
@@ -147,18 +157,16 @@ def read_rows(
     for line in iter(next_line, None):
         taken = [line]
         if separator in AFTER_ID:
-            typed = cells = split_line(line, separator)
+            cells = split_line(line, separator)
         elif '"' not in line or not (quoted or '""' in line):
-            typed = cells = line.split(separator)
+            cells = line.split(separator)
         else:
             cells = _parse_csv(record_lines(taken), separator)
             if not cells or (len(taken) > 1 and width not in (None, len(cells))):
                 read_ahead.extendleft(reversed(taken[1:]))
                 taken, cells = [line], split_line(line, separator)
-            pieces = iter("\n".join(taken).split(separator))
-            typed = [separator.join(itertools.islice(pieces, cell.count(separator) + 1)) for cell in cells]
         if any(map(str.strip, cells)):
-            yield Row(number, cells, typed)
+            yield Row(number, cells, "\n".join(taken))
         number += len(taken)
 
 
@@ -206,7 +214,6 @@ def _needs_protection(text: str) -> bool:
 
 def _parse_csv(lines: Iterable[str], separator: str) -> list[str]:
     """Parse the first record. Return no cells if it is not valid CSV."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     try:
         return next(csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True))
     except csv.Error:
@@ -240,8 +247,8 @@ def _usual_width(lines: Sequence[str], separator: str) -> int:
     """Count the columns of a table with no header. Unquoted commas in a text only ever add cells."""
     counts = collections.Counter(
         len(typed) - (0 if any(cell.startswith('"') for cell in typed) else sum(continues_sentence(typed, separator)))
-        for _, _, typed in read_rows(lines, separator)
-        if len(typed) > 1
+        for row in read_rows(lines, separator)
+        if len(typed := row.typed(separator)) > 1
     )
     return (min(counts) if separator in ",;" else counts.most_common(1)[0][0]) if counts else 2
 
@@ -262,7 +269,7 @@ def _json_table(text: str, path: Path) -> Table | None:
     def rows() -> Iterator[Row]:
         for number, record in records:
             if record != {}:
-                yield Row(number, list(map(record.get, columns)) if isinstance(record, dict) else [], [])
+                yield Row(number, list(map(record.get, columns)) if isinstance(record, dict) else [])
 
     return Table(path, columns, len(columns), rows, unit=unit) if columns else None
 

@@ -21,7 +21,8 @@ _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "
 _CODE_PAGES = ["gb18030", "cp950", "cp932", "cp949", "cp874", "mac_roman", "cp850", "cp866"]
 _CODE_PAGES += [f"cp{number}" for number in range(1250, 1259)]
 _SAMPLE = 1 << 13  # chardet scores twice as many bytes
-# A real code page scores 0.1 or more. UTF-8 with a bad byte scores 0.02 or less, unless it is in Latin script.
+# UTF-8 with a bad byte scores 0.02 or less as a code page, unless it is in Latin script. Of real code pages only
+# cp1252 scores as low, in English with a few curly quotes.
 _MIN_CONFIDENCE = 0.04
 _FEW_BYTES = 16  # so little GBK can be valid UTF-8 too
 
@@ -151,7 +152,7 @@ def _ask_chardet(sample: bytes, candidates: list[str]) -> str | None:
     import chardet
 
     found = chardet.detect(sample, include_encodings=candidates, no_match_encoding="ascii", compat_names=False)
-    return found["encoding"] if found["confidence"] >= _MIN_CONFIDENCE else "ascii"
+    return found["encoding"] if found["confidence"] >= _MIN_CONFIDENCE or found["encoding"] == "cp1252" else "ascii"
 
 
 def _without_boms(text: str) -> str:

@@ -65,7 +65,7 @@ def is_reading(line: str) -> bool:
 
 
 def with_lost_letters(texts: Sequence[str]) -> list[int]:
-    """Find, among a source's texts that hold a `?`, those whose code page had no place for some letters.
+    """Find the texts whose code page turned some letters into `?`, among a source's texts that hold one.
 
     A lost last letter looks like a question, so the more texts are surely damaged, the less doubt the rest get.
     """

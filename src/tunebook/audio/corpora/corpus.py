@@ -17,6 +17,8 @@ _SPLITS = {
 
 @dataclass(frozen=True)
 class Corpus:
+    """The clips of one source, and how they were listed."""
+
     layout: str
     """A name for the report."""
     clips: Iterator[Clip]

@@ -205,12 +205,13 @@ def _join_text(row: Row, table: Table, separator: str, roles: dict[str, int], us
         if not overflows:
             return cells
         return None if "fallback" in roles else row.merge(text, len(cells) - width, separator)
-    pieces = len(list(itertools.takewhile(bool, continues_sentence(row.typed, separator)[text + 1 :])))
+    typed = row.typed(separator)
+    pieces = len(list(itertools.takewhile(bool, continues_sentence(typed, separator)[text + 1 :])))
     if not pieces:
         return None if overflows else cells
     if len(cells) == width:  # a stray space, if it is before a known value or after a text that needed its quotes
         is_one_word = len(cells[text + 1].split()) < 2
-        is_quoted = row.typed[text].startswith('"') and row.typed[text] != cells[text]
+        is_quoted = typed[text].startswith('"') and typed[text] != cells[text]
         if cells[text + 1].strip() in usual or (is_quoted and (is_one_word or separator in cells[text])):
             return cells
     joined = row.merge(text, pieces, separator)
@@ -249,7 +250,7 @@ def _entries(table: Table, roles: dict[str, int], config: CorpusConfig, folder: 
     roles = {role: index for role, index in roles.items() if role not in columns.LISTS}
     width, base, prefix = table.width, table.path.parent, f"{table.path}, {table.unit} "
     header = table.columns and [name.strip() for name in table.columns]
-    head = (row.typed for row in itertools.islice(table.rows(), SAMPLE_LINES))
+    head = (row.typed(table.separator) for row in itertools.islice(table.rows(), SAMPLE_LINES) if table.separator)
     sound = (
         cells for cells in head if len(cells) == width and not any(continues_sentence(cells, table.separator or ""))
     )

@@ -190,7 +190,7 @@ def _follow_moves(table: Path, moved: dict[str, str], speakers: dict[str, str], 
     for row in saved.rows():
         if (spare := len(row.cells) - saved.width) < 0:
             continue
-        cells, typed = row.merge(at["text"], spare, separator), list(row.typed)
+        cells, typed = row.merge(at["text"], spare, separator), list(row.typed(separator))
         if spare:  # a text that was typed with commas and no quotes
             typed[at["text"] : at["text"] + spare + 1] = [_as_cell(unprotect(cells[at["text"]]))]
         clip, speaker, old = (unprotect(cells[at[name]].strip()) for name in ("file_name", "speaker", "recording"))
@@ -200,7 +200,7 @@ def _follow_moves(table: Path, moved: dict[str, str], speakers: dict[str, str], 
         folders = old.split("/")[:-1]
         if folders != new.split("/")[:-1] and set(speaker.split("/")) <= set(folders or [""]):
             typed[at["speaker"]] = _as_cell(speakers[new])
-        more = sum(cell.count("\n") for cell in row.typed)
+        more = row.source.count("\n")
         lines[row.number - 1 : row.number + more] = [
             separator.join(typed),
             *[None] * more,

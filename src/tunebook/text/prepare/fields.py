@@ -144,7 +144,7 @@ def _find_separator(head: list[str], usual: str) -> tuple[str, int]:
     """Find the separator that gives most rows one width, and that width. Commas in prose have a space after them."""
     best = (0.6, _NO_SEPARATOR, 1)
     for separator in dict.fromkeys(usual + tables.SEPARATORS):
-        rows = [row.typed for row in tables.read_rows(head, separator)]
+        rows = [row.typed(separator) for row in tables.read_rows(head, separator)]
         for width, count in collections.Counter(map(len, rows)).most_common(1):
             is_prose = separator in ",;" and all(cell.startswith(" ") for cells in rows for cell in cells[1:])
             if width > 1 and not is_prose and count / len(rows) > best[0]:
