@@ -111,7 +111,7 @@ def _download(name: str, subset: str | None, choose: ChooseSplits, convert: bool
 
     builder = datasets.load_dataset_builder(name, subset)
     if builder.name in ("parquet", "arrow"):
-        urls = {str(split): list(urls) for split, urls in builder.config.data_files.items()}
+        urls = {str(split): list(paths) for split, paths in builder.config.data_files.items()}
         manager = datasets.DownloadManager()
         return {split: list(map(str, manager.download(urls[split]))) for split in choose(list(urls))}
     if convert:

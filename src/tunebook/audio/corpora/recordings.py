@@ -280,8 +280,10 @@ def _append_rows(
 ) -> None:
     """Add a recording's rows to metadata.csv, in the columns and with the separator that it now has."""
     table = home / "metadata.csv"
-    text, saved = metadata.read_for_update(table, config) if table.exists() else ("", None)
-    names, separator = saved and saved.columns, (saved and saved.separator) or ","
+    text, names, separator = "", None, ","
+    if table.exists():
+        text, saved = metadata.read_for_update(table, config)
+        names, separator = saved.columns, saved.separator or separator
     if texts and folder.name not in text:  # it is there already after a kill just before the mark
         buffer = io.StringIO(newline="")
         buffer.write(text.rstrip("\n").replace("\n", "\r\n") + "\r\n" if text else "")
