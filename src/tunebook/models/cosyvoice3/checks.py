@@ -26,7 +26,7 @@ def check_data_paths(names: Sequence[str]) -> None:
 
 
 def check_data(config: SpeechDataConfig) -> None:
-    """Each source is there, and is no folder or file with nothing to read."""
+    """Refuse a source that is absent, or is a folder or file with nothing to read."""
     check_data_paths(config.path)
 
     from tunebook.audio.corpora.reading import check_folder
@@ -40,6 +40,7 @@ def check_data(config: SpeechDataConfig) -> None:
 
 
 def check_inputs(config: CosyVoice3Config) -> None:
+    """Refuse the data, model files and settings that cannot work. The quickest checks come before any slow import."""
     if (load := config.checkpoint.load) and (weights_file(path := Path(load).expanduser()) or in_folder(path)):
         raise UserError(
             f"--checkpoint.load continues tunebook's runs. To start from CosyVoice's weights, give in its place "
@@ -83,11 +84,12 @@ def check_inputs(config: CosyVoice3Config) -> None:
     check_targets(model, config.lora, config.lora.also_train)
 
 
-def sketch_run(run: "Run") -> "Sketch":
-    """What a dry run estimates memory and time from."""
-    from tunebook.models.cosyvoice3.dry_run import sketch
+def sketch_run(run: "Run[CosyVoice3Config]") -> "Sketch":
+    """Build what a dry run estimates memory and time from."""
+    # train.py names this function before the run has set up the environment, which must come before torch.
+    from tunebook.models.cosyvoice3.dry_run import build_sketch
 
-    return sketch(run)
+    return build_sketch(run)
 
 
 def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:
@@ -104,7 +106,7 @@ def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:
 
 
 def _check_synthesis_files(folder: ModelFolder) -> None:
-    """Training only copies these, but a damaged one would spoil the export."""
+    """Refuse damaged weights that training only copies, as they would spoil the export."""
     from safetensors import SafetensorError, safe_open
 
     from tunebook.models.cosyvoice3.modeling.state_dict_adapter import read_published

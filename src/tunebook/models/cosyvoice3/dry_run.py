@@ -15,10 +15,12 @@ from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import demo
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data import splits, store
 from tunebook.models.cosyvoice3.data.pair_dataset import pair_sample, reading_lengths
 from tunebook.models.cosyvoice3.data.sources import settings_for
+from tunebook.models.cosyvoice3.data.store import TOKENS_PER_SECOND
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
@@ -30,8 +32,7 @@ from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 from tunebook.training.context import Run, Sketch
 from tunebook.training.lora import add_lora
 
-_SPEECH_RATE, _TEXT_RATE = 25, 3.5
-"""Tokens a second."""
+_TEXT_TOKENS_PER_SECOND = 3.5
 _OPENED_CLIPS = 2000
 """Of a larger corpus, this many stand for all."""
 _ASSUMED_SECONDS = np.linspace(2, 15, 4096)
@@ -39,7 +40,7 @@ _ASSUMED_SECONDS = np.linspace(2, 15, 4096)
 
 @dataclass(frozen=True)
 class _Sizes:
-    """Of a source's training clips: their seconds, their text tokens, and the ids among those."""
+    """The seconds and the text token counts of a source's training clips, and the ids among those tokens."""
 
     seconds: np.ndarray
     text: np.ndarray
@@ -47,7 +48,7 @@ class _Sizes:
 
 
 @dataclass(frozen=True)
-class _Samples:
+class _DummySamples:
     sizes: _Sizes
     instruct: list[int]
     layout: Layout
@@ -62,7 +63,7 @@ class _Samples:
 
     @property
     def lengths(self) -> np.ndarray:
-        speech = np.ceil(self.seconds * _SPEECH_RATE).astype(np.int64)
+        speech = np.ceil(self.seconds * TOKENS_PER_SECOND).astype(np.int64)
         return speech if self.speaker_size else (speech + self.sizes.text + len(self.instruct) + 2) * (1 + self.paired)
 
     def name(self, index: int) -> str:
@@ -72,7 +73,7 @@ class _Samples:
         return np.union1d(self.sizes.ids, self.instruct)
 
     def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        speech = np.zeros(math.ceil(self.seconds[index] * _SPEECH_RATE), np.int64)
+        speech = np.zeros(math.ceil(self.seconds[index] * TOKENS_PER_SECOND), np.int64)
         if not self.speaker_size:
             text = rng.choice(self.sizes.ids, self.sizes.text[index])
             one, other = (self.layout.build(self.instruct, text, speech + token) for token in range(2))
@@ -82,10 +83,10 @@ class _Samples:
         return flow.flow_sample(speech, mel, speaker, noise=mel, **draws)
 
 
-def sketch(run: Run, assumed: np.ndarray = _ASSUMED_SECONDS) -> Sketch:
-    """Reads a prepared set, or transcripts and the headers of audio files. Nothing is decoded or downloaded.
-    Any other source is `assumed` to have training clips of these lengths."""
-    config: Any = run.config
+def build_sketch(run: Run[CosyVoice3Config], assumed: np.ndarray = _ASSUMED_SECONDS) -> Sketch:
+    """Build the model on the meta device, and dummy data of the sizes that a prepared set or a corpus's headers give.
+    Nothing is decoded or downloaded. Any other source is `assumed` to have training clips of these lengths."""
+    config = run.config
     folder, is_flow = open_folder(config.model.path, "inspect"), config.model.train_module == "flow"
     model = empty_flow(folder, config.flow.dropout) if is_flow else empty_model(folder, config.loss.label_smoothing)
     tokenizer, layout = load_tokenizer(folder), Layout(folder.speech_token_size)
@@ -93,45 +94,46 @@ def sketch(run: Run, assumed: np.ndarray = _ASSUMED_SECONDS) -> Sketch:
 
     train, unread = {}, []
     for number, path in enumerate(config.data.path):
-        if (sizes := _read(path, config.data, folder, tokenizer, config.dpo.enabled)) is None:
+        if (sizes := _read_sizes(path, config.data, folder, tokenizer, config.dpo.enabled)) is None:
             unread.append(path)
-            text = np.ceil(assumed * _TEXT_RATE).astype(np.int64)
+            text = np.ceil(assumed * _TEXT_TOKENS_PER_SECOND).astype(np.int64)
             sizes = _Sizes(assumed, text, np.arange(tokenizer.vocab_size // 10))
-        train[str(number)] = _Samples(sizes, instruct, layout, speaker_size, config.dpo.enabled)
+        train[str(number)] = _DummySamples(sizes, instruct, layout, speaker_size, config.dpo.enabled)
     data = TrainingData(train=train, fingerprint="", report={})
     model = add_lora(adapt_model(model, run, data), config.lora, config.lora.also_train)
     assumption = f"clips of 2 to 15 s in {', '.join(unread)}; after `tunebook cosyvoice3 prepare` their sizes are known"
     return Sketch(model, data, assumption if unread else "")
 
 
-def _read(path: str, config: SpeechDataConfig, folder: ModelFolder, tokenizer: Any, paired: bool) -> _Sizes | None:
-    """None for a set on the hub, for raw recordings, and for what a real run will explain that it cannot read."""
+def _read_sizes(
+    path: str, config: SpeechDataConfig, folder: ModelFolder, tokenizer: Any, paired: bool
+) -> _Sizes | None:
+    """Measure a source. Return None for a set on the hub, for raw recordings, and for what a real run will refuse."""
     source = demo.demo_clips() if path == DEMO else Path(path).expanduser()
-    root = source.parent if source.name in (store.MANIFEST, store.CLIPS) else source
+    root = store.prepared_root(str(source))
     with contextlib.suppress(UserError):
         if source.exists():
-            is_prepared = (root / store.MANIFEST).is_file()
-            sizes = _of_set(root, config, folder, paired) if is_prepared else _of_corpus(source, config, tokenizer)
+            sizes = _sizes_of_set(root, config, folder, paired) if root else _sizes_of_corpus(source, config, tokenizer)
             return sizes if len(sizes.seconds) else None
     return None
 
 
-def _of_set(root: Path, config: SpeechDataConfig, folder: ModelFolder, paired: bool) -> _Sizes:
+def _sizes_of_set(root: Path, config: SpeechDataConfig, folder: ModelFolder, paired: bool) -> _Sizes:
     parts = []
     for member in store.member_sets(root):
-        found = store.open_set(member, folder, digests={})
-        clips, rows = found.clips, splits.select(found.clips, settings_for(config, found)).train
-        tokens = splits.speech_lengths(clips, config)
-        if paired and (pairs := found.pairs()) is not None:
+        prepared = store.open_set(member, folder, digests={})
+        clips, settings = prepared.clips, settings_for(config, prepared)
+        rows, tokens = splits.select(clips, settings).train, splits.speech_lengths(clips, settings)
+        if paired and (pairs := prepared.pairs()) is not None:
             chosen, rejected = reading_lengths(pairs, tokens).T
             rows, tokens = rows[rejected[rows] > 0], (chosen + rejected) / 2
-        seconds = tokens[rows] / _SPEECH_RATE
+        seconds = tokens[rows] / TOKENS_PER_SECOND
         ids = np.unique(store.ragged(clips["text_tokens"])[0])
         parts.append((seconds, store.lengths(clips, "text_tokens")[rows], ids))
     return _Sizes(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _of_corpus(source: Path, config: SpeechDataConfig, tokenizer: Any) -> _Sizes:
+def _sizes_of_corpus(source: Path, config: SpeechDataConfig, tokenizer: Any) -> _Sizes:
     clips = read_corpus(str(source), config, transcribe=False).clips
     usable = [(clip.audio, clip.text) for clip in clips if clip.audio and not clip.problem and clip.text.strip()]
     opened = usable[:: math.ceil(len(usable) / _OPENED_CLIPS) or 1]

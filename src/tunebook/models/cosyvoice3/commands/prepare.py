@@ -40,6 +40,8 @@ def main(argv: list[str]) -> None:
     check_writable(output := Path(config.output).expanduser(), "--output")
     folder = open_folder(config.model.path, "prepare")
 
+    from tunebook.models.cosyvoice3.data.mels import write_mels
+    from tunebook.models.cosyvoice3.data.parquet import write_parquet
     from tunebook.models.cosyvoice3.data.prepare_output import PARQUET, claim_output, publish
     from tunebook.models.cosyvoice3.data.report import build_report, summarize
     from tunebook.models.cosyvoice3.data.sources import open_sources
@@ -48,8 +50,6 @@ def main(argv: list[str]) -> None:
     with claim_output(output, config.data.path):
         sources = open_sources(config.data, folder, output / RECORDINGS)
         if config.mels:
-            from tunebook.models.cosyvoice3.data.mels import write_mels
-
             for source in sources:
                 write_mels(source, folder, output)
     if not console.is_main_process():
@@ -58,8 +58,6 @@ def main(argv: list[str]) -> None:
     console.log_info(summarize(report, config.data))
     publish(output, sources, report)
     if config.parquet:
-        from tunebook.models.cosyvoice3.data.parquet import write_parquet
-
         write_parquet(sources, output / PARQUET)
         if any(source.prepared.pairs() is not None for source in sources):
             console.warn("the parquet shards hold the recordings only; the pairs are in the prepared set")

@@ -17,7 +17,7 @@ from tunebook.models.cosyvoice3.modeling.loading import flow_config
 from tunebook.utils.console import log_info
 
 _LONGEST_PROMPT = 0.3
-"""As a share of the clip."""
+"""The longest prompt, as a share of the clip."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class FlowSamples:
 def flow_splits(
     sources: Sequence[LoadedSplits], config: FlowTrainingConfig, folder: ModelFolder
 ) -> list[tuple[FlowSamples, FlowSamples]]:
-    """Each source's training and validation samples."""
+    """Build each source's training and validation samples."""
     sizes = flow_config(folder)
     parts = [[s.utterances(s.selection.train), s.utterances(s.selection.validation)] for s in sources]
     tokens = sum(int(part.speech_counts.sum()) for pair in parts for part in pair)
@@ -94,7 +94,7 @@ def _vectors(source: LoadedSplits, rows: np.ndarray, size: int) -> np.ndarray:
 
 
 def _use_speaker_means(vectors: np.ndarray, source: LoadedSplits, rows: np.ndarray) -> None:
-    """The mean is over a speaker's training clips. A clip whose speaker has none keeps its own vector."""
+    """Replace each vector with the mean over its speaker's training clips, if the speaker has any."""
     names, train = source.clips["speaker"].fill_null(""), source.selection.train
     known = pc.unique(names.take(train))
     owners, wanted = (pc.index_in(names.take(part), known).fill_null(-1).to_numpy() for part in (train, rows))

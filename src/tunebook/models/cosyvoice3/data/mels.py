@@ -22,6 +22,7 @@ from tunebook.models.cosyvoice3.data.store import (
     LONGEST_SECONDS,
     MELS,
     REFERENCE,
+    TOKENS_PER_SECOND,
     audio_ref,
     cache_folder,
     file_key,
@@ -38,8 +39,8 @@ _TOKENS_APART = 5  # tokenizers round a clip's end in different ways
 _SAME_TOKENS = 0.9
 
 
-def mel_of(mono: np.ndarray, rate: int, tokens: int) -> np.ndarray:
-    """[2 x tokens, 80]. As published, the end is padded to a whole token, and frames past the last token are cut."""
+def compute_mel(mono: np.ndarray, rate: int, tokens: int) -> np.ndarray:
+    """Compute a mel of [2 x tokens, 80]. As published, pad the end to a whole token, and cut any later frames."""
     wave = resample(torch.from_numpy(mono), rate, MEL_RATE)
     wave = wave / max(1.0, wave.abs().max().item())
     spare = max(-len(wave) % (2 * MEL_HOP), 2 * MEL_HOP * tokens - len(wave))
@@ -61,8 +62,8 @@ class Mels:
                 raise UserError(f"a cached mel is damaged: delete {folders}, and run the command again")
             return np.frombuffer(data, np.float32).reshape(-1, 80)
         row = self._clips.slice(index, 1).to_pylist()[0]
-        audio = _load(row)
-        return mel_of(audio.mono(), audio.rate, row["tokens"])
+        audio = _load_audio(row)
+        return compute_mel(audio.mono(), audio.rate, row["tokens"])
 
     @property
     def are_cached(self) -> bool:
@@ -78,45 +79,47 @@ class Mels:
 
 
 def open_mels(source: LoadedSplits, rows: np.ndarray, folder: ModelFolder, keep: bool) -> Mels:
-    """Whatever the set's own cache lacks is decoded now, so that no bad file stops the run later. That is done once
-    for each version of a file. Without `keep` only the outcome is remembered, and each epoch decodes again."""
-    clips, own = _rows(source, rows), _store(source.prepared.mel_folder)
+    """Decode now whatever the set's own cache lacks, so that no bad file stops the run later. That is done once for
+    each version of a file. Without `keep` only the outcome is remembered, and each epoch decodes again."""
+    clips, own = _clips_with_keys(source, rows), _mel_cache(source.prepared.mel_folder)
     lacking = pc.invert(pc.is_in(clips[KEY], own.stored(clips[KEY])[KEY]))
     needed = _with_file_keys(clips.filter(lacking), source)
     keys = pc.binary_join_element_wise(needed[KEY], needed["file_key"], "")
 
-    store = _store(cache_folder(source.config) / (MELS if keep else f"checked-{MELS}"))
-    _fill(store, with_columns(needed, {KEY: keys}), source, folder, keep)
+    store = _mel_cache(cache_folder(source.config) / (MELS if keep else f"checked-{MELS}"))
+    _fill_cache(store, with_columns(needed, {KEY: keys}), source, folder, keep)
     keys = pc.replace_with_mask(clips[KEY].combine_chunks(), lacking.combine_chunks(), keys.combine_chunks())
     return Mels(with_columns(clips, {KEY: keys}), [own, store] if keep else [own])
 
 
 def write_mels(source: LoadedSplits, folder: ModelFolder, output: Path) -> None:
     """Give the set in `output` a mel for each kept clip. It then trains the flow with no audio."""
-    clips, store = _rows(source, source.selection.kept), _store(output / MELS)
+    clips, store = _clips_with_keys(source, source.selection.kept), _mel_cache(output / MELS)
     lacking = pc.invert(pc.is_in(clips[KEY], store.stored(clips[KEY])[KEY]))
     _with_file_keys(clips.filter(lacking), source)
-    _fill(store, clips, source, folder, keep=True)
+    _fill_cache(store, clips, source, folder, keep=True)
 
 
-def _store(folder: Path) -> ShardCache:
+def _mel_cache(folder: Path) -> ShardCache:
     return ShardCache(folder, _SCHEMA)
 
 
-def _rows(source: LoadedSplits, rows: np.ndarray) -> pa.Table:
-    """The clips, each with its number of tokens and a key for its sound."""
+def _clips_with_keys(source: LoadedSplits, rows: np.ndarray) -> pa.Table:
+    """Take the clips, each with its number of tokens and a key for its sound."""
     clips = source.clips.select([*REFERENCE, "origin", "seconds", "sound_hash", "reused", "speech_tokens"]).take(rows)
     tokens = lengths(clips, "speech_tokens")
     faults = {
         "only speech tokens, and no audio": clips["audio_path"].is_null().to_numpy(),
         "speech tokens that do not fit the length of the audio (--data.no-reuse-tokens extracts them)": (
-            abs(25 * numbers(clips, "seconds") - tokens) > _TOKENS_APART
+            abs(TOKENS_PER_SECOND * numbers(clips, "seconds") - tokens) > _TOKENS_APART
         ),
     }
     for fault, found in faults.items():
         if found.any():
             first = clips["origin"][int(found.argmax())]
-            raise UserError(f"the flow learns from audio, but {source.path} has {fault} for {_first_of(first, found)}")
+            raise UserError(
+                f"the flow learns from audio, but {source.path} has {fault} for {_first_and_count(first, found)}"
+            )
     keys = [hash_key(*pair) for pair in zip(clips["sound_hash"].to_pylist(), tokens.tolist(), strict=True)]
     averaged = np.full(len(clips), source.prepared.extraction == 1)
     return with_columns(clips, {"tokens": tokens, "averaged": averaged, KEY: pa.array(keys, pa.string())})
@@ -126,7 +129,7 @@ def _with_file_keys(clips: pa.Table, source: LoadedSplits) -> pa.Table:
     rows = clips.select(list(REFERENCE)).to_pylist()
     keys = [file_key(row) for row in rows]
     if None in keys:
-        first = _first_of(audio_ref(rows[keys.index(None)]).path, np.array([key is None for key in keys]))
+        first = _first_and_count(audio_ref(rows[keys.index(None)]).path, np.array([key is None for key in keys]))
         raise UserError(
             f"the flow learns from audio, and that of {source.path} is missing: {first}. If it has moved, run "
             f"`tunebook cosyvoice3 prepare --data.path {source.path} --data.audio-dir FOLDER --output NEW`."
@@ -134,17 +137,17 @@ def _with_file_keys(clips: pa.Table, source: LoadedSplits) -> pa.Table:
     return with_columns(clips, {"file_key": pa.array(keys, pa.string())})
 
 
-def _first_of(first: object, found: np.ndarray) -> str:
+def _first_and_count(first: object, found: np.ndarray) -> str:
     return f"{first} and {found.sum() - 1:,} more" if found.sum() > 1 else str(first)
 
 
-def _fill(store: ShardCache, clips: pa.Table, source: LoadedSplits, folder: ModelFolder, keep: bool) -> None:
+def _fill_cache(store: ShardCache, clips: pa.Table, source: LoadedSplits, folder: ModelFolder, keep: bool) -> None:
     with extract.one_torch_thread():
-        maker = _Maker(Frontend(folder), source.path, keep)
+        maker = _MelExtractor(Frontend(folder), source.path, keep)
         store.fill(maker, clips, "computing mels" if keep else "checking audio", extract.cpu_processes(source.config))
 
 
-def _load(row: dict[str, Any]) -> decode.Audio:
+def _load_audio(row: dict[str, Any]) -> decode.Audio:
     """Read the sound that the clip's tokens were made from."""
     try:
         audio = decode.load(audio_ref(row))
@@ -154,7 +157,7 @@ def _load(row: dict[str, Any]) -> decode.Audio:
 
 
 @dataclass(frozen=True)
-class _Maker:
+class _MelExtractor:
     frontend: Frontend
     source: str
     keep: bool
@@ -163,7 +166,7 @@ class _Maker:
         return [self._make(row) for row in rows]
 
     def _make(self, row: dict[str, Any]) -> dict[str, Any]:
-        audio = _load(row)
+        audio = _load_audio(row)
         mono = audio.mono()
         if not self._is_same(row, mono, audio.rate):
             raise UserError(
@@ -172,7 +175,7 @@ class _Maker:
             )
         if not self.keep:
             return {}
-        data = mel_of(mono, audio.rate, row["tokens"]).tobytes()
+        data = compute_mel(mono, audio.rate, row["tokens"]).tobytes()
         return {"mel": data, "checksum": xxhash.xxh3_64_intdigest(data)}
 
     def _is_same(self, row: dict[str, Any], mono: np.ndarray, rate: int) -> bool:
@@ -180,7 +183,7 @@ class _Maker:
         if row["sound_hash"] == (xxhash.xxh3_64_intdigest(tokens.data, seed=sound) if row["reused"] else sound):
             return True
         # On another machine, an MP3 can decode to slightly other samples. It is the clip if it gives the clip's tokens.
-        if abs(25 * len(mono) / rate - len(tokens)) > _TOKENS_APART:
+        if abs(TOKENS_PER_SECOND * len(mono) / rate - len(tokens)) > _TOKENS_APART:
             return False
         now = self.frontend.speech_tokens(
             resample(torch.from_numpy(mono[: LONGEST_SECONDS * rate]), rate, WHISPER_RATE)

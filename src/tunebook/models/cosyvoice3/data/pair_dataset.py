@@ -29,7 +29,7 @@ _READINGS = "chosen_tokens", "rejected_tokens"
 class PairSamples:
     utterances: Utterances
     pairs: pa.Table
-    """A row of `PAIR_SCHEMA` for each."""
+    """A row of `PAIR_SCHEMA` for each utterance."""
     layout: Layout
     interleave_probability: float
     reference: np.ndarray | None = None
@@ -51,14 +51,14 @@ class PairSamples:
         return self.utterances.text_ids()
 
     def fingerprint(self) -> str:
-        """Of what the pairs add to the utterances."""
+        """Hash what the pairs add to the utterances."""
         hasher = xxhash.xxh3_128(self.pairs["unfinished"].fill_null(False).to_numpy().tobytes())
         for name in _READINGS:
             hasher.update(lengths(self.pairs, name).tobytes() + ragged(self.pairs[name])[0].tobytes())
         return hasher.hexdigest()
 
     def build(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """Both readings have one layout, and keep it in every epoch, as the reference scored them in it."""
+        """Lay both readings out alike, and the same in every epoch, as the reference model scored them so."""
         if self.reference is None:
             raise UserError("this train.py lacks a step of --preset dpo: add the recipe's call of `with_reference`")
         clip = self.utterances[index]
@@ -75,8 +75,8 @@ class PairSamples:
 def pair_sample(
     chosen: dict[str, np.ndarray], rejected: dict[str, np.ndarray], reference: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """One sample of two sequences. Each one's `reference` stands at its last position, so that their starts stay
-    equal, and as the bits of an fp32 number, since engines round a float input to 16 bits."""
+    """Join two sequences into one sample. Each one's `reference` stands at its last position, so that they keep a
+    shared prefix. It is given as the bits of an fp32 number, since engines round a float input to 16 bits."""
     sample = {name: np.concatenate([chosen[name], rejected[name]]) for name in chosen}
     size, ends = len(sample["labels"]), [len(chosen["labels"]) - 1, -1]
     values = np.zeros(size, np.float32)
@@ -85,24 +85,24 @@ def pair_sample(
 
 
 def reading_lengths(pairs: pa.Table, own: np.ndarray) -> np.ndarray:
-    """[pairs, 2]. `own` are the lengths of the clips' own speech tokens."""
+    """Count the tokens of both readings, as [pairs, 2]. `own` counts those of the clips themselves."""
     chosen, rejected = (lengths(pairs, name) for name in _READINGS)
     return np.column_stack([np.where(pairs["chosen_tokens"].is_valid().to_numpy(), chosen, own), rejected])
 
 
 def check_sets(paths: Sequence[str]) -> None:
-    """Refuses a prepared set with no pairs from its manifest alone, so that a dry run does too."""
+    """Refuse a prepared set with no pairs from its manifest alone, so that a dry run does too."""
     for root in filter(None, map(prepared_root, paths)):
         for member in member_sets(root):
             if not holds_pairs(member, read_manifest(member)):
-                raise _no_pairs(str(member))
+                raise _no_pairs_error(str(member))
 
 
 def only_pairs(sources: Sequence[LoadedSplits], token_size: int) -> list[LoadedSplits]:
-    """Drops the training and validation clips that have no pair. That comes after the split, so the test clips stay
+    """Drop the training and validation clips that have no pair. That comes after the split, so the test clips stay
     those of plain training, and are not only the texts that were hard. A source that the model reads well may be
     left with those alone, and they then show whether it is harmed."""
-    found = [_paired_clips(source, token_size) for source in sources]
+    found = [_drop_unpaired(source, token_size) for source in sources]
     idle = [source for source in found if not len(source.selection.train)]
     if idle and (len(idle) == len(found) or idle[0].config.weights):
         source = idle[0]
@@ -113,32 +113,32 @@ def only_pairs(sources: Sequence[LoadedSplits], token_size: int) -> list[LoadedS
 
 
 def pair_splits(source: LoadedSplits, layout: Layout, interleave_probability: float) -> list[PairSamples]:
-    """The training and the validation samples of a source from `only_pairs`."""
+    """Build the training and the validation samples of a source from `only_pairs`."""
     pairs = source.prepared.pairs()
     assert pairs is not None
     parts = map(source.utterances, (source.selection.train, source.selection.validation))
     return [PairSamples(part, pairs.take(part.rows), layout, interleave_probability) for part in parts]
 
 
-def _no_pairs(path: str) -> UserError:
+def _no_pairs_error(path: str) -> UserError:
     return UserError(
         f"--data.path {path} holds no pairs to train on. `tunebook cosyvoice3 pairs` makes them, and the "
         "reject_speech_token column of CosyVoice's parquet shards is read too."
     )
 
 
-def _paired_clips(source: LoadedSplits, token_size: int) -> LoadedSplits:
+def _drop_unpaired(source: LoadedSplits, token_size: int) -> LoadedSplits:
     if (pairs := source.prepared.pairs()) is None:
-        raise _no_pairs(source.path)
+        raise _no_pairs_error(source.path)
     split = source.selection
     rows, dropped = np.union1d(split.train, split.validation), dict(split.dropped)
-    problems = np.array([_problem(source.clips, pairs, row, token_size) for row in rows.tolist()])
+    problems = np.array([_pair_problem(source.clips, pairs, row, token_size) for row in rows.tolist()])
     dropped |= {str(reason): rows[problems == reason] for reason in np.unique(problems) if reason}
     train, validation = (np.intersect1d(part, rows[problems == ""]) for part in (split.train, split.validation))
     return replace(source, selection=Selection(train, validation, split.test, dropped))
 
 
-def _problem(clips: pa.Table, pairs: pa.Table, row: int, token_size: int) -> str:
+def _pair_problem(clips: pa.Table, pairs: pa.Table, row: int, token_size: int) -> str:
     chosen, rejected = (pairs[name][row] for name in _READINGS)
     if not rejected.is_valid:
         return pairs["problem"][row].as_py() or "no_pair"

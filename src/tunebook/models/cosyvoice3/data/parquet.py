@@ -37,7 +37,7 @@ _SCHEMA = pa.schema(
 
 
 def write_parquet(sources: Sequence[LoadedSplits], target: Path) -> None:
-    """`data.list` names every shard; `train.data.list` and `dev.data.list` name those of each split."""
+    """Write the shards. `data.list` names them all; `train.data.list` and `dev.data.list` those of each split."""
     lists: dict[str, list[Path]] = {"train.data.list": [], "dev.data.list": []}
     shards: list[Path] = []
     taken: set[str] = set()
@@ -49,10 +49,10 @@ def write_parquet(sources: Sequence[LoadedSplits], target: Path) -> None:
             # CosyVoice has no test split. Reading the shards back holds the same clips out again.
             splits = np.union1d(source.selection.train, source.selection.test), source.selection.validation
             for paths, split in zip(lists.values(), splits, strict=True):
-                for rows in _runs(split, SHARD_ROWS):
+                for rows in _chunks(split, SHARD_ROWS):
                     name = f"parquet_{len(shards):09d}.tar"
                     with pq.ParquetWriter(temporary / name, _SCHEMA) as writer:
-                        for group in _runs(rows, _GROUP_ROWS):
+                        for group in _chunks(rows, _GROUP_ROWS):
                             writer.write_table(pa.Table.from_pylist([records.at(row) for row in group], _SCHEMA))
                             bar.update(len(group))
                     shards.append(target.absolute() / name)
@@ -62,7 +62,7 @@ def write_parquet(sources: Sequence[LoadedSplits], target: Path) -> None:
                 files.write_text(temporary / name, "".join(f"{path}\n" for path in paths))
 
 
-def _runs(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
+def _chunks(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 

@@ -80,7 +80,7 @@ def _copy(source: LoadedSplits, root: Path) -> None:
 
 
 def check_apart(output: Path, paths: Sequence[str]) -> None:
-    """A set inside its corpus would be read as part of it the next time, and the reverse could overwrite the corpus."""
+    """Refuse an output inside its corpus, which would be read as part of it, and a corpus inside the output."""
     target = Path(os.path.realpath(output))
     for path in paths:
         source = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (never raises)

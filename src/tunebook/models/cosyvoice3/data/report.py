@@ -25,7 +25,7 @@ _RATE_EDGES = (0, 1, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50)
 
 
 def build_report(sources: Sequence[LoadedSplits]) -> dict[str, Any]:
-    described = [_describe(source) for source in sources]
+    described = [_describe_source(source) for source in sources]
     dropped: dict[str, list[str]] = collections.defaultdict(list)
     dropped_hours: dict[str, float] = collections.defaultdict(float)
     for source in described:
@@ -57,7 +57,7 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
     for source in report["sources"]:
         lines.append(
             f"{source['name']} ({source['layout']}): kept {source['kept']:,} of {source['clips']:,} clips, "
-            f"{_duration(source['kept_hours'])}; {source['train']:,} to train, {source['validation']:,} to validate"
+            f"{_format_hours(source['kept_hours'])}; {source['train']:,} to train, {source['validation']:,} to validate"
         )
         if source["test"]:
             lines[-1] += f", {source['test']:,} to test"
@@ -70,10 +70,10 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
             effects = [f"changed the {column} of {count:,}" for column, count in step["changed"].items()]
             effects += [f"dropped {step['dropped']:,}"] * bool(step["dropped"])
             lines.append(f"  step {step['name']}: {', '.join(effects) or 'changed nothing'}")
-        lines += [f"  read {_as_read(clip)}" for clip in source["examples"]]
+        lines += [f"  read {_format_example(clip)}" for clip in source["examples"]]
         for reason, group in source["dropped"].items():
             lines.append(
-                f"  dropped {len(group['ids']):,} {reason}, {_duration(group['hours'])} ({group['advice']}): "
+                f"  dropped {len(group['ids']):,} {reason}, {_format_hours(group['hours'])} ({group['advice']}): "
                 f"{first_few(group['ids'])}"
             )
         for finding in report["findings"]:
@@ -82,11 +82,14 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
     return "\n".join(lines)
 
 
-def _describe(source: LoadedSplits) -> dict[str, Any]:
+def _describe_source(source: LoadedSplits) -> dict[str, Any]:
     selection, clips, kept = source.selection, source.clips, source.selection.kept
-    stepped = {}
+    own_steps = {}
     if steps := source.prepared.steps:  # `open_run_sources` finds the set again by this
-        stepped = {"steps": steps, "cache": {"set": str(source.prepared.root.relative_to(cache_folder(source.config)))}}
+        own_steps = {
+            "steps": steps,
+            "cache": {"set": str(source.prepared.root.relative_to(cache_folder(source.config)))},
+        }
     return {
         "name": source.name,
         "path": source.path,
@@ -113,7 +116,7 @@ def _describe(source: LoadedSplits) -> dict[str, Any]:
         "examples": _examples(clips, kept),
         "validation_ids": source.ids(selection.validation),
         "test_ids": source.ids(selection.test),
-        **stepped,
+        **own_steps,
     }
 
 
@@ -125,7 +128,7 @@ def _examples(clips: pa.Table, kept: np.ndarray) -> list[dict[str, Any]]:
     return clips.select(["id", "speaker", "instruct", "text"]).take(np.array(sorted(rows), int)).to_pylist()
 
 
-def _as_read(clip: dict[str, Any]) -> str:
+def _format_example(clip: dict[str, Any]) -> str:
     def quoted(text: str) -> str:
         return f'"{text[:_SHOWN_CHARACTERS]}{"..." if len(text) > _SHOWN_CHARACTERS else ""}"'
 
@@ -140,7 +143,7 @@ def _finding(source: LoadedSplits, kind: str, rows: np.ndarray, what: str, flags
 
 
 def _findings(source: LoadedSplits) -> Iterator[dict[str, Any]]:
-    """About the clips that were kept."""
+    """Point out the kept clips that deserve a look."""
     clips, config, kept = source.clips, source.config, source.selection.kept
     if not len(kept):  # in preference training, a source that gave no pair
         return
@@ -210,11 +213,11 @@ def _speakers(sources: Sequence[LoadedSplits]) -> dict[str, Any]:
 
 
 def _histogram(values: np.ndarray, edges: Sequence[float]) -> dict[str, Any]:
-    """`counts[i]` values lie from `edges[i]` up to the next edge; the last bin has no end."""
+    """Count the values by bin: `counts[i]` lie from `edges[i]` up to the next edge; the last bin has no end."""
     return {"edges": list(edges), "counts": np.histogram(values, [*edges, np.inf])[0].tolist()}
 
 
-def _duration(hours: float) -> str:
+def _format_hours(hours: float) -> str:
     if hours >= 1:
         return f"{hours:,.1f} h"
     return f"{hours * 60:.1f} min" if hours * 60 >= 1 else f"{hours * 3600:.1f} s"

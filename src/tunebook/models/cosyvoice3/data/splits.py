@@ -26,55 +26,42 @@ class Utterances:
     """A sequence of `Utterance`, whose arrays are read-only. A pickled copy maps the same file again."""
 
     def __init__(self, file: Path, clips: pa.Table, rows: np.ndarray, speech_lengths: np.ndarray) -> None:
-        """`clips` is the table in `file`, perhaps with other prompts and speakers; `speech_lengths` is for all rows."""
-        self._file, self._rows, self._speech_lengths = file, rows, speech_lengths[rows]
+        """Take `rows` of `clips`, which is the table in `file`, perhaps with other prompts and speakers."""
+        self.file, self.rows, self.speech_counts = file, rows, speech_lengths[rows]
         # Nothing here refers to `clips`, so the pages that the filters and the report read are freed with it.
         self._instruct, self._instruct_offsets = map(np.array, ragged(clips["instruct_tokens"]))
         self._instruct.flags.writeable = False
         self._attach(map_table(file))
         text_lengths = lengths(clips, "instruct_tokens") + lengths(clips, "text_tokens")
-        self.token_counts: np.ndarray = text_lengths[rows] + self._speech_lengths
+        self.token_counts: np.ndarray = text_lengths[rows] + self.speech_counts
         self.seconds: np.ndarray = numbers(clips, "seconds")[rows]
         self.speakers: pa.DictionaryArray = clips["speaker"].take(rows).combine_chunks().dictionary_encode()
 
-    @property
-    def file(self) -> Path:
-        return self._file
-
-    @property
-    def rows(self) -> np.ndarray:
-        """Where each lies in `file`."""
-        return self._rows
-
-    @property
-    def speech_counts(self) -> np.ndarray:
-        return self._speech_lengths
-
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> Utterance:
-        row = self._rows.item(index)
+        row = self.rows.item(index)
         instruct, text, start = self._instruct_offsets.item, self._text_offsets.item, self._speech_offsets.item(row)
         return Utterance(
             self._ids[row].as_py(),
             self._instruct[instruct(row) : instruct(row + 1)],
             self._text[text(row) : text(row + 1)],
-            self._speech[start : start + self._speech_lengths.item(index)],
+            self._speech[start : start + self.speech_counts.item(index)],
         )
 
     def __iter__(self) -> Iterator[Utterance]:
         return map(self.__getitem__, range(len(self)))
 
     def text_ids(self) -> np.ndarray:
-        """The distinct instruction and text tokens of the whole set, of which this split may use fewer."""
+        """List the distinct instruction and text tokens of the whole set, of which this split may use fewer."""
         return np.union1d(*(pa.array(ids).unique().to_numpy() for ids in (self._instruct, self._text)))
 
     def fingerprint(self) -> str:
-        """Of the tokens and their order, and nothing else."""
+        """Hash the tokens and their order, and nothing else."""
         hasher = xxhash.xxh3_128()
-        instructs = pa.LargeListArray.from_arrays(self._instruct_offsets, self._instruct).take(self._rows)
-        for array in self._hashes[self._rows], self._speech_lengths, self.token_counts, instructs.values.to_numpy():
+        instructs = pa.LargeListArray.from_arrays(self._instruct_offsets, self._instruct).take(self.rows)
+        for array in self._hashes[self.rows], self.speech_counts, self.token_counts, instructs.values.to_numpy():
             hasher.update(array.data)
         return hasher.hexdigest()
 
@@ -84,7 +71,7 @@ class Utterances:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._attach(map_table(self._file))
+        self._attach(map_table(self.file))
 
     def _attach(self, clips: pa.Table) -> None:
         self._ids = clips["id"].chunk(0)
@@ -142,6 +129,7 @@ def data_fingerprint(sources: Sequence[LoadedSplits]) -> str:
 
 
 def select(clips: pa.Table, config: SpeechDataConfig) -> Selection:
+    """Apply the filters, and split the clips that are left."""
     dropped = drop_reasons(clips, config)
     kept = np.ones(len(clips), bool)
     for rows in dropped.values():
@@ -166,7 +154,7 @@ def has_own_split(clips: pa.Table, kept: np.ndarray) -> bool:
 
 
 def _validation_clips(clips: pa.Table, kept: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
-    """The corpus's own choice, or else the clips whose words hash lowest.
+    """Mark the corpus's own validation clips, or else those whose words hash lowest.
 
     So the split survives new rows and a new order, and readings of one sentence stay on one side.
     """
@@ -176,28 +164,28 @@ def _validation_clips(clips: pa.Table, kept: np.ndarray, config: SpeechDataConfi
     if has_own_split(clips, kept):
         return kept & marked(clips, "split", "validation")
     count = min(max(round(config.validation_fraction * total), 1), total - 1)
-    return _first(clips, _by_hash(clips, kept), count, config.max_validation_clips)
+    return _mark_first(clips, _sort_by_hash(clips, kept), count, config.max_validation_clips)
 
 
 def _test_clips(clips: pa.Table, kept: np.ndarray, validation: np.ndarray, config: SpeechDataConfig) -> np.ndarray:
-    """Those whose words hash highest, so that they stay the same when validation takes more or fewer."""
+    """Mark the clips whose words hash highest, so that they stay the same when validation takes more or fewer."""
     rest, texts = kept & ~validation, _hashes(clips, "text_hash")
     # A share that merely follows a large validation fraction must not take what training has left.
     most = int(rest.sum()) // 2 if config.test_fraction is None else int(rest.sum()) - 1
     if not config.test_share or most < 1:
         return np.zeros(len(clips), bool)
-    order = _by_hash(clips, rest & ~np.isin(texts, texts[validation]))[::-1]
+    order = _sort_by_hash(clips, rest & ~np.isin(texts, texts[validation]))[::-1]
     count = max(round(config.test_share * int(kept.sum())), 1)
-    return _first(clips, order, count, min(most, config.max_validation_clips))
+    return _mark_first(clips, order, count, min(most, config.max_validation_clips))
 
 
-def _by_hash(clips: pa.Table, among: np.ndarray) -> np.ndarray:
+def _sort_by_hash(clips: pa.Table, among: np.ndarray) -> np.ndarray:
     rows = np.flatnonzero(among)
     return rows[np.lexsort([_hashes(clips, name)[rows] for name in ("token_hash", "text_hash")])]
 
 
-def _first(clips: pa.Table, order: np.ndarray, count: int, most: int) -> np.ndarray:
-    """Marks about `count` rows from the start of `order`, ending between two sentences where it can."""
+def _mark_first(clips: pa.Table, order: np.ndarray, count: int, most: int) -> np.ndarray:
+    """Mark about `count` rows from the start of `order`, ending between two sentences where it can."""
     count, chosen = min(count, most), np.zeros(len(clips), bool)
     ends = np.flatnonzero(np.diff(_hashes(clips, "text_hash")[order])) + 1  # of each sentence's readings
     if len(near := ends[(ends * 2 >= count) & (ends <= min(count * 2, most))]):

@@ -96,7 +96,7 @@ def cache_folder(config: SpeechDataConfig) -> Path:
 
 
 def model_digests(folder: ModelFolder) -> dict[str, str]:
-    """What tokens and vectors depend on, apart from the data."""
+    """Hash what tokens and vectors depend on, apart from the data."""
     try:
         return {
             "text tokenizer": hash_key(files.digest(*(folder.root / name for name in TEXT_TOKENIZER)), added_tokens()),
@@ -128,13 +128,13 @@ def file_key(row: dict[str, Any]) -> str | None:
 
 
 def ragged(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
-    """A list column's values and offsets. Of a memory-mapped set, nothing is copied."""
+    """Give a list column's values and offsets. Of a memory-mapped set, nothing is copied."""
     lists = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return lists.values.to_numpy(), lists.offsets.to_numpy()
 
 
 def numbers(clips: pa.Table, column: str) -> np.ndarray:
-    """NaN where nothing was measured."""
+    """Give a column as an array, with NaN where nothing was measured."""
     return clips[column].to_numpy()
 
 
@@ -147,12 +147,12 @@ def marked(clips: pa.Table, column: str, value: str) -> np.ndarray:
 
 
 def with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
-    """`table` with these columns added or replaced."""
+    """Return `table` with these columns added or replaced."""
     return pa.table({**dict(zip(table.column_names, table.columns, strict=True)), **columns})
 
 
 def with_missing_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """`table` with nulls for the columns of `schema` that it lacks."""
+    """Return `table` with nulls for the columns of `schema` that it lacks."""
     absent = [field for field in schema if field.name not in table.column_names]
     return with_columns(table, {field.name: pa.nulls(len(table), field.type) for field in absent})
 
@@ -175,7 +175,7 @@ class PreparedSet:
 
     @property
     def extraction(self) -> int:
-        """The version of its tokens and vectors. 1 averaged any channels, and pooled as its onnxruntime did."""
+        """Give the version of its tokens and vectors. 1 averaged any channels, and pooled as its onnxruntime did."""
         return self.manifest.get("extraction", 1)
 
     @property
@@ -190,23 +190,23 @@ class PreparedSet:
         return (root.parent.parent if root.parent.name == SOURCES else root) / MELS
 
     def pairs(self) -> pa.Table | None:
-        """A row of `PAIR_SCHEMA` for each row of `clips`, if the set has any pairs."""
+        """Read a row of `PAIR_SCHEMA` for each row of `clips`, if the set has any pairs."""
         if self.new_pairs is not None or not holds_pairs(self.root, self.manifest):
             return self.new_pairs
         pairs = _checked_table(self.root, PAIRS, self.manifest)
         if pairs.schema != PAIR_SCHEMA or len(pairs) != len(self.clips):
-            raise _damaged(self.root, f"{PAIRS} does not fit {CLIPS}")
+            raise _damaged_error(self.root, f"{PAIRS} does not fit {CLIPS}")
         return pairs
 
     def speaker_vectors(self) -> pa.ChunkedArray:
-        """A list of floats for each row. They lie in a file of their own, which the LM's steps never read."""
+        """Read a list of floats for each row. They lie in a file of their own, which LM training does not map."""
         return _checked_table(self.root, VECTORS, self.manifest)["speaker_vector"]
 
 
 def holds_pairs(root: Path, manifest: dict[str, Any]) -> bool:
-    """Refuses pairs of a later version, which must not pass for none."""
+    """Tell whether a set has pairs. Refuse those of a later version, which must not pass for none."""
     if not isinstance(names := manifest.get("files"), dict):
-        raise _damaged(root, f"{MANIFEST} lacks `files`")
+        raise _damaged_error(root, f"{MANIFEST} lacks `files`")
     if PAIRS not in names and (later := [name for name in names if name.startswith("pairs-")]):
         raise UserError(f"{root} keeps its pairs in {later[0]}, but this tunebook reads {PAIRS}: upgrade tunebook")
     return PAIRS in names
@@ -244,6 +244,7 @@ def read_manifest(root: Path) -> dict[str, Any]:
 
 
 def prepared_root(path: str) -> Path | None:
+    """Give the folder of the prepared set that a `--data.path` names, or None if it names a corpus."""
     root = Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
     if root.name in (MANIFEST, CLIPS):
         root = root.parent
@@ -251,7 +252,7 @@ def prepared_root(path: str) -> Path | None:
 
 
 def member_sets(root: Path) -> list[Path]:
-    """The set in `root`, or those in its subfolders if it was prepared from several sources."""
+    """List the set in `root`, or those in its subfolders if it was prepared from several sources."""
     manifest = read_manifest(root)
     if manifest.get("unfinished"):
         raise UserError(
@@ -259,7 +260,7 @@ def member_sets(root: Path) -> list[Path]:
         )
     names = manifest.get("sources", ["."])
     if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
-        raise _damaged(root, f"{MANIFEST} has no list of sources")
+        raise _damaged_error(root, f"{MANIFEST} has no list of sources")
     return [root / name for name in names]
 
 
@@ -274,25 +275,25 @@ def open_set(root: Path, folder: ModelFolder, digests: dict[str, str]) -> Prepar
         )
     clips = _checked_table(root, CLIPS, manifest)
     if clips.schema != SCHEMA:
-        raise _damaged(root, f"{CLIPS} has other columns than those of format {FORMAT}")
+        raise _damaged_error(root, f"{CLIPS} has other columns than those of format {FORMAT}")
     text_size = manifest["text_token_size"]
     for name, size in {"instruct": text_size, "text": text_size, "speech": folder.speech_token_size}.items():
         # A mapping of its own, so that the pages read here do not stay in this process's memory.
         ids, _ = ragged(map_table(root / CLIPS)[f"{name}_tokens"])
         if ids.size and not 0 <= ids.min() <= ids.max() < size:
-            raise _damaged(root, f"it holds {name} tokens outside 0 to {size - 1}")
+            raise _damaged_error(root, f"it holds {name} tokens outside 0 to {size - 1}")
     return PreparedSet(root.absolute(), clips, manifest)
 
 
 def _checked_table(root: Path, name: str, manifest: dict[str, Any]) -> pa.Table:
     try:
         if files.digest(root / name) != manifest["files"].get(name):
-            raise _damaged(root, f"{name} is not the file that was written")
+            raise _damaged_error(root, f"{name} is not the file that was written")
         map_table(root / name).validate(full=True)
         return map_table(root / name)
     except (OSError, pa.ArrowException) as error:
-        raise _damaged(root, f"{name}: {first_line(error)}") from error
+        raise _damaged_error(root, f"{name}: {first_line(error)}") from error
 
 
-def _damaged(root: Path, cause: str) -> UserError:
+def _damaged_error(root: Path, cause: str) -> UserError:
     return UserError(f"the prepared set {root} is damaged ({cause}). {_ADVICE}")

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import torch.distributed as dist
 from datasets import Dataset
 
-from tunebook.data.cache import BATCHED, as_dataset, datasets_progress, hash_key
+from tunebook.data.cache import as_dataset, datasets_progress, hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.filters import STEP_REASON
 from tunebook.models.cosyvoice3.data.scan import check_texts
@@ -82,7 +82,7 @@ def _call_step(step: Step, name: str, shown: pa.Table) -> pa.Table:
         raise UserError(f"the data step {name} removed {', '.join(missing)}: keep the columns that it is given")
     if not len(result):
         return shown.slice(0, 0)
-    table = result.with_format("arrow").map(**BATCHED)[:]  # gathers what a filter kept, a batch at a time
+    table = _gather_rows(result)
     rows = table["row"]
     if rows.type != pa.int64() or len(rows.unique()) < len(rows) or not pc.all(pc.is_in(rows, shown["row"])).as_py():
         raise UserError(
@@ -94,6 +94,13 @@ def _call_step(step: Step, name: str, shown: pa.Table) -> pa.Table:
             raise UserError(f"the data step {name} made `{column}` a column of {kind}: it must hold strings")
     texts = {column: table[column].cast(pa.large_string()) for column in _EDITABLE}
     return with_columns(table, texts).sort_by("row")
+
+
+def _gather_rows(dataset: Dataset) -> pa.Table:
+    """Give a dataset's table, with only the rows that a filter kept."""
+    # The public ways, slicing and `flatten_indices`, gather row by row. That would take most of a large corpus's start.
+    table, indices = dataset.data.table, dataset._indices
+    return table if indices is None else table.take(indices.column(0))
 
 
 def _find_changes(name: str, before: pa.Table, after: pa.Table) -> dict[str, np.ndarray]:

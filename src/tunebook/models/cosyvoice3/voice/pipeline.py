@@ -23,7 +23,7 @@ from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, data_fingerprint, select
 from tunebook.models.cosyvoice3.data.store import numbers, prepared_root
-from tunebook.models.cosyvoice3.dry_run import sketch
+from tunebook.models.cosyvoice3.dry_run import build_sketch
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.export.model_card import speaking_command
 from tunebook.models.cosyvoice3.locate import open_folder
@@ -244,7 +244,7 @@ class VoicePipeline:
         run = replace(self.run, config=self._config(on_set=on_set))
         held_out = int(len(seconds) * (run.config.data.validation_fraction + run.config.data.test_share))
         with _silence():
-            layout, estimate = sizing.fit_memory(self.request, self.chosen, run, sketch(run, seconds[held_out:]))
+            layout, estimate = sizing.fit_memory(self.request, self.chosen, run, build_sketch(run, seconds[held_out:]))
         config = self._config(layout, on_set)
         log_info(f"For {_format_duration(seconds.sum())} of speech: {sizing.describe_training(config, estimate)}")
         if estimate and estimate.peak_bytes > estimate.available_bytes:
