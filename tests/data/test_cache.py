@@ -1,6 +1,7 @@
 import collections
 import multiprocessing
 import os
+import resource
 import signal
 import tempfile
 import time
@@ -137,3 +138,33 @@ def test_a_killed_worker_and_an_unusable_folder_are_explained(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="cannot write"):
         squares(tmp_path / "file", Square(tmp_path / "log"), [1])
+
+
+def test_a_full_disk_is_explained_and_leaves_no_shard(tmp_path):
+    cache, rows = ShardCache(tmp_path, pa.schema({"data": pa.binary()})), pa.table({"key": ["a"]})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 25, limits[1]))
+    try:
+        with pytest.raises(UserError, match="cannot write"):
+            cache.map(lambda _: [{"data": bytes(1 << 25)}], rows, "filling")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert cache.map(lambda _: [{"data": b"x"}], rows, "filling")["data"].to_pylist() == [b"x"]
+
+
+def test_ctrl_c_ends_the_workers_at_once_and_quietly(tmp_path, capfd):
+    square = Square(tmp_path / "log", stall=(0, 4))
+
+    def run():
+        os.setpgrp()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            squares(tmp_path, square, list(range(40)), 2)
+
+    process = FORK.Process(target=run)
+    process.start()
+    wait_until(lambda: len(square.calls()) == 2)
+    os.killpg(process.pid, signal.SIGINT)
+    process.join(60)
+    assert (process.exitcode, len(square.calls())) == (0, 2)
+    assert "Traceback" not in capfd.readouterr().err

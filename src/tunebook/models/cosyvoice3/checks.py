@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
@@ -12,11 +11,9 @@ from tunebook.models.cosyvoice3.constants import BACKBONE, DEMO, FLOW_WEIGHTS, S
 from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, weights_file
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
+from tunebook.training.context import Run, Sketch
 from tunebook.training.setup import check_base_is_safe
 from tunebook.utils.hub import is_hub_name, split_model_name
-
-if TYPE_CHECKING:
-    from tunebook.training.context import Run, Sketch
 
 
 def check_data_paths(names: Sequence[str]) -> None:
@@ -84,7 +81,7 @@ def check_inputs(config: CosyVoice3Config) -> None:
     check_targets(model, config.lora, config.lora.also_train)
 
 
-def sketch_run(run: "Run[CosyVoice3Config]") -> "Sketch":
+def sketch_run(run: Run[CosyVoice3Config]) -> Sketch:
     """Build what a dry run estimates memory and time from."""
     # train.py names this function before the run has set up the environment, which must come before torch.
     from tunebook.models.cosyvoice3.dry_run import build_sketch

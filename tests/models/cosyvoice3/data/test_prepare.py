@@ -169,7 +169,7 @@ def test_text_that_a_spreadsheet_destroyed_is_dropped(clips, load):
 
 def test_every_reason_of_the_readers_has_advice():
     source = "".join(path.read_text() for path in Path(audio.__file__).parent.rglob("*.py"))
-    reasons = set(re.findall(r'"([a-z]+_(?:audio|rows?|transcript|speech|changed))"', source))
+    reasons = set(re.findall(r'"([a-z]+_(?:audio|rows?|transcript|speech|changed|subtitle))"', source))
     assert {"ambiguous_audio", "malformed_row", "conflicting_rows", "unreadable_transcript"} <= reasons
     assert [reason for reason in reasons if advice(reason, None) == advice("unheard_of", None)] == []
 

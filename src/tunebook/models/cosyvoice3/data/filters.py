@@ -51,6 +51,8 @@ _ADVICE = {
     "lost_letters": "a program saved ? for letters that its code page lacks: save the original as CSV UTF-8",
     "oversized_text": "a cell has over 20,000 characters, more than any clip says: look for a missing line break",
     "phonetic_labels": "the side-car lists sounds, not words: give transcripts",
+    "annotated_subtitle": "the cue describes a sound, names a speaker or has two voices: leave only its words",
+    "overlapping_subtitle": "the cue overlaps or repeats another, so its audio has other words: correct the subtitles",
     "other_microphone": "the same reading is used from another microphone",
     "conflicting_rows": "one id has several texts or recordings: keep one line for each id",
     "unreadable_transcript": "save it as UTF-8 text under 1 MB, or give --data.encoding",
