@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 
@@ -199,6 +200,8 @@ class MyOptimizer(OptimizerConfig):
     lr: float = 0.5
     ceiling: float = math.inf
     """The user's own words."""
+    state: Path = Path("state")
+    milestones: list[int] = field(default_factory=list)
 
     def problems(self):
         return super().problems() + ["--optimizer.ceiling is too low"] * (self.ceiling < 1)
@@ -209,12 +212,14 @@ class MyConfig(RecipeConfig):
     optimizer: MyOptimizer = field(default_factory=MyOptimizer)
 
 
-def test_a_users_subclass_gets_flags_help_checks_and_the_inherited_ranges(capsys):
+def test_a_users_subclass_gets_flags_help_checks_and_the_inherited_ranges(capsys, tmp_path):
     def mine(*flags):
         return parse_config({"full": MyConfig, "demo": MyConfig}, ["--data.path", "x", *flags])
 
     assert mine().optimizer == MyOptimizer()
-    assert mine("--optimizer.ceiling", "3").optimizer.ceiling == 3.0
+    config = mine("--optimizer.ceiling", "3", "--optimizer.state", "a", "--optimizer.milestones", "7")
+    assert config.optimizer == MyOptimizer(ceiling=3.0, state=Path("a"), milestones=[7])
+    assert mine("--config", str(file(tmp_path, dump_config(config)))) == config
     with pytest.raises(UserError, match=r"lr must be at least 0, not -1.0\n  - --optimizer.ceiling is too low"):
         mine("--optimizer.ceiling", "0", "--optimizer.lr", "-1")
     with pytest.raises(SystemExit):

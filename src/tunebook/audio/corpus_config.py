@@ -13,7 +13,7 @@ class CorpusConfig(DataConfig):
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as gb18030 or cp1251. By default it is detected."""
     audio_column: str | None = None
-    """The column with the audio or its path: a name, or a number from 1. By default, one with a usual name."""
+    """The column with the audio or its path: a name, or a number counted from 1. By default it is found by its name."""
     text_column: str | None = None
     """The column with the transcript."""
     speaker_column: str | None = None
@@ -25,13 +25,14 @@ class CorpusConfig(DataConfig):
     subset: str | None = None
     """The subset (configuration) of a set on the hub."""
     split: str | None = None
-    """Read only this split. By default the training split is trained on, and the validation split validates."""
+    """Read only this split. By default, the training split is used for training and the validation split for
+    validation."""
     whisper_model: str = "openai/whisper-large-v3-turbo"
     """The Whisper model that transcribes: a folder or a hub name."""
     language: str | None = None
-    """The language that Whisper hears, such as en or zh. By default it is detected for each clip."""
+    """The language of the speech for Whisper, such as en or zh. By default it is detected for each clip."""
     slice_seconds: tuple[float, float] = (3.0, 20.0)
-    """The shortest and the longest clip to cut from recordings that have no transcript."""
+    """The shortest and the longest clip to cut from recordings that have no transcript, in seconds."""
 
     def problems(self) -> list[str]:
         found = super().problems()

@@ -358,7 +358,7 @@ class RecipeConfig(Settings):
     """A DeepSpeed JSON. It replaces the one that the accelerate file names. Its values are used for the settings that
     you do not give."""
     dry_run: bool = False
-    """Check and print the settings, with an estimate of the memory that they need. Nothing is trained."""
+    """Check and print the settings, with estimates of memory and time. Nothing is trained."""
 
     def problems(self) -> list[str]:
         found = []

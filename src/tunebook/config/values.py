@@ -4,6 +4,7 @@ import dataclasses
 import types
 import typing
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
 from tunebook.config.base import Section, refuse, validate
@@ -22,6 +23,8 @@ def to_mapping(settings: Section) -> dict[str, Any]:
             return to_mapping(value)
         if type(value) is int and float in union_members(settings.field_types()[name]):
             return float(value)  # as it will read back
+        if isinstance(value, PurePath):
+            return str(value)
         return list(value) if isinstance(value, tuple) else value
 
     return {field.name: plain(field.name) for field in dataclasses.fields(settings)}
@@ -46,13 +49,13 @@ def convert(value: Any, kind: Any, what: str) -> Any:
         return matches[0]
     if type(None) in members and word in ("none", "null", ""):
         return None
-    if typing.get_origin(members[0]) is tuple:
+    if (container := typing.get_origin(members[0])) in (tuple, list):
         items = [] if value is None else value if isinstance(value, list | tuple) else [value]
         kinds = members[0].__args__
-        kinds = [kinds[0]] * len(items) if kinds[-1] is ... else kinds
+        kinds = [kinds[0]] * len(items) if container is list or kinds[-1] is ... else kinds
         if len(kinds) != len(items):
             raise UserError(f"{what} must be a list of {len(kinds)} values, not {value!r}")
-        return tuple(convert(item, item_kind, what) for item, item_kind in zip(items, kinds, strict=True))
+        return container(convert(item, item_kind, what) for item, item_kind in zip(items, kinds, strict=True))
     # A name may be all digits. And pydantic would take `true` for the number 1.
     if (type(value) is int and str in members) or (isinstance(value, bool) and {int, float} & {*members}):
         value = word

@@ -20,20 +20,21 @@ class Preparation(Section):
     """How a corpus becomes samples."""
 
     tokenizer: str = ""
-    """A Hugging Face folder, file or hub name; a JSON with `vocab` and `merges` (characters:FILE leaves its merges
-    out); or bpe or bpe:SIZE, to train one on the corpus."""
+    """The tokenizer: a Hugging Face folder, file or hub name, or a JSON file with `vocab` and `merges` (characters:FILE
+    ignores its merges). bpe or bpe:SIZE trains a new one on the corpus."""
     max_seq_len: Annotated[int, Field(ge=2, le=65535)] = 128
     """The most tokens in a sample. A longer text becomes several samples."""
     max_samples: Annotated[int, Field(ge=1, le=2**32 - 1)] | None = None
-    """Take no more than this from a corpus, in equal shares from its folders."""
+    """Take at most this many samples from a corpus, in equal shares from its folders."""
     min_text_len: Annotated[int, Field(ge=0)] = 10
-    """Leave out texts with fewer characters."""
+    """Leave out texts with fewer characters than this."""
     text_fields: tuple[str, ...] = ()
     """The JSON keys or table columns that hold the text. By default the usual ones, such as text and content."""
     encoding: str | None = None
-    """The encoding of the files that are not Unicode, such as gb18030. By default it is worked out for each."""
+    """The encoding of the files that are not Unicode, such as gb18030. By default it is detected for each file."""
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Processes that read and tokenise; by default one per core. The result is the same for any number."""
+    """The number of processes that read and tokenise. By default, one per CPU core. The result is the same for any
+    number."""
 
     def preparation_problems(self, prefix: str) -> list[str]:
         found = []
@@ -56,9 +57,9 @@ class TextDataConfig(Preparation, DataConfig):
     """One or more sources: a folder or file of text, a prepared folder, a TOK1 file, or a `datasets` set (Parquet,
     a saved folder, or OWNER/NAME[:SUBSET] on the hub)."""
     prepared_dir: str | None = None
-    """Where corpora are kept once tokenised. By default, under TUNEBOOK_CACHE."""
+    """The folder for tokenised corpora. By default, a folder in tunebook's cache ($TUNEBOOK_CACHE)."""
     validation_limit: Count = 2000
-    """About the most samples that are held out from a source, however large it is."""
+    """Hold out at most about this many samples of a source, however large it is."""
 
     def problems(self) -> list[str]:
         found = DataConfig.problems(self) + self.preparation_problems("data")
@@ -69,7 +70,7 @@ class TextDataConfig(Preparation, DataConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class TextLoraConfig(LoraConfig):
-    """Train low-rank adapters in place of the weights."""
+    """LoRA: train small low-rank adapters instead of the model's weights."""
 
     target_modules: tuple[str, ...] = ("all-linear",)
     """The linear layers that get adapters, by the last part of their names. all-linear is all but the output layer."""
@@ -77,10 +78,10 @@ class TextLoraConfig(LoraConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class TextValidationConfig(ValidationConfig):
-    """When the held-out samples are scored. The first and the last step always are."""
+    """When validation runs. It always runs at the first and the last step."""
 
     patience: int = 0
-    """Stop after this many scores in a row without a new best. 0 never stops early."""
+    """Stop after this many validations in a row without a new best score. 0 never stops early."""
 
 
 def for_finetuning(base: C) -> C:

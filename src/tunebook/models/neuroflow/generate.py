@@ -22,19 +22,19 @@ class GenerateSettings(Settings):
     prompt: str = ""
     """The text to continue. Without one, the model starts a text of its own."""
     tokenizer: str = ""
-    """For a model that holds none."""
+    """The tokenizer, for a model that has none of its own."""
     max_new_tokens: Count = 64
-    """Stop after this many, if the model has not ended the text."""
+    """Stop after this many tokens, if the model has not ended the text."""
     temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
-    """Higher is more varied. 0 always takes the likeliest token."""
+    """The sampling temperature. A higher one gives more varied text. 0 always takes the most likely token."""
     top_k: Annotated[int, Field(ge=0)] = 40
-    """Draw among at most this many tokens. 0 is all."""
+    """Sample only from this many of the most likely tokens. 0 is no limit."""
     top_p: Annotated[float, Field(ge=0.001, le=1)] = 1.0
-    """Draw among the likeliest tokens that together have this probability."""
+    """Sample only from the most likely tokens that together have this probability."""
     seed: Seed = 42
-    """Decides the draws."""
+    """The random seed for sampling."""
     device: DeviceName = "auto"
-    """auto takes the first of npu, cuda and cpu that is present."""
+    """The kind of device. auto takes the first available of npu, cuda and cpu."""
 
     def problems(self) -> list[str]:
         found = []

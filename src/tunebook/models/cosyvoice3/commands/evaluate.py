@@ -33,7 +33,8 @@ class Models(Section):
     """The models to score."""
 
     path: tuple[str, ...] = ()
-    """Folders or hub names; by default the published model. With --run: where its base has moved to."""
+    """The models to score: folders or hub names. By default, the published model. With --run, give it only if the run's
+    base model has moved."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,23 +52,25 @@ class EvaluateSettings(Settings):
     run: str | None = None
     """A run's output folder: compare its best checkpoint with its base, on its test clips."""
     checkpoints: Literal["best", "all"] = "best"
-    """With --run: all scores each kept checkpoint too. The verdict stays with the one that validation picked."""
+    """With --run: all also scores every checkpoint that was kept. The verdict is still about the one that validation
+    chose."""
     model: Models = Models()
     adapter: tuple[str, ...] = ()
-    """LoRA adapters for --model.path: of the LM, the flow or both. By default the model without them is the base."""
+    """LoRA adapters for --model.path: the LM's, the flow's or both. By default they are compared with the same model
+    without them."""
     base: str | None = None
     """The model to compare with, for a verdict."""
     voice: str | None = None
-    """Every model speaks in this voice of the first one, in place of a prompt."""
+    """Let every model speak in this stored voice of the first model, instead of copying a prompt's voice."""
     seed_tts: str | None = None
-    """In place of --data.path: a Seed-TTS-eval list, whose rows are id|prompt text|prompt wav|text[|real wav]."""
+    """Instead of --data.path: a Seed-TTS-eval list, whose rows are id|prompt text|prompt wav|text[|real wav]."""
     clips: Literal["all", "train", "validation", "test"] = "all"
-    """The clips of --data.path to draw from, as training would split them. Of all and test, those that a model has
-    trained or validated on are left out."""
+    """Which clips of --data.path to use, split as training would split them. all and test leave out the clips that a
+    model has trained or validated on."""
     output: str = "out/evaluation"
     """The folder for the report, the scores and the audio. What it already holds is not made again."""
     device: DeviceName = "auto"
-    """auto takes the first of npu, cuda and cpu that is present."""
+    """The kind of device. auto takes the first available of npu, cuda and cpu."""
     evaluation: ScoringConfig = ScoringConfig()
     sampling: EvalSampling = EvalSampling()
     data: EvalData = EvalData()

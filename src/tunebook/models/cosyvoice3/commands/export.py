@@ -22,15 +22,16 @@ class ExportSettings(Settings):
     """Write checkpoints as a complete model folder."""
 
     checkpoint: tuple[str, ...] = ()
-    """A checkpoint, or a run's output folder for its best one. An LM's and a flow's are combined, and several of one
-    run are averaged. Those of CosyVoice's own trainer are taken too, with their base as --model.path."""
+    """A checkpoint, or a run's output folder to take its best one. An LM checkpoint and a flow checkpoint are combined.
+    Several from one run are averaged. For a checkpoint of CosyVoice's own trainer, give its base model as
+    --model.path."""
     output: str | None = None
     """The folder to write; a LoRA adapter goes beside it, with -adapter added to the name.
     For one checkpoint, the default is export/ and adapter/ in the run's output folder."""
     average_best: Annotated[int, Field(ge=2)] | None = None
-    """Average this many of each run's best checkpoints; without validation, its last."""
+    """Average this many of each run's best checkpoints, or of its last ones if it had no validation."""
     voice_name: str | None = None
-    """The name of the run's only voice. By default its speaker's, or else that of its data."""
+    """The voice's name, if the run has only one. By default, the name of the speaker, or else of the data."""
     vllm: bool = False
     """Also write vllm/, the LM in the Hugging Face layout that vLLM serves."""
     model: ModelSource = ModelSource()

@@ -42,7 +42,7 @@ class TextFileFlags(Section):
     """How --text-file is read."""
 
     encoding: str | None = None
-    """For a file that is not Unicode, such as gbk or cp1252. By default it is detected."""
+    """The encoding of a --text-file that is not Unicode, such as gbk or cp1252. By default it is detected."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,31 +57,31 @@ class SynthesizeSettings(Settings):
     output: str = ""
     """A .wav, .flac, .ogg or .mp3 file, or - for a WAV on standard output. With --text-file, a folder."""
     voice: str | None = None
-    """A voice that the model or adapter stores. If there is only one, it need not be named."""
+    """The name of a voice stored in the model or the adapter. If there is only one, you can leave it out."""
     reference: bool = False
-    """Let the LM continue a trained voice's stored clip. By default only the flow hears it."""
+    """Give the LM a trained voice's stored clip as its prompt. By default only the flow gets that clip."""
     prompt_audio: str | None = None
     """A clip of up to 30 s, whose voice is copied."""
     prompt_text: str | None = None
-    """What is said in that clip. With it, the manner of speaking is copied too."""
+    """The transcript of that clip. With it, the manner of speaking is copied too."""
     instruct: str | None = None
-    """How to speak, such as "Speak slowly.". It follows the voice's own instruction, unless it ends in
-    <|endofprompt|>."""
+    """An instruction on how to speak, such as "Speak slowly." It is added after the voice's own instruction. If it ends
+    in <|endofprompt|>, it replaces that one."""
     adapter: tuple[str, ...] = ()
-    """The adapter/ folder of a LoRA run, or one for the LM and one for the flow.
-    --model.path is then by default its base."""
+    """The adapter/ folder of a LoRA run, or two: the LM's and the flow's. --model.path is then by default the adapter's
+    base model."""
     seed: Annotated[int, Field(ge=0, le=2**63)] = 0
-    """The same seed gives the same speech."""
+    """The random seed. The same seed gives the same speech."""
     speed: Annotated[float, Field(ge=0.25, le=4)] = 1.0
-    """From 0.25 to 4; the pitch stays."""
+    """The speaking speed, from 0.25 to 4. The pitch does not change."""
     stream: bool = False
     """Write the audio piece by piece, while the LM is still decoding."""
     clean: bool = True
-    """In a text of several lines, put a stop after a heading, so that the voice pauses."""
+    """In a text of several lines, add a full stop after each heading, so that the voice pauses there."""
     batch_size: Annotated[int, Field(ge=1, le=1024)] = 16
-    """Sentences that the LM decodes at once."""
+    """The number of sentences that the LM decodes at once."""
     device: DeviceName = "auto"
-    """auto takes an accelerator if there is one."""
+    """The kind of device. auto takes the first available of npu, cuda and cpu."""
     model: ModelSource = ModelSource()
     sampling: SamplingFlags = SamplingFlags()
     data: TextFileFlags = TextFileFlags()

@@ -52,13 +52,13 @@ class VoiceFlags(Settings):
     output: str = ""
     """The folder for the transcripts, the run and the model."""
     stop_after: Literal["transcription", "check"] | None = None
-    """Stop there, to correct the text."""
+    """Stop after this stage, so that you can correct the transcripts."""
     merge_speakers: bool = False
-    """Take all speakers of the corpus as one person."""
+    """Treat all speakers of the corpus as one person."""
     retrain: bool = False
-    """If the settings have changed, set the earlier training aside."""
+    """If the settings have changed, train again. The earlier run is kept under another name."""
     config: tuple[str, ...] = ()
-    """A file of training settings."""
+    """YAML or JSON files of training settings."""
 
 
 def main(argv: list[str]) -> None:

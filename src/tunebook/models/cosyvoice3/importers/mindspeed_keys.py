@@ -210,7 +210,7 @@ KEYS: dict[str, Mapped | Checked | Inert] = {
 
 
 def markdown() -> str:
-    """The table of docs/migrating.md; `python -m` on this module prints it."""
+    """Write the table of docs/migrating.md; `python -m` on this module prints it."""
     lines = ["| Key | Treatment | Detail |", "|---|---|---|"]
     for key, rule in KEYS.items():
         if isinstance(rule, Mapped):
