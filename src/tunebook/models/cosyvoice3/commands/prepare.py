@@ -26,7 +26,7 @@ class PrepareConfig(Settings):
     parquet: bool = False
     """Also write CosyVoice's parquet shards and data.list, with the audio, into OUTPUT/parquet."""
     mels: bool = False
-    """Also store each clip's mel (0.06 GB an hour), so that flow training needs no audio and decodes none."""
+    """Also store each clip's mel spectrogram (0.06 GB per hour), so that training the flow needs no audio files."""
 
     def problems(self) -> list[str]:
         found = self.data.without_effect("data", "weights", reason="on a prepared set; give it when training")
