@@ -24,8 +24,10 @@ def points(path):
     return [(float(x), float(y)) for x, y in re.findall(r"[ML]([\d.]+) ([\d.]+)", path.get("d"))]
 
 
-def test_it_imports_no_torch():
-    subprocess.run([sys.executable, "-c", "import sys, tunebook.report; assert 'torch' not in sys.modules"], check=True)
+def test_a_report_needs_neither_torch_nor_scipy(tmp_path):
+    code = "import pathlib, sys, tunebook.report as report; report.write_report(pathlib.Path())\n"
+    code += "assert not {'torch', 'scipy'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=fill(tmp_path / "run"))
 
 
 def test_a_judgement_reads_back_and_a_later_format_is_named(tmp_path):
@@ -34,6 +36,21 @@ def test_a_judgement_reads_back_and_a_later_format_is_named(tmp_path):
     (tmp_path / "judgement.json").write_text('{"format": 2}')
     with pytest.raises(UserError, match="format 2"):
         report.read_judgement(tmp_path)
+
+
+def test_a_file_name_that_is_not_unicode_reads_back(tmp_path):
+    stored = report.Judgement(report.Verdict("better", "x"), examples=[report.Example("caf\udce9.wav", "text", [])])
+    report.write_judgement(tmp_path, stored)
+    assert report.read_judgement(tmp_path).examples == stored.examples
+
+
+@pytest.mark.parametrize(("part", "key"), [("tables", "columns"), ("charts", "labels")])
+def test_scores_that_do_not_match_their_names_are_damage(tmp_path, part, key):
+    report.write_judgement(tmp_path, judgement())
+    values = json.loads((tmp_path / "judgement.json").read_text())
+    values[part][0][key].pop()
+    (tmp_path / "judgement.json").write_text(json.dumps(values))
+    assert "judgement.json could not be read" in written(tmp_path)
 
 
 def test_a_score_that_is_not_a_number_shows_as_a_dash(tmp_path):

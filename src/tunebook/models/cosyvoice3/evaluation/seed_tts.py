@@ -53,9 +53,8 @@ def _find_first_row(lines: list[str], path: Path) -> tuple[int, str]:
     filled = (index for index, line in enumerate(lines) if tables.is_filled(line))
     for index, _ in zip(filled, range(_LINES_ABOVE), strict=False):
         splits = {separator: tables.split_line(lines[index], separator) for separator in "|\t;,"}
-        for separator, cells in splits.items():
-            if len(cells) > 3 and _names_audio(cells[2]):
-                return index, separator
+        if fitting := [separator for separator, cells in splits.items() if len(cells) > 3 and _names_audio(cells[2])]:
+            return index, min(fitting, key=lambda separator: len(splits[separator][2]))  # a wrong one leaves text there
         if any(_names_audio(cell) for cells in splits.values() if len(cells) > 1 for cell in cells):
             raise UserError(f"{path}, line {index + 1}: a row must be {_LAYOUT}")
     raise UserError(f"--seed-tts {path} is not a Seed-TTS-eval list, whose rows are {_LAYOUT}")

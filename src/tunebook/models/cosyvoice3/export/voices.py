@@ -110,7 +110,8 @@ def _choose_voices(sources: Mapping[str, Any], config: ExportConfig, resumed: Pa
         voices |= {name: earlier[name] for name in names if name in earlier and not voices[name].tokens}
     if len(speakers) > len(names) > 0:
         log_info(
-            f"Of {len(speakers):,} speakers, the export names the {len(names):,} most heard (--export.max-voices)."
+            f"Of {len(speakers):,} speakers, the export names the {len(names):,} with the most audio "
+            "(--export.max-voices)."
         )
     if bare := [name for name, voice in voices.items() if not voice.tokens]:
         log_info(f"No recording of {first_few(bare)} can serve as a reference, so only the speaker vector is stored.")
