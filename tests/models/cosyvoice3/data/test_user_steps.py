@@ -151,6 +151,25 @@ def test_a_released_set_keeps_its_mels_and_pairs(name, flags, tmp_path):
         np.testing.assert_array_equal(rest.mels[0], whole.mels[1])
 
 
+def test_a_run_finds_its_edited_clips_from_any_folder(make_clips, prepare, load, model, tmp_path, monkeypatch):
+    corpus, several = make_clips("one").root, prepare(make_clips("two", seed=1).root, make_clips("three", seed=2).root)
+    monkeypatch.chdir(tmp_path)
+    stepped = load(corpus.name, several.name, steps=[reword, no_twos])
+    (tmp_path / "data_report.json").write_text(json.dumps(stepped.report))
+    monkeypatch.chdir(corpus)
+
+    def reopen(*paths):
+        config = SpeechDataConfig(path=tuple(map(str, paths)), cache_dir=str(tmp_path / "cache"))
+        return data_fingerprint(open_run_sources(config, model, tmp_path))
+
+    assert reopen(corpus, several) == stepped.fingerprint
+    with pytest.raises(UserError, match=r"Run its train\.py again"):
+        reopen(shutil.copytree(corpus, tmp_path / "other"), several)
+    shutil.rmtree(tmp_path / "cache")
+    with pytest.raises(UserError, match=r"Run its train\.py again"):
+        reopen(corpus, several)
+
+
 def script_with(step, path):
     """Copy train.py, and give it a step."""
     script, call = TRAIN.read_text(), "load_data(config, folder"
@@ -165,24 +184,15 @@ def script_with(step, path):
 def test_a_copy_of_train_py_with_a_step(make_clips, tmp_path):
     clips, run, cache = make_clips(count=10), tmp_path / "run", tmp_path / "cache"
     flags = ["--preset", "demo", "--data.path", clips.root, "--data.cache-dir", cache, "--training.steps", 2]
-    flags += ["--evaluation.samples", 0]
     step = "clips.filter(lambda clip: clip['id'] != '2.wav').map(lambda clip: {'text': clip['text'] + ' then'})"
-    stepped = train(run, *flags, ranks=2, script=script_with(step, tmp_path / "own.py"))
+    stepped = train(run, *flags, "--evaluation.samples", 1, ranks=2, script=script_with(step, tmp_path / "own.py"))
     assert json.loads((run / "data_report.json").read_text())["dropped"] == {"step:own": ["2.wav"]}
+    [spoken] = json.loads((run / "judgement.json").read_text())["examples"]
+    assert spoken["text"].endswith(".wav then")
     other = script_with(step.replace("then", "now"), tmp_path / "other.py")
     assert "other data" in refusal(run, *flags, "--training.steps", 3, script=other)
     by_rank = script_with("clips.select(range(5 + int(os.environ['RANK'])))", tmp_path / "by_rank.py")
     assert "on one rank than on another" in refusal(tmp_path / "by_rank", *flags, ranks=2, script=by_rank)
-
-    # Evaluation reads the clips as the step left them, with no train.py.
-    config = SpeechDataConfig(path=(str(clips.root),), cache_dir=str(cache))
-    [source] = open_run_sources(config, open_folder(DEMO), run)
-    assert source.clips["text"][0].as_py() == "This is 0.wav then"
-    identity = json.loads((run / "checkpoint-2/checkpoint.json").read_text())["identity"]
-    assert data_fingerprint([source]) == identity["data"]
-    shutil.rmtree(cache)
-    with pytest.raises(UserError, match=r"Run its train\.py again"):
-        open_run_sources(config, open_folder(DEMO), run)
 
     clips.rows = {name: {"text": row["text"] + " then"} for name, row in clips.rows.items() if name != "2.wav"}
     clips.save()

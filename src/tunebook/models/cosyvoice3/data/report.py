@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -86,10 +87,8 @@ def _describe_source(source: LoadedSplits) -> dict[str, Any]:
     selection, clips, kept = source.selection, source.clips, source.selection.kept
     own_steps = {}
     if steps := source.prepared.steps:  # `open_run_sources` finds the set again by this
-        own_steps = {
-            "steps": steps,
-            "cache": {"set": str(source.prepared.root.relative_to(cache_folder(source.config)))},
-        }
+        root, place = source.prepared.root.relative_to(cache_folder(source.config)), Path(source.path).expanduser()
+        own_steps = {"steps": steps, "cache": {"set": str(root), "source": str(place.resolve())}}
     return {
         "name": source.name,
         "path": source.path,

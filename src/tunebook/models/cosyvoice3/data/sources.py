@@ -59,10 +59,12 @@ def open_run_sources(config: SpeechDataConfig, folder: ModelFolder, run: Path) -
     reported = read_manifest(file, _RunReport).sources if file.is_file() else []
     if not any(source.cache for source in reported):
         return open_sources(config, folder)
-    given, digests, sets = [store.prepared_root(path) or path for path in config.path], store.model_digests(folder), []
+    places = [(store.prepared_root(path) or Path(path).expanduser()).resolve() for path in config.path]
+    digests, sets = store.model_digests(folder), []
     for source in reported:
         root = store.cache_folder(config) / source.cache.get("set", "")
-        if not (root / store.MANIFEST).is_file() or not any(map(Path(source.path).is_relative_to, given)):
+        is_given = source.path in config.path or any(map(Path(source.cache.get("source", "")).is_relative_to, places))
+        if not (is_given and (root / store.MANIFEST).is_file()):
             raise UserError(
                 f"the run in {run} has data steps of its own, and the cache does not hold what they make of this "
                 "--data.path. Run its train.py again with that path: a finished run trains no further."
