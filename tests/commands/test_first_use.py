@@ -109,7 +109,9 @@ def answers(tmp_path_factory):
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_OFFLINE": "0", "HF_HOME": str(folder / "hf")}
         env |= {"HF_HUB_CACHE": str(folder / "hf/hub"), "NO_PROXY": "127.0.0.1", "COLUMNS": "200"}
         typist = Path(__file__).with_name("typist.py")
-        subprocess.run([sys.executable, typist, folder, "torch", "transformers"], env=os.environ | env, check=True)
+        subprocess.run(
+            [sys.executable, typist, folder, "torch", "transformers", "scipy"], env=os.environ | env, check=True
+        )
         hub.shutdown()
     assert (folder / "notes.txt").read_text() == "mine"
     found = json.loads((folder / "answers.json").read_text())
