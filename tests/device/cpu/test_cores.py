@@ -9,7 +9,7 @@ import pytest
 
 from tests.ranks import free_port
 from tunebook.commands import launch
-from tunebook.device.cpu import cores as cpus
+from tunebook.device.cpu import cores
 from tunebook.device.cpu.cores import Machine, Share
 
 
@@ -82,15 +82,15 @@ def test_the_users_variables_stay(tmp_path, monkeypatch, variables, threads, bou
     monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "2", "RANK": "1", **variables})
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: machine.cpus)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, chosen: calls.append(chosen))
-    monkeypatch.setattr(cpus, "_binding", (machine, Share(1)))
-    cpus.settle()
-    assert (cpus.threads(), calls) == (threads, [machine.share(1, 2).cpus] * bound)
+    monkeypatch.setattr(cores, "_binding", (machine, Share(1)))
+    cores.settle()
+    assert (cores.threads(), calls) == (threads, [machine.share(1, 2).cpus] * bound)
     assert all(os.environ[name] == value for name, value in variables.items() if value != "0")
 
 
 def test_a_cpu_run_is_launched_with_a_rank_per_socket(tmp_path, monkeypatch):
     launched = []
-    monkeypatch.setattr(cpus, "machine", lambda: detect(tmp_path))
+    monkeypatch.setattr(cores, "machine", lambda: detect(tmp_path))
     monkeypatch.setattr(launch, "has_driver", lambda: False)
     monkeypatch.setattr(launch, "_accelerate_launch", launched.extend)
     launch.train("cosyvoice3", [])
@@ -100,11 +100,12 @@ def test_a_cpu_run_is_launched_with_a_rank_per_socket(tmp_path, monkeypatch):
 RANK = """
 import os, sys
 from tunebook.config.sections import RecipeConfig, TrainingConfig
-from tunebook.device import cpus, environment, runtime
+from tunebook.device import environment, runtime
+from tunebook.device.cpu import cores
 
 first, second = ((frozenset([cpu]),) * 3 for cpu in sorted(os.sched_getaffinity(0))[:2])
-cpus.Machine.detect = lambda: cpus.Machine((first, second))  # two of our processors pose as sockets of three cores
-cpus.Machine.within_quota = lambda self, count: 6
+cores.Machine.detect = lambda: cores.Machine((first, second))  # two of our processors pose as sockets of three cores
+cores.Machine.within_quota = lambda self, count: 6
 config = RecipeConfig(training=TrainingConfig(device="cpu"))
 environment.prepare_environment(config)
 assert "torch" not in sys.modules
