@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import json
 import math
@@ -18,7 +19,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tunebook.config.base import flag
-from tunebook.data.cache import hash_key
 from tunebook.data.sampler import SamplerState
 from tunebook.errors import UserError, first_line
 from tunebook.utils.console import warn
@@ -125,7 +125,7 @@ class Checkpoint:
         check_format(path, _read_manifest(path, _Version).format, FORMAT)
         manifest = _read_manifest(path, _Manifest)
         progress, identity, files = manifest.progress, manifest.identity, manifest.files
-        job = manifest.job or hash_key(identity, files.get(CONFIG))  # the first release stored none
+        job = manifest.job or job_digest(identity, files.get(CONFIG))  # the first release stored none
         return cls(path, progress, identity, files, job=job, changes=manifest.changes, callbacks=manifest.callbacks)
 
     def verify(self, *names: str) -> None:
@@ -138,6 +138,11 @@ class Checkpoint:
         """Load the trained parameters: under LoRA, only the adapters."""
         self.verify(file_name(WEIGHT))
         return load_file(self.path / file_name(WEIGHT))
+
+
+def job_digest(*parts: object) -> str:
+    """Hash the plain values that make up a job. It uses hashlib, as the step's benchmark runs without xxhash."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def file_name(key: str) -> str:

@@ -10,11 +10,10 @@ from tunebook.config.base import flag
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import to_mapping
 from tunebook.config.yaml_io import read_document
-from tunebook.data.cache import hash_key
 from tunebook.data.sampler import SamplerState
 from tunebook.errors import UserError
 from tunebook.report.judgement import JUDGEMENT
-from tunebook.training.checkpoints import CONFIG, MANIFEST, Change, Checkpoint, newest_whole
+from tunebook.training.checkpoints import CONFIG, MANIFEST, Change, Checkpoint, job_digest, newest_whole
 from tunebook.training.context import Run
 from tunebook.training.export import jobs_of
 from tunebook.utils.console import log_info
@@ -65,7 +64,7 @@ def job_of(run: Run, identity: Mapping[str, Any]) -> str:
     if run.resume:
         return run.resume.job
     settings = {key: value for key, value in _flat_settings(run.config).items() if _shapes_weights(run.config, key)}
-    return hash_key(identity, settings, run.topology.replicas)
+    return job_digest(identity, settings, run.topology.replicas)
 
 
 def changed_settings(config: RecipeConfig, checkpoint: Checkpoint) -> dict[str, str]:
@@ -96,7 +95,7 @@ def _check_resume(config: RecipeConfig, checkpoint: Checkpoint, folder: Path) ->
         log_info(f"Changed since the checkpoint: {'; '.join(changed.values())}")
     changes, job = _changes(config, checkpoint), checkpoint.job
     if checkpoint.path.parent != folder and any(change.setting not in _LENGTH for change in changes):
-        job = hash_key(job, changes)  # a branch of the run in the other folder
+        job = job_digest(job, changes)  # a branch of the run in the other folder
     return dataclasses.replace(checkpoint, job=job, changes=[*checkpoint.changes, *changes])
 
 
