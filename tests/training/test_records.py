@@ -182,7 +182,7 @@ def test_an_adapter_finds_its_local_base_only_where_that_is_known(recipe, home, 
     assert base_of([Adapter.open(sent)]) == str(home / "base")
     monkeypatch.setenv("TUNEBOOK_CACHE", str(tmp_path / "another cache"))
     assert base_of([Adapter.open(home / "out/adapter")]) == str(home / "base")
-    with pytest.raises(UserError, match="the local model base: give its folder"):
+    with pytest.raises(UserError, match="the local model base: give that model"):
         base_of([Adapter.open(sent)])
 
 

@@ -124,6 +124,7 @@ def test_a_failure_costs_neither_the_run_nor_its_export(tmp_path):
 def test_a_whisper_that_cannot_load_is_refused_before_training(tmp_path):
     message = refusal(tmp_path / "out", "--evaluation.scores", "on", "--evaluation.whisper-model", tmp_path)
     assert "cannot load --evaluation.whisper-model" in message
+    assert "give --evaluation.scores off" in message
     assert not (tmp_path / "out/run.json").exists()
 
 

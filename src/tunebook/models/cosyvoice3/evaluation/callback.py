@@ -116,7 +116,12 @@ class Judge(TrainerCallback):
                     "checkpoint. Restore the settings, or give another --training.output-dir."
                 )
         if settings.asks_for_scores:
-            self._load_scorer()
+            try:
+                self._load_scorer()
+            except UserError as error:
+                if settings.at_validation == "scores":
+                    raise
+                raise UserError(f"{str(error).rstrip('.')}. For no verdict, give --evaluation.scores off.") from error
 
     def _validate(self, checkpoint: _InMemoryCheckpoint) -> dict[str, float]:
         evaluator, settings, name = self._evaluator, self._settings, checkpoint.path.name
