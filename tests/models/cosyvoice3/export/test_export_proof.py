@@ -262,6 +262,9 @@ def test_the_card_has_the_scores_of_its_own_step_and_text_stays_text(lm, tmp_pat
     tricky = "![x](y) *a* _b_ | `c` \\ ~~d~~"
     report.write_judgement(run, replace(judgement(), notes=[f"# {tricky}"]))
     write_voices(run / "voices.pt", {f"it's\n```\n{MARKUP}": Voice(speaker=torch.ones(192))})
+    data = json.loads((run / "data_report.json").read_text())
+    data["sources"][0]["steps"] = [{"name": "_fix_names_"}, {"name": "<lambda>"}]
+    (run / "data_report.json").write_text(json.dumps(data))
     cards = []
     for step in 2, 3:
         export("--checkpoint", run / f"checkpoint-{step}")
@@ -272,6 +275,7 @@ def test_the_card_has_the_scores_of_its_own_step_and_text_stays_text(lm, tmp_pat
     texts = [part.content for part in inline]
     for text in f"Better than the base: {marked('reason')}.", marked("row"), "25.0% (12.5% to 50.0%)", f"# {tricky}":
         assert text in texts
+    assert "The data was also edited by steps of the training script: _fix_names_, <lambda>." in texts
     command, settings = (token.content for token in cards[0] if token.type == "fence")
     assert f"it's\n```\n{MARKUP}" in shlex.split(command)
     assert "instruct: Speak softly." in settings

@@ -16,6 +16,7 @@ from tunebook.report import Judgement, Verdict, read_judgement
 from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
 from tunebook.training.export import read_mark, revise_export
 from tunebook.utils.console import log_info, warn
+from tunebook.utils.manifest import read_manifest
 from tunebook.utils.sharing import shareable, without_paths
 
 CARD = "README.md"
@@ -151,6 +152,16 @@ def _run_blocks(source: ExportSource, judgement: Judgement) -> Iterator[str]:
         yield from (f"### {_escape(table.title)}", _table(table.as_text()), _escape(table.note))
     yield from map(_escape, judgement.notes)
     yield from _settings_blocks(source.checkpoints[-1])
+    if names := _data_steps(source.run):
+        yield f"The data was also edited by steps of the training script: {', '.join(map(_escape, names))}."
+
+
+def _data_steps(run: Path) -> list[str]:
+    """Name the run's own steps of the data pipeline, which its settings do not show."""
+    with contextlib.suppress(UserError, LookupError, TypeError, AttributeError):  # a checkpoint is enough to export
+        sources = read_manifest(run / "data_report.json", dict[str, Any])["sources"]
+        return list(dict.fromkeys(step["name"] for source in sources for step in source.get("steps", ())))
+    return []
 
 
 def _settings_blocks(checkpoint: Checkpoint) -> Iterator[str]:
