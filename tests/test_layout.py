@@ -62,7 +62,7 @@ def part_of(name, depth=1):
     return "".join(name.split(".")[depth : depth + 1])
 
 
-@pytest.mark.parametrize("depth", [2])
+@pytest.mark.parametrize("depth", range(2, 6))
 def test_no_files_or_folders_import_each_other(depth):
     assert find_circle(imports(), depth) is None
 
@@ -84,7 +84,7 @@ def test_imports_point_one_way():
 def test_shared_code_names_no_model_and_none_of_its_files():
     shared = [path for name, path in MODULES.items() if part_of(name) not in ("models", "cli")]
     names = [re.match("[a-z]+", recipe)[0] for recipe in RECIPES]
-    files = [r"\b(llm|flow|hift|voices|spk2info)\.pt", r"reference\.safetensors"]
+    files = [r"\b(llm|flow|hift|voices|spk2info)\.pt", r"reference\.safetensors", r"\.nfv1", r"expert_load\.json"]
     assert [path.name for path in shared if re.search("|".join(names + files), path.read_text(), re.IGNORECASE)] == []
 
 
