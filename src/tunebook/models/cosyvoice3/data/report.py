@@ -85,7 +85,7 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
 
 def _describe_source(source: LoadedSplits) -> dict[str, Any]:
     selection, clips, kept = source.selection, source.clips, source.selection.kept
-    own_steps = {}
+    own_steps: dict[str, Any] = {}
     if steps := source.prepared.steps:  # `open_run_sources` finds the set again by this
         root, place = source.prepared.root.relative_to(cache_folder(source.config)), Path(source.path).expanduser()
         own_steps = {"steps": steps, "cache": {"set": str(root), "source": str(place.resolve())}}

@@ -128,7 +128,7 @@ def _check_changed_rows(name: str, clips: pa.Table, changes: dict[str, np.ndarra
         problems[row["row"]] = row.get("problem")
     checked = pa.Table.from_pylist(rows, clips.select(_EDITABLE).schema)
     clips = with_columns(clips, {column: _replace_rows(clips[column], places, checked[column]) for column in _EDITABLE})
-    return clips.filter(np.equal(problems[clips["row"].to_numpy()], None))  # type: ignore[call-overload]
+    return clips.filter(pa.array(problems[clips["row"].to_numpy()], pa.large_string()).is_null())
 
 
 def _replace_rows(column: pa.ChunkedArray, rows: Any, values: pa.ChunkedArray) -> pa.ChunkedArray:
