@@ -10,7 +10,6 @@ from tunebook.models.cosyvoice3 import PRESETS, load_data
 from tunebook.models.cosyvoice3.config.presets import ExportConfig
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.export import voices as export_voices
-from tunebook.models.cosyvoice3.inference.voices import read_voices
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 
 
@@ -26,12 +25,11 @@ def sources(make_clips):
 
 
 @pytest.fixture
-def voices(model, tmp_path):
+def voices(model):
     def voices(path):
         flags = ["--data.path", str(path), "--data.validation-fraction", "0"]
         data = load_data(parse_config(PRESETS, flags), model)
-        export_voices._save(tmp_path / "voices.pt", data, ExportConfig(), resumed=False)
-        found = read_voices(tmp_path / "voices.pt")
+        found = export_voices._choose_voices(data.train, ExportConfig(), resumed=None)
         assert set(data.report["speakers"]) == set(found)
         return found
 
