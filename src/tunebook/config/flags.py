@@ -37,10 +37,10 @@ def read_flags(
     """Return the value of each flag that was typed, by its dotted name, and the words that belong to none."""
     import tyro  # here, so that settings made in Python need no command-line library
 
-    with_help = add_help and asks_for_help(argv)
+    typed = None if add_help and asks_for_help(argv) else " ".join(argv).replace("_", "-")
     with _quiet_broken_pipe():
         parsed, rest = tyro.cli(
-            _tyro_type(default, default, with_help),
+            _tyro_type(default, default, typed),
             args=argv,
             prog=prog,
             description=description or inspect.getdoc(default),
@@ -51,7 +51,7 @@ def read_flags(
     values, problems = {}, []
     for name, (_, kind) in leaf_fields(default).items():
         *sections, field = name.split(".")
-        words = functools.reduce(dict.__getitem__, sections, parsed).get(field, [])
+        words = functools.reduce(lambda group, key: group.get(key, {}), sections, parsed).get(field, [])
         if words == []:
             continue
         if _is_list(kind) and name != default.POSITIONAL:  # one list for each time that the flag was typed
@@ -120,22 +120,27 @@ def format_default(value: Any) -> str:
     return " ".join(f"{item:g}".replace("e-0", "e-") if isinstance(item, float) else str(item) for item in items)
 
 
-def _tyro_type(section: Section, root: Settings, with_help: bool, prefix: str = "") -> Any:
-    """Describe the section as a TypedDict of words. Unlike a dataclass, it has no key for a flag that was not typed."""
+def _tyro_type(section: Section, root: Settings, typed: str | None, prefix: str = "") -> Any:
+    """Describe the section as a TypedDict of words. Unlike a dataclass, it has no key for a flag that was not typed.
+    tyro is slow with hundreds of flags, so it gets only those that may be in the `typed` line. For help, pass None."""
     from tyro import conf, constructors
 
     fields: dict[str, Any] = {}
     for field in dataclasses.fields(section):
         name, value, kind = prefix + field.name, getattr(section, field.name), section.field_types()[field.name]
         if isinstance(value, Section):
-            group = _tyro_type(value, root, with_help, f"{name}.")
-            fields[field.name] = Annotated[group, conf.arg(help=inspect.getdoc(value))]
+            if (group := _tyro_type(value, root, typed, f"{name}.")).__annotations__:
+                fields[field.name] = Annotated[group, conf.arg(help=inspect.getdoc(value))]
             continue
         is_positional, shown = name == root.POSITIONAL, format_default(value)
+        aliases = [alias for alias, target in root.ALIASES.items() if target == flag(name)]
+        spellings = (spelling.replace("_", "-") for spelling in (field.name, *aliases))
+        if not (typed is None or is_positional or any(spelling in typed for spelling in spellings)):
+            continue
         details = conf.arg(
-            help=field_help(type(section), field.name) if with_help else "",
+            help=field_help(type(section), field.name) if typed is None else "",
             help_behavior_hint=f"(default: {shown})" if shown else "",
-            aliases=[alias for alias, target in root.ALIASES.items() if target == flag(name)] or None,
+            aliases=aliases or None,
         )
         words = constructors.PrimitiveConstructorSpec(
             nargs="*" if is_positional or _is_list(kind) else 1,
