@@ -168,7 +168,7 @@ def heaviest_batches(model: Any, lengths: np.ndarray, batches: Sequence[np.ndarr
     """Pick the micro-batches that may set the peak. The longest chunk does, and it need not be in the longest
     micro-batch. Those of one chunk and of several each give one, as only the latter are sure to hold every gradient."""
     heaviest: dict[bool, tuple[float, np.ndarray]] = {}
-    for batch in batches:
+    for batch in {lengths[batch].tobytes(): batch for batch in batches}.values():  # a cluster's text repeats them
         sizes = np.bincount(chunk_numbers(model, lengths[batch]), lengths[batch])
         split = bool(np.count_nonzero(sizes) > 1)
         if split not in heaviest or sizes.max() >= heaviest[split][0]:
