@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: scripts/test.sh [--quick] [pytest flags]
 # Sets up on first use, then checks style and types and runs the tests.
-# --quick leaves out mypy, and the tests marked launch or slow but for three short runs.
+# --quick leaves out mypy, and the tests marked launch or slow but for three short runs, and fuzzes less.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
@@ -14,6 +14,7 @@ unset PYTHONDONTWRITEBYTECODE # many images set it, and each process would compi
 "$PYTHON" -m ruff format --check
 if [[ ${1:-} == --quick ]]; then
     set -- -m "smoke or not (launch or slow)" "${@:2}"
+    export TUNEBOOK_FUZZ_CASES=${TUNEBOOK_FUZZ_CASES:-20}
 else
     "$PYTHON" -m mypy
 fi

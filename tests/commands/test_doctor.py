@@ -118,6 +118,6 @@ def test_a_failed_demo_is_shown_in_its_own_words(examine, monkeypatch):
 
 
 def test_a_step_that_hangs_is_ended(monkeypatch):
-    monkeypatch.setattr(doctor, "_PATIENCE", 0.2)
+    monkeypatch.setattr(doctor, "_TIMEOUT_SECONDS", 0.2)
     with pytest.raises(UserError, match="did not end in"):
         doctor._python("-c", "import time; time.sleep(600)")
