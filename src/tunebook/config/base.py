@@ -83,7 +83,7 @@ class Section:
     @classmethod
     def field_types(cls) -> dict[str, Any]:
         """Map each field to its type, without its range."""
-        return _type_hints(cls, False)
+        return _type_hints(cls, False)  # type: ignore[arg-type]  # a class is hashable
 
     def problems(self) -> list[str]:
         """List what is wrong with the values together, as sentences that name flags. Subclasses add their rules.

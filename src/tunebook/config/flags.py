@@ -71,7 +71,8 @@ def asks_for_help(argv: Sequence[str]) -> bool:
 
 def leaf_fields(section: Section, prefix: str = "") -> dict[str, tuple[Any, Any]]:
     """Map the dotted name of each setting to its value and its type."""
-    leaves, kinds = {}, section.field_types()
+    leaves: dict[str, tuple[Any, Any]] = {}
+    kinds = section.field_types()
     for field in dataclasses.fields(section):
         if isinstance(value := getattr(section, field.name), Section):
             leaves |= leaf_fields(value, f"{prefix}{field.name}.")

@@ -82,8 +82,8 @@ def read_document(path: Path, loader: type[DocumentLoader] = DocumentLoader) -> 
     except RecursionError:
         raise UserError(f"{path} is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values") from None
     if not isinstance(document, dict):
-        found = "is empty" if document is None else f"holds {'a list' if isinstance(document, list) else 'none'}"
-        raise UserError(f"{path} must hold names with their values, as in `name: value`, but it {found}")
+        content = "is empty" if document is None else f"holds {'a list' if isinstance(document, list) else 'none'}"
+        raise UserError(f"{path} must hold names with their values, as in `name: value`, but it {content}")
     return document
 
 

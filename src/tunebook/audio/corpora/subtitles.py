@@ -36,7 +36,8 @@ class _Caption(NamedTuple):
 
 def read_subtitles(text: str) -> list[Cue]:
     """List the cues without their styling. One that is not just its audio's words has a `problem`."""
-    captions, several_voices = [], set()
+    captions: list[tuple[float, float, list[str]]] = []
+    several_voices = set()
     for start, end, marked_up in _parse(text):
         if lines := _plain_lines(joined := "\n".join(marked_up)):
             if len(set(_VOICE.findall(joined))) > 1:
