@@ -36,7 +36,7 @@ class _Caption(NamedTuple):
 
 def read_subtitles(text: str) -> list[Cue]:
     """List the cues without their styling. One that is not just its audio's words has a `problem`."""
-    captions: list[tuple[float, float, list[str]]] = []
+    captions: list[_Caption] = []
     several_voices = set()
     for start, end, marked_up in _parse(text):
         if lines := _plain_lines(joined := "\n".join(marked_up)):
