@@ -7,7 +7,7 @@ import torch
 
 from tests.models.cosyvoice3.evaluation.hearing import recordings
 from tunebook.audio.clip import AudioRef
-from tunebook.audio.metrics.scores import score_clip
+from tunebook.audio.metrics import score_clip
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.constants import DEMO

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from tunebook.audio.metrics.scores import ClipScore
+from tunebook.audio.metrics import ClipScore
 from tunebook.models.cosyvoice3.evaluation.verdict import (
     CRITERIA,
     FEWEST_CLIPS,

@@ -11,7 +11,7 @@ from tests.models.cosyvoice3.evaluation import hearing
 from tests.models.cosyvoice3.preference.corpus import data_of, targets
 from tests.ranks import Job, train
 from tunebook import cli
-from tunebook.audio.metrics.scores import ClipScore
+from tunebook.audio.metrics import ClipScore
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, Synthesizer, Voice, check_inputs, write_voices

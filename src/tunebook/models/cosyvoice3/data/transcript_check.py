@@ -12,7 +12,7 @@ from datasets import Dataset
 
 from tunebook.audio import decode
 from tunebook.audio.features import WHISPER_SECONDS
-from tunebook.audio.metrics.error_rate import count_errors, language_by_script
+from tunebook.audio.metrics import count_errors, language_by_script
 from tunebook.audio.transcribe import Transcriber
 from tunebook.data.cache import ShardCache, hash_key
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig

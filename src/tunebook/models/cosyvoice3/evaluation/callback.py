@@ -13,7 +13,7 @@ import torch
 from transformers import TrainerCallback
 
 from tunebook import report
-from tunebook.audio.metrics.scores import aggregate
+from tunebook.audio.metrics import aggregate
 from tunebook.config.base import flag
 from tunebook.config.parse import read_saved
 from tunebook.device.memory import release_memory

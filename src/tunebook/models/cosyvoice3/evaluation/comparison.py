@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tunebook.audio.metrics.scores import ClipScore, aggregate
+from tunebook.audio.metrics import ClipScore, aggregate
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, REAL, EvalContext, EvalModel, GeneratedAudio
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer

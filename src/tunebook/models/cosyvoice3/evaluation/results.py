@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook import report
-from tunebook.audio.metrics.error_rate import counts_characters
-from tunebook.audio.metrics.scores import METRICS
+from tunebook.audio.metrics import METRICS, counts_characters
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.constants import VOCODER_WEIGHTS
 from tunebook.models.cosyvoice3.evaluation.comparison import Comparison

@@ -11,8 +11,7 @@ import torch
 
 from tunebook.audio.decode import Audio
 from tunebook.audio.features import WHISPER_SECONDS
-from tunebook.audio.metrics.error_rate import language_by_script
-from tunebook.audio.metrics.scores import ClipScore, cosine_similarity, score_clip
+from tunebook.audio.metrics import ClipScore, cosine_similarity, language_by_script, score_clip
 from tunebook.audio.transcribe import Transcriber
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tunebook.audio.metrics.scores import ClipScore, aggregate, format_metric, ratio_terms
+from tunebook.audio.metrics import ClipScore, aggregate, format_metric, ratio_terms
 from tunebook.report import Score, Verdict
 from tunebook.report.stats import ALPHA, bootstrap_interval, permutation_p_value
 

@@ -15,7 +15,7 @@ import torch
 
 import tunebook
 from tunebook.audio.decode import Audio
-from tunebook.audio.metrics.scores import ClipScore, cosine_similarity, score_clip
+from tunebook.audio.metrics import ClipScore, cosine_similarity, score_clip
 from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.models.cosyvoice3.config.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data import extract

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunebook.audio.metrics.scores import ClipScore, aggregate, format_metric
+from tunebook.audio.metrics import ClipScore, aggregate, format_metric
 from tunebook.config.values import to_mapping
 from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig

@@ -1,8 +1,14 @@
 import numpy as np
 import pytest
 
-from tunebook.audio.metrics.error_rate import count_errors, language_by_script, seed_tts_error_rate
-from tunebook.audio.metrics.scores import aggregate, cosine_similarity, score_clip
+from tunebook.audio.metrics import (
+    aggregate,
+    cosine_similarity,
+    count_errors,
+    language_by_script,
+    score_clip,
+    seed_tts_error_rate,
+)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""Metrics of speech: error rate, speaker similarity, and runaway or cut-off speech."""
