@@ -62,6 +62,7 @@ def test_resampling_follows_the_windowed_sinc_formula_at_any_rate(rate):
     assert_near(features.resample(wave, rate, 16000), torch.from_numpy(weights @ wave.numpy()).float(), 2e-5)
 
 
+@pytest.mark.slow
 def test_torchaudio_imports_when_its_extension_cannot_load():
     script = """
 import torch

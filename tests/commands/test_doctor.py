@@ -41,6 +41,7 @@ def test_a_sound_machine_passes_and_nothing_is_left_behind(tmp_path, monkeypatch
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_sound_kernels_pass(examine, monkeypatch):
     npu_double.install(monkeypatch)
     status, output = examine()

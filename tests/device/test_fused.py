@@ -52,6 +52,7 @@ def test_the_feed_forward_keeps_two_wide_tensors_in_place_of_four():
     assert (wide(decoder()), wide(model)) == (4, 2)
 
 
+@pytest.mark.slow
 def test_compiled_kernels_are_right_and_serve_every_length(monkeypatch):
     """Through all of torch.compile but its code generator, which needs a compiler and a minute."""
     graphs, counts = [], []

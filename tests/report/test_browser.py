@@ -3,6 +3,8 @@ import pytest
 from tests.report.filled import CLIPS, fill, marked
 from tunebook.report import write_report
 
+pytestmark = pytest.mark.slow
+
 NAME = "<i>run & \"1'"
 
 

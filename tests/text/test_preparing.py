@@ -132,6 +132,7 @@ cli.main(sys.argv[2:])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cap", "saves"), [(None, 25), (2000, 21)])
 def test_workers_and_a_kill_change_no_byte(tmp_path, corpus, monkeypatch, capsys, cap, saves):
     run(corpus, tmp_path / "plain", max_samples=cap, workers=1)

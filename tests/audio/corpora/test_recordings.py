@@ -179,6 +179,7 @@ def test_two_ranks_transcribe_once(tmp_path, bursts, monkeypatch):
     assert ([process.exitcode for process in ranks], calls.value) == ([0, 0], 3)
 
 
+@pytest.mark.slow
 def test_whisper_hears_a_real_recording(tmp_path, prompts_en, caplog, monkeypatch):
     from transformers.generation import utils
 
@@ -193,6 +194,7 @@ def test_whisper_hears_a_real_recording(tmp_path, prompts_en, caplog, monkeypatc
     assert "attention mask" not in caplog.text
 
 
+@pytest.mark.slow
 def test_what_whisper_invents_is_dropped(tmp_path, prompts_en, monkeypatch):
     """The detector is made to pass everything, as it sometimes passes music."""
     speech = decode.load(AudioRef(str(prompts_en / "audio/agent-alreadyon.flac")))

@@ -107,6 +107,7 @@ def test_audio_that_vanishes_for_a_while_is_not_remembered_as_missing(clips, loa
     assert load(clips.root).report["kept"] == 6
 
 
+@pytest.mark.slow
 def test_workers_give_what_one_process_gives(make_clips, load, tmp_path, monkeypatch):
     clips = make_clips(count=40)
     expected = load(clips.root).fingerprint

@@ -153,6 +153,7 @@ def test_the_verdict_names_a_source_that_got_worse():
     assert "in the real recordings too" in Comparison(None, examples, {}, scores=scores).verdict("tuned").reason
 
 
+@pytest.mark.slow
 def test_whisper_finds_the_language_and_understands_real_speech(prompts_en, tmp_path):
     clip = AudioRef(str(prompts_en / "audio/agent-pass.flac"))
     text = "Please enter your [breath] password, followed by the pound key."

@@ -24,6 +24,7 @@ def simulate(rng, units, rate=0.05, similarity=0.7, failures=0.03):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [FEWEST_CLIPS, 12, 40])
 def test_equal_models_are_seldom_told_apart(count):
     rng = np.random.default_rng(count)
@@ -32,6 +33,7 @@ def test_equal_models_are_seldom_told_apart(count):
     assert outcomes.count("not distinguishable") / len(outcomes) >= 0.95
 
 
+@pytest.mark.slow
 def test_the_intervals_never_contradict_the_verdict():
     rng, seen = np.random.default_rng(0), set()
     for units in rng.integers(4, 25, (100, 14)):

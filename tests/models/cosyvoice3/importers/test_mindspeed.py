@@ -223,6 +223,7 @@ def test_a_slip_in_a_file_of_ours_is_not_taken_for_theirs(load):
         max_leaves=2,
     ),
 )
+@pytest.mark.slow
 def test_any_value_is_read_or_refused(load, small, key, value):
     try:
         config = load(small, {key: value})
