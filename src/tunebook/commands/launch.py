@@ -22,8 +22,7 @@ from tunebook.config.yaml_io import read_document
 from tunebook.device.cpu import cores
 from tunebook.device.runtime import best_device, device_count, has_driver
 from tunebook.errors import UserError, first_line
-from tunebook.utils.bundled import bundled_root, find_file
-from tunebook.utils.files import atomic
+from tunebook.utils.files import atomic, bundled_root, find_file
 
 _PLAIN_LAUNCH = "accelerate_configs/multi_node.yaml"
 

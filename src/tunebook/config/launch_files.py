@@ -16,7 +16,7 @@ from tunebook.config.launcher import Ranks
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import override
 from tunebook.errors import UserError
-from tunebook.utils.bundled import find_file
+from tunebook.utils.files import find_file
 
 C = TypeVar("C", bound=RecipeConfig)
 

@@ -12,7 +12,7 @@ from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert
 from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError
-from tunebook.utils.bundled import find_file
+from tunebook.utils.files import find_file
 
 _COMMENT = re.compile(r"[_#$]|//|comments?(\b|_|\d)", re.IGNORECASE)
 _FILLED_BY_TRAINER = "reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"

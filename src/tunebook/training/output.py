@@ -16,7 +16,7 @@ from tunebook.training.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from tunebook.training.context import StopRun
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import check_writable, locked, remove_leftovers, write_json
-from tunebook.utils.outputs import MARK, RUN_FILES
+from tunebook.utils.outputs import RUN_FILES, RUN_MARK
 
 RUN_FORMAT = 1
 _LOCK = ".tunebook.lock"
@@ -27,7 +27,7 @@ def check_output(
 ) -> None:
     """Refuse a folder that cannot be written, or in which a run would replace files that no run made."""
     check_writable(folder, option)
-    ours = (folder / MARK).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
+    ours = (folder / RUN_MARK).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
     if not ours and (taken := _existing_files(folder, recipe)):
         raise UserError(f"{option} {folder} holds {', '.join(taken)}, which a run would replace: use another")
 
@@ -44,10 +44,12 @@ def claim_output(
     """Lock the folder until `stack` closes."""
     check_output(folder, option, recipe)
     if not stack.enter_context(locked(folder / _LOCK, wait=False)):
-        holder = (folder / MARK).read_text(errors="replace")[:100] if (folder / MARK).is_file() else "just starting"
+        holder = (
+            (folder / RUN_MARK).read_text(errors="replace")[:100] if (folder / RUN_MARK).is_file() else "just starting"
+        )
         raise UserError(f"another run is using {folder} ({holder}): wait for it, or give another {option}")
     try:
-        (folder / MARK).write_text(f"process {os.getpid()} on {socket.gethostname()}")
+        (folder / RUN_MARK).write_text(f"process {os.getpid()} on {socket.gethostname()}")
     except OSError as error:
         raise UserError(f"{option} {folder}: {error.strerror}") from error
     remove_leftovers(folder)

@@ -1,4 +1,4 @@
-"""Writing that a crash or a full disk cannot leave half done; file locks and digests."""
+"""Atomic writes, file locks and digests; and where tunebook's own files lie."""
 
 import contextlib
 import json
@@ -110,6 +110,19 @@ def cache_root() -> Path:
     if folder := os.environ.get("TUNEBOOK_CACHE"):
         return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunebook"
+
+
+def bundled_root() -> Path:
+    """Give the folder of the recipes and launcher files: inside the package in a wheel, else the checkout."""
+    package = Path(__file__).parents[1]
+    return package / "bundled" if (package / "bundled").is_dir() else package.parents[1]
+
+
+def find_file(name: str) -> Path:
+    """Find the file `name`, or else the shipped file of that name, so that `ds_configs/zero3.json` works anywhere."""
+    path = Path(name).expanduser()
+    shipped = bundled_root() / path
+    return (shipped if not path.exists() and shipped.is_file() else path).absolute()
 
 
 def _temporary_name(target: Path) -> Path:

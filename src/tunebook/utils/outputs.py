@@ -5,11 +5,9 @@ import re
 
 from tunebook.utils.files import cache_root
 
-MARK = ".tunebook"
-"""The file that marks a run's folder."""
-CACHE_MARK = ".tunebook-cache"
+RUN_MARK, CACHE_MARK = ".tunebook", ".tunebook-cache"
 _MANIFESTS = (
-    *(MARK, CACHE_MARK, ".preparing", "tunebook.json", "checkpoint.json"),
+    *(RUN_MARK, CACHE_MARK, ".preparing", "tunebook.json", "checkpoint.json"),
     *("prepared.json", "prepared_text.json", "synthesized.json", "judgement.json"),
 )
 _COMMON_NAMES = ("voice.json", "scores.json", "index.json")  # a corpus may have its own
@@ -24,7 +22,8 @@ RUN_FILES = (
 def is_output(entry: os.DirEntry[str]) -> bool:
     """Tell whether an entry of a corpus's folder is a folder that a command wrote, the cache, or a run's own file."""
     is_named = entry.name in RUN_FILES or entry.name == "tensorboard"
-    if (is_named or entry.name.endswith(".json")) and os.access(entry.path.removesuffix(entry.name) + MARK, os.F_OK):
+    mark = entry.path.removesuffix(entry.name) + RUN_MARK
+    if (is_named or entry.name.endswith(".json")) and os.access(mark, os.F_OK):
         return is_named or _is_versioned(entry.path)  # the corpus is also a run's folder
     if not os.path.isdir(entry) if entry.is_symlink() else not entry.is_dir():  # noqa: PTH112 (never raises)
         return False

@@ -19,8 +19,8 @@ from tunebook.models.cosyvoice3.checks import check_inputs
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, lora, voice_name_problems
 from tunebook.models.cosyvoice3.voice.request import PROGRAM, VoiceRequest
 from tunebook.training.setup import checked_run
-from tunebook.utils.bundled import bundled_root
 from tunebook.utils.console import log_info
+from tunebook.utils.files import bundled_root
 
 _USAGE = f"{PROGRAM} RECORDINGS --name NAME --output OUT"
 _ABOUT = f"""\
