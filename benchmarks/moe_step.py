@@ -26,10 +26,10 @@ from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 from tunebook.config.sections import TrainingConfig
 from tunebook.data.packing import pack
 from tunebook.device.converters import convert
-from tunebook.device.cpu.allocator import keep_freed_memory
+from tunebook.device.memory import keep_freed_memory
 from tunebook.device.runtime import set_up_device
 from tunebook.models.deepseek_v3.config import FLAVOURS
-from tunebook.models.deepseek_v3.converters import choose_converters, offer_on
+from tunebook.models.deepseek_v3.converters import choose_converters, converters_for
 from tunebook.models.deepseek_v3.model import new_model
 from tunebook.text.tokenizers import open_tokenizer
 
@@ -40,7 +40,7 @@ Loss = Callable[[torch.Tensor], torch.Tensor]
 
 def ours(config: Any, device: torch.device) -> tuple[Any, Loss]:
     model = new_model(config, seed=0)
-    convert(model, choose_converters(["auto"], device, config, "fp32"), offer=offer_on(device))
+    convert(model, choose_converters(["auto"], device, config, "fp32"), available=converters_for(device))
 
     def loss(batch: torch.Tensor) -> torch.Tensor:
         row = pack([{"input_ids": ids[:-1], "labels": ids[1:]} for ids in batch.cpu().numpy()])

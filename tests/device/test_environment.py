@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tunebook.config.sections import RecipeConfig, TrainingConfig
-from tunebook.device import environment
+from tunebook.device import runtime
 
 
 @pytest.fixture
@@ -14,8 +14,9 @@ def prepare(monkeypatch):
     def run(ascend, given=None, dry_run=False, **training):
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", dict(given or {}))
-            patch.setattr(environment, "has_torch_npu", lambda: ascend)
-            environment.prepare_environment(replace(RecipeConfig(dry_run=dry_run), training=TrainingConfig(**training)))
+            patch.setattr(runtime, "has_torch_npu", lambda: ascend)
+            patch.setattr(runtime, "import_torch", lambda: None)
+            runtime.prepare_environment(replace(RecipeConfig(dry_run=dry_run), training=TrainingConfig(**training)))
             return os.environ
 
     return run

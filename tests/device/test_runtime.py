@@ -39,9 +39,9 @@ SET_UP = """
 import os, pytest
 from tunebook import doctor
 from tunebook.config.sections import RecipeConfig, TrainingConfig
-from tunebook.device import environment, runtime
+from tunebook.device import runtime
 
-environment.prepare_environment(RecipeConfig())
+runtime.prepare_environment(RecipeConfig())
 from torch_npu import npu, state
 
 for allowed in False, True:

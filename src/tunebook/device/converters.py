@@ -34,7 +34,7 @@ class Converter:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ConverterSet:
     """The converters for one family of models, by name. They are applied in this order."""
 
     npu: Mapping[str, Converter]
@@ -44,22 +44,25 @@ class Offer:
 
     @property
     def every(self) -> dict[str, Converter]:
-        """Give all converters, by name."""
         return {**self.npu, **self.portable, **self.on_request}
 
 
 def choose_converters(
-    names: Sequence[str], device: torch.device, sizes: Any, offer: Offer | None = None, precision: str = "fp32"
+    names: Sequence[str],
+    device: torch.device,
+    sizes: Any,
+    available: ConverterSet | None = None,
+    precision: str = "fp32",
 ) -> list[str]:
     """Resolve `--model.converters` on this device, for a model whose config is `sizes`; by default a Qwen2."""
-    offer = offer or QWEN2
-    on_npu, every = device.type == DEVICE_TYPE, offer.every
+    available = available or QWEN2
+    on_npu, every = device.type == DEVICE_TYPE, available.every
     for name in names:
         if name == "auto":
             continue
         if name not in every:
             raise UserError(f"--model.converters: there is no converter {name}. {nearest(name, ['auto', *every])}")
-        if name in offer.npu and not on_npu:
+        if name in available.npu and not on_npu:
             raise UserError(f"--model.converters: {name} needs an Ascend NPU, but this run is on {device.type}")
         if obstacle := every[name].obstacle(device, precision):
             raise UserError(f"--model.converters: {name} {obstacle}")
@@ -67,8 +70,8 @@ def choose_converters(
             raise UserError(f"--model.converters: {name} needs a model with {every[name].needs}")
         if f"npu_{name}" in names:
             raise UserError(f"--model.converters: {name} and npu_{name} replace the same code, so name only one")
-    offered = (offer.npu if on_npu else offer.portable) if "auto" in names else {}
-    automatic = [name for name in offered if every[name].fits(sizes) and name.removeprefix("npu_") not in names]
+    defaults = (available.npu if on_npu else available.portable) if "auto" in names else {}
+    automatic = [name for name in defaults if every[name].fits(sizes) and name.removeprefix("npu_") not in names]
     return [name for name in every if name in names or name in automatic]
 
 
@@ -90,10 +93,13 @@ def choose_kernels(wanted: str, device: torch.device, names: Sequence[str]) -> f
 
 
 def convert(
-    model: torch.nn.Module, names: Sequence[str], kernels: fused.Kernels = fused.EAGER, offer: Offer | None = None
+    model: torch.nn.Module,
+    names: Sequence[str],
+    kernels: fused.Kernels = fused.EAGER,
+    available: ConverterSet | None = None,
 ) -> None:
     for name in names:
-        converter = (offer or QWEN2).every[name]
+        converter = (available or QWEN2).every[name]
         modules = [module for module in model.modules() if type(module) is converter.target]
         if not modules:
             raise UserError(f"--model.converters: {name} is for {converter.target.__name__}, which this model lacks")
@@ -172,9 +178,11 @@ def replace_forward(forward: Callable[..., Any], operator: Callable[..., Any]) -
 
 def portable_forward(forward: Callable[..., Any], operator: Callable[..., Any]) -> Callable[[Any, Any], None]:
     """Make a `change` as `replace_forward` does, for an operator of `fused`, which also gets the run's kernels."""
-    return lambda module, kernels: replace_forward(forward, functools.partial(operator, kernels=kernels))(
-        module, kernels
-    )
+
+    def change(module: Any, kernels: fused.Kernels) -> None:
+        module.forward = functools.partial(forward, module, functools.partial(operator, kernels=kernels))
+
+    return change
 
 
 def _has_silu(sizes: Any) -> bool:
@@ -200,10 +208,7 @@ CONVERTERS = {
         _fits_rotation,
     ),
     "npu_swiglu": Converter(
-        qwen2.Qwen2MLP,
-        replace_forward(_feed_forward, npu_kernels.swiglu),
-        "the SiLU activation",
-        _has_silu,
+        qwen2.Qwen2MLP, replace_forward(_feed_forward, npu_kernels.swiglu), "the SiLU activation", _has_silu
     ),
     "npu_fusion_attention": Converter(
         qwen2.Qwen2Attention,
@@ -217,4 +222,4 @@ PORTABLE = {
     "rope": Converter(qwen2.Qwen2Attention, _fuse_attention),
     "swiglu": Converter(qwen2.Qwen2MLP, _fuse_feed_forward, "the SiLU activation", _has_silu),
 }
-QWEN2 = Offer(CONVERTERS, PORTABLE)
+QWEN2 = ConverterSet(CONVERTERS, PORTABLE)

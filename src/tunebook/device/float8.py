@@ -25,9 +25,8 @@ def obstacle(device: torch.device, precision: str) -> str | None:
     if device.type == "cuda":
         found, needed = torch.cuda.get_device_capability(device), (9, 4) if torch.version.hip else (8, 9)
         if found < needed:
-            return "needs a GPU with FP8, of compute capability {}.{} or more; this one has {}.{}".format(
-                *needed, *found
-            )
+            message = "needs a GPU with FP8, of compute capability {}.{} or more; this one has {}.{}"
+            return message.format(*needed, *found)
         if precision != "bf16":
             return f"gives its results in bf16 on a GPU, so it needs --training.precision bf16, not {precision}"
     if importlib.util.find_spec("torchao") is None:

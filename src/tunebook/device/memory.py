@@ -1,20 +1,21 @@
-"""How much memory this rank can really have."""
+"""How much memory this rank can really have, and what the host's allocator keeps of it."""
 
 import contextlib
+import ctypes
 import gc
+import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
 
-from tunebook.device.cpu.allocator import release_freed_memory
+from tunebook.device.cpu.cores import cgroup_folders
 
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-}
-"""By controller, which version 2 leaves empty: the limit, the usage, and the prefix in memory.stat."""
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+_CGROUP_FILES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+"""In version 2 and 1: the limit, the usage, and the prefix in memory.stat."""
 
 
 def held_memory(device: torch.device) -> int:
@@ -39,21 +40,28 @@ def release_memory(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-def cgroup_free_bytes(
-    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
-) -> Iterator[int]:
+def cgroup_free_bytes(root: Path = Path("/")) -> Iterator[int]:
     """Yield the bytes left under each limit of a container or batch job. Cached files count as free."""
-    try:
-        groups = [line.split(":", 2)[1:] for line in membership.read_text().splitlines()]
-    except OSError:
-        return
-    for controller, name in groups:
-        if controller not in _CGROUP_FILES:
-            continue
-        *files, prefix = _CGROUP_FILES[controller]
-        group = Path(name.lstrip("/"))
-        for folder in (mount / controller / level for level in (group, *group.parents)):
+    for folder in cgroup_folders("memory", root):
+        for *files, prefix in _CGROUP_FILES:
             with contextlib.suppress(OSError, ValueError, KeyError):  # not mounted here, or its limit is "max"
                 limit, usage = (int((folder / file).read_text()) for file in files)
                 stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 yield limit - usage + sum(int(stat[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep freed memory. By default it hands each large tensor's pages back to the kernel, which must then
+    fault in and clear new ones for the next. Call this after loading, so that what only loading needed is still
+    returned."""
+    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(x.startswith("MALLOC_") for x in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_TRIM_THRESHOLD, -1)
+
+
+def release_freed_memory() -> None:
+    """Return the kept memory to the system, so that the process's size is that of the tensors that are alive."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

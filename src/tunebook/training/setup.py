@@ -23,8 +23,7 @@ from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import override
 from tunebook.device.cpu import cores
-from tunebook.device.environment import prepare_environment
-from tunebook.device.runtime import BACKENDS, available_cores, resolve_precision, set_up_device
+from tunebook.device.runtime import BACKENDS, available_cores, prepare_environment, resolve_precision, set_up_device
 from tunebook.errors import UserError, disk_full_reason, first_line, nearest
 from tunebook.training.context import MEMORY_ADVICE, Run, Sketch, StopRequest, StopRun
 from tunebook.utils import hub

@@ -83,7 +83,7 @@ def test_the_users_variables_stay(tmp_path, monkeypatch, variables, threads, bou
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: machine.cpus)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, chosen: calls.append(chosen))
     monkeypatch.setattr(cores, "_binding", (machine, Share(1)))
-    cores.settle()
+    cores.bind_rank()
     assert (cores.threads(), calls) == (threads, [machine.share(1, 2).cpus] * bound)
     assert all(os.environ[name] == value for name, value in variables.items() if value != "0")
 
@@ -100,14 +100,14 @@ def test_a_cpu_run_is_launched_with_a_rank_per_socket(tmp_path, monkeypatch):
 RANK = """
 import os, sys
 from tunebook.config.sections import RecipeConfig, TrainingConfig
-from tunebook.device import environment, runtime
+from tunebook.device import runtime
 from tunebook.device.cpu import cores
 
 first, second = ((frozenset([cpu]),) * 3 for cpu in sorted(os.sched_getaffinity(0))[:2])
 cores.Machine.detect = lambda: cores.Machine((first, second))  # two of our processors pose as sockets of three cores
 cores.Machine.within_quota = lambda self, count: 6
 config = RecipeConfig(training=TrainingConfig(device="cpu"))
-environment.prepare_environment(config)
+runtime.prepare_environment(config)
 assert "torch" not in sys.modules
 runtime.set_up_device(config.training)
 import torch

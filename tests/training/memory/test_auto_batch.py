@@ -82,7 +82,6 @@ def test_the_search_ends_just_under_the_limit_in_few_tries():
 
 def test_every_limit_above_a_process_counts_and_cached_files_do_not(tmp_path):
     files = {
-        "cgroup": "4:memory:/job/step\n3:cpu:/other\n0::/slice/unit\n",
         "memory/job/memory.limit_in_bytes": "900",
         "memory/job/memory.usage_in_bytes": "500",
         "memory/job/memory.stat": "inactive_file 1\ntotal_inactive_file 100\ntotal_active_file 20\n",
@@ -92,11 +91,12 @@ def test_every_limit_above_a_process_counts_and_cached_files_do_not(tmp_path):
         "slice/memory.current": "600\n",
         "slice/memory.stat": "anon 570\ninactive_file 30\nactive_file 0\n",
     }
-    for name, text in files.items():
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": "4:memory:/job/step\n3:cpu:/other\n0::/slice/unit\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(cgroup_free_bytes(tmp_path / "cgroup", tmp_path)) == [520, 130]
-    assert list(cgroup_free_bytes(tmp_path / "absent", tmp_path)) == []
+    assert list(cgroup_free_bytes(tmp_path)) == [520, 130]
+    assert list(cgroup_free_bytes(tmp_path / "absent")) == []
 
 
 def test_auto_is_read_from_flags_and_files(tmp_path):

@@ -71,8 +71,9 @@ def machine() -> Machine:
     return _binding[0] if _binding else Machine.detect()
 
 
-def settle() -> None:
-    """Bind this rank. Call it before torch loads: threads inherit the binding, and memory stays where it is touched."""
+def bind_rank() -> None:
+    """Bind this rank to its share. Call this before torch loads, as threads inherit the binding, and memory stays where
+    it is first touched."""
     global _binding
     found = machine()
     share = _share(found)
@@ -130,19 +131,22 @@ def _cpus(sockets: tuple[tuple[Core, ...], ...]) -> frozenset[int]:
     return frozenset(cpu for socket in sockets for core in socket for cpu in core)
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """Yield the CPU quota of this process's control group and of each above it, in version 1 and 2."""
+def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """Yield where the files of this process's control group, and of each above it, may be in version 1 and 2."""
     for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # A container sees its own group as the top, under whatever path the host gives it.
-        for mount in {controllers, "cpu"} if controllers else {"", "unified"}:
-            for level in Path(group.lstrip("/")), *Path(group.lstrip("/")).parents:
-                folder = root / "sys/fs/cgroup" / mount / level
-                names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-                if match := re.fullmatch(r"(\d+) ([1-9]\d*)", " ".join(_read(folder / name) for name in names)):
-                    yield int(match[1]) / int(match[2])
+        if not controllers or controller in controllers.split(","):
+            # A container sees its own group as the top, under whatever path the host gives it.
+            for mount in {controllers, controller} if controllers else {"", "unified"}:
+                for level in Path(group.lstrip("/")), *Path(group.lstrip("/")).parents:
+                    yield root / "sys/fs/cgroup" / mount / level
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    for folder in cgroup_folders("cpu", root):
+        version1 = " ".join(_read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+        if match := re.fullmatch(r"(\d+) ([1-9]\d*)", _read(folder / "cpu.max") or version1):
+            yield int(match[1]) / int(match[2])
 
 
 def _read(path: Path) -> str:

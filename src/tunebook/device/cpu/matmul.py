@@ -1,20 +1,23 @@
-"""Large fp32 matmuls on AMD CPUs, where torch's own MKL takes about half as long again as the oneDNN beside it.
+"""Quicker fp32 matmuls on the CPU: large ones on AMD, and those of a decoding step's few rows.
 
-The choice goes by the CPU's maker and never by a timing, so that a resumed run rounds as the first did.
+On AMD, torch's own MKL takes about half as long again as the oneDNN beside it. The choice goes by the CPU's maker and
+never by a timing, so that a resumed run rounds as the first did.
 """
 
 import contextlib
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode
 
 LEAST_ROWS, LEAST_WIDTH = 256, 512
 """Below these, transposing for the backward pass costs what oneDNN saves."""
-_STRIP = 64
+_STRIP, _FEW_ROWS = 64, 64
 
 
 @functools.cache
@@ -65,3 +68,23 @@ class _Linear(torch.autograd.Function):
             onednn_mm(grad.T, x) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
         )
+
+
+def few_rows(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Make a context for running a model on `x`. With a handful of rows MKL spends most of x @ W.T on rearranging W,
+    and it does far less of that for the transposed matmul, W @ x.T. In a narrow model, looking at every call costs more
+    than it saves."""
+    suited = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkl.is_available()
+    if suited and x.shape[-1] >= LEAST_WIDTH and 1 < x.shape[:-1].numel() <= _FEW_ROWS:
+        return _WeightFirst()
+    return contextlib.nullcontext()
+
+
+class _WeightFirst(TorchFunctionMode):
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_weight_first if function is torch.nn.functional.linear else function)(*args, **kwargs or {})
+
+
+def _weight_first(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    output = (weight @ input.reshape(-1, input.shape[-1]).T).T.contiguous()
+    return (output if bias is None else output.add_(bias)).view(*input.shape[:-1], -1)

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock
 
 from tunebook.device import converters, float8, fused, npu_kernels
-from tunebook.device.converters import CONVERTERS, PORTABLE, Converter, Offer, portable_forward, replace_forward
+from tunebook.device.converters import CONVERTERS, PORTABLE, Converter, ConverterSet, portable_forward, replace_forward
 from tunebook.training.context import Run
 from tunebook.utils.console import log_info
 
@@ -20,7 +20,7 @@ LINEAR_FLOAT8, GROUPED_FLOAT8 = "quantize.linear.float8", "quantize.grouped_mm.f
 
 
 def choose_converters(names: Sequence[str], device: torch.device, config: Any, precision: str) -> list[str]:
-    return converters.choose_converters(names, device, config, offer_on(device), precision)
+    return converters.choose_converters(names, device, config, converters_for(device), precision)
 
 
 def convert_model(model: Any, run: Run) -> None:
@@ -28,7 +28,7 @@ def convert_model(model: Any, run: Run) -> None:
     names = choose_converters(run.config.model.converters, run.device, model.config, run.precision)
     if not names:
         return
-    converters.convert(model, names, offer=offer_on(run.device))
+    converters.convert(model, names, available=converters_for(run.device))
     log_info(f"Converters: {', '.join(names)}")
     if LINEAR_FLOAT8 in names and (left := float8.plain_layers(model.model.layers)):
         log_info(f"Not in 8 bits, as their sizes are no multiples of {float8.MULTIPLE}: {', '.join(left)}")
@@ -116,7 +116,7 @@ _PORTABLE = {
 }
 
 
-def offer_on(device: torch.device) -> Offer:
+def converters_for(device: torch.device) -> ConverterSet:
     """List the converters for `device`. The model is still on the host when it is converted, so it cannot tell."""
     in_float8 = {
         LINEAR_FLOAT8: Converter(
@@ -134,4 +134,4 @@ def offer_on(device: torch.device) -> Offer:
             float8.obstacle,
         ),
     }
-    return Offer(_NPU, _PORTABLE, in_float8)
+    return ConverterSet(_NPU, _PORTABLE, in_float8)

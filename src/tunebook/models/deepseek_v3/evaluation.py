@@ -6,8 +6,7 @@ import torch
 
 from tunebook import report
 from tunebook.data.samples import TrainingData
-from tunebook.device.cpu.allocator import release_freed_memory
-from tunebook.device.memory import free_memory
+from tunebook.device.memory import free_memory, release_freed_memory
 from tunebook.models.deepseek_v3.loading import load_stock, meta_model
 from tunebook.models.text_lm.perplexity import BASE, TRAINED, judge_text
 from tunebook.models.text_lm.source import TextModelSource

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from tunebook.config.sections import ParallelismConfig
-from tunebook.device.cpu.allocator import keep_freed_memory
+from tunebook.device.memory import keep_freed_memory
 from tunebook.errors import UserError
 from tunebook.models.deepseek_v3.config import DeepseekRecipeConfig
 from tunebook.models.deepseek_v3.converters import convert_model

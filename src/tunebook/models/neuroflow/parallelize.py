@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tunebook.device import converters
-from tunebook.device.cpu.allocator import keep_freed_memory
+from tunebook.device.memory import keep_freed_memory
 from tunebook.errors import UserError
 from tunebook.training.causal_lm import has_plain_attention, pack_causal_lm
 from tunebook.training.context import Run

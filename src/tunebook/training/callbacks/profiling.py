@@ -10,7 +10,7 @@ import torch
 from transformers import TrainerCallback
 
 from tunebook.config.profiling import Window, check_profiling, snapshot_window, trace_window
-from tunebook.device.cpu.allocator import release_freed_memory
+from tunebook.device.memory import release_freed_memory
 from tunebook.errors import UserError
 from tunebook.training.callbacks.metrics import peak_memory
 from tunebook.training.context import Run

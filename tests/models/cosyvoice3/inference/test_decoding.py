@@ -11,7 +11,7 @@ import torch
 from tests.dispatch_guard import Guard
 from tests.models.cosyvoice3.stock import StockLM
 from tunebook.config.sections import LoraConfig
-from tunebook.device.cpu.few_rows import few_rows
+from tunebook.device.cpu.matmul import few_rows
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.inference.decoding import CachedBatch, Request, decode
 from tunebook.models.cosyvoice3.inference.sampling import GREEDY, Sampling

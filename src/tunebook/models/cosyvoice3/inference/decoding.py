@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from tunebook.device.cpu.few_rows import few_rows
+from tunebook.device.cpu.matmul import few_rows
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.inference.sampling import Sampling
 

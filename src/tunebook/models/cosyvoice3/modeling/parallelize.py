@@ -7,7 +7,7 @@ import numpy as np
 from tunebook.config.sections import ParallelismConfig
 from tunebook.data.samples import TrainingData
 from tunebook.device import converters, fused
-from tunebook.device.cpu.allocator import keep_freed_memory
+from tunebook.device.memory import keep_freed_memory
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.training.chunked_forward import choose_pass_tokens
