@@ -23,8 +23,7 @@ from train_step_work import Sizes
 from tunebook.config.sections import TrainingConfig
 from tunebook.device.runtime import set_up_device
 from tunebook.models.neuroflow.config import SCRIPT, TextModelConfig
-from tunebook.models.neuroflow.loading import empty_model
-from tunebook.models.neuroflow.source import open_source
+from tunebook.models.neuroflow.loading import empty_model, open_source
 from tunebook.text import tok1
 from tunebook.text.tokenizers import open_tokenizer
 

@@ -1,15 +1,13 @@
-"""Settings for text data, and the defaults that recipes for text share."""
+"""Settings for text data."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Annotated, TypeVar
+from dataclasses import dataclass, fields
+from typing import Annotated
 
 from pydantic import Field
 
 from tunebook.config.base import Count, Section, flag
-from tunebook.config.sections import DataConfig, LoraConfig, RecipeConfig, ValidationConfig
+from tunebook.config.sections import DataConfig
 from tunebook.utils.text_io import is_encoding
-
-C = TypeVar("C", bound=RecipeConfig)
 
 DEMO = "builtin:demo"
 """As a source, the few pages of text that come with the package."""
@@ -37,10 +35,9 @@ class Preparation(Section):
     number."""
 
     def preparation_problems(self, prefix: str) -> list[str]:
-        found = []
-        if self.encoding is not None and not is_encoding(self.encoding):
-            found.append(f"{flag(prefix, 'encoding')} {self.encoding} is not an encoding; try gb18030 or cp1252")
-        return found
+        if self.encoding is None or is_encoding(self.encoding):
+            return []
+        return [f"{flag(prefix, 'encoding')} {self.encoding} is not an encoding; try gb18030 or cp1252"]
 
     def reading(self) -> dict[str, object]:
         """Return the settings that decide the samples, apart from the tokenizer."""
@@ -66,34 +63,3 @@ class TextDataConfig(Preparation, DataConfig):
         if not self.validation_fraction:
             found += self.without_effect("data", "validation_limit", reason="with --data.validation-fraction 0")
         return found
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextLoraConfig(LoraConfig):
-    """LoRA: train small low-rank adapters instead of the model's weights."""
-
-    target_modules: tuple[str, ...] = ("all-linear",)
-    """The linear layers that get adapters, by the last part of their names. all-linear is all but the output layer."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextValidationConfig(ValidationConfig):
-    """When validation runs. It always runs at the first and the last step."""
-
-    patience: int = 0
-    """Stop after this many validations in a row without a new best score. 0 never stops early."""
-
-
-def for_finetuning(base: C) -> C:
-    """Lower the learning rate of a preset for a new model, which would undo what a saved one has learned."""
-    return replace(base, optimizer=replace(base.optimizer, lr=5e-5))
-
-
-def for_lora(base: C) -> C:
-    """Change a preset for a new model to suit adapters on a saved one."""
-    return replace(
-        base,
-        training=replace(base.training, micro_batch_size=8),
-        optimizer=replace(base.optimizer, lr=2e-4),
-        lora=replace(base.lora, enabled=True),
-    )

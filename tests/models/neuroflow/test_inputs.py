@@ -13,9 +13,8 @@ from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models import deepseek_v3, neuroflow
 from tunebook.models.neuroflow.config import TextModelConfig
-from tunebook.models.neuroflow.nfv1 import read_nfv1, write_nfv1
-from tunebook.models.neuroflow.source import describe_for_nfv1
-from tunebook.models.neuroflow.state_dict_adapter import to_lmh2
+from tunebook.models.neuroflow.loading import describe_for_nfv1
+from tunebook.models.neuroflow.nfv1 import read_nfv1, to_lmh2, write_nfv1
 from tunebook.text.tokenizers import open_tokenizer
 
 

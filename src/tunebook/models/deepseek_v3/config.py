@@ -15,8 +15,8 @@ from tunebook.config.sections import (
     RecipeConfig,
     TrainingConfig,
 )
-from tunebook.models.text_lm.config import TextRecipeConfig
-from tunebook.text.config import DEMO, TextDataConfig, for_finetuning, for_lora
+from tunebook.models.text_lm.config import TextRecipeConfig, for_finetuning, for_lora
+from tunebook.text.config import DEMO, TextDataConfig
 
 SMALL = "builtin:small"
 BALANCE_RATE = 1e-3

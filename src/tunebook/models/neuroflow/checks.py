@@ -5,8 +5,7 @@ from typing import Any
 
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError
-from tunebook.models.neuroflow.config import NeuroFlowRecipeConfig
-from tunebook.models.neuroflow.nfv1 import FINAL, read_nfv1
+from tunebook.models.neuroflow.config import FINAL, NeuroFlowRecipeConfig
 from tunebook.models.text_lm.data import check_named_tokenizer, check_sources, dummy_data
 from tunebook.training.context import Run, Sketch
 from tunebook.training.setup import check_base_is_safe
@@ -25,9 +24,7 @@ def check_inputs(config: NeuroFlowRecipeConfig) -> None:
 
     import psutil
 
-    from tunebook.models.neuroflow.loading import empty_model, missing_tensors
-    from tunebook.models.neuroflow.parallelize import choose_converters
-    from tunebook.models.neuroflow.source import open_source
+    from tunebook.models.neuroflow.loading import choose_converters, empty_model, missing_tensors, open_source
     from tunebook.training.causal_lm import check_family
 
     source = open_source(config.model)
@@ -52,9 +49,7 @@ def check_inputs(config: NeuroFlowRecipeConfig) -> None:
 
 def sketch_run(run: Run[NeuroFlowRecipeConfig]) -> Sketch:
     """Build the model without weights and the data without tokens, from which a dry run estimates."""
-    from tunebook.models.neuroflow.loading import empty_model
-    from tunebook.models.neuroflow.parallelize import adapt_model
-    from tunebook.models.neuroflow.source import open_source
+    from tunebook.models.neuroflow.loading import adapt_model, empty_model, open_source
     from tunebook.training.lora import add_lora
 
     source = open_source(run.config.model)
@@ -63,6 +58,8 @@ def sketch_run(run: Run[NeuroFlowRecipeConfig]) -> Sketch:
 
 
 def _holds_our_model(output: Path) -> bool:
+    from tunebook.models.neuroflow.nfv1 import read_nfv1
+
     try:
         return (output / "run.json").is_file() and read_nfv1(output / FINAL, verify=False)[1] is not None
     except UserError:

@@ -1,7 +1,9 @@
-"""The recipe's settings and its presets."""
+"""The recipe's settings and presets, and `--config` for a file that describes a model."""
 
+import typing
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -14,9 +16,13 @@ from tunebook.config.sections import (
     RecipeConfig,
     TrainingConfig,
 )
-from tunebook.models.text_lm.config import TextRecipeConfig
-from tunebook.text.config import DEMO, TextDataConfig, for_finetuning, for_lora
+from tunebook.config.values import convert
+from tunebook.errors import UserError
+from tunebook.models.text_lm.config import TextRecipeConfig, for_finetuning, for_lora
+from tunebook.text.config import DEMO, TextDataConfig
+from tunebook.utils.console import warn
 
+FINAL = "model_final.nfv1"
 SMALL, SCRIPT = "builtin:small", "builtin:script"
 BUILTIN: dict[str, dict[str, int]] = {
     DEMO: {"hidden_size": 64, "num_attention_heads": 4, "gate_window": 8, "active_features": 16},
@@ -26,6 +32,23 @@ BUILTIN: dict[str, dict[str, int]] = {
 """The sizes of each new model, where they differ from those of `model.NeuroFlowConfig`."""
 
 Switch = Literal["on", "off"]
+
+_FIELDS = {
+    "vocab_size": "vocab_size",
+    "hidden_dim": "hidden_size",
+    "lm_num_attn_layers": "num_hidden_layers",
+    "lm_num_attn_heads": "num_attention_heads",
+    "lm_n_kv_heads": "num_key_value_heads",
+    "max_seq_len": "max_position_embeddings",
+    "causal_window_size": "gate_window",
+    "sae_k": "active_features",
+    "ntm_memory_slots": "memory_slots",
+    "lm_pooling": "pooling",
+    **{f"lm_use_{switch}": switch for switch in ("rope", "qk_norm", "swiglu", "bridge", "residuals")},
+}
+_ABSENT = {"lm_num_attn_layers": 4, "lm_num_attn_heads": 8, "lm_n_kv_heads": 2, "lm_use_residuals": False}
+"""What NeuroFlow builds when its file does not say, where our own models differ."""
+_OTHER_NETWORK = "d_model", "output_dim", "memory_dim", "memory_slots", "num_layers", "num_associations"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +111,7 @@ ARCHITECTURE = tuple(field.name for field in fields(TextModelConfig) if field.de
 @dataclass(frozen=True, kw_only=True)
 class NeuroFlowRecipeConfig(TextRecipeConfig):
     FIXED_ON_RESUME = (*RecipeConfig.FIXED_ON_RESUME, *(f"model.{name}" for name in ("init_weights", *ARCHITECTURE)))
-    EXPORTS = (*RecipeConfig.EXPORTS, "model_final.nfv1")
+    EXPORTS = (*RecipeConfig.EXPORTS, FINAL)
     WEIGHT_SUFFIXES = (".nfv1",)
     ALIASES: ClassVar = {
         "--tokenizer": "--data.tokenizer",
@@ -168,3 +191,33 @@ PRESETS: dict[str, Callable[[], NeuroFlowRecipeConfig]] = {
     "lora": lora,
     "script": script,
 }
+
+
+@dataclass(frozen=True)
+class ArchitectureFile:
+    values: dict[str, Any]
+    name: str
+    unused: tuple[str, ...] = ()
+
+    def settle(self, config: Any) -> Any:
+        if (path := self.values["model"].get("path")) and config.model.path != path:
+            raise UserError(f"--config {self.name} describes a new model, so it has no effect with --model.path")
+        if self.unused:
+            warn(f"the language model does not use these keys of {self.name}, which can go: {', '.join(self.unused)}")
+        return config
+
+
+def import_config(document: dict[str, Any], name: str) -> ArchitectureFile | None:
+    """Read NeuroFlow's architecture JSON, or a config.json of transformers. Return None for our own settings."""
+    values = {str(key).strip().lower().replace("-", "_"): value for key, value in document.items()}
+    if "model_type" in values and not values.keys() & _FIELDS.keys() - {"vocab_size", "max_seq_len"}:
+        return ArchitectureFile({"model": {"path": str(Path(name).expanduser().absolute())}}, name)
+    if not values.keys() & {*_FIELDS, *_OTHER_NETWORK}:
+        return None
+    if len(values) < len(document):
+        raise UserError(f"{name} gives a key twice, in two spellings")
+    kinds, given = typing.get_type_hints(TextModelConfig), _ABSENT | values
+    model = {
+        field: convert(given[key], kinds[field], f"{name}: {key}") for key, field in _FIELDS.items() if key in given
+    }
+    return ArchitectureFile({"model": model}, name, tuple(key for key in values if key not in _FIELDS))

@@ -6,12 +6,12 @@ from safetensors import SafetensorError
 
 from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError, first_line
-from tunebook.models.neuroflow.config import TextModelConfig
-from tunebook.models.neuroflow.loading import load_model
-from tunebook.models.neuroflow.nfv1 import FINAL, MAX_TENSOR_BYTES, read_nfv1, write_nfv1
-from tunebook.models.neuroflow.source import NeuroFlowSource, describe_for_nfv1, open_source
-from tunebook.models.neuroflow.state_dict_adapter import to_lmh2
+from tunebook.models.neuroflow.config import FINAL, TextModelConfig
+from tunebook.models.neuroflow.loading import describe_for_nfv1, load_model, open_source
+from tunebook.models.neuroflow.model import NeuroFlowConfig
+from tunebook.models.neuroflow.nfv1 import MAX_TENSOR_BYTES, read_nfv1, to_lmh2, write_nfv1
 from tunebook.models.text_lm.perplexity import BASE, TRAINED, judge_text
+from tunebook.models.text_lm.source import TextModelSource
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.context import Run
@@ -29,7 +29,7 @@ from tunebook.training.pretrained import quietly
 from tunebook.utils.console import log_info, warn
 
 
-def export_checkpoint(path: Path, run: Run, source: NeuroFlowSource, tokenizer: TextTokenizer) -> None:
+def export_checkpoint(path: Path, run: Run, source: TextModelSource, tokenizer: TextTokenizer) -> None:
     """Write export/ with the tokenizer, adapter/ for a LoRA run, and model_final.nfv1 for a NeuroFlow model."""
     checkpoint, lora = Checkpoint.open(path), run.config.lora
     written = [run.output_dir / "export", *[run.output_dir / "adapter"] * lora.enabled]
@@ -50,7 +50,7 @@ def export_checkpoint(path: Path, run: Run, source: NeuroFlowSource, tokenizer: 
         except SafetensorError as error:
             raise UserError(f"cannot write {written[0]}; is the disk full? ({first_line(error)})") from error
         tokenizer.save(temporary)
-    if source.is_neuroflow:
+    if isinstance(source.config, NeuroFlowConfig):
         tensors = to_lmh2(model, read_nfv1(Path(source.name), verify=False)[0] if source.kind == "nfv1" else None)
         if max(tensor.nbytes for tensor in tensors.values()) > MAX_TENSOR_BYTES:
             warn(f"there is no {FINAL}, as that format cannot hold a tensor of 4 GB: use {written[0]}")
@@ -61,7 +61,7 @@ def export_checkpoint(path: Path, run: Run, source: NeuroFlowSource, tokenizer: 
 
 
 def judge_export(
-    checkpoint: Path, run: Run, source: NeuroFlowSource, tokenizer: TextTokenizer, data: TrainingData
+    checkpoint: Path, run: Run, source: TextModelSource, tokenizer: TextTokenizer, data: TrainingData
 ) -> None:
     """Compare the export of `checkpoint` with the base, and write judgement.json."""
     seed, export = run.config.training.seed, TextModelConfig(path=str(run.output_dir / "export"))

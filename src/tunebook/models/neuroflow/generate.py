@@ -59,8 +59,7 @@ def main(argv: list[str]) -> None:
     import torch
 
     from tunebook.models.neuroflow.config import TextModelConfig
-    from tunebook.models.neuroflow.loading import load_model, missing_tensors
-    from tunebook.models.neuroflow.source import open_source
+    from tunebook.models.neuroflow.loading import load_model, missing_tensors, open_source
     from tunebook.models.text_lm.generation import generate
     from tunebook.text.tokenizers import open_tokenizer
 
