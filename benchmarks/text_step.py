@@ -38,7 +38,8 @@ def write_samples(corpus: Path, folder: Path, count: int) -> None:
     tokenizer.save(folder / "tokenizer")
     ids = list(itertools.chain.from_iterable(map(tokenizer.encode, texts)))
     samples = [ids[start : start + LENGTH] for start in range(0, len(ids) - LENGTH, LENGTH)]
-    tok1.write(folder / "text.tok1", samples[:: len(samples) // count][:count], tokenizer.vocab_size, LENGTH)
+    packed = b"".join(map(tok1.pack, samples[:: len(samples) // count][:count]))
+    (folder / "text.tok1").write_bytes(tok1.header(tokenizer.vocab_size, LENGTH, count) + packed)
 
 
 def steps_of(folder: Path, batch: int, steps: int, width: int) -> list[dict]:

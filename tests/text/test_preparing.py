@@ -11,7 +11,7 @@ from tests.text.helpers import byte_tokenizer, run, sentences, texts_in, tok1_by
 from tunebook import cli
 from tunebook.errors import UserError
 from tunebook.text import tok1
-from tunebook.text.prepare import jobs, listing, reading, writer
+from tunebook.text.prepare import folder, jobs, listing, reading
 from tunebook.utils import text_io
 
 TEXTS = [*sentences(0, 40), "two lines,\nin one text"]
@@ -116,9 +116,9 @@ def test_the_cap_is_fair_at_each_level(tmp_path, corpus, monkeypatch):
 KILLED = """
 import os, sys
 from tunebook import cli
-from tunebook.text.prepare import jobs, writer
+from tunebook.text.prepare import folder, jobs
 
-writer.SAVE_SECONDS, jobs.JOB_BYTES, save, saves = 0, 4096, writer.Tok1Writer.save, iter(range(int(sys.argv[1])))
+folder.SAVE_SECONDS, jobs.JOB_BYTES, save, saves = 0, 4096, folder.Tok1Writer.save, iter(range(int(sys.argv[1])))
 
 def save_or_die(self):
     if next(saves, None) is None:
@@ -127,7 +127,7 @@ def save_or_die(self):
         os.kill(os.getpid(), 9)
     save(self)
 
-writer.Tok1Writer.save = save_or_die
+folder.Tok1Writer.save = save_or_die
 cli.main(sys.argv[2:])
 """
 
@@ -150,7 +150,7 @@ def test_workers_and_a_kill_change_no_byte(tmp_path, corpus, monkeypatch, capsys
     monkeypatch.setattr(jobs, "JOB_BYTES", 4096)
     cli.main([*command, "--workers=3"])
     assert "Resuming after" in capsys.readouterr().out
-    for name in writer.SAMPLES, writer.INDEX:
+    for name in folder.SAMPLES, folder.INDEX:
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "plain" / name).read_bytes()
 
 

@@ -11,9 +11,8 @@ from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.text_lm.perplexity import unseen_samples
 from tunebook.text.config import Preparation, TextDataConfig
-from tunebook.text.dataset import choose_tokenizer, load_text_data
+from tunebook.text.dataset import choose_tokenizer, hold_out, load_text_data
 from tunebook.text.prepare.pipeline import prepare
-from tunebook.text.split import hold_out
 from tunebook.text.tokenizers import open_tokenizer
 
 PLAIN = {

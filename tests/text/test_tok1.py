@@ -14,7 +14,9 @@ def test_it_agrees_with_the_description(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(tok1, "_BLOCK", 1001)
     rng = random.Random(seed)
     samples = [rng.choices(range(128_000), k=rng.randint(0, 20)) for _ in range([0, 1, 256, 700, 1025][seed])]
-    tok1.write(path := tmp_path / "a.tok1", samples, 128_000, 20)
+    (path := tmp_path / "a.tok1").write_bytes(
+        tok1.header(128_000, 20, len(samples)) + b"".join(map(tok1.pack, samples))
+    )
     assert path.read_bytes() == tok1_bytes(samples, 128_000, 20)
     assert tok1.Reader(path).lengths.tolist() == list(map(len, samples))
     monkeypatch.delattr(tok1.Reader, "_scan")  # the index is made once

@@ -1,10 +1,11 @@
-"""Text sources as a recipe's training data."""
+"""Text sources as a recipe's training data, split so that no held-out text is trained on."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,17 +14,27 @@ from tunebook.config.sections import TrainingConfig
 from tunebook.data.cache import hash_key
 from tunebook.data.sampler import check_budget
 from tunebook.data.samples import TrainingData
+from tunebook.data.seen import places_of
 from tunebook.errors import UserError
 from tunebook.text import tok1
 from tunebook.text.config import Preparation, TextDataConfig
-from tunebook.text.prepare.folder import TOKENIZER, find_manifest, summarize
-from tunebook.text.prepare.listing import MANIFEST, SCRATCH
-from tunebook.text.prepare.pipeline import check_corpus, prepare, train_tokenizer
-from tunebook.text.prepare.writer import SAMPLES
-from tunebook.text.split import Split, hold_out, without_leaks
+from tunebook.text.prepare.folder import MANIFEST, SAMPLES, SCRATCH, TOKENIZER, find_manifest, summarize
+from tunebook.text.prepare.listing import check_corpus
+from tunebook.text.prepare.pipeline import prepare, train_tokenizer
 from tunebook.text.tokenizers import CHARACTERS, TextTokenizer, open_tokenizer, size_to_train
 from tunebook.utils import files
 from tunebook.utils.console import log_info, warn
+
+_UNITS = {tok1.DOCUMENT: "document", tok1.TEXT: "text", tok1.WINDOW: "sample"}
+_DRAWS = 200_000
+
+
+class Split(NamedTuple):
+    """Sample numbers of one source, in order."""
+
+    held: np.ndarray
+    copies: np.ndarray = np.empty(0, np.int64)
+    """Those that equal a held-out sample of any source, and so are not trained on either."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +93,7 @@ def choose_tokenizer(config: TextDataConfig, default: str = "bpe") -> TextTokeni
     name, paths = config.tokenizer or default, _paths(config)
     tokenised = [file for path in paths if (file := _tok1_file(path))]
     if size := size_to_train(name):
-        if own := [file.parent / TOKENIZER for file in tokenised if file.name == SAMPLES and _has_manifest(file)]:
+        if own := [file.parent / TOKENIZER for file in tokenised if _has_manifest(file)]:
             tokenizer = open_tokenizer(str(own[0]))
             if config.tokenizer and ":" in name and tokenizer.vocab_size > size:
                 raise UserError(f"the tokenizer is to be {name}, but {own[0]} has {tokenizer.vocab_size} tokens")
@@ -132,7 +143,7 @@ def load_text_data(
     splits = [Split(held) for held in drawn]
     # A run that began with the copies in training goes on so, and its verdict leaves out what they leak.
     if any(map(len, drawn)) and _fingerprint(readers, splits) != resumed:
-        splits = without_leaks([file.hashes for file in readers], drawn)
+        splits = _without_leaks([file.hashes for file in readers], drawn)
 
     train, validation, sources = {}, {}, []
     for name, path, file, report, (held, copies), unit in zip(
@@ -240,7 +251,8 @@ def _open_source(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -
     backend = tokenizer.backend
     sizes = tokenizer.vocab_size, tokenizer.declared_size, backend.get_vocab_size(with_added_tokens=False)
     # A vocabulary with gaps in its ids may have been counted by its entries.
-    plausible = file.vocab_size in sizes or (tokenizer.declared_size and file.vocab_size == _count_entries(tokenizer))
+    entries = sum(not token.startswith("<unused ") for token in backend.get_vocab())
+    plausible = file.vocab_size in sizes or (tokenizer.declared_size and file.vocab_size == entries)
     if not plausible or file.top_id >= tokenizer.vocab_size:
         raise UserError(
             f"{location} was made with a vocabulary of {file.vocab_size:,} (its ids reach {file.top_id:,}), "
@@ -267,12 +279,63 @@ def _check_settings(config: TextDataConfig, used: dict[str, Any], file: tok1.Rea
             )
 
 
-def _count_entries(tokenizer: TextTokenizer) -> int:
-    return sum(not token.startswith("<unused ") for token in tokenizer.backend.get_vocab())
-
-
 def _is_character_level(path: Path, tokenizer: TextTokenizer) -> bool:
     """Tell whether the file's first samples hold no token longer than a character."""
     file = tok1.Reader(path)
     ids = {id_ for index in range(min(len(file), 1000)) for id_ in file[index].tolist() if id_ > 3}
     return all(len(tokenizer.backend.id_to_token(id_) or "") <= 1 for id_ in ids)
+
+
+def hold_out(opens: np.ndarray, fraction: float, limit: int) -> tuple[np.ndarray, str]:
+    """Choose the samples to hold out. Return their numbers in order, and the unit that is never on both sides.
+
+    That is the largest unit of which there are enough.
+    The choice depends on the data alone, so that runs with different seeds are scored on the same samples.
+    """
+    count = len(opens)
+    wanted = min(max(1, round(fraction * count)), limit, count - 1) if fraction else 0
+    if wanted <= 0:
+        return np.empty(0, np.int64), "sample"
+    draws = np.random.default_rng(0).choice(count, min(count, max(_DRAWS, 4 * wanted)), replace=False)
+    for level in tok1.DOCUMENT, tok1.TEXT:
+        starts = draws[opens[draws] >= level].tolist()
+        # A few long documents still make a split, if a coarser one.
+        for most in min(wanted + wanted // 4, count - 1), min(count // 3, 2 * limit):
+            chosen: list[int] = []
+            for start in starts:
+                if len(chosen) < wanted and (size := _extent(opens, start, level, most - len(chosen))):
+                    chosen += range(start, start + size)
+            if 2 * len(chosen) >= wanted:
+                return np.sort(chosen), _UNITS[level]
+    return np.sort(draws[:wanted]), _UNITS[tok1.WINDOW]
+
+
+def _without_leaks(hashes: Sequence[np.ndarray], held: Sequence[np.ndarray]) -> list[Split]:
+    """Take the copies of the `held` samples out of training, in all sources.
+
+    A text whose copies would cost too much of the training data, such as a footer, is trained on and not held out.
+    """
+    held_hashes = [own[numbers] for own, numbers in zip(hashes, held, strict=True)]
+    keys, first = np.unique(np.concatenate(held_hashes), return_index=True)
+    copies = [np.setdiff1d(places_of(keys, own), numbers) for own, numbers in zip(hashes, held, strict=True)]
+    copied = [keys.searchsorted(own[numbers]) for own, numbers in zip(hashes, copies, strict=True)]
+
+    costs, count = np.bincount(np.concatenate(copied), minlength=len(keys)).astype(float), sum(map(len, held))
+    costs[costs > count] = np.inf
+    for own, numbers, which in zip(hashes, held, copied, strict=True):
+        if len(numbers) + len(which) == len(own):  # every source keeps something to train on
+            costs[which[:1]] = np.inf
+    order = np.lexsort([first, costs])
+    stays = np.empty(len(keys), bool)
+    stays[order] = costs[order].cumsum() <= max(count, sum(map(len, hashes)) // 10)
+    return [
+        Split(numbers[stays[keys.searchsorted(own)]], others[stays[which]])
+        for numbers, own, others, which in zip(held, held_hashes, copies, copied, strict=True)
+    ]
+
+
+def _extent(opens: np.ndarray, start: int, level: int, most: int) -> int:
+    """Count the samples in the unit that opens at `start`; 0 if there are more than `most`."""
+    later = np.flatnonzero(opens[start + 1 : start + 1 + max(most, 0)] >= level)
+    size = int(later[0]) + 1 if len(later) else len(opens) - start
+    return size if size <= most else 0

@@ -10,7 +10,7 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,7 +36,6 @@ _CACHED_HASHES = 1_000_000  # fewer samples are hashed in about a second
 
 
 def pack(ids: Sequence[int]) -> bytes:
-    """Encode one sample."""
     return _layout(len(ids)).pack(len(ids), *ids)
 
 
@@ -49,18 +48,6 @@ def header(vocab_size: int, max_seq_len: int, count: int) -> bytes:
     if count >= 1 << 32:
         raise UserError("a TOK1 file holds at most 4,294,967,295 samples: prepare the corpus in parts")
     return HEADER.pack(MAGIC, 1, vocab_size, max_seq_len, count)
-
-
-def write(path: Path, samples: Iterable[Sequence[int]], vocab_size: int, max_seq_len: int) -> None:
-    with files.atomic(path) as temporary, temporary.open("wb") as file:
-        file.seek(HEADER.size)
-        count = 0
-        for count, ids in enumerate(samples, 1):
-            if len(ids) > max_seq_len or max(ids, default=0) >= vocab_size:
-                raise ValueError(f"sample {count} is longer than {max_seq_len}, or has an id of {vocab_size} or more")
-            file.write(pack(ids))
-        file.seek(0)
-        file.write(header(vocab_size, max_seq_len, count))
 
 
 def index_header(file: BinaryIO, checksum: int, top_id: int) -> bytes:

@@ -28,7 +28,7 @@ def _write(line: str, stream: TextIO) -> None:
             stream.flush()
 
 
-def progress(description: str, total: int | None, unit: str, initial: int = 0, **options: Any) -> Any:
+def progress(description: str, total: int | None, unit: str, **options: Any) -> Any:
     """Make a tqdm bar, with tqdm's further `options`. In a log file it is redrawn only twice a minute."""
     from tqdm import tqdm
 
@@ -37,7 +37,6 @@ def progress(description: str, total: int | None, unit: str, initial: int = 0, *
         desc=description,
         total=total,
         unit=unit,
-        initial=initial,
         disable=not is_main_process(),
         mininterval=interval,
         maxinterval=max(interval, 10),

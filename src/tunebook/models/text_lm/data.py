@@ -14,7 +14,7 @@ from tunebook.models.text_lm.source import TextModelSource
 from tunebook.text.config import DEMO, TextDataConfig
 from tunebook.text.dataset import check_paths, choose_tokenizer, load_text_data
 from tunebook.text.prepare import sets
-from tunebook.text.prepare.writer import SAMPLES
+from tunebook.text.prepare.folder import SAMPLES
 from tunebook.text.tokenizers import TextTokenizer, open_tokenizer, size_to_train
 from tunebook.training.context import Run
 

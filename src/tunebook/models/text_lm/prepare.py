@@ -28,14 +28,15 @@ def main(argv: list[str]) -> None:
     config = parse_flags(PrepareConfig(tokenizer="bpe"), argv, prog="tunebook RECIPE prepare")
 
     from tunebook.text.prepare import sets
-    from tunebook.text.prepare.folder import describe
+    from tunebook.text.prepare.folder import find_manifest, summarize
     from tunebook.text.prepare.pipeline import check_folders, prepare, train_tokenizer
     from tunebook.text.tokenizers import open_tokenizer, size_to_train
 
-    corpus, output, name = Path(config.corpus).expanduser(), Path(config.output).expanduser(), config.tokenizer
-    corpus = sets.corpus_of(config.corpus) if sets.is_set(config.corpus) else corpus
+    output, name = Path(config.output).expanduser(), config.tokenizer
+    corpus = sets.corpus_of(config.corpus) if sets.is_set(config.corpus) else Path(config.corpus).expanduser()
     check_folders(corpus, output)
     tokenizer = train_tokenizer(name, [corpus], config) if size_to_train(name) else open_tokenizer(name)
     if not prepare(corpus, output, tokenizer, config):
         log_info(f"{output} is up to date")
-    log_info(f"{describe(output)}\nTrain with --data.path {output}")
+    if manifest := find_manifest(output):
+        log_info(f"{summarize(manifest.report, output, '--')}\nTrain with --data.path {output}")

@@ -20,6 +20,7 @@ from tunebook.text.tokenizers import TextTokenizer
 JOB_BYTES = 1 << 18
 _MAX_FILES = 1000
 _STREAMED = 16  # a file of this many jobs' size is read by the main process, and its texts are handed out
+_PARALLELISM = "TOKENIZERS_PARALLELISM"
 _ENTRY = struct.Struct("<HB")
 
 
@@ -87,8 +88,6 @@ def _parts(group: int, number: int, name: str, job_bytes: int, reader: TextReade
 
 @dataclass(frozen=True)
 class Worker:
-    """Turns a job into its result."""
-
     reader: TextReader
     tokenizer: TextTokenizer
     max_seq_len: int
@@ -118,26 +117,18 @@ class Worker:
         return Result(b"".join(samples), b"".join(entries), stats)
 
 
-Mapper = Callable[[Iterable[Job]], Iterator[tuple[Job, Result]]]
-
-
 @contextlib.contextmanager
-def working(worker: Worker, processes: int) -> Iterator[Mapper]:
+def working(worker: Worker, processes: int) -> Iterator[Callable[[Iterable[Job]], Iterator[tuple[Job, Result]]]]:
     """Yield a function from jobs to their results, in order."""
     # Each worker is one thread. Unless this is set before the fork, the library also prints a warning in each.
-    before = os.environ.get("TOKENIZERS_PARALLELISM")
-    _set_parallelism("false")
+    before, os.environ[_PARALLELISM] = os.environ.get(_PARALLELISM), "false"
     try:
         with process_pool(functools.partial(_run_in_thread, worker), processes, initializer=cores.spread_out) as run:
             yield run
     finally:
-        _set_parallelism(before)
-
-
-def _set_parallelism(value: str | None) -> None:
-    os.environ.pop("TOKENIZERS_PARALLELISM", None)
-    if value is not None:
-        os.environ["TOKENIZERS_PARALLELISM"] = value
+        del os.environ[_PARALLELISM]
+        if before is not None:
+            os.environ[_PARALLELISM] = before
 
 
 def _run_in_thread(worker: Worker, job: Job) -> Result:

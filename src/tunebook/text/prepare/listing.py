@@ -16,11 +16,9 @@ from tunebook.text.prepare.sets import SHARD
 from tunebook.utils import console
 from tunebook.utils.outputs import is_output
 
-MANIFEST, SCRATCH = "prepared_text.json", ".preparing"
 _READ = (*SUFFIXES, SHARD)
 _MAX_GROUPS = 10_000
 _MAX_DEPTH = 200
-_QUIET_FILES = 10_000  # fewer are listed too quickly to need a progress bar
 
 
 @dataclass
@@ -35,13 +33,6 @@ class CorpusWalk:
     other_files: collections.Counter[str] = field(default_factory=collections.Counter)
     folders_by_depth: collections.Counter[int] = field(default_factory=collections.Counter)
 
-    @classmethod
-    def run(cls, corpus: Path) -> "CorpusWalk":
-        """Walk the whole corpus, for its counts and its digest."""
-        walk = cls(corpus)
-        collections.deque(walk.entries(), maxlen=0)
-        return walk
-
     @property
     def root(self) -> str:
         return str(self.corpus if self.corpus.is_dir() else self.corpus.parent)
@@ -49,16 +40,12 @@ class CorpusWalk:
     def entries(self) -> Iterator[tuple[bytes, bytes, int]]:
         """Yield each file's folder, name and size. What cannot be looked at is listed too; reading it tells why."""
         alone = [] if self.corpus.is_dir() else [("", self.corpus.name, self.corpus.stat())]
-        with contextlib.ExitStack() as stack:
-            for folder, name, status in alone or self._scan_folder("", (self.corpus.stat(),)):
-                size, times = (status.st_size, (status.st_mtime_ns, status.st_ctime_ns)) if status else (0, ())
-                self.digest ^= xxhash.xxh3_128_intdigest(os.fsencode(f"{folder}{name}\0{size}{times}"))
-                self.files, self.size = self.files + 1, self.size + size
-                if self.files == _QUIET_FILES:
-                    bar = stack.enter_context(console.progress("Listing", None, " files", self.files))
-                elif self.files > _QUIET_FILES:
-                    bar.update()
-                yield os.fsencode(folder), os.fsencode(name), size
+        found = alone or self._scan_folder("", (self.corpus.stat(),))
+        for folder, name, status in console.progress("Listing", None, " files", iterable=found, delay=2):
+            size, times = (status.st_size, (status.st_mtime_ns, status.st_ctime_ns)) if status else (0, ())
+            self.digest ^= xxhash.xxh3_128_intdigest(os.fsencode(f"{folder}{name}\0{size}{times}"))
+            self.files, self.size = self.files + 1, self.size + size
+            yield os.fsencode(folder), os.fsencode(name), size
 
     def _scan_folder(
         self, folder: str, above: tuple[os.stat_result, ...]
@@ -88,17 +75,22 @@ class CorpusWalk:
             yield folder, "", None
 
 
-def check_files(corpus: Path) -> None:
-    """Refuse a corpus with no file that can be read, and look no further than the first."""
+def digest_of(corpus: Path) -> int:
     walk = CorpusWalk(corpus)
-    next(walk.entries(), None)
-    _require_files(walk)
+    collections.deque(walk.entries(), maxlen=0)
+    return walk.digest
 
 
-def _require_files(walk: CorpusWalk) -> None:
-    if not walk.files:
+def check_corpus(corpus: Path) -> None:
+    """Refuse a path that holds no text files, and look no further than the first."""
+    if not corpus.exists():
+        raise UserError(f"{corpus} does not exist")
+    if not corpus.is_dir() and not (corpus.is_file() and suffix_of(corpus.name) in SUFFIXES):
+        raise UserError(f"{corpus} is not a folder of text, nor a {', '.join(SUFFIXES)} file")
+    walk = CorpusWalk(corpus)
+    if not any(walk.entries()):
         others = ", ".join(f"{n:,} {suffix}" for suffix, n in walk.other_files.most_common(5))
-        raise UserError(f"{walk.corpus} has no {', '.join(SUFFIXES)} files" + (others and f", only {others}"))
+        raise UserError(f"{corpus} has no {', '.join(SUFFIXES)} files" + (others and f", only {others}"))
 
 
 class Listing:
@@ -108,20 +100,18 @@ class Listing:
     files are taken in a fixed random order. Without it there is one group.
     """
 
-    def __init__(self, corpus: Path, database: Path, by_folder: bool) -> None:
-        database.unlink(missing_ok=True)
+    def __init__(self, corpus: Path, database: sqlite3.Connection, by_folder: bool) -> None:
         self.walk = walk = CorpusWalk(corpus)
-        self._database = sqlite3.connect(database, check_same_thread=False)  # a tokenizer's trainer reads in a thread
-        run = self._database.execute
+        self._database, run = database, database.execute
         for setting in "journal_mode = OFF", "synchronous = OFF":
             run(f"PRAGMA {setting}")
         run("CREATE TABLE found (folder, name, size)")
-        self._database.executemany("INSERT INTO found VALUES (?, ?, ?)", walk.entries())
+        database.executemany("INSERT INTO found VALUES (?, ?, ?)", walk.entries())
         depths, depth = walk.folders_by_depth, 0
         while depth + 1 in depths and sum(depths[above] for above in range(depth + 2)) <= _MAX_GROUPS:
             depth += 1
-        self._database.create_function("head", 1, lambda folder: b"/".join([*folder.split(b"/")[:-1][:depth], b""]))
-        self._database.create_function("mixed", 2, lambda folder, name: xxhash.xxh32_intdigest(folder + name))
+        database.create_function("head", 1, lambda folder: b"/".join([*folder.split(b"/")[:-1][:depth], b""]))
+        database.create_function("mixed", 2, lambda folder, name: xxhash.xxh32_intdigest(folder + name))
         group = "head(folder)" if by_folder else "x''"
         order = "1, mixed(folder, name), folder, name" if by_folder and depth + 1 in depths else "folder, name"
         run(f"CREATE TABLE files AS SELECT {group} AS part, folder, name, size FROM found ORDER BY {order}")
@@ -135,16 +125,13 @@ class Listing:
         for number, folder, name, size in self._database.execute(query, (numbers.start, numbers.stop)):
             yield number, os.fsdecode(folder + name), size
 
-    def close(self) -> None:
-        self._database.close()
-
 
 @contextlib.contextmanager
 def list_files(corpus: Path, scratch: Path, by_folder: bool) -> Iterator[Listing]:
+    (path := scratch / "files.sqlite").unlink(missing_ok=True)
     try:
-        with contextlib.closing(Listing(corpus, scratch / "files.sqlite", by_folder)) as listing:
-            _require_files(listing.walk)
-            yield listing
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            yield Listing(corpus, database, by_folder)
     except sqlite3.Error as error:
         raise UserError(f"cannot write the list of files in {scratch} or the temporary folder: {error}") from error
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,26 +14,30 @@ from tunebook.errors import UserError
 from tunebook.text import tok1
 from tunebook.text.config import Preparation
 from tunebook.text.prepare import jobs
-from tunebook.text.prepare.folder import FORMAT, REPORT, TOKENIZER, build_report, find_manifest, summarize
-from tunebook.text.prepare.listing import MANIFEST, SCRATCH, CorpusWalk, Listing, check_files, fair_shares, list_files
-from tunebook.text.prepare.reading import SUFFIXES, TextReader, suffix_of
-from tunebook.text.prepare.writer import INDEX, PROBLEMS, SAMPLES, Cursor, State, Tok1Writer
+from tunebook.text.prepare.folder import (
+    FORMAT,
+    INDEX,
+    MANIFEST,
+    PROBLEMS,
+    REPORT,
+    SAMPLES,
+    SCRATCH,
+    TOKENIZER,
+    Cursor,
+    State,
+    Tok1Writer,
+    build_report,
+    find_manifest,
+    summarize,
+)
+from tunebook.text.prepare.listing import Listing, check_corpus, digest_of, fair_shares, list_files
+from tunebook.text.prepare.reading import TextReader
 from tunebook.text.tokenizers import TextTokenizer, open_tokenizer
 from tunebook.utils import console, files
-from tunebook.utils.files import locked
 
 TRAINING_CHARACTERS = 20_000_000
 """How much text a new tokenizer learns from."""
 _NO_CAP = 1 << 62
-
-
-def check_corpus(corpus: Path) -> None:
-    """Refuse a path that holds no text files."""
-    if not corpus.exists():
-        raise UserError(f"{corpus} does not exist")
-    if not corpus.is_dir() and not (corpus.is_file() and suffix_of(corpus.name) in SUFFIXES):
-        raise UserError(f"{corpus} is not a folder of text, nor a {', '.join(SUFFIXES)} file")
-    check_files(corpus)
 
 
 def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Preparation, prefix: str = "--") -> bool:
@@ -47,9 +50,9 @@ def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Prep
     if _is_current(corpus, output, wanted):
         return False
     with contextlib.ExitStack() as stack:
-        if not stack.enter_context(locked(output / ".lock", wait=False)):
+        if not stack.enter_context(files.locked(output / ".lock", wait=False)):
             console.log_info(f"Waiting for another process, which is preparing {output}")
-            stack.enter_context(locked(output / ".lock"))
+            stack.enter_context(files.locked(output / ".lock"))
             if _is_current(corpus, output, wanted):
                 return False
         scratch = output / SCRATCH
@@ -98,7 +101,7 @@ def _is_current(corpus: Path, output: Path, wanted: dict[str, Any]) -> bool:
     except UserError:
         return False
     whole = whole and (output / TOKENIZER / "tokenizer.json").exists()
-    return whole and manifest.inputs == f"{CorpusWalk.run(corpus).digest:x}"
+    return whole and manifest.inputs == f"{digest_of(corpus):x}"
 
 
 def _write_samples(writer: Tok1Writer, listing: Listing, tokenizer: TextTokenizer, settings: Preparation) -> None:
@@ -126,9 +129,8 @@ def _write_samples(writer: Tok1Writer, listing: Listing, tokenizer: TextTokenize
     counted, total, unit = ("samples", cap, " samples") if settings.max_samples else ("bytes_read", walk.size, "B")
     with (
         jobs.working(worker, processes) as run,
-        console.progress("Tokenising", total, unit, state.counts[counted]) as bar,
+        console.progress("Tokenising", total, unit, initial=state.counts[counted], unit_scale=True) as bar,
     ):
-        bar.unit_scale = True
         while True:
             if not state.shares or not any(map(samples_left, range(len(groups)))):
                 limits = [None if cursor.file in numbers else cursor.samples for (_, numbers), cursor in groups]
@@ -155,16 +157,16 @@ def _publish(output: Path, paths: dict[str, Path], tokenizer: TextTokenizer, man
 def train_tokenizer(name: str, corpora: Sequence[Path], settings: Preparation) -> TextTokenizer:
     """Train the BPE that `name` asks for, once for these corpora. After that it comes from the cache."""
     reading = settings.min_text_len, settings.text_fields, settings.encoding
-    key = hash_key(FORMAT, name, reading, [CorpusWalk.run(corpus).digest for corpus in corpora])
+    key = hash_key(FORMAT, name, reading, [digest_of(corpus) for corpus in corpora])
     folder = files.cache_root() / "text" / "tokenizers" / key
-    with locked(folder.with_suffix(".lock")):
+    with files.locked(folder.with_suffix(".lock")):
         if not folder.exists():
             console.log_info(f"Training the tokenizer {name}")
             share = TRAINING_CHARACTERS // len(corpora)
             texts = [text for corpus in corpora for text in _sample_texts(corpus, settings, share, folder.parent)]
             with files.atomic(folder) as temporary:
                 open_tokenizer(name, texts).save(temporary)
-    return open_tokenizer(os.fspath(folder))
+    return open_tokenizer(str(folder))
 
 
 def _sample_texts(corpus: Path, settings: Preparation, budget: int, scratch: Path) -> Iterator[str]:

@@ -12,7 +12,6 @@ from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
 from tunebook.utils import files
 from tunebook.utils.console import log_info
-from tunebook.utils.files import locked
 from tunebook.utils.hub import is_hub_name
 from tunebook.utils.outputs import is_output
 
@@ -27,7 +26,7 @@ def is_set(name: str) -> bool:
     path = Path(name).expanduser()
     try:
         if path.is_dir():
-            return sets.is_saved(path) or (_holds_parquet_alone(path) and any(_parquet_files(path)))
+            return sets.is_saved(path) or _is_parquet_folder(path)
         if path.exists():
             return path.suffix.lower() in _FORMATS
     except OSError:
@@ -41,7 +40,7 @@ def corpus_of(name: str) -> Path:
     path = Path(name).expanduser()
     stem = (path.resolve() if path.exists() else Path(name.partition(":")[0])).stem or "set"
     folder = files.cache_root() / "text" / "sets" / hash_key(list(map(str, shards))) / stem
-    with locked(folder.parent.with_suffix(".lock")):
+    with files.locked(folder.parent.with_suffix(".lock")):
         if not folder.exists():
             with files.atomic(folder) as temporary:
                 temporary.mkdir()
@@ -50,28 +49,18 @@ def corpus_of(name: str) -> Path:
     return folder
 
 
-def _holds_parquet_alone(folder: Path, top: bool = True) -> bool:
-    """Tell whether all files but a card and tunebook's own output are Parquet. Stop at the first that is not."""
-    with os.scandir(folder) as entries:
-        return all(
-            entry.name.startswith(".")
-            or entry.name.endswith(".parquet")
-            or (top and entry.name == "README.md")
-            or is_output(entry)
-            or (entry.is_dir(follow_symlinks=False) and _holds_parquet_alone(Path(entry.path), top=False))
-            for entry in entries
-        )
-
-
-def _parquet_files(folder: Path) -> Iterator[Path]:
+def _files(folder: Path) -> Iterator[Path]:
+    """Yield the files at any depth, but for hidden ones and tunebook's own output."""
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(".") or is_output(entry):
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                yield from _parquet_files(Path(entry.path))
-            elif entry.name.endswith(".parquet"):
-                yield Path(entry.path)
+            if not entry.name.startswith(".") and not is_output(entry):
+                yield from _files(Path(entry)) if entry.is_dir(follow_symlinks=False) else [Path(entry)]
+
+
+def _is_parquet_folder(folder: Path) -> bool:
+    """Tell whether all files but a card are Parquet. Spark keeps files of its own in a folder named NAME.parquet."""
+    names = (f"{file.relative_to(folder)}/" for file in _files(folder) if file != folder / "README.md")
+    return all(".parquet/" in name for name in names) and any(file.suffix == ".parquet" for file in _files(folder))
 
 
 def _training_files(name: str) -> Sequence[str | Path]:
@@ -103,9 +92,10 @@ def _parquet_splits(name: str, folder: Path) -> sets.SplitFiles:
     """Let the library sort a folder's Parquet files into splits, by its card or their names."""
     import datasets
 
+    shards = [file for file in _files(folder) if file.suffix == ".parquet"]
     # The library guesses the format and the splits from every file that it finds, so it is shown only the set's.
     with tempfile.TemporaryDirectory() as links, sets.offline():
-        for file in *_parquet_files(folder), *folder.glob("README.md"):
+        for file in *shards, *folder.glob("README.md"):
             (link := Path(links, file.relative_to(folder))).parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(file.absolute())
         try:
@@ -115,7 +105,7 @@ def _parquet_splits(name: str, folder: Path) -> sets.SplitFiles:
         splits = {str(split): [os.path.realpath(file) for file in paths] for split, paths in named.items()}
     # Once a name has a word such as train, dev or test in it, the library drops every file whose name has none.
     placed = {Path(file) for split in splits.values() for file in split}
-    if left := sorted(str(file.relative_to(folder)) for file in _parquet_files(folder) if file.resolve() not in placed):
+    if left := sorted(str(file.relative_to(folder)) for file in shards if file.resolve() not in placed):
         raise UserError(
             f"{name}: its card or the names of its files give the split(s) {', '.join(splits)}, and leave out "
             f"{len(left):,} file(s), such as {left[0]}. Give the files or the folder to train on."
