@@ -1,4 +1,4 @@
-"""Atomic writes, file locks and digests; and where tunebook's own files lie."""
+"""Atomic writes, bounded reads, file locks and digests; and where tunebook's own files lie."""
 
 import contextlib
 import json
@@ -82,6 +82,25 @@ def check_writable(folder: Path, option: str) -> None:
         raise UserError(f"{option} {folder}: {existing} is a file")
     if not os.access(existing, os.W_OK):
         raise UserError(f"{option} {folder}: {existing} is read-only")
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Read a file of at most `limit` bytes, or explain why not."""
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise UserError(f"{path} is a folder, not a file")
+        with path.open("rb") as file:
+            # A pipe or a device has no size to go by.
+            data = b"" if status.st_size > limit else file.read((status.st_size or limit) + 1)
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist") from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+    if max(status.st_size, len(data)) > limit:
+        size = f"{limit / 2**20:g} MB" if limit >= 2**20 else f"{limit:,} bytes"
+        raise UserError(f"{path} is too large: the limit for such a file is {size}")
+    return data
 
 
 def write_text(path: Path, text: str) -> None:

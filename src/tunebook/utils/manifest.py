@@ -7,7 +7,7 @@ from typing import TypeVar
 import pydantic
 
 from tunebook.errors import UserError, first_line
-from tunebook.utils.text_io import read_bytes
+from tunebook.utils.files import read_bytes
 
 T = TypeVar("T")
 

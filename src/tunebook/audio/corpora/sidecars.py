@@ -17,7 +17,8 @@ from tunebook.audio.corpora.locate import AudioFolder, fold
 from tunebook.audio.corpora.speakers import folder_speakers, is_container
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
-from tunebook.utils.text_io import decode_together, read_bytes
+from tunebook.utils.files import read_bytes
+from tunebook.utils.text_io import decode_together
 
 _SUFFIXES = (".normalized.txt", ".txt", ".lab", ".original.txt", ".trn", ".json", ".srt", ".vtt")  # the earlier wins
 _MAX_BYTES = 1 << 20

@@ -16,7 +16,7 @@ from tunebook.errors import UserError, first_line
 from tunebook.text.config import Preparation
 from tunebook.text.prepare.sets import SHARD
 from tunebook.text.tok1 import DOCUMENT, TEXT
-from tunebook.utils.text_io import is_damaged, open_text, read_blocks, split_lines
+from tunebook.utils.text_io import MAX_LINE, is_damaged, open_text, read_blocks
 
 MAX_TEXT = 1 << 18
 """Characters. Tokenising takes some hundred bytes for each, so a longer text is cut into several."""
@@ -205,7 +205,7 @@ def _read_json_lines(blocks: Iterator[str], fields: Fields, on_fault: Callable[[
             if isinstance(value, dict) or fields.is_text_under(keys):
                 yield fields.row_texts(value)
         return
-    for number, value in json_records.read_json_lines(split_lines(blocks)):
+    for number, value in json_records.read_json_lines(_split_lines(blocks)):
         if value is json_records.INVALID:
             on_fault(f"line {number} is not valid JSON")
         else:
@@ -214,7 +214,7 @@ def _read_json_lines(blocks: Iterator[str], fields: Fields, on_fault: Callable[[
 
 def _read_csv(blocks: Iterator[str], fields: Fields, usual_separator: str) -> Documents:
     """Read the columns that the header names as text; if it names none, the longest cell of each row."""
-    rest = split_lines(blocks)
+    rest = _split_lines(blocks)
     head = list(itertools.islice(rest, tables.SAMPLE_LINES))
     if header := _find_header(head, fields):
         index, separator, names = header
@@ -270,3 +270,16 @@ def _find_separator(head: list[str], usual: str) -> tuple[str, int]:
             if width > 1 and not is_prose and count / len(rows) > best[0]:
                 best = (count / len(rows), separator, width)
     return best[1:]
+
+
+def _split_lines(blocks: Iterable[str]) -> Iterator[str]:
+    pending: list[str] = []
+    for block in blocks:
+        *whole, rest = block.split("\n")
+        if whole:
+            whole[0], pending = "".join([*pending, whole[0]]), []
+            yield from whole
+        pending.append(rest)
+        if sum(map(len, pending)) > MAX_LINE:
+            raise UserError(f"it has a line of more than {MAX_LINE:,} characters")
+    yield "".join(pending)
