@@ -6,7 +6,6 @@ time out, no process group is needed, and a killed process frees its shard.
 """
 
 import contextlib
-import importlib
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +21,6 @@ import xxhash
 from tunebook.data.pool import process_pool
 from tunebook.errors import UserError
 from tunebook.utils import console, files
-from tunebook.utils.files import locked
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -99,7 +97,6 @@ class ShardCache:
         if shards := self._plan(keys):
             total = len(pc.unique(keys).drop_null())
             writer, done = _ShardWriter(function, rows, self._stored_schema), total - sum(map(len, shards.values()))
-            importlib.import_module("datasets")  # once, for all forked workers
             with (
                 console.progress(description, total, "clip", initial=done) as bar,
                 process_pool(writer, min(processes, len(shards)), start_method) as run,
@@ -165,18 +162,14 @@ class _ShardWriter:
         if not path.exists():
             # A folder per shard, so that the lock's holder may clear what a killed process left.
             scratch = path.parent / "work" / path.stem
-            with locked(scratch.with_suffix(".lock"), wait=False) as mine:
+            with files.locked(scratch.with_suffix(".lock"), wait=False) as mine:
                 if mine and not path.exists():
                     self._write(self.rows.take(indices), scratch, path)
         return path.exists()
 
-    def _compute(self, rows: pa.Table) -> pa.Table:
-        pairs = zip(rows[KEY].to_pylist(), self.function(rows.to_pylist()), strict=True)
-        return pa.Table.from_pylist([{**result, KEY: key} for key, result in pairs], self.schema)
-
     def _write(self, rows: pa.Table, scratch: Path, path: Path) -> None:
-        with datasets_progress(False):
-            results = as_dataset(rows).map(self._compute, **BATCHED | {"batch_size": None})[:]
+        pairs = zip(rows[KEY].to_pylist(), self.function(rows.to_pylist()), strict=True)
+        results = pa.Table.from_pylist([{**result, KEY: key} for key, result in pairs], self.schema)
         if scratch.exists():
             files.discard(scratch)
         with files.atomic(scratch / path.name) as temporary, pa.ipc.new_stream(str(temporary), self.schema) as writer:

@@ -45,7 +45,6 @@ class JsonStream:
         self._text, self._position, self._lines_before = "", 0, 0
 
     def values(self) -> Iterator[Any]:
-        """Yield each top-level value whole."""
         while self._peek():
             yield self._value()
 

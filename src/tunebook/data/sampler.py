@@ -173,7 +173,6 @@ class GlobalBatchSampler:
 
 
 def build_sampler(config: RecipeConfig, data: TrainingData, replicas: int) -> GlobalBatchSampler:
-    """Make the sampler of a run's training data."""
     sources, weights, balance = list(data.train.values()), config.data.weights, not config.loss.mean_of_means
     return GlobalBatchSampler(
         sources, config.training, config.loader, replicas=replicas, weights=weights, balance=balance

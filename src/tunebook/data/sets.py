@@ -40,7 +40,6 @@ class _SavedSplits:
 
 
 def is_saved_split(folder: Path) -> bool:
-    """Tell whether `Dataset.save_to_disk` wrote this folder."""
     return (folder / _STATE).is_file() and (folder / "dataset_info.json").is_file()
 
 
@@ -50,14 +49,12 @@ def is_saved(folder: Path) -> bool:
 
 
 def saved_splits(folder: Path) -> dict[str, Path]:
-    """Find the folder of each split of a saved set."""
     if not (folder / _SPLITS).is_file():
         return {"train": folder}
     return {split: folder / split for split in read_manifest(folder / _SPLITS, _SavedSplits).splits}
 
 
 def saved_shards(folder: Path) -> list[Path]:
-    """List the Arrow files of one saved split."""
     return [folder / shard.filename for shard in read_manifest(folder / _STATE, _SavedSplit).shards]
 
 

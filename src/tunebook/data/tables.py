@@ -61,8 +61,6 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """A table that is held in memory."""
-
     path: Path
     columns: list[str] | None
     """None if the file has no header."""
@@ -204,7 +202,6 @@ def protect(text: str) -> str:
 
 
 def unprotect(cell: str) -> str:
-    """Remove the mark that `protect` added."""
     return cell[1:] if cell.startswith("'") and _needs_protection(cell[1:]) else cell
 
 

@@ -113,7 +113,6 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def digest(*paths: Path) -> str:
-    """Hash the files' contents."""
     import xxhash
 
     hasher = xxhash.xxh3_128()

@@ -130,7 +130,6 @@ def _entries(data: np.ndarray) -> tuple[dict[str, np.ndarray], int]:
 
 
 def _file_name(name: str) -> str:
-    """Translate the name of a tensor of the base model into its name in the file."""
     return next(re.sub(f"^{ours}", theirs, name) for ours, theirs in _NAMES.items() if re.match(ours, name))
 
 

@@ -146,8 +146,6 @@ def _pieces(text: str) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Fields:
-    """Which keys or columns hold text."""
-
     names: frozenset[str]
     main: tuple[str, ...]
     """In a row, the first of these that is filled stands for all."""
