@@ -156,3 +156,12 @@ def test_a_model_folder_has_the_marks_of_its_family_and_no_dropout(tmp_path, fam
 def test_a_folder_without_a_tokenizer_is_named(tmp_path):
     with pytest.raises(UserError, match=r"holds no tokenizer files.*tokenizer\.json"):
         open_tokenizer(str(write(tmp_path, {"a.txt": "a corpus, given by mistake"})))
+
+
+def test_a_typed_default_does_not_lose_to_the_prepared_value(tmp_path):
+    run(write(tmp_path / "in", {"a.txt": "some plain text"}), tmp_path / "d", max_seq_len=200, min_text_len=12)
+    config, tokenizer = TextDataConfig(path=(str(tmp_path / "d"),), validation_fraction=0), byte_tokenizer()
+    assert load_text_data(config.with_given("encoding"), tokenizer, TrainingConfig()).report["kept"] == 1
+    for name, message in ("max_seq_len", "max-seq-len 128"), ("min_text_len", "min-text-len 10"):
+        with pytest.raises(UserError, match=f"{message} cannot apply"):
+            load_text_data(config.with_given(name), tokenizer, TrainingConfig())

@@ -265,14 +265,14 @@ def _open_source(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -
 
 
 def _check_settings(config: TextDataConfig, used: dict[str, Any], file: tok1.Reader) -> None:
-    """Refuse a changed setting that tokenised data does not meet, as such data is taken as it is."""
+    """Refuse a chosen setting that tokenised data does not meet, as such data is taken as it is."""
     defaults, given = Preparation().reading(), config.reading()
     met = {
         "max_seq_len": file.max_seq_len <= config.max_seq_len,
         "max_samples": len(file) <= (config.max_samples or len(file)),
     }
     for name, value in given.items():
-        if value not in (defaults[name], used.get(name)) and not met.get(name):
+        if value != used.get(name, defaults[name]) and not config.is_default(name) and not met.get(name):
             raise UserError(
                 f"--data.{name.replace('_', '-')} {value} cannot apply to {file.path}, which is already tokenised. "
                 "Leave it out, or give the corpus as --data.path."
