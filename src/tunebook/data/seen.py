@@ -33,8 +33,8 @@ def read_seen(folder: Path) -> np.ndarray | None:
     return hashes
 
 
-def places_of(wanted: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Find where any of a few `wanted` hashes stand among very many, in little memory."""
+def find_hashes(wanted: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Find the indices of a few `wanted` hashes among very many, in little memory."""
     wanted, found = np.unique(wanted), [np.empty(0, np.int64)]
     for start in range(0, len(hashes) if len(wanted) else 0, _BLOCK):
         block = hashes[start : start + _BLOCK]
@@ -44,4 +44,4 @@ def places_of(wanted: np.ndarray, hashes: np.ndarray) -> np.ndarray:
 
 def is_seen(hashes: np.ndarray, seen: Sequence[np.ndarray]) -> np.ndarray:
     """Mark each of a few `hashes` that is in any of the arrays `seen`."""
-    return np.isin(hashes, np.concatenate([hashes[:0], *(part[places_of(hashes, part)] for part in seen)]))
+    return np.isin(hashes, np.concatenate([hashes[:0], *(part[find_hashes(hashes, part)] for part in seen)]))

@@ -13,7 +13,7 @@ from pydantic import Field
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
 from tunebook.utils import files
-from tunebook.utils.hub import ask_hub, explaining
+from tunebook.utils.hub import ask_hub, explain_download_errors
 from tunebook.utils.manifest import read_manifest
 
 SplitFiles = dict[str, list[str]]
@@ -67,7 +67,7 @@ def fetch(name: str, subset: str | None, choose: ChooseSplits, choice: str, conv
     listing = files.cache_root() / "sets" / f"{hash_key(name, subset, choice, convert)}.json"
     try:
         unreachable = ask_hub(name, "dataset")[1]
-        with explaining(unreachable):
+        with explain_download_errors(unreachable):
             if not unreachable:
                 found = _download(name, subset, choose, convert)
             elif convert and not listing.exists():  # the library keeps what it has converted, for any program

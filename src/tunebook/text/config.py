@@ -39,7 +39,7 @@ class Preparation(Section):
             return []
         return [f"{flag(prefix, 'encoding')} {self.encoding} is not an encoding; try gb18030 or cp1252"]
 
-    def reading(self) -> dict[str, object]:
+    def sample_settings(self) -> dict[str, object]:
         """Return the settings that decide the samples, apart from the tokenizer."""
         values = {field.name: getattr(self, field.name) for field in fields(Preparation)}
         del values["tokenizer"], values["workers"]

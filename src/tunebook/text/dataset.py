@@ -14,7 +14,7 @@ from tunebook.config.sections import TrainingConfig
 from tunebook.data.cache import hash_key
 from tunebook.data.sampler import check_budget
 from tunebook.data.samples import TrainingData
-from tunebook.data.seen import places_of
+from tunebook.data.seen import find_hashes
 from tunebook.errors import UserError
 from tunebook.text import tok1
 from tunebook.text.config import Preparation, TextDataConfig
@@ -233,7 +233,7 @@ def _let_first_rank_lead() -> None:
 def _open_source(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -> tuple[tok1.Reader, dict[str, Any]]:
     if not (location := _tok1_file(path)):
         root = Path(config.prepared_dir).expanduser() if config.prepared_dir else files.cache_root() / "text"
-        key = hash_key(str(path.resolve()), config.reading(), tokenizer.fingerprint)
+        key = hash_key(str(path.resolve()), config.sample_settings(), tokenizer.fingerprint)
         location = root / f"{path.resolve().stem[:40]}-{key[:16]}" / SAMPLES
         _let_first_rank_lead()
         prepare(path, location.parent, tokenizer, config, "--data.")
@@ -266,7 +266,7 @@ def _open_source(path: Path, config: TextDataConfig, tokenizer: TextTokenizer) -
 
 def _check_settings(config: TextDataConfig, used: dict[str, Any], file: tok1.Reader) -> None:
     """Refuse a chosen setting that tokenised data does not meet, as such data is taken as it is."""
-    defaults, given = Preparation().reading(), config.reading()
+    defaults, given = Preparation().sample_settings(), config.sample_settings()
     met = {
         "max_seq_len": file.max_seq_len <= config.max_seq_len,
         "max_samples": len(file) <= (config.max_samples or len(file)),
@@ -317,7 +317,7 @@ def _without_leaks(hashes: Sequence[np.ndarray], held: Sequence[np.ndarray]) -> 
     """
     held_hashes = [own[numbers] for own, numbers in zip(hashes, held, strict=True)]
     keys, first = np.unique(np.concatenate(held_hashes), return_index=True)
-    copies = [np.setdiff1d(places_of(keys, own), numbers) for own, numbers in zip(hashes, held, strict=True)]
+    copies = [np.setdiff1d(find_hashes(keys, own), numbers) for own, numbers in zip(hashes, held, strict=True)]
     copied = [keys.searchsorted(own[numbers]) for own, numbers in zip(hashes, copies, strict=True)]
 
     costs, count = np.bincount(np.concatenate(copied), minlength=len(keys)).astype(float), sum(map(len, held))

@@ -104,7 +104,7 @@ class Reader:
         return np.memmap(path, np.uint64, "r")
 
     def _each_hash(self) -> Iterator[int]:
-        """Yield each sample's hash. A text's last few tokens take the window before them along: texts end alike."""
+        """Yield each sample's hash. A short last window is hashed with the one before it, as many texts end alike."""
         view, before, end = memoryview(self._map), HEADER.size, HEADER.size
         for first in range(0, len(self), 1 << 16):
             lengths, opens = (column[first : first + (1 << 16)] for column in (self.lengths, self.opens))

@@ -84,7 +84,7 @@ def fetching(name: str, needed: Sequence[str] = _MODEL_FILES) -> Iterator[dict[s
     options: dict[str, Any] = {"local_files_only": True} if unreachable else {}
     if commit := _best_cached(name, needed) if unreachable else revisions.get(name):
         options["revision"] = commit
-    with explaining(unreachable):
+    with explain_download_errors(unreachable):
         yield options
     if commit := commit or newest:
         revisions[name] = commit
@@ -108,7 +108,7 @@ def ask_hub(name: str, repo_type: str = "model") -> tuple[str | None, str | None
 
 
 @contextlib.contextmanager
-def explaining(unreachable: str | None) -> Iterator[None]:
+def explain_download_errors(unreachable: str | None) -> Iterator[None]:
     """Put the cause of a failed download in the first line of its error. The caller names the flag."""
     try:
         yield

@@ -74,7 +74,7 @@ def main(argv: list[str]) -> None:
     source.check_tokenizer(tokenizer, "--tokenizer")
     ids = [*([] if tokenizer.bos_id is None else [tokenizer.bos_id]), *tokenizer.encode(settings.prompt)]
     if not ids:
-        raise UserError("this model has no mark for the start of a text, so it needs a --prompt")
+        raise UserError("this model has no beginning-of-text token, so it needs a --prompt")
     positions_left = source.max_positions + 1 - len(ids) if source.max_positions else settings.max_new_tokens
     if positions_left < 1:
         raise UserError(f"--prompt has {len(ids):,} tokens, but the model has {source.max_positions:,} positions")

@@ -59,9 +59,9 @@ def open_source(settings: TextModelConfig) -> TextModelSource:
 
 def describe_for_nfv1(config: Any, tokenizer: TextTokenizer) -> dict[str, Any]:
     """Collect all that the tensors do not say, so that the file needs nothing beside it."""
-    marks = [tokenizer.pad_id, tokenizer.unk_id, tokenizer.bos_id, tokenizer.eos_id]
+    special_ids = [tokenizer.pad_id, tokenizer.unk_id, tokenizer.bos_id, tokenizer.eos_id]
     sizes = {name: getattr(config, name) for name in (*ARCHITECTURE, "initializer")}
-    return {"format": FORMAT, "model": sizes, "tokenizer": tokenizer.backend.to_str(), "marks": marks}
+    return {"format": FORMAT, "model": sizes, "tokenizer": tokenizer.backend.to_str(), "marks": special_ids}
 
 
 def _from_nfv1(path: Path, settings: TextModelConfig) -> TextModelSource:
@@ -100,7 +100,7 @@ def empty_model(source: TextModelSource, vocab_size: int = 1) -> Any:
 
 
 def load_model(source: TextModelSource, tokenizer: TextTokenizer, seed: int = 0) -> Any:
-    """Load the stock model in fp32; `seed` decides the weights that the source does not hold. Its `fingerprint`
+    """Load the unmodified model in fp32; `seed` decides the weights that the source does not hold. Its `fingerprint`
     attribute identifies what it started from."""
     config = source.config_for(tokenizer)
     torch.manual_seed(seed)

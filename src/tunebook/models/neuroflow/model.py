@@ -87,7 +87,7 @@ class NeuroFlowAttention(GradientCheckpointingLayer):
 
 
 class NeuroFlowGate(GradientCheckpointingLayer):
-    """Each channel is let through as far as a convolution over the recent positions says."""
+    """Gates each channel by a causal depthwise convolution."""
 
     def __init__(self, config: NeuroFlowConfig) -> None:
         super().__init__()
@@ -104,7 +104,7 @@ class NeuroFlowGate(GradientCheckpointingLayer):
 
 
 class NeuroFlowMixer(GradientCheckpointingLayer):
-    """What each position does alone: the feed-forward block, the sparse bottleneck and the read from memory."""
+    """Applies the position-wise layers: the feed-forward block, the sparse bottleneck and the read from memory."""
 
     def __init__(self, config: NeuroFlowConfig) -> None:
         super().__init__()

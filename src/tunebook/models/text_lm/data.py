@@ -1,4 +1,4 @@
-"""A text recipe's tokenizer and samples, and what stands for them in a dry run."""
+"""A text recipe's tokenizer and samples, and dummy ones for a dry run."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

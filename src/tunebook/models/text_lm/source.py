@@ -19,7 +19,7 @@ class TextModelSource:
     kind: str
     """new, pretrained, or a format of the recipe's own."""
     config: Any
-    """transformers' config. A `vocab_size` of 0 stands for the tokenizer's."""
+    """transformers' config. A `vocab_size` of 0 means the tokenizer's."""
     tokenizer: TextTokenizer | None = None
     """The model's own, if it has one."""
 
@@ -47,7 +47,7 @@ class TextModelSource:
             text = config.get_text_config()
             text.vocab_size = self.vocab_size or tokenizer.vocab_size
             text.bos_token_id, text.eos_token_id = tokenizer.bos_id, tokenizer.eos_id
-            text.pad_token_id = None  # many models never train that row, and it may be the end mark's too
+            text.pad_token_id = None  # many models never train that row, and it may be the EOS token's too
         return config
 
 

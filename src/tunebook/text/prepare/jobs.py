@@ -98,7 +98,7 @@ class Worker:
             texts = [text for name in job.names for text in self.reader.texts(name)]
             stats = self.reader.take_stats()
         tokenizer, longest = self.tokenizer, self.max_seq_len
-        before, after = ([] if mark is None else [mark] for mark in (tokenizer.bos_id, tokenizer.eos_id))
+        before, after = ([] if id_ is None else [id_] for id_ in (tokenizer.bos_id, tokenizer.eos_id))
         unk_id = tokenizer.unk_id if getattr(tokenizer.backend.model, "unk_token", True) else None  # never, over bytes
         samples, entries, unknown = [], [], 0
         for first in range(0, len(texts), 256):
@@ -118,7 +118,7 @@ class Worker:
 
 
 @contextlib.contextmanager
-def working(worker: Worker, processes: int) -> Iterator[Callable[[Iterable[Job]], Iterator[tuple[Job, Result]]]]:
+def worker_pool(worker: Worker, processes: int) -> Iterator[Callable[[Iterable[Job]], Iterator[tuple[Job, Result]]]]:
     """Yield a function from jobs to their results, in order."""
     # Each worker is one thread. Unless this is set before the fork, the library also prints a warning in each.
     before, os.environ[_PARALLELISM] = os.environ.get(_PARALLELISM), "false"

@@ -46,7 +46,7 @@ def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Prep
     Any number of processes may call this at once: one works, and the others wait on a file lock, with no time limit.
     """
     check_folders(corpus, output)
-    wanted = {"settings": settings.reading(), "tokenizer": tokenizer.fingerprint}
+    wanted = {"settings": settings.sample_settings(), "tokenizer": tokenizer.fingerprint}
     if _is_current(corpus, output, wanted):
         return False
     with contextlib.ExitStack() as stack:
@@ -128,7 +128,7 @@ def _write_samples(writer: Tok1Writer, listing: Listing, tokenizer: TextTokenize
     processes = settings.workers or min(available_cores(), 1 + walk.size // (4 * jobs.JOB_BYTES) + walk.files // 5000)
     counted, total, unit = ("samples", cap, " samples") if settings.max_samples else ("bytes_read", walk.size, "B")
     with (
-        jobs.working(worker, processes) as run,
+        jobs.worker_pool(worker, processes) as run,
         console.progress("Tokenising", total, unit, initial=state.counts[counted], unit_scale=True) as bar,
     ):
         while True:

@@ -148,7 +148,7 @@ def _pieces(text: str) -> Iterator[str]:
 class Fields:
     names: frozenset[str]
     main: tuple[str, ...]
-    """In a row, the first of these that is filled stands for all."""
+    """In a row, the first of these that is filled is the only one read."""
 
     @classmethod
     def from_names(cls, given: Sequence[str]) -> "Fields":
