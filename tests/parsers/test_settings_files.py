@@ -21,7 +21,7 @@ from tunebook.config.values import override, to_mapping
 from tunebook.config.yaml_io import dump_document, read_document
 from tunebook.errors import UserError
 from tunebook.models import cosyvoice3, neuroflow
-from tunebook.models.cosyvoice3.export.assembly import settings_text
+from tunebook.models.cosyvoice3.export.writer import settings_text
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.models.cosyvoice3.modeling.loading import empty_model, flow_config

@@ -50,7 +50,7 @@ def check_inputs(config: CosyVoice3Config) -> None:
 
     from tunebook.device.converters import choose_converters, choose_kernels
     from tunebook.models.cosyvoice3.data.pair_dataset import check_sets
-    from tunebook.models.cosyvoice3.export.assembly import settings_text
+    from tunebook.models.cosyvoice3.export.writer import settings_text
     from tunebook.models.cosyvoice3.modeling.loading import empty_model
     from tunebook.models.cosyvoice3.modeling.parallelize import check_degrees
     from tunebook.models.cosyvoice3.modeling.state_dict_adapter import from_published, read_published

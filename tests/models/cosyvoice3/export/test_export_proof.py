@@ -15,7 +15,7 @@ from tests.ranks import train
 from tests.report.filled import MARKUP, judgement, marked
 from tunebook import cli, report
 from tunebook.models.cosyvoice3.demo import demo_model
-from tunebook.models.cosyvoice3.export import vllm, weights
+from tunebook.models.cosyvoice3.export import weights
 from tunebook.models.cosyvoice3.flow_loading import write_random_flow
 from tunebook.models.cosyvoice3.inference.adapters import Adapter
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, write_voices
@@ -203,7 +203,7 @@ def cut_copies_short(patch):
 
 
 def swap_the_tables(patch):
-    patch.setattr(vllm, "_RENAMED", dict(zip(vllm._RENAMED, reversed(vllm._RENAMED.values()), strict=True)))
+    patch.setattr(weights, "_RENAMED", dict(zip(weights._RENAMED, reversed(weights._RENAMED.values()), strict=True)))
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_vllm_gives_the_logits_of_the_stock_layout(lm, tmp_path):
 def test_vllm_matches_the_references_export(golden, tmp_path):
     root = shutil.copytree(golden / "tiny-model", tmp_path / "model", copy_function=shutil.copyfile)
     root.chmod(0o755)
-    vllm.write_vllm(open_folder(str(root)))
+    weights.write_vllm(open_folder(str(root)))
     wanted, source = json.loads((golden / "golden/vllm_export.json").read_text()), torch.load(root / "llm.pt")
     assert sorted(path.name for path in (root / "vllm").iterdir()) == wanted["files"]
     for name in "config", "generation_config":

@@ -10,7 +10,7 @@ from tests.models.cosyvoice3.evaluation import hearing
 from tunebook import cli
 from tunebook.audio import transcribe
 from tunebook.models.cosyvoice3.evaluation import run_models
-from tunebook.models.cosyvoice3.export import assembly
+from tunebook.models.cosyvoice3.export import writer
 from tunebook.models.cosyvoice3.inference import synthesizer
 from tunebook.models.cosyvoice3.modeling import flow
 from tunebook.models.cosyvoice3.voice import sizing
@@ -61,7 +61,7 @@ if fault == "interrupt in training":
         lambda _self, _args, state, *_: send(signal.SIGINT, state.global_step == 2),
     )
 if fault == "kill in export":
-    before(assembly, "_verify", lambda *_: send(signal.SIGKILL))
+    before(writer, "verify_network", lambda *_: send(signal.SIGKILL))
 if megabytes := os.environ.get("MEGABYTES"):
     estimate.held_memory = auto_batch.held_memory = lambda device: 0
     estimate._HOST_LIBRARIES = 0

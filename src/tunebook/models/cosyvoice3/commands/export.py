@@ -88,6 +88,7 @@ def _export_cosyvoice(settings: ExportSettings, paths: list[Path]) -> None:
         else:
             found.append(path)
 
-    from tunebook.models.cosyvoice3.export.from_cosyvoice import write_export
+    from tunebook.models.cosyvoice3.export.writer import export_cosyvoice_checkpoints
 
-    write_export(found, settings.model.path, Path(settings.output).expanduser().resolve(), settings.vllm)
+    output = Path(settings.output).expanduser().resolve()
+    export_cosyvoice_checkpoints(found, settings.model.path, output, settings.vllm)

@@ -68,8 +68,9 @@ def update_card(export: Path, source: ExportSource) -> None:
         mark = read_mark(export)
         if (card := mark["card"])["weights"] == weight_digests([source]):
             mark["history"][-1]["verdict"] = judgement.verdict.sentence
-            facts = mark["history"], card["voices"], card["remarks"], missing_files(export)
-            text = card_text(export.name, [(source, judgement)], *facts)
+            text = card_text(
+                export, export.name, [(source, judgement)], mark["history"], card["voices"], card["remarks"]
+            )
             updated = revise_export(export, CARD, text, mark)
     if updated:
         log_info(f"The model card, {export / CARD}, has these scores now")
@@ -79,7 +80,6 @@ def update_card(export: Path, source: ExportSource) -> None:
 
 
 def missing_files(export: Path) -> list[str]:
-    """List the files that CosyVoice needs and the export lacks."""
     return [name for name in SYNTHESIS_FILES if not (export / name).is_file()]
 
 
@@ -93,14 +93,14 @@ def speaking_command(model: str, voices: Sequence[str]) -> str:
 
 
 def card_text(
+    folder: Path,
     name: str,
     judged: Sequence[tuple[ExportSource, Judgement]],
     history: Sequence[Mapping[str, Any]],
     voices: Sequence[str],
     remarks: Sequence[str],
-    missing: Sequence[str],
 ) -> str:
-    """Write the card. Nothing is `judged` for checkpoints of CosyVoice's own trainer."""
+    """Compose the card of a folder that will have this name. Nothing is `judged` for CosyVoice's own checkpoints."""
     history = shareable(history)
     origin = history[0]["base_model"]
     front = ["pipeline_tag: text-to-speech", "tags: [cosyvoice3, tunebook]"]
@@ -110,7 +110,7 @@ def card_text(
     if len(judged) > 1:
         verdict = Verdict("not measured", "the two networks were trained apart, and have not been scored together")
     layout = "The folder has the layout that CosyVoice loads."
-    if missing:
+    if missing := missing_files(folder):
         layout = f"CosyVoice cannot load the folder, as it lacks {', '.join(missing)}."
     blocks = [
         "\n".join(["---", *front, "---"]),
@@ -178,7 +178,6 @@ def _settings_blocks(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
-    """Format a Markdown table, whose first row is its header."""
     first, *rest = (f"| {' | '.join(map(_escape, row))} |" for row in rows)
     return "\n".join([first, "|---" * len(rows[0]) + "|", *rest])
 

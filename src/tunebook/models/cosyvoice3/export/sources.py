@@ -38,8 +38,7 @@ class ExportSource:
 
     @property
     def has_adapter(self) -> bool:
-        """Tell whether an adapter is exported too. A mean of several has a higher rank than they have, so it gets
-        none."""
+        """Tell whether an adapter is exported too. A mean of several gets none, as its rank is higher than theirs."""
         return self.config.lora.enabled and len(self.checkpoints) == 1
 
 

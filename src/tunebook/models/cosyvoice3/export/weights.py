@@ -1,4 +1,4 @@
-"""Writing a trained network in its published form, and verifying that the file gives the trained model's outputs."""
+"""Writing a trained network in its published forms, and verifying that the files give the trained model's outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,16 +7,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
+from tunebook.config.yaml_io import read_document
 from tunebook.data.packing import pack
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS, LM_WEIGHTS
+from tunebook.models.cosyvoice3.constants import BACKBONE, FLOW_WEIGHTS, LM_WEIGHTS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
 from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS
 from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import state_fingerprint, to_published
+from tunebook.training.pretrained import quietly
+from tunebook.training.workarounds import outside_zero3
+from tunebook.utils.files import write_json
 
 T = TypeVar("T")
 
@@ -25,6 +32,9 @@ OUTPUTS = {"llm": "logits", "flow": "velocities"}
 TOLERANCE = 1e-3
 """Relative to the norm of the outputs. Merging an adapter in fp32 moves them by far less."""
 _PROBE_TOKENS = 24
+VLLM = "vllm"
+_RENAMED = {"speech_embedding.weight": "model.embed_tokens.weight", "llm_decoder.weight": "lm_head.weight"}
+_TEXT_TABLE = "model.embed_tokens.weight"
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,6 @@ def average_networks(load: Callable[[T], Any], checkpoints: Sequence[T]) -> Any:
 
 
 def merge_adapter(model: Any) -> Any:
-    """Merge a LoRA adapter into its network's weights, if it has one."""
     return model.merge_and_unload() if hasattr(model, "peft_config") else model
 
 
@@ -76,15 +85,17 @@ def load_network(folder: ModelFolder, module: str) -> Any:
     return load_model(folder) if module == "llm" else load_flow(folder)
 
 
-def verify_network(folder: ModelFolder, expected: ExpectedNetwork) -> float:
-    """Load a written network as a user would, and return how far its outputs are from the trained model's."""
+def verify_network(folder: ModelFolder, expected: ExpectedNetwork) -> str:
+    """Load a written network as a user would, and say how close its outputs are to the trained model's."""
     module, name = expected.module, FILES[expected.module]
     model = load_network(folder, module)
     difference = check_close(probe(model, module), expected.outputs, f"the {OUTPUTS[module]} of {name}")
     # The probe reads only some rows of the embedding tables.
     if state_fingerprint(model.state_dict(), folder.root / name) != expected.fingerprint:
         raise UserError(f"{name} does not read back as it was written")
-    return difference
+    return (
+        f"Reloaded, {name} gives the trained {OUTPUTS[module]} {f'to {difference:.0e}' if difference else 'exactly'}."
+    )
 
 
 def check_close(found: torch.Tensor, expected: torch.Tensor, what: str) -> float:
@@ -95,8 +106,7 @@ def check_close(found: torch.Tensor, expected: torch.Tensor, what: str) -> float
     return difference
 
 
-def lm_probe_batch(config: Any) -> dict[str, Any]:
-    """Pack one short, fixed sample for the LM."""
+def _lm_probe_batch(config: Any) -> dict[str, Any]:
     rng = np.random.RandomState(0)
     text, speech = rng.randint(config.vocab_size, size=8), rng.randint(config.speech_token_size, size=_PROBE_TOKENS)
     return pack([Layout(config.speech_token_size).build(text[:2], text[2:], speech)])
@@ -107,9 +117,42 @@ def probe(model: Any, module: str) -> torch.Tensor:
     """Run the LM or the flow on a short, fixed sample, and return its outputs."""
     config = model.config
     if module == "llm":
-        return model.eval()(**lm_probe_batch(config)).logits
+        return model.eval()(**_lm_probe_batch(config)).logits
     rng = np.random.RandomState(0)
     mel, noise = rng.normal(size=(2, FRAMES_PER_TOKEN * _PROBE_TOKENS, MEL_BINS))
     tokens, speaker = rng.randint(config.vocab_size, size=_PROBE_TOKENS), rng.normal(size=config.speaker_size)
     sample = flow_sample(tokens, mel, speaker, noise=noise, time=0.5, known_frames=8, conditioned=True, chunked=False)
     return model.eval()(**pack([sample])).velocity
+
+
+@torch.no_grad()
+def write_vllm(folder: ModelFolder) -> None:
+    """Write the folder's LM into vllm/, as an ordinary Qwen2 causal LM over the speech vocabulary, in bfloat16.
+    Verify that stock transformers gives the logits of these rounded weights."""
+    model, target, backbone = load_model(folder), folder.root / VLLM, folder.root / BACKBONE
+    config = {"rope_scaling": None} | read_document(backbone / "config.json")
+    config = {key: value for key, value in config.items() if key not in ("bos_token_id", "eos_token_id")}
+    config |= {"torch_dtype": "bfloat16"} | ({"dtype": "bfloat16"} if "dtype" in config else {})
+    config |= {"architectures": ["Qwen2ForCausalLM"], "vocab_size": model.llm_decoder.out_features}
+    write_json(target / "config.json", config | {"tie_word_embeddings": False, "use_bias": False})
+    generation = read_document(file) if (file := backbone / "generation_config.json").is_file() else {}
+    generation.pop("eos_token_id", None)  # a text id, at which vLLM would stop in the middle of speech
+    write_json(target / "generation_config.json", generation)
+
+    served = {_RENAMED.get(name, name): tensor for name, tensor in model.state_dict().items() if name != _TEXT_TABLE}
+    for tensor in served.values():
+        tensor.copy_(tensor.bfloat16())
+    try:
+        save_file({name: t.bfloat16() for name, t in served.items()}, target / "model.safetensors", {"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"cannot write {VLLM}/model.safetensors: {first_line(error)}") from error
+
+    inputs = _lm_probe_batch(model.config)
+    expected, is_speech, ids = model.eval()(**inputs).logits, inputs["is_speech"], inputs["input_ids"]
+    text = model.embed(ids, is_speech)
+    del model, served
+    with quietly(), outside_zero3():
+        stock = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    # As when it is served: text comes as embeddings from llm.pt, and speech from its own table.
+    embedded = torch.where(is_speech[..., None], stock.get_input_embeddings()(ids * is_speech), text)
+    check_close(stock(inputs_embeds=embedded).logits[0, inputs["target_index"]], expected, f"the logits of {VLLM}/")

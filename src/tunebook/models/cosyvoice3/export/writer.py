@@ -1,36 +1,75 @@
-"""Writing the export of tunebook's checkpoints. It takes its name only after it has been loaded again and verified."""
+"""Writing an export's folder. It takes its name only after it has been loaded again and verified."""
 
 import contextlib
+import dataclasses
+import fnmatch
 import functools
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from tunebook.config.yaml_io import MAX_BYTES
+from tunebook.data.cache import hash_key
 from tunebook.data.seen import read_seen, write_seen
-from tunebook.errors import first_few
+from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
-from tunebook.models.cosyvoice3.constants import DEMO, SETTINGS, VOICES
+from tunebook.models.cosyvoice3.constants import (
+    BACKBONE,
+    DEMO,
+    HUB_CONFIGS,
+    LM_WEIGHTS,
+    SETTINGS,
+    VOCODER_WEIGHTS,
+    VOICES,
+)
+from tunebook.models.cosyvoice3.cosyvoice_checkpoints import module_of, weights_file
 from tunebook.models.cosyvoice3.export import model_card
-from tunebook.models.cosyvoice3.export.assembly import ExportContents, copy_base_files, finish_export, settings_text
 from tunebook.models.cosyvoice3.export.sources import ExportSource, common_base, open_export_sources
 from tunebook.models.cosyvoice3.export.voices import collect_voices
 from tunebook.models.cosyvoice3.export.weights import (
+    FILES,
     OUTPUTS,
+    VLLM,
     ExpectedNetwork,
     average_networks,
     check_close,
+    load_network,
     merge_adapter,
     probe,
+    save_weights,
+    verify_network,
     write_network,
+    write_vllm,
 )
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.adapters import note_base
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, write_voices
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import load_trained
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.export import MARK, check_target, describe, new_export, save_adapter
 from tunebook.utils.console import log_info, warn
-from tunebook.utils.files import write_text
+from tunebook.utils.files import digest, write_text
+from tunebook.utils.hub import absolute_model_name
+from tunebook.utils.text_io import read_text
+
+_COPIED = (
+    f"{BACKBONE}/*",
+    f"{VLLM}/*",
+    "*.onnx",
+    "*.plan",
+    *FILES.values(),
+    VOCODER_WEIGHTS,
+    SETTINGS,
+    VOICES,
+    *HUB_CONFIGS,
+)
+"""Listed by name, so that other LM weights, and whatever else lies in the base, stay behind."""
+_DERIVED = {"llm": (f"{VLLM}/*",), "flow": ("flow.*.onnx", "*.plan")}
+"""Files made from a network's weights. CosyVoice would silently go on using them in place of the new weights."""
 
 
 def export_checkpoint(
@@ -72,15 +111,12 @@ def write_export(
                 beside.mkdir()
                 _write_voices_and_seen(beside, voices, base, [source])
             networks.append(_write_trained(source, folder, beside))
-        contents = ExportContents(networks, names, vllm or any(source.config.export.vllm for source in sources))
-        copy_base_files(base, folder, contents)
         write_text(folder / SETTINGS, settings_text(base, *(source.config for source in reversed(sources))))
         _write_voices_and_seen(folder, voices, base, sources)
-        remarks = finish_export(folder, output, contents)
+        vllm = vllm or any(source.config.export.vllm for source in sources)
+        remarks = _complete_folder(folder, output, base, networks, names, vllm)
         description["card"] = {"weights": model_card.weight_digests(sources), "voices": names, "remarks": remarks}
-        missing = model_card.missing_files(folder)
-        card = model_card.card_text(output.name, judged, history, names, remarks, missing)
-        write_text(folder / model_card.CARD, card)
+        write_text(folder / model_card.CARD, model_card.card_text(folder, output.name, judged, history, names, remarks))
 
     also = "".join(f", and {'its' if len(sources) == 1 else 'an'} adapter to {path}" for path in adapters.values())
     log_info(f"Exported {' and '.join(map(_describe_checkpoints, sources))} to {output}{also}")
@@ -88,8 +124,61 @@ def write_export(
         log_info(f"  {line}")
     if history[0]["base_model"] == DEMO:
         log_info("The demo model is tiny and starts from random weights, so it makes noise rather than speech.")
-    elif missing:
-        warn(f"CosyVoice also needs {', '.join(missing)}: add them to {base.root}, and export again")
+    else:
+        _warn_of_missing(output, base)
+
+
+def export_cosyvoice_checkpoints(checkpoints: Sequence[Path], base_name: str, output: Path, vllm: bool = False) -> None:
+    """Export checkpoints of CosyVoice's own trainer with the base that they started from. Those of one network are
+    averaged."""
+    groups: dict[str, list[Path]] = {}
+    for path in checkpoints:
+        if checkpoints.count(path) > 1:
+            raise UserError(f"--checkpoint names {path} twice")
+        groups.setdefault(module_of(weights_file(path) or path), []).append(path)
+    base = open_folder("+".join([base_name, *(str(group[0]) for group in groups.values())]))
+    base_name, jobs = absolute_model_name(base_name), sorted({hash_key(str(path.parent)) for path in checkpoints})
+    for path in checkpoints:
+        check_target(output, {"base model": base.root, "checkpoint": path}, jobs)
+    entry = {"base_model": base_name, "lora": False, "verdict": "Trained with CosyVoice, and not scored."}
+    history = model_card.earlier_history(base.root)
+    history += [entry | {"module": module, "steps": [path.stem for path in group]} for module, group in groups.items()]
+    description = {"base_model": base_name, "step": None, "eval_loss": None, "jobs": jobs, "history": history}
+    voices = list(read_voices(base.root / VOICES))
+
+    with new_export(output, description) as folder:
+        folder.mkdir()
+        networks = [_write_mean(module, group, base, folder) for module, group in groups.items()]
+        remarks = _complete_folder(folder, output, base, networks, voices, vllm)
+        write_text(folder / model_card.CARD, model_card.card_text(folder, output.name, [], history, voices, remarks))
+
+    names = (
+        f"{'the mean of ' * (len(group) > 1)}{', '.join(path.name for path in group)} as {FILES[module]}"
+        for module, group in groups.items()
+    )
+    log_info("\n  ".join([f"Exported {' and '.join(names)} to {output}", *remarks]))
+    _warn_of_missing(output, base)
+
+
+def settings_text(base: ModelFolder, *configs: CosyVoice3Config) -> str:
+    """Give the text of the base's cosyvoice3.yaml, changed only in the values that the runs set. A later run wins."""
+    path = base.root / SETTINGS
+    text = read_text(path, MAX_BYTES)
+    changes: list[tuple[tuple[str, ...], Any]] = []
+    for config in configs:
+        changes += [(("llm", "sampling", key), value) for key, value in dataclasses.asdict(config.sampling).items()]
+        changes.append((("llm", "mix_ratio"), config.model.mix_ratio and list(config.model.mix_ratio)))
+    for keys, value in changes:
+        if value is None:
+            continue
+        node: Any = yaml.compose(text, yaml.SafeLoader)
+        for key in keys:
+            children = node.value if isinstance(node, yaml.MappingNode) else []
+            if (node := next((child for name, child in children if name.value == key), None)) is None:
+                raise UserError(f"{path} has no {'.'.join(keys)} to set")
+        old = text[node.start_mark.index : node.end_mark.index]
+        text = text[: node.start_mark.index] + str(value) + old[len(old.rstrip()) :] + text[node.end_mark.index :]
+    return text
 
 
 def _write_trained(source: ExportSource, folder: Path, adapter_folder: Path | None) -> ExpectedNetwork:
@@ -136,3 +225,70 @@ def _describe_checkpoints(source: ExportSource) -> str:
     if len(source.checkpoints) > 1:
         names = f"the mean of {names}"
     return f"{names} of the flow" if source.module == "flow" else names
+
+
+def _warn_of_missing(output: Path, base: ModelFolder) -> None:
+    if missing := model_card.missing_files(output):
+        warn(f"CosyVoice also needs {', '.join(missing)}: add them to {base.root}, and export again")
+
+
+def _complete_folder(
+    folder: Path,
+    output: Path,
+    base: ModelFolder,
+    networks: Sequence[ExpectedNetwork],
+    voices: Sequence[str],
+    vllm: bool,
+) -> list[str]:
+    """Add the base's other files and perhaps vllm/ to the folder that is to become `output`, and verify all of it.
+    Returns the sentences that its model card says about this."""
+    copies, stale = _copy_base_files(base, folder, [network.module for network in networks], vllm)
+    try:
+        for name, source in copies.items():
+            if digest(folder / name) != digest(source):
+                raise UserError(f"{name} differs from {source}")
+        written = open_folder(str(folder))
+        if read_voices(folder / VOICES).keys() != set(voices):
+            raise UserError(f"{VOICES} does not read back as it was written")
+        remarks = [verify_network(written, expected) for expected in networks]
+        if vllm:
+            write_vllm(written)
+            remarks.append(f"In stock transformers, {VLLM}/ gives the logits of {LM_WEIGHTS} rounded to bfloat16.")
+    except UserError as error:
+        cause = str(error).replace(f"{folder}/", "")
+        raise UserError(f"the export failed its check, so {output} is left as it was: {cause}") from error
+    if stale:
+        remarks.append(f"Left out, as made from the weights before training: {', '.join(sorted(stale))}.")
+    return remarks
+
+
+def _copy_base_files(
+    base: ModelFolder, folder: Path, written: list[str], vllm: bool
+) -> tuple[dict[Path, Path], set[str]]:
+    """Copy the files that the folder lacks. Returns the source of each copy, and the names that were left out because
+    they were made from the old weights of a network that was `written`."""
+    sources = {file for pattern in _COPIED for file in base.root.glob(pattern) if file.is_file()}
+    # Weights from another file may be a training checkpoint, with entries that CosyVoice refuses.
+    is_replaced = {"llm": base.weights != base.root / LM_WEIGHTS, "flow": bool(base.flow_checkpoint)}
+    for module in FILES:
+        if is_replaced[module] and module not in written:
+            save_weights(load_network(base, module).state_dict(), module, folder)
+            written.append(module)
+    outdated = [pattern for module in written for pattern in _DERIVED[module]]
+    copies, stale = {}, set()
+    for source in sorted(sources):
+        name = source.relative_to(base.root)
+        if (folder / name).exists() or (vllm and name.parts[0] == VLLM):
+            continue
+        if any(fnmatch.fnmatch(str(name), pattern) for pattern in outdated):
+            stale.add(f"{name.parts[0]}/" if len(name.parts) > 1 else name.name)
+            continue
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, folder / name)
+        copies[name] = source
+    return copies, stale
+
+
+def _write_mean(module: str, checkpoints: Sequence[Path], base: ModelFolder, folder: Path) -> ExpectedNetwork:
+    model = average_networks(lambda path: load_network(base.with_checkpoint(path), module), checkpoints)
+    return write_network(model, module, folder)
