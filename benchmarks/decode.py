@@ -19,8 +19,7 @@ from benchmarks.train_step_work import Sizes, describe_model
 from tunebook.device.runtime import best_device
 from tunebook.models.cosyvoice3.constants import BACKBONE
 from tunebook.models.cosyvoice3.folder import ModelFolder
-from tunebook.models.cosyvoice3.inference.decoding import Request, decode
-from tunebook.models.cosyvoice3.inference.sampling import Sampling
+from tunebook.models.cosyvoice3.inference.decoding import Request, Sampling, decode
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM
 from tunebook.models.cosyvoice3.modeling.loading import empty_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout

@@ -17,10 +17,9 @@ from tunebook.device.runtime import best_device
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.data.sources import open_sources
-from tunebook.models.cosyvoice3.evaluation.comparison import compare
+from tunebook.models.cosyvoice3.evaluation.comparison import FOLDER, compare, write_results
 from tunebook.models.cosyvoice3.evaluation.examples import corpus_examples
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity
-from tunebook.models.cosyvoice3.evaluation.results import FOLDER, write_results
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.locate import open_folder

@@ -160,7 +160,7 @@ class Judgement:
 
 
 def write_judgement(folder: Path, judgement: Judgement) -> None:
-    write_json(folder / JUDGEMENT, {"format": FORMAT, **_to_json(judgement)})
+    write_json(folder / JUDGEMENT, {"format": FORMAT, **to_json(judgement)})
 
 
 def read_judgement(folder: Path) -> Judgement | None:
@@ -170,13 +170,16 @@ def read_judgement(folder: Path) -> Judgement | None:
     return read_manifest(path, Judgement, version=FORMAT, advice="Delete it, or evaluate again.")
 
 
-def _to_json(value: Any) -> Any:
+def to_json(value: Any) -> Any:
+    """Turn dataclasses, bytes and NumPy's numbers into plain values, at any depth."""
     if dataclasses.is_dataclass(value):
-        return {name: _to_json(part) for name, part in vars(value).items()}
+        value = vars(value)
+    if isinstance(value, dict):
+        return {name: to_json(part) for name, part in value.items()}
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, list | tuple | np.ndarray):
-        return [_to_json(item) for item in value]
+        return [to_json(item) for item in value]
     if isinstance(value, np.generic):
         value = value.item()
     return None if isinstance(value, float) and not math.isfinite(value) else value

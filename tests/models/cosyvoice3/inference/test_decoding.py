@@ -13,12 +13,12 @@ from tests.models.cosyvoice3.stock import StockLM
 from tunebook.config.sections import LoraConfig
 from tunebook.device.cpu.matmul import few_rows
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.inference.decoding import CachedBatch, Request, decode
-from tunebook.models.cosyvoice3.inference.sampling import GREEDY, Sampling
+from tunebook.models.cosyvoice3.inference.decoding import CachedBatch, Request, Sampling, decode
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.training.lora import add_lora
 
 LAYOUT = Layout(6561)
+GREEDY = Sampling(top_k=1, win_size=0)
 CLIPS = [([5, 6], [7, 8, 9], []), ([5], [20], [30, 31, 32, 33, 34, 35, 36, 37]), ([], [40, 41], [50])]
 
 

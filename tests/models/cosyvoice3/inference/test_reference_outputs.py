@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tunebook.models.cosyvoice3.constants import SETTINGS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference import decoding
-from tunebook.models.cosyvoice3.inference.sampling import GREEDY
+from tunebook.models.cosyvoice3.inference.decoding import Sampling
 from tunebook.models.cosyvoice3.inference.segmentation import segments
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import read_voices, write_voices
@@ -56,7 +56,7 @@ def synth(golden, hift):
 @pytest.fixture(scope="module")
 def greedy(synth):
     """The reference blocks only the start id before the minimum length."""
-    return dataclasses.replace(GREEDY, blocked_ids=(synth.folder.speech_token_size,))
+    return Sampling(top_k=1, win_size=0, blocked_ids=(synth.folder.speech_token_size,))
 
 
 def test_vocoder(synth, hift):

@@ -14,7 +14,7 @@ from tunebook.audio.griffin_lim import griffin_lim
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import Sampling, Synthesizer, Voice, open_folder
 from tunebook.models.cosyvoice3.inference import decoding, synthesizer
-from tunebook.models.cosyvoice3.inference.prompting import Prompter
+from tunebook.models.cosyvoice3.inference.synthesizer import Prompter
 from tunebook.models.cosyvoice3.inference.voices import read_prompt, read_voices, write_voices
 from tunebook.models.cosyvoice3.modeling.vocoder import Vocoder, VocoderConfig
 

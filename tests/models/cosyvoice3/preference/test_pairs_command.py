@@ -23,8 +23,7 @@ from tunebook.models.cosyvoice3.evaluation import scorer
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.voices import read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.preference.candidates import Candidate
-from tunebook.models.cosyvoice3.preference.ranking import choose
+from tunebook.models.cosyvoice3.preference.candidates import Candidate, choose
 
 TEXTS = ["One more.", "Two or so.", "Three, then.", "Four at most.", "Five it is.", "Six to go.", "Seven up.", "Eight."]
 LENIENT = ["--max-error-rate", 100, "--candidates", 3, "--sampling.max-ratio", 3]

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags, read_saved
 from tunebook.config.sections import DeviceName, TrainingConfig
+from tunebook.device.runtime import set_up_device
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
@@ -16,14 +17,10 @@ from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS, ScoringCon
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.config.sampling import EvalSampling
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
-from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import check_local_folder, open_folder
 from tunebook.utils.console import log_info
 from tunebook.utils.files import check_writable
 from tunebook.utils.hub import use_revisions_of
-
-if TYPE_CHECKING:
-    from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 
 _PROGRAM = "tunebook cosyvoice3 evaluate"
 
@@ -123,9 +120,9 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
     config = replace(
         config, data=data, evaluation=_copy_fields(config.evaluation, settings.evaluation), sampling=settings.sampling
     )
+    device = set_up_device(TrainingConfig(device=settings.device), "--device")
 
-    from tunebook.models.cosyvoice3.evaluation.run_models import RunEvaluator
-    from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
+    from tunebook.models.cosyvoice3.evaluation.run_models import NothingToJudge, RunEvaluator
     from tunebook.models.cosyvoice3.export.model_card import update_card
     from tunebook.models.cosyvoice3.export.sources import ExportSource
     from tunebook.training.checkpoints import Checkpoint, best_checkpoint, list_checkpoints, newest_whole
@@ -139,14 +136,12 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
         paths = list_checkpoints(output).values() if settings.checkpoints == "all" else ()
         use_revisions_of(output)
         folder = open_folder([*settings.model.path, config.model.path][0], "synthesize")
-        evaluator = RunEvaluator(config, folder, output, _set_up_device(settings))
-        if not (examples := evaluator.test_examples()):
-            raise UserError(
-                f"{evaluator.why_no_examples}. "
-                "Score its export on other clips, with --model.path, --base and --data.path"
-            )
         others = [Checkpoint.open(path) for path in paths if path != best.path]
-        evaluator.evaluate(examples, SpeechScorer(evaluator.scoring, evaluator.device), best, others)
+        try:
+            RunEvaluator(config, folder, output, device).evaluate(best, others)
+        except NothingToJudge as error:
+            advice = "Score its export on other clips, with --model.path, --base and --data.path"
+            raise UserError(f"{error}. {advice}") from error
         update_card(output / "export", ExportSource([best], trained, trained.model.path, folder))
 
 
@@ -159,16 +154,19 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
         check_local_folder(path)
     if settings.base:
         check_local_folder(settings.base, "--base")
+    device = set_up_device(TrainingConfig(device=settings.device), "--device")
 
-    from tunebook.models.cosyvoice3.evaluation.comparison import compare
+    from tunebook.models.cosyvoice3.data.sources import open_sources
+    from tunebook.models.cosyvoice3.evaluation.comparison import FOLDER, compare, write_results
     from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, name_models, open_model
-    from tunebook.models.cosyvoice3.evaluation.results import FOLDER, write_results
+    from tunebook.models.cosyvoice3.evaluation.held_out import draw_unseen, seen_by_export, seen_by_model
     from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
     from tunebook.models.cosyvoice3.evaluation.seed_tts import read_seed_tts
+    from tunebook.models.cosyvoice3.inference.adapters import Adapter
     from tunebook.training.output import check_output, claim_output
 
     check_output(output, "--output")
-    scoring, device = settings.evaluation.following(settings.data), _set_up_device(settings)
+    scoring = settings.evaluation.following(settings.data)
     paths = settings.model.path or (PUBLISHED_MODEL,)
     if settings.seed_tts:
         examples = read_seed_tts(Path(settings.seed_tts).expanduser(), scoring.max_clips, settings.data.encoding)
@@ -182,48 +180,22 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
     scorer = SpeechScorer(scoring, device)
     seen = 0
     if not settings.seed_tts:
-        examples, seen = _draw_examples(settings, folder, [*paths, *filter(None, [base])], notes)
+        sources = open_sources(settings.data, folder)
+        if dropped := sum(len(rows) for source in sources for rows in source.selection.dropped.values()):
+            log_info(f"{dropped:,} clips are left out, as in training; `tunebook cosyvoice3 prepare` says why")
+        records = {path: seen_by_model(open_folder(path, "synthesize"), sources) for path in (*paths, base) if path}
+        records |= {path: seen_by_export(Adapter.open(path).root, sources) for path in settings.adapter}
+        limit = scoring.max_clips or USUAL_CLIPS
+        examples, seen, caveats = draw_unseen(sources, settings.clips, records, limit, prompted=not settings.voice)
+        notes += caveats
     with contextlib.ExitStack() as stack:
         claim_output(output, stack, "--output")
-        sampling = {key: value for key, value in dataclasses.asdict(settings.sampling).items() if value is not None}
-        result = compare(EvalContext(scoring, folder, output / FOLDER, sampling, voice), models, examples, scorer)
+        context = EvalContext(scoring, folder, output / FOLDER, settings.sampling, voice)
+        result = compare(context, models, examples, scorer)
         result.seen = seen
         write_results(output, result, names[0], result.verdict(names[0]), notes, seed_tts=bool(settings.seed_tts))
-
-
-def _draw_examples(
-    settings: EvaluateSettings, folder: ModelFolder, models: list[str], notes: list[str]
-) -> tuple[list["EvalExample"], int]:
-    """Draw examples from --data.path, and count those that a model has seen. Adds the caveats to `notes`."""
-    from tunebook.models.cosyvoice3.data.sources import open_sources
-    from tunebook.models.cosyvoice3.evaluation.held_out import draw_unseen, seen_by_export, seen_by_model
-    from tunebook.models.cosyvoice3.inference.adapters import Adapter
-
-    sources = open_sources(settings.data, folder)
-    if dropped := sum(len(rows) for source in sources for rows in source.selection.dropped.values()):
-        log_info(f"{dropped:,} clips are left out, as in training; `tunebook cosyvoice3 prepare` says why")
-    records = {path: seen_by_model(open_folder(path, "synthesize"), sources) for path in models}
-    records |= {path: seen_by_export(Adapter.open(path).root, sources) for path in settings.adapter}
-    for path in (path for path, record in records.items() if not record.complete):
-        notes.append(f"{path} has no record of its training clips, and may have seen these.")
-
-    hashes = [part for record in records.values() for part in record.hashes]
-    limit = settings.evaluation.max_clips or USUAL_CLIPS
-    examples, left_out, seen = draw_unseen(sources, settings.clips, hashes, limit, prompted=not settings.voice)
-    if left_out:
-        notes.append(f"Left out: {left_out:,} of the clips, as a model has trained or validated on them.")
-        log_info(notes[-1])
-    if not examples:
-        raise UserError(f"--data.path has no clip to judge among --clips {settings.clips}")
-    return examples, seen
 
 
 def _copy_fields(section: Any, other: Section) -> Any:
     """Copy into `section` the values of the fields that `other` has too."""
     return replace(section, **{name: value for name, value in vars(other).items() if name in vars(section)})
-
-
-def _set_up_device(settings: EvaluateSettings) -> Any:
-    from tunebook.device.runtime import set_up_device
-
-    return set_up_device(TrainingConfig(device=settings.device), "--device")

@@ -7,6 +7,7 @@ from tunebook.config.base import flag
 from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import TrainingConfig
+from tunebook.device.runtime import set_up_device
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
@@ -25,16 +26,13 @@ def main(argv: list[str]) -> None:
     check_local_folder(settings.model.path)
     check_writable(output := Path(settings.output).expanduser(), "--output")
 
-    from tunebook.device.runtime import set_up_device
-
     device = set_up_device(TrainingConfig(device=settings.device), "--device")
 
     from tunebook.models.cosyvoice3.data.prepare_output import claim_output, publish
     from tunebook.models.cosyvoice3.data.report import build_report
     from tunebook.models.cosyvoice3.data.store import read_manifest
     from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
-    from tunebook.models.cosyvoice3.preference.candidates import make_candidates
-    from tunebook.models.cosyvoice3.preference.ranking import REPORT, choose, describe, summarize
+    from tunebook.models.cosyvoice3.preference.candidates import REPORT, choose, describe, make_candidates, summarize
     from tunebook.models.cosyvoice3.preference.texts import CorpusTexts, FileTexts
 
     folder = open_folder(settings.model.path, "synthesize")

@@ -20,11 +20,10 @@ from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS
-from tunebook.models.cosyvoice3.evaluation.comparison import compare
+from tunebook.models.cosyvoice3.evaluation.comparison import FOLDER, SCORES, compare, write_results
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, delete_synthesized
 from tunebook.models.cosyvoice3.evaluation.held_out import DATA_REPORT, record_run
-from tunebook.models.cosyvoice3.evaluation.results import FOLDER, SCORES, write_results
 from tunebook.models.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunEvaluator
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
@@ -36,6 +35,8 @@ from tunebook.utils.console import log_info, warn
 
 T = TypeVar("T")
 _LOGGED = "error_rate", "similarity", "runaway_rate", "cut_off_rate"
+SCORING_FAILED = "scoring failed"
+"""Opens the reason of a verdict that another try may still give."""
 SCORE_SETTINGS = "whisper_model", "language", "prompt", "seed", "validation_clips"
 """The settings that change a validation score, so that those before and after could not be compared."""
 
@@ -57,9 +58,8 @@ class Judge(TrainerCallback):
     def __init__(self, run: Run[CosyVoice3Config], folder: ModelFolder) -> None:
         config = run.config
         self._run, self._folder, self._config, self._settings = run, folder, config, config.evaluation
-        self._cannot_speak = (
-            None if folder.flow_weights.is_file() else f"{folder.root} has no {FLOW_WEIGHTS} to speak with"
-        )
+        has_flow = folder.flow_weights.is_file()
+        self._cannot_speak = None if has_flow else f"{folder.root} has no {FLOW_WEIGHTS} to speak with"
         self._validation_examples: list[EvalExample] = []
         run.topology.on_main(self._check)
 
@@ -170,9 +170,9 @@ class Judge(TrainerCallback):
             reason = f"{why}; {command} measures it"
             if 0 < (count := self._count_test_clips()) < FEWEST_CLIPS:
                 reason += f", though a verdict needs {FEWEST_CLIPS} test clips and this run has {count}"
-        elif failure := self._try(lambda: self._score(best)):
+        elif failure := self._try(lambda: self._evaluator.evaluate(best)):
             is_final = failure in (NO_TEST_CLIPS, ALL_SEEN)
-            reason = failure if is_final else f"scoring failed ({failure}); {command} tries again"
+            reason = failure if is_final else f"{SCORING_FAILED} ({failure}); {command} tries again"
         else:
             return
         verdict = report.Verdict("not measured", reason)
@@ -194,16 +194,12 @@ class Judge(TrainerCallback):
         name, judgement = best.path.name, report.read_judgement(self._run.output_dir)
         if not judgement or not judgement.tables or judgement.step != best.progress.step:
             return False
-        if stored["settings"]["sampling"] != self._evaluator.sampling:  # the export would speak in another way
+        sampling = self._evaluator.context(self._run.output_dir / FOLDER).sampling
+        if stored["settings"]["sampling"] != sampling:  # the export would speak in another way
             return False
         if same := stored["identities"].get(name) == self._evaluator.checkpoint_model(best).identity:
             log_info(judgement.verdict.sentence)
         return same
-
-    def _score(self, best: Checkpoint) -> None:
-        if not (examples := self._evaluator.test_examples()):
-            raise UserError(self._evaluator.why_no_examples)
-        self._evaluator.evaluate(examples, self._load_scorer(), best, ())
 
     def _write_samples(self, best: Checkpoint, verdict: report.Verdict) -> None:
         evaluator, count, notes = self._evaluator, self._settings.samples, []

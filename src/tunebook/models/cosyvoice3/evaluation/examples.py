@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
@@ -98,22 +97,22 @@ class _PromptPicker:
         self._source, train = source, source.selection.train
         pool = np.union1d(train, judged)
         distance = np.abs(numbers(source.clips, "seconds")[pool] - _BEST_PROMPT_SECONDS)
-        self._pool = pool[np.lexsort([distance, ~np.isin(pool, train)])]
-        self._speakers = source.clips["speaker"].take(self._pool)
+        pool = pool[np.lexsort([distance, ~np.isin(pool, train)])]
+        table = pa.table({"speaker": source.clips["speaker"].take(pool), "row": pool})
+        groups = table.group_by("speaker", use_threads=False).aggregate([("row", "list")])  # keeps the order
+        self._rows_of = dict(zip(groups["speaker"].to_pylist(), groups["row_list"], strict=True))
         self._texts = source.clips["text_hash"].fill_null(0).to_numpy()
-        self._at, self._rows_of = functools.cache(self._prompt_at), functools.cache(self._speaker_rows)
+        self._at = functools.cache(self._prompt_at)
         self.unprompted_ids: list[str] = []
 
     def pick_for(self, row: dict[str, Any]) -> Prompt | None:
         """Pick a prompt for a row. It never has the row's words, which the model could simply repeat."""
-        others = (index for index in self._rows_of(row["speaker"]) if self._texts[index] != row["text_hash"])
+        own = self._rows_of[row["speaker"]].values.to_numpy()
+        others = (index for index in own if self._texts[index] != row["text_hash"])
         if not (candidates := list(itertools.islice(others, _PROMPT_TRIES))):
             self.unprompted_ids.append(row["id"])
             return None
         return next((prompt for prompt in map(self._at, candidates) if prompt.audio), self._at(candidates[0]))
-
-    def _speaker_rows(self, speaker: str) -> np.ndarray:
-        return self._pool[pc.equal(self._speakers, speaker).to_numpy()]
 
     def _prompt_at(self, index: int) -> Prompt:
         [row] = self._source.clips.slice(index, 1).to_pylist()

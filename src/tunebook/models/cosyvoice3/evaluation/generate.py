@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
+from tunebook.models.cosyvoice3.config.presets import SamplingConfig
 from tunebook.models.cosyvoice3.constants import (
     BACKBONE,
     SETTINGS,
@@ -33,7 +34,7 @@ from tunebook.models.cosyvoice3.data import extract
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.adapters import Adapter
-from tunebook.models.cosyvoice3.inference.output import check_replaceable, write_audio
+from tunebook.models.cosyvoice3.inference.output import is_replaceable, write_audio
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import Voice
 from tunebook.models.cosyvoice3.locate import open_folder
@@ -81,7 +82,6 @@ def folder_identity(folder: ModelFolder) -> str:
 def open_model(
     name: str, path: str, adapters: Sequence[str], device: torch.device, flag: str = "--model.path"
 ) -> EvalModel:
-    """Describe a model folder with its adapters, without loading their weights."""
     parts = [file for adapter in adapters for file in sorted(Adapter.open(adapter).root.glob("adapter_*"))]
     identity = hash_key(folder_identity(open_folder(path, "synthesize", flag)), files.digest(*parts))
     return EvalModel(name, identity, lambda: Synthesizer.load(path, adapters, device.type))
@@ -116,7 +116,7 @@ class AudioIndex:
         """Name a clip's file. A name that holds a file of the user's is skipped: that is not replaced or scored."""
         stem = f"{_file_stem(Path(clip_id).name)}-{key[:8]}"
         names = itertools.chain([f"{stem}.wav"], (f"{stem}-{number}.wav" for number in itertools.count(2)))
-        return next(path for path in map(self.folder.joinpath, names) if not _is_users(path))
+        return next(path for path in map(self.folder.joinpath, names) if is_replaceable(path))
 
     def clear(self) -> None:
         """Delete the cache and the synthesized audio, but no file of the user's."""
@@ -138,13 +138,14 @@ class EvalContext:
     config: ScoringConfig
     folder: ModelFolder
     root: Path
-    sampling: Mapping[str, Any] = field(default_factory=dict)
+    sampling_config: SamplingConfig = field(default_factory=SamplingConfig)
     """Changes to each model's own settings."""
     voice: Voice | None = None
     """Speaks the examples that have no prompt."""
 
     def __post_init__(self) -> None:
-        self._frontend = Frontend(self.folder, threads=torch.get_num_threads())
+        self.sampling = {k: v for k, v in dataclasses.asdict(self.sampling_config).items() if v is not None}
+        self.frontend = Frontend(self.folder, threads=torch.get_num_threads())
         self.encoder_key = hash_key(files.digest(self.folder.root / SPEAKER_ENCODER), extract.VERSION)
         self._sound_key = functools.cache(_sound_key)
         self.target_vector = functools.cache(self._target_vector)
@@ -180,9 +181,6 @@ class EvalContext:
             return None
         return GeneratedAudio(self._sound_key(example.real), example.real, decode.probe(example.real)[0])
 
-    def speaker_vector(self, audio: decode.Audio) -> np.ndarray:
-        return speaker_vector(self._frontend, audio)
-
     def prompt_key(self, prompt: Prompt | None) -> str:
         if prompt is None:
             voice: Any = self.voice
@@ -193,7 +191,9 @@ class EvalContext:
         """Compute the speaker vector of the voice that the models were asked to speak in."""
         if prompt is None:
             return np.asarray(self.voice and self.voice.speaker, np.float32)
-        return self.speaker_vector(load_audio(prompt.audio)) if prompt.audio else np.array(prompt.vector, np.float32)
+        if prompt.audio is None:
+            return np.array(prompt.vector, np.float32)
+        return speaker_vector(self.frontend, load_audio(prompt.audio))
 
     def _prompt_mode(self, model: EvalModel) -> str:
         if self.config.prompt == "mixed":
@@ -209,7 +209,7 @@ class EvalContext:
         return example.instruction + example.text, Voice(speaker=torch.from_numpy(self.target_vector(prompt)))
 
     def _key(self, model: EvalModel, example: EvalExample) -> str:
-        conditions = tunebook.__version__, self._prompt_mode(model), self.config.seed, dict(self.sampling)
+        conditions = tunebook.__version__, self._prompt_mode(model), self.config.seed, self.sampling
         return hash_key(model.identity, conditions, example.instruction, example.text, self.prompt_key(example.prompt))
 
 
@@ -227,7 +227,7 @@ def load_audio(ref: AudioRef) -> decode.Audio:
 
 def delete_synthesized(path: Path) -> None:
     """Delete a file of audio, unless the user has edited or replaced it."""
-    if not _is_users(path):
+    if is_replaceable(path):
         path.unlink(missing_ok=True)
 
 
@@ -238,12 +238,3 @@ def _file_stem(name: str) -> str:
 def _sound_key(ref: AudioRef) -> str:
     audio = load_audio(ref)
     return xxhash.xxh3_128_hexdigest(audio.samples.data, seed=audio.rate)
-
-
-def _is_users(path: Path) -> bool:
-    """Tell whether a file holds anything but speech as it was synthesized."""
-    try:
-        check_replaceable(path)
-    except UserError:
-        return True
-    return False

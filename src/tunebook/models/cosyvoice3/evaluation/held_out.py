@@ -18,6 +18,7 @@ from tunebook.models.cosyvoice3.data.store import lengths, map_table
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_examples
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.training.export import MARK
+from tunebook.utils.console import log_info
 
 DATA_REPORT = "data_report.json"
 _KEYS = "text_hash", "sound_hash"
@@ -44,7 +45,6 @@ def unseen_rows(source: LoadedSplits, rows: np.ndarray, seen: Sequence[np.ndarra
 
 
 def reported_sources(run: Path) -> list[dict[str, Any]]:
-    """Read what a run's data report says of each source."""
     try:
         sources = json.loads((run / DATA_REPORT).read_text(encoding="utf-8"))["sources"]
         return [{key: source[key] for key in ("path", "kept", "text_tokens", "test_ids")} for source in sources]
@@ -95,17 +95,23 @@ def seen_by_export(root: Path, sources: Sequence[LoadedSplits]) -> Seen:
 
 
 def draw_unseen(
-    sources: Sequence[LoadedSplits], split: str, seen: Sequence[np.ndarray], limit: int, prompted: bool
-) -> tuple[list[EvalExample], int, int]:
-    """Draw examples from a split, or from `all`. Returns them, the number of seen clips that were left out, and the
-    number that were drawn: those of `train` or `validation`, or of a corpus that has no others."""
+    sources: Sequence[LoadedSplits], split: str, records: Mapping[str, Seen], limit: int, prompted: bool
+) -> tuple[list[EvalExample], int, list[str]]:
+    """Draw examples from a split, or from `all`, given each model's record. Seen clips are drawn only from `train` or
+    `validation`, or from a corpus that has no others. Returns the examples, how many were seen, and the caveats."""
+    unknown = (path for path, record in records.items() if not record.complete)
+    notes = [f"{path} has no record of its training clips, and may have seen these." for path in unknown]
+    seen = [part for record in records.values() for part in record.hashes]
     rows = {source.name: getattr(source.selection, "kept" if split == "all" else split) for source in sources}
     unseen = {source.name: unseen_rows(source, rows[source.name], seen) for source in sources}
-    left_out = 0
     if split in ("all", "test") and any(map(len, unseen.values())):
-        rows, left_out = unseen, sum(map(len, rows.values())) - sum(map(len, unseen.values()))
-    examples = corpus_examples(sources, lambda source: rows[source.name], limit, prompted)
-    return examples, left_out, sum(example.row not in unseen[example.source] for example in examples)
+        if left_out := sum(len(rows[name]) - len(unseen[name]) for name in rows):
+            notes.append(f"Left out: {left_out:,} of the clips, as a model has trained or validated on them.")
+            log_info(notes[-1])
+        rows = unseen
+    if not (examples := corpus_examples(sources, lambda source: rows[source.name], limit, prompted)):
+        raise UserError(f"--data.path has no clip to judge among --clips {split}")
+    return examples, sum(example.row not in unseen[example.source] for example in examples), notes
 
 
 def _is_unchanged(source: LoadedSplits, reported: Mapping[str, Any]) -> bool:

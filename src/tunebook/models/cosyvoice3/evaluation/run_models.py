@@ -1,6 +1,5 @@
 """Evaluating a training run: its checkpoints against its base, on the clips that it held out."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import VOCODER_WEIGHTS
 from tunebook.models.cosyvoice3.data.sources import open_run_sources
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
-from tunebook.models.cosyvoice3.evaluation.comparison import compare
+from tunebook.models.cosyvoice3.evaluation.comparison import FOLDER, compare, write_results
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_examples
 from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity
 from tunebook.models.cosyvoice3.evaluation.held_out import (
@@ -27,7 +26,6 @@ from tunebook.models.cosyvoice3.evaluation.held_out import (
     seen_by_run,
     unseen_rows,
 )
-from tunebook.models.cosyvoice3.evaluation.results import FOLDER, write_results
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.folder import ModelFolder
@@ -42,23 +40,20 @@ _SEEN = "this run, or the one that made its base, trained or validated on the sa
 ALL_SEEN = f"no test clip is left to judge on, as {_SEEN}"
 
 
+class NothingToJudge(UserError):
+    """The run has no test clip that its models have not seen. Another try would change nothing."""
+
+
 class RunEvaluator:
     def __init__(self, config: CosyVoice3Config, folder: ModelFolder, output: Path, device: torch.device) -> None:
         self.config, self.folder, self.output, self.device = config, folder, output, device
         self.scoring = config.evaluation.following(config.data)
-        self.sampling = {key: value for key, value in dataclasses.asdict(config.sampling).items() if value is not None}
         self.base = EvalModel(BASE, folder_identity(folder), self._synthesizer)
         self._left_out, self._base_has_record = 0, True
 
-    @property
-    def why_no_examples(self) -> str:
-        """Say why `test_examples` gave none."""
-        return ALL_SEEN if self._left_out else NO_TEST_CLIPS
-
     def context(self, root: Path) -> EvalContext:
-        """Make the conditions for audio under `root`. The base samples as the export will, so only the training
-        differs."""
-        return EvalContext(self.scoring, self.folder, root, self.sampling)
+        """Make the conditions for audio under `root`. The base samples as the export will, so only training differs."""
+        return EvalContext(self.scoring, self.folder, root, self.config.sampling)
 
     def checkpoint_model(self, checkpoint: Checkpoint) -> EvalModel:
         def load() -> Synthesizer:
@@ -94,14 +89,13 @@ class RunEvaluator:
             sources, lambda source: rows[source.name], limit or self.scoring.max_clips or USUAL_CLIPS
         )
 
-    def evaluate(
-        self, examples: Sequence[EvalExample], scorer: SpeechScorer, best: Checkpoint, others: Sequence[Checkpoint]
-    ) -> None:
-        """Score the base and the checkpoints, and write the verdict on `best`."""
+    def evaluate(self, best: Checkpoint, others: Sequence[Checkpoint] = ()) -> None:
+        """Score the base and the checkpoints on the test clips, and write the verdict on `best`."""
+        if not (examples := self.test_examples()):
+            raise NothingToJudge(ALL_SEEN if self._left_out else NO_TEST_CLIPS)
         checkpoints = sorted([best, *others], key=lambda checkpoint: checkpoint.progress.step)
-        result = compare(
-            self.context(self.output / FOLDER), [self.base, *map(self.checkpoint_model, checkpoints)], examples, scorer
-        )
+        models = [self.base, *map(self.checkpoint_model, checkpoints)]
+        result = compare(self.context(self.output / FOLDER), models, examples, SpeechScorer(self.scoring, self.device))
         name = best.path.name
         notes = [f"The verdict is about {name}. These clips were not trained on, and had no part in picking it."]
         if not self._base_has_record:

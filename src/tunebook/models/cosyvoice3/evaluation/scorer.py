@@ -19,7 +19,13 @@ from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.data.store import SHORTEST_SECONDS
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
-from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, EvalContext, GeneratedAudio, load_audio
+from tunebook.models.cosyvoice3.evaluation.generate import (
+    AudioIndex,
+    EvalContext,
+    GeneratedAudio,
+    load_audio,
+    speaker_vector,
+)
 from tunebook.utils import console, files
 
 _CLIPS_TO_DETECT = 4
@@ -74,7 +80,7 @@ class SpeechScorer:
                     while batch := [(i, load_audio(ref)) for i, ref in itertools.islice(group, size)]:
                         hypotheses = self.transcribe([audio for _, audio in batch], language)
                         for (i, audio), words in zip(batch, hypotheses, strict=True):
-                            vectors = context.speaker_vector(audio), context.target_vector(examples[i].prompt)
+                            vectors = speaker_vector(context.frontend, audio), context.target_vector(examples[i].prompt)
                             index.entries[keys[i]] = {"heard": words, "similarity": cosine_similarity(*vectors)}
                         index.save()
                         bar.update(len(batch))

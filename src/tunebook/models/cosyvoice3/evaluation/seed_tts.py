@@ -1,6 +1,7 @@
 """Seed-TTS-eval's lists: `id|prompt text|prompt wav|text`, and perhaps `|real wav`."""
 
 import functools
+import itertools
 from pathlib import Path
 
 from tunebook.audio import decode
@@ -51,7 +52,7 @@ def read_seed_tts(path: Path, limit: int | None = None, encoding: str | None = N
 def _find_first_row(lines: list[str], path: Path) -> tuple[int, str]:
     """Find the first row's line and its separator. A title or a header may stand above it."""
     filled = (index for index, line in enumerate(lines) if tables.is_filled(line))
-    for index, _ in zip(filled, range(_LINES_ABOVE), strict=False):
+    for index in itertools.islice(filled, _LINES_ABOVE):
         splits = {separator: tables.split_line(lines[index], separator) for separator in "|\t;,"}
         if fitting := [separator for separator, cells in splits.items() if len(cells) > 3 and _names_audio(cells[2])]:
             return index, min(fitting, key=lambda separator: len(splits[separator][2]))  # a wrong one leaves text there

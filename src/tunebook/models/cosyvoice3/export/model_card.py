@@ -68,9 +68,8 @@ def update_card(export: Path, source: ExportSource) -> None:
         mark = read_mark(export)
         if (card := mark["card"])["weights"] == weight_digests([source]):
             mark["history"][-1]["verdict"] = judgement.verdict.sentence
-            text = card_text(
-                export, export.name, [(source, judgement)], mark["history"], card["voices"], card["remarks"]
-            )
+            facts = mark["history"], card["voices"], card["remarks"]
+            text = card_text(export, export.name, [(source, judgement)], *facts)
             updated = revise_export(export, CARD, text, mark)
     if updated:
         log_info(f"The model card, {export / CARD}, has these scores now")

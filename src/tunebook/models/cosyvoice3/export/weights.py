@@ -93,9 +93,8 @@ def verify_network(folder: ModelFolder, expected: ExpectedNetwork) -> str:
     # The probe reads only some rows of the embedding tables.
     if state_fingerprint(model.state_dict(), folder.root / name) != expected.fingerprint:
         raise UserError(f"{name} does not read back as it was written")
-    return (
-        f"Reloaded, {name} gives the trained {OUTPUTS[module]} {f'to {difference:.0e}' if difference else 'exactly'}."
-    )
+    closeness = f"to {difference:.0e}" if difference else "exactly"
+    return f"Reloaded, {name} gives the trained {OUTPUTS[module]} {closeness}."
 
 
 def check_close(found: torch.Tensor, expected: torch.Tensor, what: str) -> float:

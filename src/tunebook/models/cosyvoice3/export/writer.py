@@ -56,17 +56,7 @@ from tunebook.utils.files import digest, write_text
 from tunebook.utils.hub import absolute_model_name
 from tunebook.utils.text_io import read_text
 
-_COPIED = (
-    f"{BACKBONE}/*",
-    f"{VLLM}/*",
-    "*.onnx",
-    "*.plan",
-    *FILES.values(),
-    VOCODER_WEIGHTS,
-    SETTINGS,
-    VOICES,
-    *HUB_CONFIGS,
-)
+_COPIED = f"{BACKBONE}/*", f"{VLLM}/*", "*.onnx", "*.plan", *FILES.values(), VOCODER_WEIGHTS, SETTINGS, VOICES
 """Listed by name, so that other LM weights, and whatever else lies in the base, stay behind."""
 _DERIVED = {"llm": (f"{VLLM}/*",), "flow": ("flow.*.onnx", "*.plan")}
 """Files made from a network's weights. CosyVoice would silently go on using them in place of the new weights."""
@@ -233,12 +223,7 @@ def _warn_of_missing(output: Path, base: ModelFolder) -> None:
 
 
 def _complete_folder(
-    folder: Path,
-    output: Path,
-    base: ModelFolder,
-    networks: Sequence[ExpectedNetwork],
-    voices: Sequence[str],
-    vllm: bool,
+    folder: Path, output: Path, base: ModelFolder, networks: list[ExpectedNetwork], voices: list[str], vllm: bool
 ) -> list[str]:
     """Add the base's other files and perhaps vllm/ to the folder that is to become `output`, and verify all of it.
     Returns the sentences that its model card says about this."""
@@ -267,7 +252,7 @@ def _copy_base_files(
 ) -> tuple[dict[Path, Path], set[str]]:
     """Copy the files that the folder lacks. Returns the source of each copy, and the names that were left out because
     they were made from the old weights of a network that was `written`."""
-    sources = {file for pattern in _COPIED for file in base.root.glob(pattern) if file.is_file()}
+    sources = {file for pattern in (*_COPIED, *HUB_CONFIGS) for file in base.root.glob(pattern) if file.is_file()}
     # Weights from another file may be a training checkpoint, with entries that CosyVoice refuses.
     is_replaced = {"llm": base.weights != base.root / LM_WEIGHTS, "flow": bool(base.flow_checkpoint)}
     for module in FILES:

@@ -105,7 +105,7 @@ def base_of(adapters: Sequence[Adapter]) -> str:
 
 
 def _split_base(adapter: Adapter) -> tuple[str, dict[str, str]]:
-    """Split the name of an adapter's base into the model, and the checkpoint that it was given for each network."""
+    """Split BASE+FILE into the model, and the checkpoint of each network."""
     name, checkpoints = split_model_name(adapter.base_model)
     return name, {module_of(file): path for path in checkpoints if (file := weights_file(Path(path).expanduser()))}
 
@@ -114,12 +114,10 @@ def note_base(name: str) -> str | None:
     """Note a local base's path in the cache, and return the key to it. An adapter is shared, so it holds no path."""
     if not Path(name).is_absolute() and not split_model_name(name)[1]:
         return None
-    with (
-        contextlib.suppress(UserError),
-        atomic(_note_path(hash_key(name))) as temporary,
-    ):  # no export fails for want of it
+    key = hash_key(name)
+    with contextlib.suppress(UserError), atomic(_note_path(key)) as temporary:  # a read-only cache stops no export
         temporary.write_bytes(os.fsencode(name))
-    return hash_key(name)
+    return key
 
 
 def _find_noted_base(key: str, adapter: Path) -> str | None:

@@ -5,11 +5,11 @@ A file's comment tag holds a digest of its sound. A recording has no such tag, a
 
 import contextlib
 import io
-import json
 import os
 import struct
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +19,7 @@ import xxhash
 
 from tunebook.errors import UserError
 from tunebook.utils.files import atomic, write_json
+from tunebook.utils.manifest import read_manifest
 
 STANDARD_OUTPUT = Path("-")
 SUFFIXES = ".wav", ".flac", ".ogg", ".mp3"
@@ -54,16 +55,21 @@ def check_file(path: Path, inputs: Iterable[Path]) -> None:
         raise UserError(f"cannot write {path}: {parent} is not a folder that can be written to")
 
 
-def check_replaceable(path: Path) -> None:
-    """Refuse a file that holds anything but speech as it was synthesized."""
+def is_replaceable(path: Path) -> bool:
+    """Tell whether `path` holds nothing, or only speech as it was synthesized."""
     if path == STANDARD_OUTPUT or not path.is_file() or not path.stat().st_size:
-        return
+        return True
     with contextlib.suppress(soundfile.SoundFileError), soundfile.SoundFile(os.fsencode(path)) as sound:
-        if sound.comment.startswith(_TAG) and sound.comment == _tag(sound):
-            return
-    raise UserError(
-        f"{path} exists and was not written by this command, or has changed since: move it, or choose another --output"
-    )
+        return sound.comment.startswith(_TAG) and sound.comment == _tag(sound)
+    return False
+
+
+def check_replaceable(path: Path) -> None:
+    if not is_replaceable(path):
+        raise UserError(
+            f"{path} exists and was not written by this command, or has changed since: "
+            "move it, or choose another --output"
+        )
 
 
 def write_audio(path: Path, wave: np.ndarray, rate: int) -> None:
@@ -92,13 +98,20 @@ def stream_audio(path: Path, waves: Iterable[np.ndarray], rate: int) -> int:
     return size // 2
 
 
+@dataclass(frozen=True)
+class _Listing:
+    files: dict[str, dict[str, Any]]
+
+
 class OutputFolder:
     """A folder with a file for each text, and a listing of them."""
 
     def __init__(self, root: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
         if root == STANDARD_OUTPUT or (not root.is_dir() and (root.exists() or root.suffix.lower() in SUFFIXES)):
             raise UserError(f"--output {root} must be a folder, as --text-file gives a file for each text")
-        self.root, self._files = root, self._read_listing(root / LISTING)
+        self.root, self._files = root, dict[str, dict[str, Any]]()
+        if (listing := root / LISTING).exists():
+            self._files = read_manifest(listing, _Listing, version=FORMAT, advice="Choose another --output.").files
         for name in names:
             check_file(root / name, inputs)
             self._check(name)
@@ -130,16 +143,6 @@ class OutputFolder:
                 if soundfile.info(os.fsencode(path)).duration == entry["seconds"]:
                     return
         check_replaceable(path)
-
-    @staticmethod
-    def _read_listing(path: Path) -> dict[str, Any]:
-        try:
-            listing: Any = json.loads(path.read_bytes()) if path.exists() else {"format": FORMAT, "files": {}}
-            if listing["format"] != FORMAT:
-                raise ValueError
-            return {name: dict(entry) for name, entry in dict(listing["files"]).items()}
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-            raise UserError(f"{path} is damaged, or from a newer tunebook: choose another --output") from error
 
 
 def _write_tagged(path: Path, pcm: np.ndarray, rate: int) -> None:

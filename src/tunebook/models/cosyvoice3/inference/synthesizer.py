@@ -19,18 +19,28 @@ from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.adapters import Adapter
-from tunebook.models.cosyvoice3.inference.decoding import Decoded, evaluating, thin_silence
-from tunebook.models.cosyvoice3.inference.prompting import Prompter
-from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
+from tunebook.models.cosyvoice3.inference.decoding import (
+    Decoded,
+    Request,
+    Sampling,
+    evaluating,
+    folder_sampling,
+    thin_silence,
+)
+from tunebook.models.cosyvoice3.inference.segmentation import segments
 from tunebook.models.cosyvoice3.inference.voices import AudioSource, Voice, clone_voice, read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.models.cosyvoice3.modeling.loading import flow_config, load_flow, load_model, load_vocoder
+from tunebook.models.cosyvoice3.modeling.sequence import DEFAULT_INSTRUCT, Layout, prompt_and_text
+from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
 from tunebook.utils.console import warn
 
 _LONGEST_HOP = 4
 """The longest piece of a stream, in the flow's chunks."""
+LONGEST_TEXT = 1_000_000
+_LONGEST_PROMPT = 2000
 
 
 @dataclass(frozen=True)
@@ -158,9 +168,9 @@ class Synthesizer:
             texts, voice, instruct=instruct, seed=seed, sampling=sampling, clean=clean, batch_size=batch_size
         )
         speeches = []
-        for segments, own in zip(decoded, self._per_text(voice, len(decoded)), strict=True):
-            waves = [self.render(segment.tokens, own, speed=speed) for segment in segments]
-            speeches.append(Speech(np.concatenate([np.zeros(0, np.float32), *waves]), self.rate, segments))
+        for parts, own in zip(decoded, self._per_text(voice, len(decoded)), strict=True):
+            waves = [self.render(segment.tokens, own, speed=speed) for segment in parts]
+            speeches.append(Speech(np.concatenate([np.zeros(0, np.float32), *waves]), self.rate, parts))
         return speeches
 
     def decode(
@@ -214,7 +224,7 @@ class Synthesizer:
             for wave, final in self._render_pieces(self._draw_tokens(request, sampling, segment), voice):
                 yield Speech(wave, self.rate, [segment] if final else [])
 
-    def _draw_tokens(self, request: decoding.Request, sampling: Sampling, segment: Decoded) -> Iterator[int]:
+    def _draw_tokens(self, request: Request, sampling: Sampling, segment: Decoded) -> Iterator[int]:
         for _, token in decoding.steps(self.lm, [request], sampling):
             if segment.add(token, self.lm.config.speech_token_size):
                 yield token
@@ -273,3 +283,58 @@ def _check_speed(speed: float) -> None:
 @functools.cache
 def _mention_griffin_lim() -> None:
     warn(f"the model has no {VOCODER_WEIGHTS}, so Griffin-Lim stands in: add the published one for a cleaner sound")
+
+
+class Prompter:
+    """Builds what the LM is given for a text, a voice and perhaps an instruction."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self.tokenizer: Any = load_tokenizer(folder)
+        self.marker: int = self.tokenizer.convert_tokens_to_ids(END_OF_PROMPT)
+        self._layout = Layout(folder.speech_token_size)
+
+    def requests(
+        self, text: str, voice: Voice, instruct: str | None, seed: int, sampling: Sampling, clean: bool
+    ) -> list[Request]:
+        """Build the LM's input for each segment of the text."""
+        if found := sampling.all_problems("sampling") + [f"--seed must be at least 0, not {seed}"] * (seed < 0):
+            raise UserError(found[0])
+        if len(text) > LONGEST_TEXT:
+            raise UserError(f"a text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}: divide it")
+        own, transcript = voice.parts(self.marker)
+        own = own or self._encode(DEFAULT_INSTRUCT + END_OF_PROMPT)
+        instruction = self._instruction(text, instruct, own)
+        # The clip was not spoken under another instruction, and the LM would follow the clip.
+        if instruction != own:
+            transcript = ()
+        speech = voice.tokens if transcript else ()
+        if (length := len(instruction + transcript)) > _LONGEST_PROMPT:
+            raise UserError(f"the instruction and the prompt's transcript have {length:,} tokens: shorten them")
+        known_text = all(0 <= token < len(self.tokenizer) for token in voice.prompt)
+        if not known_text or not all(0 <= token < self._layout.start for token in speech):
+            raise UserError("the voice holds tokens that this model does not have: it was made for another")
+
+        requests = []
+        _, words = prompt_and_text(text)
+        for number, segment in enumerate(segments(words, lambda part: len(self._encode(part)), clean)):
+            ids = self._encode(segment if transcript else segment.strip())
+            row = self._layout.build(instruction, transcript + ids, speech)
+            # As in CosyVoice, an instruction inside the text raises the limit. It must not raise the minimum too.
+            counted = len(ids) + len(instruction) * (END_OF_PROMPT in text)
+            least, most = sampling.length_limits(len(ids), counted)
+            requests.append(Request(row["input_ids"], row["is_speech"], least, most, seed=(seed, number, *ids)))
+        return requests
+
+    def _instruction(self, text: str, instruct: str | None, own: tuple[int, ...]) -> tuple[int, ...]:
+        """Tokenize the instruction. It follows `own`, unless it ends in the marker or opens like the default."""
+        instruct = (instruct or "").strip()
+        whole, _ = prompt_and_text(text, instruct, default="")
+        if whole == END_OF_PROMPT:
+            return own
+        if END_OF_PROMPT in instruct or text.partition(END_OF_PROMPT)[0].strip() not in ("", text.strip()):
+            return self._encode(whole)
+        opening = self.tokenizer.decode(own[:-1], clean_up_tokenization_spaces=False)
+        return self._encode(whole if whole.startswith((DEFAULT_INSTRUCT, opening)) else f"{opening} {whole}")
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)

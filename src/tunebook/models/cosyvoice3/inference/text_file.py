@@ -22,8 +22,6 @@ _ID = re.compile(r"(?=.*[\d_]|.*\.\w{3,4}$)[\w./\\-]*\w", re.ASCII)
 
 
 class Line(NamedTuple):
-    """One text of the file."""
-
     name: str
     """The name of its audio file: one part of a path, with no suffix."""
     text: str

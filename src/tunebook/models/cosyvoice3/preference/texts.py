@@ -27,8 +27,7 @@ from tunebook.models.cosyvoice3.inference.text_file import read_lines
 from tunebook.models.cosyvoice3.inference.voices import Voice
 from tunebook.models.cosyvoice3.modeling.loading import flow_config
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
-from tunebook.models.cosyvoice3.preference.candidates import PairText
-from tunebook.models.cosyvoice3.preference.ranking import NO_GOOD, Choice
+from tunebook.models.cosyvoice3.preference.candidates import NO_GOOD, Choice, PairText
 from tunebook.utils.console import log_info, warn
 
 _FILE_SOURCE = "texts"
