@@ -10,14 +10,15 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.docs import outcomes, programs, stand_ins
-from tests.docs.manual import PAGES, Command, all_commands, commands, files
-from tests.ranks import ROOT, run_script
+from tests.docs.manual import PAGES, Command, all_commands, code_spans, commands, files
+from tests.ranks import ROOT, TRAIN, run_script
 
 pytestmark = pytest.mark.launch
 
 COMMANDS = all_commands()
 NEEDS = re.compile(r"GPU|NPU|cluster|published weights|long benchmark")
 BENCHMARKS_PAGE = "docs/benchmarks.md"
+STEPS_PAGE = "docs/data.md"
 
 
 class Checkout:
@@ -69,6 +70,9 @@ class Checkout:
     def _argv(self, command):
         if not command.is_python:
             return self._through_bash(command.text)
+        if command.page == STEPS_PAGE:
+            (self.folder / "example.py").write_text(train_script_with(command.text))
+            return ["python", "example.py", "--training.output-dir", "out/steps"]
         (self.folder / "example.py").write_text(command.text)
         return ["python", "example.py"]
 
@@ -91,6 +95,13 @@ class Checkout:
         argv = self._noted.read_text().split("\0")[:-1]
         assert done.returncode == 0 and (argv or first == "source"), f"{line}\n{done.stderr}"
         return argv
+
+
+def train_script_with(steps):
+    """Put a user's steps into a copy of train.py, as their page says."""
+    [call] = (span for span in code_spans(ROOT / STEPS_PAGE) if "steps=[" in span)
+    before, after = TRAIN.read_text().split("cosyvoice3.load_data(config, folder)")
+    return f"{steps}\n{before}{call}{after}"
 
 
 def makers_for(command):
