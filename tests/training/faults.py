@@ -30,7 +30,7 @@ def spoil_loss(value, calls, on_rank=1):
 
 
 def at_step(step, action, on_rank=0):
-    from tunebook.training.callbacks.step import StepCallback
+    from tunebook.training.callbacks.loop import StepCallback
 
     real = StepCallback.on_step_begin
 

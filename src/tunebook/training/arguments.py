@@ -49,7 +49,6 @@ _CHANGEABLE = {
 
 
 def training_arguments(run: Run, total_steps: int, steps_per_epoch: int, validates: bool) -> TrainingArguments:
-    """Turn the run's settings into Trainer's."""
     training, optimizer = run.config.training, run.config.optimizer
     os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run.output_dir / "tensorboard"))
     arguments = TrainingArguments(

@@ -155,10 +155,10 @@ def write_checkpoint(
     identity: Mapping[str, Any],
     config: str,
     tensors: Iterable[tuple[str, dict[str, torch.Tensor]]],
-    job: str = "",
-    changes: Sequence[Change] = (),
-    callbacks: Mapping[str, Any] | None = None,
-) -> Path:
+    job: str,
+    changes: Sequence[Change],
+    callbacks: Mapping[str, Any],
+) -> None:
     """Write a checkpoint's folder, whole or not at all. `tensors` yields each key with its tensors by parameter."""
     path = folder / f"checkpoint-{progress.step}"
     with atomic(path) as temporary:
@@ -177,9 +177,8 @@ def write_checkpoint(
             by_name.clear()  # before the next key is gathered
         files = {file.name: digest(file) for file in sorted(temporary.iterdir())}
         manifest = {"format": FORMAT, "progress": dataclasses.asdict(progress), "identity": identity, "files": files}
-        manifest |= {"job": job, "changes": [change._asdict() for change in changes], "callbacks": callbacks or {}}
+        manifest |= {"job": job, "changes": [change._asdict() for change in changes], "callbacks": callbacks}
         (temporary / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-    return path
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -248,7 +247,7 @@ def find_checkpoints(path: Path, average_best: int | None) -> list[Checkpoint]:
     return [Checkpoint.open(kept[step]) for step in steps[:average_best]]
 
 
-def adopt(checkpoint: Checkpoint, folder: Path) -> None:
+def copy_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     """Bring another folder's checkpoint here, with the best one before it, so that the run needs nothing outside."""
     if checkpoint.path.parent == folder:
         return

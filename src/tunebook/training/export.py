@@ -48,7 +48,6 @@ def describe(checkpoint: "Checkpoint", base_name: str) -> dict[str, Any]:
 
 
 def export_adapter(model: Any, target: Path, description: Mapping[str, Any]) -> None:
-    """Write a model's LoRA adapter as an export of its own."""
     with new_export(target, description) as temporary:
         save_adapter(model, temporary, description["base_model"])
 

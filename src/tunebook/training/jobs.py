@@ -11,6 +11,7 @@ from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import to_mapping
 from tunebook.config.yaml_io import read_document
 from tunebook.data.sampler import SamplerState
+from tunebook.data.samples import TrainingData
 from tunebook.errors import UserError
 from tunebook.report.judgement import JUDGEMENT
 from tunebook.training.checkpoints import CONFIG, MANIFEST, Change, Checkpoint, job_digest, newest_whole
@@ -34,8 +35,7 @@ def find_resume(config: RecipeConfig, folder: Path) -> Checkpoint | None:
         source = Path(config.checkpoint.load).expanduser().resolve()
         if earlier != config.checkpoint.load and source not in (folder.resolve(), checkpoint.path.resolve()):
             raise UserError(
-                f"--checkpoint.load would have no effect, as {checkpoint.path} would be resumed: "
-                "give another --training.output-dir"
+                f"--checkpoint.load would have no effect, as {checkpoint.path} would be resumed: {_USE_ANOTHER_FOLDER}"
             )
     elif config.checkpoint.load:
         source = Path(config.checkpoint.load).expanduser().absolute()
@@ -50,20 +50,27 @@ def find_resume(config: RecipeConfig, folder: Path) -> Checkpoint | None:
     return checkpoint
 
 
-def check_identity(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
-    """Refuse a checkpoint that was trained on other data, or from other weights."""
-    if other := [name for name, value in identity.items() if checkpoint.identity.get(name, value) != value]:
+def checked_identity(run: Run, model_fingerprint: str, data: TrainingData) -> dict[str, str]:
+    """Return the fingerprints of the weights and the data, once every rank and the resumed checkpoint agree on them."""
+    identity = {"model weights": model_fingerprint, "data": data.fingerprint}
+    if any(other != identity for other in run.topology.all_gather_object(identity)):
+        raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
+    if run.resume and (
+        other := [key for key, value in identity.items() if run.resume.identity.get(key, value) != value]
+    ):
         raise UserError(
-            f"{checkpoint.path} was trained with other {' and other '.join(other)}, so it cannot be resumed. "
+            f"{run.resume.path} was trained with other {' and other '.join(other)}, so it cannot be resumed. "
             "Give another --training.output-dir; to build on that run, give its export as --model.path."
         )
+    return identity
 
 
 def job_of(run: Run, identity: Mapping[str, Any]) -> str:
     """Name a run by a digest of its inputs and of the settings and replicas that it began with."""
     if run.resume:
         return run.resume.job
-    settings = {key: value for key, value in _flat_settings(run.config).items() if _shapes_weights(run.config, key)}
+    flat = _flatten(to_mapping(run.config))
+    settings = {key: value for key, value in flat.items() if _shapes_weights(run.config, key)}
     return job_digest(identity, settings, run.topology.replicas)
 
 
@@ -117,9 +124,8 @@ def _check_exports(config: RecipeConfig, folder: Path, loaded: Checkpoint | None
     elif (folder / CONFIG).exists():
         differences = _differences(config, folder / CONFIG)
         if other := [key for key in differences if key in _INPUTS or _shapes_weights(config, key)]:
-            raise _folder_taken_error(
-                config, folder, "; ".join(_describe_change(key, *differences[key]) for key in other)
-            )
+            why = "; ".join(_describe_change(key, *differences[key]) for key in other)
+            raise _folder_taken_error(config, folder, why)
 
 
 def check_job(run: Run, identity: Mapping[str, Any], steps: int) -> None:
@@ -166,7 +172,7 @@ def _shapes_weights(config: RecipeConfig, key: str) -> bool:
 
 def _differences(config: RecipeConfig, file: Path) -> dict[str, tuple[Any, Any]]:
     """Give the saved and the present value of each setting that differs. One that the file lacks has not changed."""
-    then, now = _flatten(read_document(file)), _flat_settings(config)
+    then, now = _flatten(read_document(file)), _flatten(to_mapping(config))
     now |= _former_defaults(config, then)
     if name := config.training.automatic_size:  # it takes the saved number
         now[f"training.{name}"] = then.get(f"training.{name}") or "auto"
@@ -175,10 +181,6 @@ def _differences(config: RecipeConfig, file: Path) -> dict[str, tuple[Any, Any]]
 
 def _former_defaults(config: RecipeConfig, then: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in config.FORMER_DEFAULTS if then.get(key) == value and not config.given(key)}
-
-
-def _flat_settings(config: RecipeConfig) -> dict[str, Any]:
-    return _flatten(to_mapping(config))
 
 
 def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -196,7 +198,6 @@ def _check_same_job(config: RecipeConfig, folder: Path, job: str) -> None:
 
 
 def _folder_taken_error(config: RecipeConfig, folder: Path, why: str) -> UserError:
-    """Make the error for a folder that holds another run's exports."""
     return UserError(
         f"{folder} holds the {' and '.join(finished_exports(config, folder))} of another run ({why}). "
         f"For a new run, {_USE_ANOTHER_FOLDER}, or move that folder away."

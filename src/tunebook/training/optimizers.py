@@ -77,22 +77,22 @@ class MuonWithAdamW(torch.optim.Optimizer):
         """Make both optimizers. A matrix with more rows than its entry in `rows` is a stack of matrices, which are
         updated apart."""
         self._rows = rows or [len(matrix) for matrix in matrices]
-        self._rules: list[torch.optim.Optimizer] = [torch.optim.Muon([torch.empty(0, 0)], **muon)]
-        self._rules[0].param_groups[0]["params"] = matrices  # which it would refuse, were any a stack
+        self._optimizers: list[torch.optim.Optimizer] = [torch.optim.Muon([torch.empty(0, 0)], **muon)]
+        self._optimizers[0].param_groups[0]["params"] = matrices  # which it would refuse, were any a stack
         if others:
-            self._rules.append(torch.optim.AdamW(others, **adam))
-        super().__init__([rule.param_groups[0] for rule in self._rules], {})
+            self._optimizers.append(torch.optim.AdamW(others, **adam))
+        super().__init__([inner.param_groups[0] for inner in self._optimizers], {})
 
     def step(self, closure: Any = None) -> Any:
-        for rule, group in zip(self._rules, self.param_groups, strict=True):
+        for inner, group in zip(self._optimizers, self.param_groups, strict=True):
             # Loading a checkpoint replaces both, and so does an engine that keeps master weights.
-            rule.param_groups, rule.state = [group], self.state
-            if isinstance(rule, torch.optim.Muon):
-                rule.state = collections.defaultdict(dict, self._single_matrices(group["params"]))
-                rule.param_groups = [group | {"params": list(rule.state)}]
+            inner.param_groups, inner.state = [group], self.state
+            if isinstance(inner, torch.optim.Muon):
+                inner.state = collections.defaultdict(dict, self._single_matrices(group["params"]))
+                inner.param_groups = [group | {"params": list(inner.state)}]
             with MuonInFp32() if group["params"][0].is_cpu and not cpu_has_bf16() else contextlib.nullcontext():
-                rule.step()
-            rule.param_groups, rule.state = [group], self.state  # the views would keep the gradients alive
+                inner.step()
+            inner.param_groups, inner.state = [group], self.state  # the views would keep the gradients alive
 
     def _single_matrices(self, stacks: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
         """Yield a view of each matrix that has a gradient, with its state."""
@@ -108,7 +108,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
 
 class SwappedAdamW(torch.optim.AdamW):
-    """The moments live in host memory and visit the device a few at a time, so the arithmetic is AdamW's own."""
+    """The moments live in host memory and go to the device a few at a time, so the arithmetic is AdamW's own."""
 
     PARTS = 16
 
@@ -120,14 +120,14 @@ class SwappedAdamW(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for part in self._parts([p for p in group["params"] if p.grad is not None]):
-                states = [self.state[p] or self._start(p, bool(group["fused"])) for p in part]
+                states = [self.state[p] or self._init_state(p, bool(group["fused"])) for p in part]
                 pairs = [(state[key], p.device) for key in _ADAM_STATE for state, p in zip(states, part, strict=True)]
-                visiting = [moment.to(device, non_blocking=True, copy=True) for moment, device in pairs]
+                on_device = [moment.to(device, non_blocking=True, copy=True) for moment, device in pairs]
                 adamw(
                     part,
                     [p.grad for p in part if p.grad is not None],
-                    visiting[: len(part)],
-                    visiting[len(part) :],
+                    on_device[: len(part)],
+                    on_device[len(part) :],
                     [],
                     [state["step"] for state in states],
                     fused=group["fused"],
@@ -139,7 +139,7 @@ class SwappedAdamW(torch.optim.AdamW):
                     eps=group["eps"],
                     maximize=False,
                 )
-                for (moment, _), updated in zip(pairs, visiting, strict=True):
+                for (moment, _), updated in zip(pairs, on_device, strict=True):
                     moment.copy_(updated)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -147,10 +147,10 @@ class SwappedAdamW(torch.optim.AdamW):
         self.state.clear()
         held = [(p, bool(group["fused"])) for group in self.param_groups for p in group["params"]]
         for number, saved in state_dict["state"].items():
-            for key, tensor in self._start(*held[number]).items():
+            for key, tensor in self._init_state(*held[number]).items():
                 tensor.copy_(saved[key])
 
-    def _start(self, parameter: torch.Tensor, fused: bool) -> dict[str, torch.Tensor]:
+    def _init_state(self, parameter: torch.Tensor, fused: bool) -> dict[str, torch.Tensor]:
         pinned = parameter.device.type != "cpu"
         state = {key: torch.zeros(parameter.shape, device="cpu", pin_memory=pinned) for key in _ADAM_STATE}
         self.state[parameter] = state | {"step": torch.zeros((), device=parameter.device if fused else "cpu")}

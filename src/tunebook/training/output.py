@@ -66,14 +66,12 @@ def finalize_run(folder: Path) -> Iterator[None]:
     before = _run_json_stamp(folder)
     try:
         yield
-    except (StopRun, KeyboardInterrupt):
-        if _run_json_stamp(folder) != before:
+    except (Exception, KeyboardInterrupt) as error:
+        if _run_json_stamp(folder) == before:  # refused before its first step, so the folder stays as it was
+            raise
+        if isinstance(error, StopRun | KeyboardInterrupt):
             _record_end(folder, "stopped")
-        raise
-    except Exception as error:
-        if (
-            _run_json_stamp(folder) != before
-        ):  # else it was refused before its first step, and the folder stays as it was
+        else:
             _record_end(folder, "failed", str(error) if isinstance(error, UserError) else first_line(error))
         raise
     _record_end(folder, "finished")

@@ -121,7 +121,6 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _explaining_errors(problem: str) -> Iterator[None]:
-    """Turn any error of transformers or the hub into a UserError that starts with `problem`."""
     unset_hf_deepspeed_config()  # after a ZeRO-3 run, a new model would be split among ranks that are not listening
     try:
         with quietly():

@@ -60,16 +60,16 @@ def checked_run(config: C, check: Callable[[C], object] | None = None) -> Run[C]
     with launch.naming_sources(), _without_gc_of_imports():
         if launch.config != config:
             launch.config.check()
-        run = _check_and_set_up(launch.config, dataclasses.replace(ranks, world_size=planned), check)
+        run = _check_and_set_up(launch.config, planned, check)
     accelerate_file.hide_from_libraries()
     return dataclasses.replace(run, from_files=tuple(launch.summary()))
 
 
-def _check_and_set_up(config: C, ranks: Ranks, check: Callable[[C], object] | None) -> Run[C]:
+def _check_and_set_up(config: C, world_size: int, check: Callable[[C], object] | None) -> Run[C]:
     stop_request = StopRequest()
-    choose_engine(config, ranks.world_size)  # before the imports below, which take seconds
+    choose_engine(config, world_size)  # before the imports below, which take seconds
     config = _with_absolute_paths(config)
-    if ranks.local_size == ranks.world_size:  # of several machines, only the first needs the folder
+    if Ranks.from_environment().local_size == world_size:  # of several machines, only the first needs the folder
         check_writable(Path(config.training.output_dir), "--training.output-dir")
     prepare_environment(config)
     _hide_notices()
@@ -83,14 +83,16 @@ def _check_and_set_up(config: C, ranks: Ranks, check: Callable[[C], object] | No
 
     device = set_up_device(config.training)
     precision = resolve_precision(config.training.precision, device)
-    engine = choose_engine(config, ranks.world_size, precision)
-    _align_libraries(device.type, torch.get_num_threads())
-    check_profiling(config.profiling, config.training.steps, ranks.world_size, device.type)
+    engine = choose_engine(config, world_size, precision)
+    # Left alone, each library would choose the device and the threads again.
+    os.environ.pop("ACCELERATE_USE_CPU", None)  # with it, accelerate silently drops DeepSpeed
+    os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    check_profiling(config.profiling, config.training.steps, world_size, device.type)
     _check_trackers(config.training.report_to)
     if engine.deepspeed is not None:
         check_deepspeed_json(engine.deepspeed, config.deepspeed)
-    alone = Topology(config, device, needs_group=False, join=False)
-    return Run(config, device, precision, engine, alone, None, stop_request)
+    return Run(config, device, precision, engine, Topology(config, device), None, stop_request)
 
 
 @contextlib.contextmanager
@@ -108,10 +110,9 @@ def start_run(
 
     from tunebook.device import converters
     from tunebook.training import jobs, output, workarounds
-    from tunebook.training.distributed.topology import Topology
 
-    config, device, engine, folder = run.config, run.device, run.engine, run.output_dir
-    summary = f"{engine.name} on {run.topology.world_size} x {device.type}, {run.precision}"
+    config, device, engine, topology, folder = run.config, run.device, run.engine, run.topology, run.output_dir
+    summary = f"{engine.name} on {topology.world_size} x {device.type}, {run.precision}"
     if engine.deepspeed is not None:
         summary += f", with {config.deepspeed}"
     if config.dry_run:
@@ -121,7 +122,7 @@ def start_run(
             log_info(f"# {line}")
         if engine.deepspeed is not None:
             log_info(f"# The JSON resolves to {json.dumps(engine.deepspeed)}")
-        if run.topology.is_main:
+        if topology.is_main:
             _print_forecast(run, sketch)
         raise SystemExit(0)
 
@@ -131,7 +132,7 @@ def start_run(
         log_info(f"Using {cores.describe()}")
     if (workers := config.loader.num_workers) > (count := available_cores()):
         warn(f"--loader.num-workers is {workers} on {count} cores; one worker is enough for any rank")
-    topology = Topology(config, device, needs_group=engine.deepspeed is not None)
+    topology.join(config.training.timeout, needs_group=engine.deepspeed is not None)
     with contextlib.ExitStack() as stack:
         stack.push(lambda _type, error, _trace: topology.close(error))
         stack.enter_context(_explaining_failures(config.training.timeout))
@@ -145,9 +146,9 @@ def start_run(
                 workarounds.keep_deepspeed_from_float64()
 
         torch.manual_seed(config.training.seed)  # new weights, such as adapters, start alike on every rank
-        finalizing = output.finalize_run(folder) if topology.rank == 0 else contextlib.nullcontext()
+        finalizing = output.finalize_run(folder) if topology.is_main else contextlib.nullcontext()
         with contextlib.suppress(StopRun), finalizing:
-            yield dataclasses.replace(run, config=config, topology=topology, resume=resume)
+            yield dataclasses.replace(run, config=config, resume=resume)
 
 
 @contextlib.contextmanager
@@ -227,13 +228,6 @@ def _with_absolute_paths(config: C) -> C:
         data=replace(config.data, path=tuple(map(absolute, config.data.path))),
         training=replace(config.training, output_dir=str(Path(config.training.output_dir).expanduser().absolute())),
     )
-
-
-def _align_libraries(device_type: str, threads: int) -> None:
-    """Tell the libraries which device and threads were chosen; left alone, each would choose again."""
-    os.environ.pop("ACCELERATE_USE_CPU", None)  # with it, accelerate silently drops DeepSpeed
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-    os.environ.setdefault("DS_ACCELERATOR", device_type)
 
 
 def check_base_is_safe(base: str | Path, output: str | Path, *written: str) -> None:

@@ -30,39 +30,27 @@ from tunebook.training.arguments import (
     splits_experts_under_ddp,
     training_arguments,
 )
-from tunebook.training.callbacks.base import ActionCallback, LoopState
-from tunebook.training.callbacks.checkpoint import CheckpointCallback
+from tunebook.training.callbacks.checkpoint import CheckpointCallback, ResumeCallback
 from tunebook.training.callbacks.logging import LoggingCallback
+from tunebook.training.callbacks.loop import ActionCallback, LoopState, StepCallback
 from tunebook.training.callbacks.metrics import StepRecord, validation_metrics
 from tunebook.training.callbacks.profiling import profiling_callbacks
-from tunebook.training.callbacks.resume import ResumeCallback
-from tunebook.training.callbacks.step import StepCallback
 from tunebook.training.callbacks.validation import ValidationCallback
-from tunebook.training.checkpoints import WEIGHT, Progress, adopt, best_checkpoint
+from tunebook.training.checkpoints import WEIGHT, Progress, best_checkpoint, copy_checkpoint
 from tunebook.training.chunked_forward import split_into_chunks
 from tunebook.training.context import Run, StopRun
 from tunebook.training.distributed import expert_parallel
 from tunebook.training.distributed.state import gather_state
-from tunebook.training.jobs import check_identity, check_job
+from tunebook.training.jobs import check_job, checked_identity
 from tunebook.training.memory.auto_batch import check_host_memory, resolve_auto_batch_size
 from tunebook.training.optimizers import build_optimizer, lr_factor
 from tunebook.utils.console import log_info, warn
 
 
-def checked_identity(run: Run, model_fingerprint: str, data: TrainingData) -> dict[str, str]:
-    """Return the fingerprints of the weights and the data, once every rank and the resumed checkpoint agree on them."""
-    identity = {"model weights": model_fingerprint, "data": data.fingerprint}
-    if any(other != identity for other in run.topology.all_gather_object(identity)):
-        raise UserError("the ranks have loaded different data or model weights: give every machine the same files")
-    if run.resume:
-        check_identity(run.resume, identity)
-    return identity
-
-
 class RecipeTrainer(Trainer):
     """Trains a model whose `forward` takes the arguments of `data.packing.pack` and `num_items_in_batch`, and returns
-    `loss`, the summed loss over that number, and optionally `correct`, a count of right guesses, and `sums`, its own
-    measures by name, each summed over the samples."""
+    `loss`, the summed loss over that number, and optionally `correct`, a count of correct predictions, and `sums`, its
+    own metrics by name, each summed over the samples. Its `metric_formats` may name some to show on the screen."""
 
     loss_is_scaled_for_ga = True
     _in_training_mode = False
@@ -95,12 +83,12 @@ class RecipeTrainer(Trainer):
         self.run = run = resolve_auto_batch_size(run, model, data)
         sampler = build_sampler(run.config, data, topology.replicas)
         progress = copy.deepcopy(run.resume.progress) if run.resume else Progress()
-        self.data, self.loop = data, LoopState(run, sampler, progress, identity)
-        self._validation_samplers = {name: self._scoring_sampler(samples) for name, samples in data.validation.items()}
         steps = sampler.total_steps(progress.step, progress.position)
+        self.data, self.loop = data, LoopState(run, sampler, progress, steps, identity)
+        self._validation_samplers = {name: self._scoring_sampler(samples) for name, samples in data.validation.items()}
         topology.on_main(lambda: check_job(run, identity, steps))
         if resume := run.resume:
-            topology.on_main(lambda: adopt(resume, run.output_dir))
+            topology.on_main(lambda: copy_checkpoint(resume, run.output_dir))
         check_host_memory(run, model, sampler, progress, steps)
         if topology.expert_degree > 1:
             expert_parallel.declare_experts(model, run.engine.name, topology)
@@ -133,11 +121,11 @@ class RecipeTrainer(Trainer):
 
     def fit(self) -> Path:
         """Train, or go on from the newest checkpoint. Return the best checkpoint; without validation, the last."""
-        if not self.loop.is_finished(self.args.max_steps):
+        if not self.loop.is_finished:
             self.train()
         elif not self.state.global_step:
             self.loop.restore_state(self.args, self.state)
-        return _conclude(self.loop, self.args.max_steps)
+        return _report_end(self.loop)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None) -> Any:
         path = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
@@ -145,7 +133,7 @@ class RecipeTrainer(Trainer):
             raise UserError(f"{self.run.resume.path} would be resumed: to start over, use another output folder")
         refuse_arguments({"resume_from_checkpoint": path, "trial": trial, "ignore_keys": ignore_keys_for_eval})
         refuse_changes(self.args, self._original_arguments)
-        if hasattr(self.loop, "engine_state") or self.loop.is_finished(self.args.max_steps):
+        if hasattr(self.loop, "engine_state") or self.loop.is_finished:
             raise UserError("this run has trained already. Call fit(), which returns its best checkpoint.")
         for callback in self.callback_handler.callbacks:
             workarounds.upload_checkpoint_as_final_model(callback)
@@ -261,18 +249,16 @@ class RecipeTrainer(Trainer):
         return 0  # Trainer's estimate walks every parameter for every micro-batch, and nothing reads it
 
     def _order_callbacks(self, own: list[TrainerCallback]) -> None:
-        """Order the callbacks: those that update the state, the user's, the trackers, and those that act on the
-        flags."""
+        """Order them: those that update the state, the user's, the trackers, and those that act on the flags."""
         self.remove_callback(PrinterCallback)
         flow, *others = self.callback_handler.callbacks
         self._trackers = [callback for callback in others if callback not in own]
-        self._step = StepCallback(self, self.loop)
-        self._logging = LoggingCallback(self, self.loop, self.data.report)
+        self._step, self._logging = StepCallback(self), LoggingCallback(self)
         self.callback_handler.callbacks = [
-            *(flow, ResumeCallback(self, self.loop), *profiling_callbacks(self.run, self.args.max_steps), self._step),
+            *(flow, ResumeCallback(self), *profiling_callbacks(self.run, self.args.max_steps), self._step),
             *own,
             *self._trackers,
-            *(self._logging, ValidationCallback(self, self.loop), CheckpointCallback(self, self.loop)),
+            *(self._logging, ValidationCallback(self), CheckpointCallback(self)),
         ]
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
@@ -352,10 +338,10 @@ class RecipeTrainer(Trainer):
         return PackedDataset(sampler, start, steps, topology.replica, topology.context_rank, topology.context_degree)
 
 
-def _conclude(loop: LoopState, max_steps: int) -> Path:
+def _report_end(loop: LoopState) -> Path:
     """Say how the run ended, and return its best checkpoint."""
     run, progress, patience = loop.run, loop.progress, loop.run.config.validation.patience
-    if loop.interrupted and not loop.is_finished(max_steps):
+    if loop.interrupted and not loop.is_finished:
         log_info(f"Stopped and saved at step {progress.step}. The same command goes on from there.")
         raise StopRun
     if not progress.step:
@@ -365,11 +351,9 @@ def _conclude(loop: LoopState, max_steps: int) -> Path:
     if run.resume and run.resume.progress.step == progress.step:
         log_info(f"{run.resume.path} has already finished this run, so only its export is written again.")
         log_info("To train longer, raise --training.epochs or --training.steps; for a new run, use another folder.")
-    if progress.step < max_steps:
+    if progress.step < loop.max_steps:
         reason = f"no new best in {patience} validations (--validation.patience)"
-        log_info(
-            f"Stopped early at step {progress.step}: {reason if loop.is_finished(max_steps) else 'a callback asked'}."
-        )
+        log_info(f"Stopped early at step {progress.step}: {reason if loop.is_finished else 'a callback asked'}.")
     best = run.topology.on_main(lambda: best_checkpoint(run.output_dir, progress))
     path, score = best.path, progress.scores.get(best.progress.step)
     if progress.costs:

@@ -22,8 +22,7 @@ from tunebook.models.cosyvoice3 import PRESETS, demo
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.training.memory.auto_batch import largest_within
-from tunebook.training.memory.estimate import heaviest_batches
-from tunebook.training.memory.tracing import Tracer
+from tunebook.training.memory.estimate import Tracer, heaviest_batches
 
 RUN = ["--data.validation-fraction", 0]
 

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import xxhash
@@ -38,6 +38,7 @@ class DeepseekV3ForTraining(stock.DeepseekV3PreTrainedModel):
 
     accepts_loss_kwargs = True
     mtp_loss_weight = 0.3
+    metric_formats: ClassVar = {"mtp_loss": "mtp {:.4f}", "expert_load": "load {:.2f}"}
     _tied_weights_keys = stock.DeepseekV3ForCausalLM._tied_weights_keys
     _no_split_modules = ["DeepseekV3DecoderLayer", "MtpLayer"]  # noqa: RUF012
 

@@ -1,6 +1,7 @@
 """The run's description, and its lines on the screen and in metrics.jsonl."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -10,15 +11,8 @@ from transformers import Trainer
 
 import tunebook
 from tunebook.config.parse import dump_config
-from tunebook.training.callbacks.base import ActionCallback, LoopState
-from tunebook.training.callbacks.metrics import (
-    METRICS,
-    StepRecord,
-    append_metrics,
-    format_line,
-    summarize_steps,
-    write_metrics,
-)
+from tunebook.training.callbacks.loop import ActionCallback
+from tunebook.training.callbacks.metrics import METRICS, StepRecord, append_metrics, summarize_steps, write_metrics
 from tunebook.training.output import RUN_FORMAT
 from tunebook.utils.console import log_info
 from tunebook.utils.files import write_json, write_text
@@ -27,9 +21,8 @@ from tunebook.utils.files import write_json, write_text
 class LoggingCallback(ActionCallback):
     """Writes run.json and the settings at the start, and a line of metrics whenever one is due."""
 
-    def __init__(self, trainer: Trainer, loop: LoopState, data_report: Mapping[str, Any]) -> None:
-        super().__init__(trainer, loop)
-        self._data_report = data_report
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
         self._unlogged: list[StepRecord] = []
         self._steps = self._updates = 0
         self._loss = self._samples = 0.0
@@ -54,13 +47,14 @@ class LoggingCallback(ActionCallback):
         control.should_log = False
         if due and self._unlogged:
             records, self._unlogged = self._unlogged, []
-            self.trainer.log(summarize_steps(records, self.topology, self.trainer.args.max_steps - self.progress.step))
+            self.trainer.log(summarize_steps(records, self.topology, self.loop.max_steps - self.progress.step))
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         state.log_history[-1] |= logs  # with what other callbacks have added
         if self.topology.is_main and "train_runtime" not in logs:
             append_metrics(self.run.output_dir / METRICS, {"step": state.global_step, **logs})
-            log_info(format_line(state.global_step, args.max_steps, logs))
+            own_formats = getattr(self.trainer.model, "metric_formats", {})
+            log_info(" | ".join([f"step {state.global_step}/{args.max_steps}", *_format_metrics(logs, own_formats)]))
 
     def totals(self, seconds: float) -> dict[str, float]:
         """Sum up this process's steps, under the names that Trainer gives its last line."""
@@ -87,9 +81,31 @@ class LoggingCallback(ActionCallback):
         }
         write_json(folder / "run.json", description)
         write_text(folder / "config.yaml", dump_config(run.config))
-        write_json(folder / "data_report.json", self._data_report)
+        write_json(folder / "data_report.json", self.trainer.data.report)
         if run.engine.deepspeed is not None:
             write_json(folder / "ds_config.json", run.engine.deepspeed)
         else:
             (folder / "ds_config.json").unlink(missing_ok=True)  # from before a resume on another engine
         write_metrics(folder / METRICS, state.log_history)  # the steps after the checkpoint will be logged again
+
+
+def _format_metrics(values: Mapping[str, Any], own_formats: Mapping[str, str]) -> list[str]:
+    """Format a line for the screen. Of a training step's metrics, only those with a format are shown."""
+    formats = {
+        "loss": "loss {:.4f}",
+        "accuracy": "accuracy {:.3f}",
+        **own_formats,
+        "grad_norm": "norm {:.3f}",
+        "lr": "lr {:.2e}",
+        "step_seconds": "{:.2f} s/step",
+        "samples_per_second": "{:.1f} samples/s",
+        "tokens_per_second": "{:,.0f} tokens/s",
+        "audio_hours_per_hour": "{:,.1f} audio h/h",
+        "memory_gb": "{:.1f} GB",
+    }
+    parts = [text.format(values[key]) for key, text in formats.items() if key in values]
+    others = {key: value for key, value in values.items() if key != "epoch" and (not parts or key.startswith("eval_"))}
+    parts += [f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}" for key, value in others.items()]
+    if "seconds_left" in values:
+        parts.append(f"{timedelta(seconds=round(values['seconds_left']))} left")
+    return parts

@@ -1,4 +1,4 @@
-"""What a step measured, and the lines that metrics.jsonl and the screen get."""
+"""What a step measured, and the lines of metrics.jsonl."""
 
 import contextlib
 import json
@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +81,7 @@ class StepRecord:
             self._arrival.record()
 
     def finish(self, topology: Topology, stopping: bool = False) -> bool:
-        """Sum the loss and the right guesses over the ranks. The same exchange tells whether any rank is `stopping`."""
+        """Sum the step's numbers over the ranks. The same exchange tells whether any rank is `stopping`."""
         if self._fetched is None:
             self.fetch()
         if self._arrival is not None:
@@ -144,30 +143,6 @@ def peak_memory(device: torch.device) -> int:
         # getrusage would count the peak of the process that started this one.
         return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
     return torch.get_device_module(device).max_memory_allocated(device)
-
-
-def format_line(step: int, total: int, values: Mapping[str, Any]) -> str:
-    formats = {
-        "loss": "loss {:.4f}",
-        "accuracy": "accuracy {:.3f}",
-        "reward_margin": "margin {:.3f}",
-        "reward_accuracy": "accuracy {:.3f}",
-        "mtp_loss": "mtp {:.4f}",
-        "expert_load": "load {:.2f}",
-        "grad_norm": "norm {:.3f}",
-        "lr": "lr {:.2e}",
-        "step_seconds": "{:.2f} s/step",
-        "samples_per_second": "{:.1f} samples/s",
-        "tokens_per_second": "{:,.0f} tokens/s",
-        "audio_hours_per_hour": "{:,.1f} audio h/h",
-        "memory_gb": "{:.1f} GB",
-    }
-    parts = [text.format(values[key]) for key, text in formats.items() if key in values]
-    others = {key: value for key, value in values.items() if key != "epoch" and (not parts or key.startswith("eval_"))}
-    parts += [f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}" for key, value in others.items()]
-    if "seconds_left" in values:
-        parts.append(f"{timedelta(seconds=round(values['seconds_left']))} left")
-    return " | ".join([f"step {step}/{total}", *parts])
 
 
 def read_metrics(path: Path, last_step: int) -> list[dict[str, Any]]:

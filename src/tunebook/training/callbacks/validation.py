@@ -3,22 +3,24 @@
 from typing import Any
 
 from tunebook.errors import UserError
-from tunebook.training.callbacks.base import ActionCallback
+from tunebook.training.callbacks.loop import ActionCallback
 
 
 class ValidationCallback(ActionCallback):
     """Validates the base model and then each step that is due, and stops a run that is out of patience."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> Any:
+        self.trainer.control = control
         if self.trainer.eval_dataset and not self.progress.step:
             self._validate()  # the base model, to compare with
+        return self.trainer.control
 
     def act(self) -> None:
         if self.trainer.control.should_evaluate and self.progress.step not in self.progress.scores:
             self._validate()
         control = self.trainer.control
         control.should_evaluate = False
-        control.should_training_stop |= self.loop.is_finished(self.trainer.args.max_steps)
+        control.should_training_stop |= self.loop.is_finished
 
     def _validate(self) -> None:
         trainer, args, progress = self.trainer, self.trainer.args, self.progress

@@ -17,7 +17,6 @@ from transformers.distributed.expert_parallel import AllToAllEP
 
 from tunebook.training import workarounds
 from tunebook.training.distributed.topology import Topology
-from tunebook.training.lora import trained_parameters
 
 
 def held_experts(count: int, topology: Topology) -> range:
@@ -49,12 +48,6 @@ class _Exchange(AllToAllEP):
 def split_parameters(model: torch.nn.Module) -> dict[torch.Tensor, None]:
     """Find the parameters of which each rank of a group holds a part, as an ordered set."""
     return dict.fromkeys(p for module in model.modules() if "exchange" in vars(module) for p in module.parameters())
-
-
-def split_names(model: torch.nn.Module) -> set[str]:
-    """Name the split parameters that are trained, as checkpoints name them."""
-    split = split_parameters(model)
-    return {name for name, parameter in trained_parameters(model).items() if parameter in split}
 
 
 def declare_experts(model: Any, engine: str, topology: Topology) -> None:

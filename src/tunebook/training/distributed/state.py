@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tunebook.training import workarounds
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, file_name
-from tunebook.training.distributed.expert_parallel import gather_experts, held_experts
+from tunebook.training.distributed.expert_parallel import gather_experts, held_experts, split_parameters
 from tunebook.training.distributed.topology import Topology
+from tunebook.training.lora import trained_buffers, trained_parameters
 from tunebook.training.optimizers import state_keys
-from tunebook.training.subset_embedding import SubsetEmbedding
+from tunebook.training.subset_embedding import subset_embeddings
 
 Reader = Callable[[str, str], torch.Tensor]
 """(parameter name, key) to the whole tensor."""
@@ -37,20 +38,13 @@ class EngineState:
     """The weights and optimizer state of an engine whose optimizer holds one tensor per parameter. Every rank must make
     the same calls."""
 
-    def __init__(
-        self,
-        parameters: Mapping[str, Any],
-        shapes: Mapping[str, torch.Size],
-        optimizer: Any,
-        tables: Mapping[str, SubsetEmbedding] | None = None,
-        buffers: Mapping[str, torch.Tensor] | None = None,
-        split: Collection[str] = (),
-    ) -> None:
-        """Wrap an engine's state. `optimizer` is the outermost wrapper, and `shapes` are those of the whole parameters.
-        A parameter that is named in `tables` is only some rows of what a checkpoint holds, and one in `split` only this
-        rank's experts. `buffers` are saved among the weights."""
-        self.buffers, self.split = buffers or {}, split
-        self.parameters, self.shapes, self.tables = parameters, shapes, tables or {}
+    def __init__(self, model: torch.nn.Module, shapes: Mapping[str, torch.Size], optimizer: Any) -> None:
+        """Wrap an engine's state. `optimizer` is the outermost wrapper, and `shapes` are from before any sharding."""
+        self.parameters: Mapping[str, Any] = trained_parameters(model)
+        self.shapes, self.buffers = shapes, trained_buffers(model)
+        # Of what a checkpoint holds, a parameter in `tables` is only some rows, and one in `split` only some experts.
+        self.tables, split = subset_embeddings(model), split_parameters(model)
+        self.split = {name for name, parameter in self.parameters.items() if parameter in split}
         self.wrapper = self.optimizer = optimizer
         while hasattr(self.optimizer, "optimizer"):
             self.wrapper, self.optimizer = self.optimizer, self.optimizer.optimizer

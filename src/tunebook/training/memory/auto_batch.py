@@ -71,14 +71,18 @@ def choose_batch_size(estimator: Estimator, data: TrainingData, name: str, avail
     run, by_count = estimator.run, name == "micro_batch_size"
     sources = [*data.train.values(), *data.validation.values()]
     least = 1 if by_count else max(int(source.lengths.max()) for source in sources)
-    sampler = build_sampler(with_batch_size(run, name, least).config, data, run.topology.replicas)
+
+    def sampler_for(size: int) -> GlobalBatchSampler:
+        return build_sampler(with_batch_size(run, name, size).config, data, run.topology.replicas)
+
+    sampler = sampler_for(least)
     slots = run.topology.replicas * run.config.training.gradient_accumulation_steps
     samples = max(SMALL_UPDATE, sampler.epoch_size / STEPS_PER_EPOCH) / slots
     most = max(least, int(samples if by_count else samples * sampler.lengths.mean()))
 
     @functools.cache
     def peak_bytes(size: int) -> int:
-        candidate = build_sampler(with_batch_size(run, name, size).config, data, run.topology.replicas)
+        candidate = sampler_for(size)
         return estimator.peak(candidate, upcoming_batches(candidate, Progress()))
 
     try:
@@ -91,15 +95,11 @@ def choose_batch_size(estimator: Estimator, data: TrainingData, name: str, avail
             f"{flag('training', name)} auto finds no size that fits: even the longest sample alone needs "
             f"{memory}. Try --training.recompute, --lora.enabled or shorter samples."
         )
-    sampler = build_sampler(with_batch_size(run, name, size).config, data, run.topology.replicas)
+    sampler = sampler_for(size)
     steps = sampler.count_steps(SamplerState(), 1)
-    limit = (
-        "Larger micro-batches would leave an epoch too few steps"
-        if size == most
-        else "Larger micro-batches would not be safe"
-    )
+    limit = "would leave an epoch too few steps" if size == most else "would not be safe"
     return size, (
-        f"{flag('training', name)} auto is {size:,}, which needs {memory}. {limit}. "
+        f"{flag('training', name)} auto is {size:,}, which needs {memory}. Larger micro-batches {limit}. "
         f"An epoch is {steps:,} update{'s' * (steps > 1)} of about {sampler.epoch_size / steps:,.0f} samples"
     )
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import numpy as np
 
 from tunebook.config.launcher import Ranks
-from tunebook.data.sampler import GlobalBatchSampler, SamplerState, build_sampler
+from tunebook.data.sampler import SamplerState, build_sampler
 from tunebook.data.samples import TrainingData
 from tunebook.training.checkpoints import Progress
 from tunebook.training.context import MEMORY_ADVICE, Run, Sketch
@@ -41,14 +41,7 @@ def forecast(run: Run, sketch: Sketch) -> list[str]:
         run, lines = with_batch_size(run, name, size), [*lines, reason]
     try:
         if planned:  # this machine's memory and speed say nothing about those ranks
-            return [
-                *lines,
-                _planned_memory(
-                    estimator,
-                    build_sampler(run.config, sketch.data, run.topology.replicas),
-                    "accelerators" if on_accelerator else "ranks",
-                ),
-            ]
+            return [*lines, _planned_memory(run, estimator, sketch.data, "accelerators" if on_accelerator else "ranks")]
         found = _estimate(run, estimator, sketch.data, available_bytes)
     except CannotEstimate as error:
         return [*sketch.facts, f"No estimate of memory or time, as {error}"]
@@ -77,8 +70,9 @@ def _estimate(run: Run, estimator: Estimator, data: TrainingData, available_byte
     return Estimate(peak_bytes, available_bytes, int(tokens[-1]), seconds, sampler.total_steps(), samples)
 
 
-def _planned_memory(estimator: Estimator, sampler: GlobalBatchSampler, kind: str) -> str:
-    batches, ranks = upcoming_batches(sampler, Progress()), estimator.run.topology.world_size
+def _planned_memory(run: Run, estimator: Estimator, data: TrainingData, kind: str) -> str:
+    sampler = build_sampler(run.config, data, run.topology.replicas)
+    batches, ranks = upcoming_batches(sampler, Progress()), run.topology.world_size
     return (
         f"Estimated memory: about {estimator.peak(sampler, batches) / 1e9:,.2f} GB on each of {ranks:,} {kind}, "
         f"{estimator.persistent_bytes / 1e9:,.2f} GB of it weights and optimizer state, "

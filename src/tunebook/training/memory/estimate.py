@@ -1,13 +1,23 @@
-"""A rank's memory and a step's time, from a traced pass and from what each engine keeps."""
+"""A rank's memory and a step's time, from what each engine keeps and from a traced forward and backward pass.
 
+The trace runs the model's own code on tensors that hold no data.
+"""
+
+import copy
 import functools
 import math
 import time
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
 
 from tunebook.data.packing import pack
 from tunebook.data.sampler import GlobalBatchSampler
@@ -18,7 +28,6 @@ from tunebook.training.checkpoints import Progress
 from tunebook.training.chunked_forward import chunk_numbers, split_into_chunks
 from tunebook.training.context import Run
 from tunebook.training.distributed.expert_parallel import split_parameters
-from tunebook.training.memory.tracing import PassCost, Tracer
 
 _MOMENTS = {"adamw": 2, "muon": 1, "sgd": 0}
 _STEPS_LOOKED_AHEAD = 2000
@@ -28,6 +37,23 @@ _HOST_LIBRARIES = 150e6
 """Code and buffers that a process on CPU first touches as it trains."""
 _LAUNCH_SECONDS = 15e-6
 """What the host takes to start an operation. An accelerator cannot go faster than that."""
+_ATEN = torch.ops.aten
+_FACTORIES = _ATEN.empty.memory_format, _ATEN.zeros.default, _ATEN.ones.default, _ATEN.full.default
+_MATMULS = {_ATEN.mm: 0, _ATEN.addmm: 1, _ATEN.addmm_: 1}
+"""The place of the left factor. torch's own count leaves out their in-place forms."""
+
+
+@dataclass
+class PassCost:
+    peak: int = 0
+    """Bytes of activations and temporaries at their most."""
+    peak_with_gradients: int = 0
+    """The same, with each gradient kept from the moment that it is made."""
+    flops: float = 0
+    """In matmuls."""
+    traffic: float = 0
+    """Bytes that all other operations read and write."""
+    operations: int = 0
 
 
 class CannotEstimate(Exception):
@@ -35,8 +61,6 @@ class CannotEstimate(Exception):
 
 
 class Estimator:
-    """Estimates the memory and the step time of one model in one run."""
-
     def __init__(self, run: Run, model: Any, on_accelerator: bool = False) -> None:
         """Take `model` as the Trainer gets it, loaded or on the meta device. With `on_accelerator`, estimate for an
         accelerator that this machine need not have."""
@@ -46,9 +70,8 @@ class Estimator:
         self.trained = sum(tensor.numel() for tensor in tensors if tensor.requires_grad)
         self.frozen = sum(tensor.numel() for tensor in tensors) - self.trained
         loaded = sum(tensor.nbytes for tensor in tensors if tensor.device.type == run.device.type)
-        self._others = (
-            0 if on_accelerator else max(0, held_memory(run.device) - loaded) + _HOST_LIBRARIES * self._on_host
-        )
+        libraries = _HOST_LIBRARIES if self._on_host else 0
+        self._others = 0 if on_accelerator else max(0, held_memory(run.device) - loaded) + libraries
         # The other experts of this rank's group. What ZeRO shards over all ranks is of the whole model.
         absent = [(p.numel() * (run.topology.expert_degree - 1), p.requires_grad) for p in split_parameters(model)]
         self._absent, self._absent_trained = sum(n for n, _ in absent), sum(n for n, trained in absent if trained)
@@ -119,7 +142,7 @@ class Estimator:
         return PassCost(peak, peak + gradients, cost.flops / parts, cost.traffic / parts, cost.operations)
 
     @functools.cached_property
-    def _tracer(self) -> Tracer:
+    def _tracer(self) -> "Tracer":
         run = self.run
         return Tracer(self.model, run.device, dtype_of(run.precision), self._autocast, run.config.training.recompute)
 
@@ -187,9 +210,8 @@ def upcoming_batches(sampler: GlobalBatchSampler, progress: Progress) -> list[np
             break
         if number == _STEPS_LOOKED_AHEAD:
             if training.samples_per_batch and (sampler.loader.sort_window or not sampler.loader.shuffle):
-                batches.append(
-                    np.argsort(sampler.lengths)[-training.samples_per_batch :]
-                )  # they may come together later
+                # The longest samples may come together later.
+                batches.append(np.argsort(sampler.lengths)[-training.samples_per_batch :])
             break
     return sorted(batches, key=lambda batch: sampler.lengths[batch].sum())
 
@@ -200,11 +222,8 @@ def _measure_throughput(device: torch.device, dtype: torch.dtype) -> tuple[float
     size = 768 if device.type == "cpu" else 4096
     left, right, out = torch.rand(3, size, size, device=device).to(dtype)
     source, target = torch.ones(2, 16 * size * size, device=device)
-    matmul, copy = (
-        _best_seconds(lambda: torch.mm(left, right, out=out), device),
-        _best_seconds(lambda: target.copy_(source), device),
-    )
-    return 2 * size**3 / matmul, 2 * source.nbytes / copy
+    flop_rate = 2 * size**3 / _best_seconds(lambda: torch.mm(left, right, out=out), device)
+    return flop_rate, 2 * source.nbytes / _best_seconds(lambda: target.copy_(source), device)
 
 
 def _best_seconds(action: Callable[[], object], device: torch.device) -> float:
@@ -218,3 +237,88 @@ def _best_seconds(action: Callable[[], object], device: torch.device) -> float:
         if best > 0.5 and device.type == "cpu":  # as in emulated bf16
             break
     return best
+
+
+class Tracer:
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype, autocast: bool, recompute: bool = False
+    ) -> None:
+        """Copy `model`, even from the meta device, with fake tensors. With `autocast` its weights stay in fp32."""
+        self.device, self.dtype, self.autocast = device, dtype, autocast
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        loose = [x for module in model.modules() for x in vars(module).values() if isinstance(x, torch.Tensor)]
+        self._fakes = {id(x): self._make_fake(x) for x in (*model.parameters(), *model.buffers(), *loose)}
+        self.model = copy.deepcopy(model, dict(self._fakes)).train()
+        if recompute:
+            self.model.activation_checkpointing_enable()
+
+    def trace(self, inputs: dict[str, Any]) -> PassCost:
+        """Measure one forward and backward pass. `inputs` stay real, so a model may read their values."""
+        inputs = inputs | {k: x.to(self.device, self._dtype_for(x)) for k, x in inputs.items() if torch.is_tensor(x)}
+        meter = _Meter(self._fake, [*self._fakes.values(), *_tensors(inputs)])
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        hooks = [parameter.register_post_accumulate_grad_hook(meter.take_gradient) for parameter in trained]
+        with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"), torch.enable_grad(), meter:
+            with torch.autocast(self.device.type, self.dtype, enabled=self.autocast):
+                loss = self.model(**inputs, num_items_in_batch=1).loss
+            loss.backward()
+        for hook in hooks:
+            hook.remove()
+        return meter.cost
+
+    def _dtype_for(self, tensor: torch.Tensor) -> torch.dtype:
+        return self.dtype if tensor.is_floating_point() and not self.autocast else tensor.dtype
+
+    def _make_fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        with self._fake:
+            fake = torch.empty(tensor.shape, dtype=self._dtype_for(tensor), device=self.device)
+            return torch.nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else fake
+
+
+class _Meter(TorchDispatchMode):
+    """Sees each operation, and counts its results for as long as their storage lives."""
+
+    def __init__(self, fake: FakeTensorMode, existing: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.fake, self.cost = fake, PassCost()
+        self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+        self._live = self._gradients = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = _tensors((*args, *kwargs.values()))
+        if not inputs and func in _FACTORIES and (kwargs.get("dtype") or torch.float32).is_floating_point:
+            with self.fake:  # a buffer, which could be large
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+        outputs, cost = _tensors(result), self.cost
+        if func.is_view or not outputs:
+            return result
+        for storage in (tensor.untyped_storage() for tensor in outputs):
+            if storage not in self._known:
+                self._known.add(storage)
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._release, storage.nbytes())
+        cost.peak = max(cost.peak, self._live)
+        cost.peak_with_gradients = max(cost.peak_with_gradients, self._live + self._gradients)
+        cost.operations += 1
+        if func.overloadpacket in _MATMULS:
+            cost.flops += 2 * outputs[0].numel() * args[_MATMULS[func.overloadpacket]].shape[-1]
+        elif count := flop_registry.get(func.overloadpacket):
+            cost.flops += count(*args, **kwargs, out_val=result)
+        else:  # a lookup reads only as much of its table as it writes
+            written = sum(tensor.nbytes for tensor in outputs)
+            cost.traffic += written + sum(min(tensor.nbytes, written) for tensor in inputs)
+        return result
+
+    def take_gradient(self, parameter: torch.Tensor) -> None:
+        self._gradients += parameter.nbytes
+        parameter.grad = None
+
+    def _release(self, size: int) -> None:
+        self._live -= size
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]

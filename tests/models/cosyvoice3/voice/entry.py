@@ -14,7 +14,7 @@ from tunebook.models.cosyvoice3.export import writer
 from tunebook.models.cosyvoice3.inference import synthesizer
 from tunebook.models.cosyvoice3.modeling import flow
 from tunebook.models.cosyvoice3.voice import sizing
-from tunebook.training.callbacks.step import StepCallback
+from tunebook.training.callbacks.loop import StepCallback
 from tunebook.training.memory import auto_batch, estimate
 from tunebook.training.memory.dry_run import Estimate
 

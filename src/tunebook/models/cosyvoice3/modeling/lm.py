@@ -1,7 +1,7 @@
 """The language model: a Qwen2 decoder that reads text and speech tokens, and predicts speech tokens."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -41,6 +41,7 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
 
     config: CosyVoice3LMConfig
     accepts_loss_kwargs = True
+    metric_formats: ClassVar = {"reward_margin": "margin {:.3f}", "reward_accuracy": "accuracy {:.3f}"}
     shares_prefixes = False
     """Whether the shared prefix of a row's sequences is computed once, so that the layers see fewer positions."""
     pass_tokens = 0

@@ -20,7 +20,7 @@ from tunebook.device.runtime import dtype_of
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.inference.decoding import evaluating
 from tunebook.training.context import Run
-from tunebook.training.trainer import checked_identity
+from tunebook.training.jobs import checked_identity
 from tunebook.utils import console
 from tunebook.utils.files import atomic
 
