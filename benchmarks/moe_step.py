@@ -29,8 +29,8 @@ from tunebook.device.converters import convert
 from tunebook.device.memory import keep_freed_memory
 from tunebook.device.runtime import set_up_device
 from tunebook.models.deepseek_v3.config import FLAVOURS
-from tunebook.models.deepseek_v3.converters import choose_converters, converters_for
 from tunebook.models.deepseek_v3.model import new_model
+from tunebook.models.deepseek_v3.parallelize import choose_converters, converters_for
 from tunebook.text.tokenizers import open_tokenizer
 
 WORDS = 2048

@@ -20,8 +20,8 @@ from tunebook.device import converters, float8
 from tunebook.device.comparison import largest_error
 from tunebook.errors import UserError
 from tunebook.models.deepseek_v3.config import DEMO, FLAVOURS
-from tunebook.models.deepseek_v3.converters import GROUPED_FLOAT8, LINEAR_FLOAT8, choose_converters, converters_for
 from tunebook.models.deepseek_v3.model import BIAS, new_model
+from tunebook.models.deepseek_v3.parallelize import GROUPED_FLOAT8, LINEAR_FLOAT8, choose_converters, converters_for
 
 train = functools.partial(ranks.train, script=ROOT / "recipes/deepseek_v3/train.py")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")

@@ -14,8 +14,8 @@ if TYPE_CHECKING:  # for editors and mypy
     from tunebook.models.deepseek_v3.export import export_checkpoint as export_checkpoint
     from tunebook.models.deepseek_v3.export import record_model as record_model
     from tunebook.models.deepseek_v3.loading import load_model as load_model
+    from tunebook.models.deepseek_v3.loading import open_source as open_source
     from tunebook.models.deepseek_v3.parallelize import adapt_model as adapt_model
-    from tunebook.models.deepseek_v3.source import open_source as open_source
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -23,7 +23,7 @@ else:
             "PRESETS": "config",
             "check_inputs": "checks",
             "sketch_run": "checks",
-            "open_source": "source",
+            "open_source": "loading",
             "load_data": "data",
             "load_model": "loading",
             "adapt_model": "parallelize",

@@ -26,10 +26,8 @@ def check_inputs(config: DeepseekRecipeConfig) -> None:
     import psutil
 
     from tunebook.device.runtime import best_device, resolve_precision
-    from tunebook.models.deepseek_v3.converters import choose_converters
-    from tunebook.models.deepseek_v3.loading import meta_model, stored_mtp_layers
-    from tunebook.models.deepseek_v3.parallelize import check_degrees
-    from tunebook.models.deepseek_v3.source import open_source
+    from tunebook.models.deepseek_v3.loading import SavedModel, meta_model, open_source
+    from tunebook.models.deepseek_v3.parallelize import check_degrees, choose_converters
     from tunebook.training.lora import check_targets
 
     source, device = open_source(config), best_device(config.training.device)
@@ -39,7 +37,7 @@ def check_inputs(config: DeepseekRecipeConfig) -> None:
     choose_converters(config.model.converters, device, source.config, precision)
     depth = config.training.num_mtp_modules
     _check_architecture(source, depth)
-    new_layers = source.kind != "new" and depth and depth > stored_mtp_layers(source.name)
+    new_layers = source.kind != "new" and depth and depth > SavedModel(source.name).mtp_layers
     if config.lora.enabled and source.kind == "new" and not config.dry_run:
         raise UserError("--lora.enabled would freeze random weights: give a trained model as --model.path")
     if config.lora.enabled and new_layers:
@@ -62,17 +60,15 @@ def check_inputs(config: DeepseekRecipeConfig) -> None:
 
 def sketch_run(run: Run[DeepseekRecipeConfig]) -> Sketch:
     """Build the model without weights and the data without tokens, from which a dry run estimates."""
-    from tunebook.models.deepseek_v3.loading import meta_model
+    from tunebook.models.deepseek_v3.loading import meta_model, open_source
     from tunebook.models.deepseek_v3.parallelize import adapt_model
-    from tunebook.models.deepseek_v3.source import open_source
     from tunebook.training.distributed.expert_parallel import held_experts
     from tunebook.training.lora import add_lora
 
     config = run.config
     source = open_source(config)
-    if (
-        config.parallelism.world_size and config.data.path == (DEMO,) and source.vocab_size
-    ):  # a few pages fill no cluster
+    # The demo's few pages fill no cluster.
+    if config.parallelism.world_size and config.data.path == (DEMO,) and source.vocab_size:
         data, vocab_size, assumption = full_samples(config.data), source.vocab_size, "that every sample is full"
     else:
         data, vocab_size, assumption = dummy_data(run, source)

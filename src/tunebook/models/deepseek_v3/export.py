@@ -1,7 +1,8 @@
-"""Exporting a checkpoint or a saved model in the published layout. Each matrix goes from file to file."""
+"""Exporting a checkpoint or a saved model in the published layout, with one file's tensors in memory at a time."""
 
 import copy
 import functools
+import math
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from tunebook.config.parse import read_saved
 from tunebook.config.sections import LoraConfig
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_line
+from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.config import FLAVOURS, DeepseekRecipeConfig, ExportSettings
-from tunebook.models.deepseek_v3.export_weights import write_model
-from tunebook.models.deepseek_v3.loading import EXTRAS, SavedModel, Stored, open_tensors
+from tunebook.models.deepseek_v3.loading import EXTRAS, INDEX, ROUTING, SINGLE, SavedModel, Stored, open_tensors
 from tunebook.models.deepseek_v3.model import empty_model
-from tunebook.models.deepseek_v3.state_dict_adapter import Part
+from tunebook.models.deepseek_v3.state_dict_adapter import BLOCK, Part
 from tunebook.models.text_lm.source import own_tokenizer
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training import export, lora
@@ -26,12 +29,14 @@ from tunebook.training.context import Run
 from tunebook.training.export import MARK, check_target, new_export
 from tunebook.training.pretrained import open_config, quietly
 from tunebook.training.workarounds import outside_zero3
-from tunebook.utils.console import log_info
-from tunebook.utils.hub import use_revisions_of
+from tunebook.utils.console import log_info, progress, warn
+from tunebook.utils.files import write_json
+from tunebook.utils.hub import absolute_model_name, use_revisions_of
 from tunebook.utils.manifest import read_manifest
 
 ARCHITECTURE = "architecture"
 """A run's folder of all that its export holds but for the weights."""
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(BLOCK)}
 
 
 @dataclass
@@ -67,12 +72,12 @@ def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: 
     run, file = checkpoint.path.parent, checkpoint.path / CONFIG
     recipe = read_saved(DeepseekRecipeConfig(), file)
     config, base_depth, files = _read_architecture(run)
-    output, adapter = export.export_targets(run, settings.output)
-    targets, inputs = [output, *[adapter] * recipe.lora.enabled], {"checkpoint": checkpoint.path}
+    output, adapter_output = export.export_targets(run, settings.output)
+    targets, inputs = [output, *[adapter_output] * recipe.lora.enabled], {"checkpoint": checkpoint.path}
     inputs["run's architecture"] = run / ARCHITECTURE
 
     use_revisions_of(run)
-    base, name = None, _absolute(settings.model.path or base_name or recipe.model.path)
+    base, name = None, absolute_model_name(settings.model.path or base_name or recipe.model.path)
     if recipe.lora.enabled or base_depth > config.num_mtp_layers:
         base = _open_base(name, checkpoint)
     elif settings.model.path:
@@ -89,7 +94,7 @@ def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: 
 
     description = export.describe(checkpoint, name)
     if recipe.lora.enabled:
-        _write_adapter(model, held, adapter, description)
+        _write_adapter(model, held, adapter_output, description)
     whole = copy.deepcopy(config)
     whole.num_mtp_layers = max(config.num_mtp_layers, base_depth)  # layers that were not trained are passed on
     _write(output, whole, functools.partial(_trained_part, held, base, recipe.lora), files, description, settings)
@@ -102,7 +107,7 @@ def export_trained(checkpoint: Checkpoint, settings: ExportSettings, base_name: 
 
 def export_saved(settings: ExportSettings) -> None:
     """Write a saved model in another type, or in files of another size."""
-    saved, output = SavedModel(_absolute(settings.model.path)), Path(settings.output).expanduser().resolve()
+    saved, output = SavedModel(absolute_model_name(settings.model.path)), Path(settings.output).expanduser().resolve()
     check_target(output, {"model": saved.folder})
     saved.check()
     jobs = sorted(export.jobs_of(saved.folder)) or [saved.fingerprint()]
@@ -130,7 +135,7 @@ def _write(
 ) -> None:
     with new_export(output, description | {"dtype": settings.dtype}) as folder, quietly():
         folder.mkdir()
-        write_model(folder, config, read, settings)
+        _write_model(folder, config, read, settings)
         _copy(files, folder)
         if tokenizer:
             tokenizer.save(folder)
@@ -189,6 +194,71 @@ def _copy(files: Iterable[Path], folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
 
-def _absolute(name: str) -> str:
-    """Make a local model's name a path, so that it is never taken for one on the hub."""
-    return str(path.absolute()) if (path := Path(name).expanduser()).exists() else name
+def _write_model(folder: Path, config: Any, read: Callable[[Part], torch.Tensor], settings: ExportSettings) -> None:
+    config, parts = copy.deepcopy(config), adapter.layout(config)
+    dtype = torch.float32 if settings.dtype == "fp32" else torch.bfloat16
+    config.update(ROUTING | {"architectures": ["DeepseekV3ForCausalLM"], "dtype": dtype})
+    in_fp8: set[Part] = set()
+    if settings.dtype == "fp8":
+        in_fp8, config.quantization_config = _choose_fp8(parts, settings.partial_blocks)
+
+    size = sum(math.prod(part.shape) * (1 if part in in_fp8 else dtype.itemsize) for part in parts)
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"the export takes {size / 1e9:,.1f} GB, and {folder.parent} has {free / 1e9:,.1f} GB free. Make room, or "
+            "run `tunebook deepseek_v3 export` with another --output or a smaller --dtype."
+        )
+    config.to_json_file(folder / "config.json")
+    bar = progress("Exporting", len(parts), "tensor", iterable=parts, delay=5)
+    tensors = (adapter.to_published(part, read(part), dtype, part in in_fp8) for part in bar)
+    _write_shards(folder, tensors, settings.shard_gb * 1e9)
+
+
+def _choose_fp8(parts: list[Part], partial_blocks: bool) -> tuple[set[Part], dict[str, Any]]:
+    """Choose the parts to quantise, and describe them for the config. Where transformers has to dequantise, it takes a
+    matrix's blocks to be equal, so it refuses or misreads one whose last is partial."""
+    projections = [part for part in parts if part.is_projection]
+    partial = [part for part in projections if any(size % side for size, side in zip(part.shape, BLOCK, strict=True))]
+    if not partial:
+        return set(projections), _FP8
+    kinds = ", ".join(sorted({part.key.split(".")[-2] for part in partial}))
+    if partial_blocks:
+        warn(f"transformers may misread the partial blocks of {kinds} on a device without FP8")
+        return set(projections), _FP8
+    if len(partial) == len(projections):
+        raise UserError("no projection of this model has sizes that are multiples of 128: add --partial-blocks")
+    log_info(f"In bf16, as their sizes are no multiples of 128: {len(partial):,} matrices of the kinds {kinds}")
+    modules = sorted({adapter.stacked_key(part).rpartition(".")[0] for part in partial})
+    return set(projections) - set(partial), _FP8 | {"modules_to_not_convert": ["lm_head", *modules]}
+
+
+def _write_shards(folder: Path, groups: Iterable[dict[str, torch.Tensor]], limit: float) -> None:
+    """Write the tensors, each group within one file. The files get their names once their number is known."""
+    shard: dict[str, torch.Tensor] = {}
+    written: list[list[str]] = []
+    filled = total = 0
+
+    def flush() -> None:
+        try:
+            save_file(shard, folder / str(len(written)), {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(first_line(error)) from error
+        written.append(list(shard))
+        shard.clear()
+
+    for group in groups:
+        size = sum(tensor.nbytes for tensor in group.values())
+        if shard and filled + size > limit:
+            flush()
+            filled = 0
+        shard |= group
+        filled, total = filled + size, total + size
+    flush()
+
+    count = len(written)
+    names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)] if count > 1 else [SINGLE]
+    for number, name in enumerate(names):
+        (folder / str(number)).rename(folder / name)
+    if count > 1:
+        places = {key: name for name, keys in zip(names, written, strict=True) for key in keys}
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})

@@ -1,10 +1,11 @@
-"""Building a source's model, and reading a saved one from a folder or the hub, one wanted tensor at a time."""
+"""Opening `--model.path`, and building its model. A saved one is read one tensor at a time."""
 
 import copy
 import functools
 import json
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
-from transformers import DeepseekV3ForCausalLM
+from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
-from tunebook.errors import UserError, first_line
+from tunebook.errors import UserError, first_line, nearest
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
+from tunebook.models.deepseek_v3.config import FLAVOURS, DeepseekRecipeConfig
 from tunebook.models.deepseek_v3.model import empty_model, new_model
 from tunebook.models.deepseek_v3.state_dict_adapter import SCALE, Part
-from tunebook.models.text_lm.source import TextModelSource, fingerprint_of_new
+from tunebook.models.text_lm.source import TextModelSource, fingerprint_of_new, own_tokenizer
 from tunebook.text.tokenizers import TextTokenizer
 from tunebook.training.checkpoints import is_finite
 from tunebook.training.context import Run
@@ -36,6 +38,31 @@ ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq
 HASHED_EXPERT_VALUES = 1 << 30
 _MAX_INDEX_BYTES = 256 << 20
 _PLAIN_TYPES = "F64", "F32", "F16", "BF16"
+_SIZES = (
+    *("hidden_size", "intermediate_size", "moe_intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "n_shared_experts", "n_routed_experts"),
+    *("n_group", "topk_group", "num_experts_per_tok"),
+)
+
+
+def open_source(settings: DeepseekRecipeConfig) -> TextModelSource:
+    """Open `--model.path`. The config gets the run's number of multi-token layers, whatever the files hold."""
+    name = settings.model.path
+    if name in FLAVOURS:
+        with quietly():  # it remarks on marks that lie outside a vocabulary of 0
+            source = TextModelSource(name, "new", DeepseekV3Config.from_dict(copy.deepcopy(FLAVOURS[name])))
+    elif name.startswith("builtin:"):
+        raise UserError(f"there is no model {name}. {nearest(name, FLAVOURS)}")
+    elif Path(name).expanduser().is_file():
+        source = TextModelSource(name, "new", open_config(name))
+        _check_family(name, source.config)
+        vars(source.config).pop("quantization_config", None)  # of the weights that came with it
+    else:
+        source = TextModelSource(name, "pretrained", open_pretrained(name), own_tokenizer(name))
+    for problem in _problems(source.config):
+        raise UserError(f"{name} cannot be trained: {problem}")
+    source.config.num_mtp_layers = settings.training.num_mtp_modules
+    return source
 
 
 def load_model(run: Run, source: TextModelSource, tokenizer: TextTokenizer) -> Any:
@@ -80,12 +107,6 @@ def open_pretrained(name: str) -> Any:
     if Path(name).expanduser().is_dir():
         saved.check()
     return saved.config
-
-
-def stored_mtp_layers(name: str) -> int:
-    """Count the multi-token layers in the files. transformers saves a config that counts them, but not their
-    weights."""
-    return SavedModel(name).mtp_layers
 
 
 @torch.no_grad()
@@ -134,18 +155,13 @@ def open_tensors(path: Path) -> dict[str, Stored]:
 
 
 class SavedModel:
-    """A model in the published layout, in a folder or on the hub. Nothing is downloaded or opened until it is
-    needed."""
+    """A model in the published layout, in a folder or on the hub. Its files are fetched and opened when needed."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         with quietly():
             self.config = config = open_config(name)
-        if config.model_type != "deepseek_v3":
-            raise UserError(f"{name} is a {config.model_type} model, and this recipe is for deepseek_v3")
-        for key, value in ROUTING.items():
-            if getattr(config, key, value) != value:
-                raise UserError(f"{name} has the {key} {getattr(config, key)}, but transformers only computes {value}")
+        _check_family(name, config)
         vars(config).pop("auto_map", None)  # the model's own code, which is neither run nor passed on
         self.block = _block_size(vars(config).pop("quantization_config", None), name)
 
@@ -156,6 +172,7 @@ class SavedModel:
 
     @functools.cached_property
     def mtp_layers(self) -> int:
+        """Count those in the files. transformers saves a config that counts them, but not their weights."""
         keys, first, depth = self._index or self.tensors, self.config.num_hidden_layers, 0
         while f"model.layers.{first + depth}.eh_proj.weight" in keys:
             depth += 1
@@ -199,11 +216,7 @@ class SavedModel:
     def _check_part(self, part: Part) -> set[str]:
         """Check a part's type and shape, and return the keys that hold it."""
         key, shape = part.key, part.shape
-        if (
-            key not in self.tensors
-            and part.expert is not None
-            and (stacked := adapter.stacked_key(part)) in self.tensors
-        ):
+        if key not in self.tensors and (stacked := adapter.stacked_key(part)) in self.tensors:
             rows = shape[0] * (2 if stacked.endswith("gate_up_proj") else 1)
             key, shape = stacked, (self.config.n_routed_experts, rows, shape[1])
         if (kind := self._type_of(key, shape)) in _PLAIN_TYPES:
@@ -275,3 +288,40 @@ def _block_size(quantization: Any, name: str) -> tuple[int, ...]:
     if not isinstance(block, list | tuple) or [type(side) is int and side > 0 for side in block] != [True, True]:
         raise UserError(f"{name} has the weight_block_size {block}: FP8 is only read in blocks, such as [128, 128]")
     return tuple(block)
+
+
+def _check_family(name: str, config: Any) -> None:
+    if config.model_type != "deepseek_v3":
+        raise UserError(
+            f"{name} is a {config.model_type}, not a deepseek_v3: the neuroflow recipe trains other causal models"
+        )
+    for key, value in ROUTING.items():
+        if (found := getattr(config, key, value)) != value:
+            raise UserError(f"{name} has the {key} {found}, but transformers computes only the {key} {value}")
+
+
+def _problems(config: Any) -> Iterator[str]:
+    for key in _SIZES:
+        if not isinstance(value := getattr(config, key), int) or value < 1:
+            yield f"{key} must be at least 1, not {value}"
+    if config.q_lora_rank is not None and config.q_lora_rank < 1:
+        yield f"q_lora_rank must be null or at least 1, not {config.q_lora_rank}"
+    if config.vocab_size < 0:
+        yield f"vocab_size cannot be {config.vocab_size}"
+    experts, groups = config.n_routed_experts, config.n_group
+    if experts % groups or experts < 2 * groups:
+        yield f"{experts} experts do not make {groups} equal groups (n_group) of at least 2"
+    if config.topk_group > groups or config.num_experts_per_tok > config.topk_group * experts // groups:
+        yield f"{config.topk_group} of {groups} groups (topk_group) do not hold {config.num_experts_per_tok} experts"
+    if config.first_k_dense_replace is None or config.first_k_dense_replace >= config.num_hidden_layers:
+        yield "first_k_dense_replace must leave a layer with experts"
+    if config.num_key_value_heads != config.num_attention_heads:
+        yield "latent attention needs num_key_value_heads to equal num_attention_heads"
+    if config.qk_rope_head_dim % 2:
+        yield "qk_rope_head_dim must be even"
+    if config.hidden_act not in ("silu", "swish"):
+        yield f"the experts use SiLU, not the hidden_act {config.hidden_act}"
+    if config.attention_dropout:
+        yield "attention on packed rows has no dropout, so attention_dropout must be 0"
+    if (kind := config.rope_parameters["rope_type"]) not in ("default", "linear", "yarn", "llama3"):
+        yield f"the rope_type {kind} is unknown, or would make a sample's rotation depend on the others in its row"

@@ -60,14 +60,12 @@ class DeepseekV3ForTraining(stock.DeepseekV3PreTrainedModel):
             block.experts.matrix_rows = {"gate_up_proj": config.moe_intermediate_size, "down_proj": config.hidden_size}
 
     def moe_blocks(self) -> dict[int, Any]:
-        """Find the expert blocks by layer number, in the order in which they run. Multi-token layers follow the
-        last."""
+        """Find the expert blocks by layer number, in running order. Multi-token layers follow the last."""
         layers: list[Any] = [*self.model.layers, *(layer.mtp_block for layer in self.mtp)]
         return {number: layer.mlp for number, layer in enumerate(layers) if hasattr(layer.mlp, "experts")}
 
     def lora_targets(self, names: list[str]) -> list[str]:
-        """Qualify the names of feed-forward projections. Given a bare name, peft would adapt every routed expert
-        too."""
+        """Qualify the names of feed-forward projections, or peft would adapt every routed expert too."""
         owners = {name: ("mlp.", "shared_experts.") if name in _FEED_FORWARD else ("",) for name in names}
         return [owner + name for name in owners for owner in owners[name]]
 

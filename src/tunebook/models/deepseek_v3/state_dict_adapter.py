@@ -7,7 +7,7 @@ be in FP8, with one scale for each block.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +55,7 @@ def layout(config: Any) -> list[Part]:
     head = _EMBEDDING if config.tie_word_embeddings else _HEAD
     parts = []
     for name, shape in shapes.items():
-        key = published_key(name, config)
+        key = _published_key(name, config)
         owner, _, last = key.rpartition(".")
         if len(shape) == 3:
             kinds = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
@@ -73,22 +73,19 @@ def layout(config: Any) -> list[Part]:
     return parts
 
 
-def published_key(name: str, config: Any) -> str:
+def _published_key(name: str, config: Any) -> str:
     if not (found := re.fullmatch(r"mtp\.(\d+)\.(?:mtp_block\.)?(.*)", name)):
         return name
     rest = found[2].replace("post_norm", "shared_head.norm")
     return f"model.layers.{config.num_hidden_layers + int(found[1])}.{rest}"
 
 
-def to_published(
-    parts: Iterable[Part], read: Callable[[Part], Tensor], dtype: torch.dtype, in_fp8: Callable[[Part], bool]
-) -> Iterator[dict[str, Tensor]]:
-    """Yield each part's tensors by key, in memory of their own. `dtype` is for those that are not `in_fp8`."""
-    for part in parts:
-        if in_fp8(part):
-            yield dict(zip((part.key, part.key + SCALE), quantize(read(part)), strict=True))
-        else:
-            yield {part.key: read(part).to(stored_type(part, dtype), copy=True).contiguous()}
+def to_published(part: Part, values: Tensor, dtype: torch.dtype, in_fp8: bool) -> dict[str, Tensor]:
+    """Give a part's tensors by key, in memory of their own."""
+    if in_fp8:
+        return dict(zip((part.key, part.key + SCALE), quantize(values), strict=True))
+    dtype = torch.float32 if part.name.endswith(BIAS) else dtype  # 16 bits would lose the routing bias's steps
+    return {part.key: values.to(dtype, copy=True).contiguous()}
 
 
 def from_published(part: Part, stored: Mapping[str, Any], block: Sequence[int] = BLOCK) -> Tensor:
@@ -102,11 +99,6 @@ def from_published(part: Part, stored: Mapping[str, Any], block: Sequence[int] =
 def stacked_key(part: Part) -> str:
     """Give the key of the tensor that holds this part for all of a layer's experts."""
     return part.key if part.expert is None else f"{part.key.rsplit('.', 3)[0]}.{part.name.rpartition('.')[2]}"
-
-
-def stored_type(part: Part, dtype: torch.dtype) -> torch.dtype:
-    """Choose a part's type in the files. The routing bias stays in fp32, as 16 bits would lose its steps."""
-    return torch.float32 if part.name.endswith(BIAS) else dtype
 
 
 def scale_shape(shape: Sequence[int], block: Sequence[int] = BLOCK) -> tuple[int, ...]:

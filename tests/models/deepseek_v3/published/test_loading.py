@@ -18,7 +18,7 @@ from tests.models.deepseek_v3.published import saved
 from tests.models.deepseek_v3.published.saved import INDEX, MTP, change_config, logits, read_all, write_all
 from tests.ranks import assert_same_tensors
 from tunebook.errors import UserError
-from tunebook.models.deepseek_v3 import export_command, export_weights, loading
+from tunebook.models.deepseek_v3 import export, export_command, loading
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.model import BIAS, new_model
 
@@ -48,7 +48,7 @@ def test_what_transformers_saves_loads_and_comes_back(tmp_path, changes, stacked
     stock = saved.stock_model(**changes)
     stock.save_pretrained(tmp_path / "in", save_original_format=not stacked)
     assert (EXPERT in read_all(tmp_path / "in")) != stacked
-    assert loading.stored_mtp_layers(str(tmp_path / "in")) == 0 < stock.config.num_mtp_layers
+    assert loading.SavedModel(str(tmp_path / "in")).mtp_layers == 0 < stock.config.num_mtp_layers
     assert_same_tensors(load(tmp_path / "in", depth=0)[0], stock.state_dict(), 0)
     again = AutoModelForCausalLM.from_pretrained(convert(tmp_path / "in", tmp_path / "out"))
     assert torch.equal(logits(again), logits(stock))
@@ -204,7 +204,7 @@ FAULTS = {
         folder, quantization_config={"quant_method": "fp8", "weight_block_size": None}
     ),
     "topk_method greedy": lambda folder: change_config(folder, topk_method="greedy"),
-    "is a llama model": lambda folder: change_config(folder, model_type="llama"),
+    "is a llama, not a deepseek_v3": lambda folder: change_config(folder, model_type="llama"),
 }
 
 
@@ -233,7 +233,7 @@ def test_a_hub_model_is_checked_before_its_weights_are_fetched(folder, tmp_path,
         "tunebook.training.pretrained.cached_file", lambda name, file: f"{download(name, [file])}/{file}"
     )
     assert loading.open_pretrained("someone/model").hidden_size == 64
-    assert loading.stored_mtp_layers("someone/model") == 1
+    assert loading.SavedModel("someone/model").mtp_layers == 1
     assert not list(cache.glob("*.safetensors"))
     assert load("someone/model")[1] == load(folder)[1]
     assert not list(cache.glob("*.py")) and not (cache / "other.safetensors").exists()
@@ -282,8 +282,8 @@ def test_an_export_holds_one_file_of_weights_at_a_time(tmp_path, monkeypatch):
     write_all(
         tmp_path / "in", {k: torch.zeros(x.shape) for k, x in adapter.empty_model(config).state_dict().items()}, 1
     )
-    process, save, used = psutil.Process(), export_weights.save_file, []
-    monkeypatch.setattr(export_weights, "save_file", lambda *a: used.append(process.memory_info().rss) or save(*a))
+    process, save, used = psutil.Process(), export.save_file, []
+    monkeypatch.setattr(export, "save_file", lambda *a: used.append(process.memory_info().rss) or save(*a))
     read = process.io_counters().read_chars
     convert(tmp_path / "in", tmp_path / "out", "--shard-gb", 0.005)
     assert len(used) > 20 and max(used) - used[0] < 20e6  # of 100 MB
