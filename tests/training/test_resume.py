@@ -156,10 +156,25 @@ def test_a_damaged_best_checkpoint_gives_way_to_the_next_best(tmp_path, spoiled)
     assert exported_step(folder) == 4
 
 
+def print_the_state_after_fit():
+    from tunebook.training.trainer import RecipeTrainer
+
+    real = RecipeTrainer.fit
+
+    def fit(self):
+        best, state = real(self), self.state
+        logged = [line["step"] for line in state.log_history if "loss" in line]
+        print(f"state: step {state.global_step} of {state.max_steps}, epoch {state.epoch}, logged {logged}")
+        return best
+
+    RecipeTrainer.fit = fit
+
+
 def test_a_finished_run_only_exports_again(tmp_path, unbroken):
     folder = shutil.copytree(unbroken.folder, tmp_path / "out", ignore=shutil.ignore_patterns("export"))
-    again = train(folder, "--config", folder / "config.yaml")
+    again = train(folder, "--config", folder / "config.yaml", before=print_the_state_after_fit)
     assert "already finished" in again.output
+    assert f"state: step 6 of 6, epoch 1.5, logged {list(unbroken.metric('loss'))}" in again.output
     assert again.metric("loss") == unbroken.metric("loss")
     assert_same_tensors(*(torch.load(run.folder / "export/llm.pt") for run in (again, unbroken)), tolerance=0)
 

@@ -146,9 +146,17 @@ class RecipeTrainer(Trainer):
             logs |= self._logging.totals(logs["train_runtime"])
             logs.pop("total_flos", None)
         logs |= {key: value.tolist() for key, value in logs.items() if hasattr(value, "tolist")}  # a callback's tensor
-        due = self.control.should_log
-        super().log(logs, start_time)
-        self.control.should_log |= due  # a callback's own line does not replace the step's
+        with self.nested_event("should_log"):
+            super().log(logs, start_time)
+
+    @contextlib.contextmanager
+    def nested_event(self, flag: str) -> Iterator[None]:
+        """Fire an event inside another, whose later callbacks still hold the present `control`. So the flags of a new
+        one are copied into it. `flag` stays set, as a callback's own log or validation does not replace the step's."""
+        control, due = self.control, getattr(self.control, flag)
+        yield
+        vars(control).update(vars(self.control), **{flag: due or getattr(self.control, flag)})
+        self.control = control
 
     def trained_weights(self) -> dict[str, torch.Tensor]:
         """Gather on the first rank what a checkpoint would hold now. All ranks must call this. Do not change them."""
@@ -238,11 +246,10 @@ class RecipeTrainer(Trainer):
         means = validation_metrics(records, self.run.config, by_source)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
         self.log(dict(metrics))
-        due = self.control.should_evaluate
-        self.control = self.callback_handler.on_evaluate(
-            self.args, self.state, self.control, metrics, eval_dataset=eval_dataset
-        )
-        self.control.should_evaluate |= due  # a callback's own call does not replace the step's validation
+        with self.nested_event("should_evaluate"):
+            self.control = self.callback_handler.on_evaluate(
+                self.args, self.state, self.control, metrics, eval_dataset=eval_dataset
+            )
         return metrics
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:

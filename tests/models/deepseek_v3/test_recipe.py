@@ -96,6 +96,7 @@ def test_the_demo_learns_routes_and_reports(demo):
     assert judgement.verdict.outcome == "better"
     losses, load = demo.metric("mtp_loss"), load_of(demo)
     assert losses[max(losses)] < 0.6 * losses[min(losses)]
+    assert f"| mtp {losses[max(losses)]:.4f} | load " in demo.output
     assert list(load["tokens"]) == ["1", "2", "3"]
     assert demo.metric("expert_load")[load["last_step"]] == pytest.approx(
         max(8 * max(tokens) / sum(tokens) for tokens in load["tokens"].values())

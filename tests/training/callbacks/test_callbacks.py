@@ -60,7 +60,8 @@ def steps_of(result, name):
 
 def meddler(trainer):
     """Does what users' callbacks do, with no care for the run: it asks for a checkpoint at step 3 and a validation at
-    step 5, logs and scores by itself at step 4, looks at a batch, and leaves the model in eval mode."""
+    step 5, logs and scores by itself at step 4, looks at a batch, and leaves the model in eval mode. It answers each
+    validation with a new control, which asks for a checkpoint after its own scoring at step 7."""
     import torch
     from transformers import TrainerCallback
     from transformers.integrations import TensorBoardCallback
@@ -79,8 +80,13 @@ def meddler(trainer):
                 trainer.log({"own": torch.tensor(0.5), "eval_remark": "fine"})
                 trainer.evaluate(trainer.data.validation, metric_key_prefix="same")
                 trainer.evaluate(*trainer.data.train.values(), metric_key_prefix="seen")
+            if state.global_step == 7:
+                trainer.evaluate(trainer.data.validation, metric_key_prefix="late")
             model.eval()
             return dataclasses.replace(control, should_evaluate=True) if state.global_step == 5 else None
+
+        def on_evaluate(self, args, state, control, metrics, **_):
+            return dataclasses.replace(control, should_save=control.should_save or "late_loss" in metrics)
 
     trainer.remove_callback(TensorBoardCallback)
     return [Meddler()]
@@ -108,10 +114,11 @@ def test_every_event_fires_when_it_should(watched):
     assert list(watched.metric("eval_loss")) == validated
     assert list(watched.metric("loss")) == steps
     assert watched.metric("own") == {4: 0.5}
-    assert steps_of(watched, "on_evaluate") == sorted([*validated, 4, 4])
-    assert set(steps_of(watched, "on_prediction_step")) == set(validated)
+    assert steps_of(watched, "on_evaluate") == sorted([*validated, 4, 4, 7])
+    assert set(steps_of(watched, "on_prediction_step")) == {*validated, 7}
     assert steps_of(watched, "on_save") == watched.checkpoints()
-    assert {3, steps[-1]} <= {*watched.checkpoints()}
+    assert 7 not in validated
+    assert {3, 7, steps[-1]} <= {*watched.checkpoints()}
     assert all(line["saved"] for line in events(watched, "on_save"))
 
 
@@ -190,12 +197,24 @@ def with_trackers():
     dvclive.Live = type("Live", (), live | {"log_artifact": lambda _, path, name, **__: upload("dvclive", path, name)})
     sys.modules |= dict.fromkeys(["wandb", "wandb.sdk.lib.config_util"], wandb)
     sys.modules |= dict.fromkeys(["dvclive", "dvclive.plots", "dvclive.utils"], dvclive)
+    add(stopper)
 
 
-def test_trackers_upload_whole_checkpoints_from_a_sharded_run(tmp_path):
-    flags = "--training.steps", 3, "--training.report-to", "wandb", "dvclive", *zero(3)
+def stopper(_trainer):
+    from transformers import TrainerCallback
+
+    class Stopper(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            return dataclasses.replace(control, should_training_stop=state.global_step == 3)
+
+    return [Stopper()]
+
+
+def test_trackers_upload_whole_checkpoints_from_a_sharded_run_that_on_save_stops(tmp_path):
+    flags = "--training.steps", 9, "--checkpoint.interval", 3, "--training.report-to", "wandb", "dvclive", *zero(3)
     env = {"WANDB_LOG_MODEL": "checkpoint", "HF_DVCLIVE_LOG_MODEL": "true"}
     result = train(tmp_path / "out", *SHORT, *flags, ranks=2, before=with_trackers, env=env)
+    assert "Stopped early at step 3: a callback asked" in result.output
     best = f"checkpoint-{result.run['best_step']}"
     assert [line for line in result.output.splitlines() if " got " in line] == [
         *(f"wandb got checkpoint-{step} as checkpoint_global_step_{step}: True" for step in (2, 3)),

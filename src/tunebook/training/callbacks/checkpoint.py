@@ -23,14 +23,15 @@ class CheckpointCallback(ActionCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._saved = self._version()
 
-    def act(self) -> None:
-        trainer, control, state = self.trainer, self.trainer.control, self.trainer.state
+    def act(self, control: Any) -> None:
+        trainer, state = self.trainer, self.trainer.state
         is_best = self.progress.ranking()[:1] == [self.progress.step]
         if (control.should_save or control.should_training_stop or is_best) and self._saved != self._version():
             self._save()
             if is_best:
                 state.best_model_checkpoint = str(self.run.output_dir / f"checkpoint-{self.progress.step}")
-            trainer.control = control = trainer.callback_handler.on_save(trainer.args, state, control)
+            with trainer.nested_event("should_save"):
+                trainer.control = trainer.callback_handler.on_save(trainer.args, state, control)
         control.should_save = control.should_evaluate = control.should_log = False
 
     def _save(self) -> None:

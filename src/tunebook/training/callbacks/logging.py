@@ -34,15 +34,14 @@ class LoggingCallback(ActionCallback):
         trained = sum(shape.numel() * parts.get(name, 1) for name, shape in weights.shapes.items())
         log_info(f"Training {trained:,} parameters for {args.max_steps} steps; results go to {self.run.output_dir}")
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> Any:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._unlogged.append(record := self.loop.record)
         self._steps, self._samples = self._steps + 1, self._samples + record.samples
         if not record.skipped:
             self._updates, self._loss = self._updates + 1, self._loss + record.total_loss
-        return super().on_step_end(args, state, control)
+        super().on_step_end(args, state, control)
 
-    def act(self) -> None:
-        control = self.trainer.control
+    def act(self, control: Any) -> None:
         due = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
         control.should_log = False
         if due and self._unlogged:

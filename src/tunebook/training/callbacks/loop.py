@@ -77,14 +77,12 @@ class ActionCallback(LoopCallback):
     """Does what a flag of `TrainerControl` asks for. It runs after the callbacks that may set the flag, and clears it,
     so Trainer does not do the same job in its own way."""
 
-    def act(self) -> None:
-        """Read the flags of `trainer.control`, and do the job if it is due."""
+    def act(self, control: Any) -> None:
         raise NotImplementedError
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> Any:
-        self.trainer.control = control  # a callback may return a new object, here or in an event that `act` fires
-        self.act()
-        return self.trainer.control
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.trainer.control = control  # an earlier callback may have returned a new one
+        self.act(control)
 
     on_epoch_end = on_step_end
 

@@ -9,16 +9,14 @@ from tunebook.training.callbacks.loop import ActionCallback
 class ValidationCallback(ActionCallback):
     """Validates the base model and then each step that is due, and stops a run that is out of patience."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> Any:
-        self.trainer.control = control
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.trainer.control = control  # as in on_step_end
         if self.trainer.eval_dataset and not self.progress.step:
             self._validate()  # the base model, to compare with
-        return self.trainer.control
 
-    def act(self) -> None:
-        if self.trainer.control.should_evaluate and self.progress.step not in self.progress.scores:
+    def act(self, control: Any) -> None:
+        if control.should_evaluate and self.progress.step not in self.progress.scores:
             self._validate()
-        control = self.trainer.control
         control.should_evaluate = False
         control.should_training_stop |= self.loop.is_finished
 

@@ -79,6 +79,7 @@ def test_the_loss_starts_at_ln_2_and_falls_on_pairs_that_were_seen(one_process, 
     assert result.metric("dpo_loss")[4] < math.log(2) - 1e-3
     assert result.metric("chosen_reward")[4] > 0 > result.metric("rejected_reward")[4]
     assert result.metric("reward_accuracy")[4] > 0.8
+    assert f"| margin {result.metric('reward_margin')[4]:.3f} | accuracy " in result.output
     assert "Reward margin" in (result.folder / "report.html").read_text()
 
 
