@@ -124,9 +124,9 @@ class Checkpoint:
         """Read a checkpoint's manifest. Its tensors are read only on request."""
         check_format(path, _read_manifest(path, _Version).format, FORMAT)
         manifest = _read_manifest(path, _Manifest)
-        progress, identity, files = manifest.progress, manifest.identity, manifest.files
-        job = manifest.job or job_digest(identity, files.get(CONFIG))  # the first release stored none
-        return cls(path, progress, identity, files, job=job, changes=manifest.changes, callbacks=manifest.callbacks)
+        if not manifest.job:  # the first release stored none
+            manifest.job = job_digest(manifest.identity, manifest.files.get(CONFIG))
+        return cls(path, **vars(manifest))
 
     def verify(self, *names: str) -> None:
         """Compare the named files, or all, with their digests."""

@@ -28,7 +28,6 @@ def judge_export(
         if 1.5 * size < min(free_memory(device, 1) for device in (run.device, torch.device("cpu"))):
             judge_text(checkpoint, run, models, tokenizer, data)
         elif data.validation:
-            reason = (
-                f"one rank has too little memory for the whole model's {size / 1e9:,.1f} GB; see the validation curves"
-            )
-            report.write_judgement(run.output_dir, report.Judgement(report.Verdict("not measured", reason)))
+            reason = f"one rank has too little memory for the whole model's {size / 1e9:,.1f} GB"
+            verdict = report.Verdict("not measured", f"{reason}; see the validation curves")
+            report.write_judgement(run.output_dir, report.Judgement(verdict))

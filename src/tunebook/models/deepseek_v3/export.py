@@ -18,7 +18,7 @@ from tunebook.config.sections import LoraConfig
 from tunebook.errors import UserError, first_line
 from tunebook.models.deepseek_v3 import state_dict_adapter as adapter
 from tunebook.models.deepseek_v3.config import FLAVOURS, DeepseekRecipeConfig, ExportSettings
-from tunebook.models.deepseek_v3.loading import EXTRAS, INDEX, ROUTING, SINGLE, SavedModel, Stored, open_tensors
+from tunebook.models.deepseek_v3.loading import EXTRAS, INDEX, ROUTING, SINGLE, LazyTensor, SavedModel, open_tensors
 from tunebook.models.deepseek_v3.model import empty_model
 from tunebook.models.deepseek_v3.state_dict_adapter import BLOCK, Part
 from tunebook.models.text_lm.source import own_tokenizer
@@ -142,7 +142,7 @@ def _write(
         SavedModel(str(folder)).check()
 
 
-def _trained_part(held: dict[str, Stored], base: Any, settings: LoraConfig, part: Part) -> torch.Tensor:
+def _trained_part(held: dict[str, LazyTensor], base: Any, settings: LoraConfig, part: Part) -> torch.Tensor:
     if part.name in held:
         return part.cut(held[part.name])
     values = base.read(Part(part.name, part.name, part.shape) if part.is_copy else part)
@@ -152,7 +152,7 @@ def _trained_part(held: dict[str, Stored], base: Any, settings: LoraConfig, part
     return torch.addmm(values.float(), held[up][:], held[down][:], alpha=settings.alpha / settings.rank)
 
 
-def _write_adapter(model: Any, held: dict[str, Stored], target: Path, description: dict[str, Any]) -> None:
+def _write_adapter(model: Any, held: dict[str, LazyTensor], target: Path, description: dict[str, Any]) -> None:
     """Load only the adapters into `model`, which is on the meta device, and export them."""
     for name, parameter in lora.trained_parameters(model).items():
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(held[name][:]))

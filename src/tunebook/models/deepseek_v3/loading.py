@@ -123,7 +123,7 @@ def load_weights(model: Any, name: str, experts: range | None = None) -> str:
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """One tensor of a file. Indexing reads it, or only that part of it."""
 
     path: Path
@@ -140,7 +140,7 @@ class Stored:
             return mapped.get_slice(self.key)[index].clone()
 
 
-def open_tensors(path: Path) -> dict[str, Stored]:
+def open_tensors(path: Path) -> dict[str, LazyTensor]:
     try:
         file = safe_open(path, framework="pt", backend="pread")
     except (SafetensorError, OSError) as error:
@@ -151,7 +151,7 @@ def open_tensors(path: Path) -> dict[str, Stored]:
         check_not_lfs_pointers([path])
         raise UserError(f"{path} is damaged or cut short ({first_line(error)}): copy or download it again") from error
     heads = {key: file.get_slice(key) for key in file.offset_keys()}
-    return {key: Stored(path, file, key, tuple(head.get_shape()), head.get_dtype()) for key, head in heads.items()}
+    return {key: LazyTensor(path, file, key, tuple(head.get_shape()), head.get_dtype()) for key, head in heads.items()}
 
 
 class SavedModel:
@@ -252,7 +252,7 @@ class SavedModel:
         return index
 
     @functools.cached_property
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, LazyTensor]:
         names = sorted(set(self._index.values())) or [SINGLE]
         folder = self._fetch(*names)
         if not self._index and not (folder / SINGLE).exists():
