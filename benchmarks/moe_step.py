@@ -40,7 +40,7 @@ Loss = Callable[[torch.Tensor], torch.Tensor]
 
 def ours(config: Any, device: torch.device) -> tuple[Any, Loss]:
     model = new_model(config, seed=0)
-    convert(model, choose_converters(["auto"], device, config, "fp32"), available=converters_for(device))
+    convert(model, choose_converters(["auto"], device, config, "fp32"), family=converters_for(device))
 
     def loss(batch: torch.Tensor) -> torch.Tensor:
         row = pack([{"input_ids": ids[:-1], "labels": ids[1:]} for ids in batch.cpu().numpy()])

@@ -48,21 +48,17 @@ class ConverterSet:
 
 
 def choose_converters(
-    names: Sequence[str],
-    device: torch.device,
-    sizes: Any,
-    available: ConverterSet | None = None,
-    precision: str = "fp32",
+    names: Sequence[str], device: torch.device, sizes: Any, family: ConverterSet | None = None, precision: str = "fp32"
 ) -> list[str]:
     """Resolve `--model.converters` on this device, for a model whose config is `sizes`; by default a Qwen2."""
-    available = available or QWEN2
-    on_npu, every = device.type == DEVICE_TYPE, available.every
+    family = family or QWEN2
+    on_npu, every = device.type == DEVICE_TYPE, family.every
     for name in names:
         if name == "auto":
             continue
         if name not in every:
             raise UserError(f"--model.converters: there is no converter {name}. {nearest(name, ['auto', *every])}")
-        if name in available.npu and not on_npu:
+        if name in family.npu and not on_npu:
             raise UserError(f"--model.converters: {name} needs an Ascend NPU, but this run is on {device.type}")
         if obstacle := every[name].obstacle(device, precision):
             raise UserError(f"--model.converters: {name} {obstacle}")
@@ -70,7 +66,7 @@ def choose_converters(
             raise UserError(f"--model.converters: {name} needs a model with {every[name].needs}")
         if f"npu_{name}" in names:
             raise UserError(f"--model.converters: {name} and npu_{name} replace the same code, so name only one")
-    defaults = (available.npu if on_npu else available.portable) if "auto" in names else {}
+    defaults = (family.npu if on_npu else family.portable) if "auto" in names else {}
     automatic = [name for name in defaults if every[name].fits(sizes) and name.removeprefix("npu_") not in names]
     return [name for name in every if name in names or name in automatic]
 
@@ -96,10 +92,10 @@ def convert(
     model: torch.nn.Module,
     names: Sequence[str],
     kernels: fused.Kernels = fused.EAGER,
-    available: ConverterSet | None = None,
+    family: ConverterSet | None = None,
 ) -> None:
     for name in names:
-        converter = (available or QWEN2).every[name]
+        converter = (family or QWEN2).every[name]
         modules = [module for module in model.modules() if type(module) is converter.target]
         if not modules:
             raise UserError(f"--model.converters: {name} is for {converter.target.__name__}, which this model lacks")

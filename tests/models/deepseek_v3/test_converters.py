@@ -25,7 +25,7 @@ from tunebook.models.deepseek_v3.parallelize import GROUPED_FLOAT8, LINEAR_FLOAT
 
 train = functools.partial(ranks.train, script=ROOT / "recipes/deepseek_v3/train.py")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-AVAILABLE = converters_for(CPU)
+FAMILY = converters_for(CPU)
 FLOAT8 = [LINEAR_FLOAT8, GROUPED_FLOAT8]
 SHORT = ["--preset", "demo", "--training.report-to", "--data.validation-fraction", 0, "--data.max-seq-len", 32]
 SHORT += ["--training.log-interval", 1]
@@ -53,7 +53,7 @@ def trial(names, bf16=False, fixed_routes=False, **changes):
         if fixed_routes:  # or rounding would send some tokens elsewhere
             getattr(block.gate, BIAS)[1:3] = 10
     before = dict(model.named_parameters())
-    converters.convert(model, names, available=AVAILABLE)
+    converters.convert(model, names, family=FAMILY)
     assert all(before.pop(name) is parameter for name, parameter in model.named_parameters()) and not before
     texts = [np.random.default_rng(size).integers(50, size=size + 2) for size in (9, 1, 23)]
     row = pack([{"input_ids": x[:-2], "labels": x[1:-1], "later_labels": x[2:, None]} for x in texts])
@@ -69,14 +69,14 @@ def double(monkeypatch):
 
 
 @npu_double.needs_double
-@pytest.mark.parametrize("name", AVAILABLE.npu)
+@pytest.mark.parametrize("name", FAMILY.npu)
 def test_each_npu_converter_calls_its_operators_and_changes_no_result(double, name):
     assert largest_error(trial([name]), trial([]))[0] < 2e-5
     assert CALLS_PER_PASS[name] == npu_double.CALLS
 
 
 @npu_double.needs_double
-@pytest.mark.parametrize("names", [AVAILABLE.npu, AVAILABLE.portable], ids=["npu", "portable"])
+@pytest.mark.parametrize("names", [FAMILY.npu, FAMILY.portable], ids=["npu", "portable"])
 @pytest.mark.parametrize(
     ("changes", "tolerance"),
     [
@@ -101,7 +101,7 @@ def as_on_npu():
 def test_a_run_with_split_experts_on_the_npus_operators_equals_a_plain_one(tmp_path):
     flags = [*SHORT, "--training.steps", 2, "--optimizer.name", "sgd", "--optimizer.lr", 0.3]
     fused = train(tmp_path / "fused", *flags, *SPLIT, *zero(2), ranks=2, before=as_on_npu)
-    assert f"Converters: {', '.join(AVAILABLE.npu)}\n" in fused.output and "guarded: " in fused.output
+    assert f"Converters: {', '.join(FAMILY.npu)}\n" in fused.output and "guarded: " in fused.output
     assert_same_run(fused, train(tmp_path / "plain", *flags, "--model.converters"))
 
 
@@ -154,9 +154,7 @@ def test_all_three_products_of_an_expert_take_8_bit_operands(torchao):
 
 def test_8_bits_cover_the_projections_that_fit_and_nothing_else(torchao):
     model = new_model(sizes(), seed=1)
-    converters.convert(
-        model, choose_converters([LINEAR_FLOAT8, "auto"], CPU, model.config, "fp32"), available=AVAILABLE
-    )
+    converters.convert(model, choose_converters([LINEAR_FLOAT8, "auto"], CPU, model.config, "fp32"), family=FAMILY)
     assert float8.plain_layers(model) == ["eh_proj", "kv_a_proj_with_mqa", "lm_head"]
     ran = []
     layers = [layer for layer in model.modules() if type(layer).__name__ == "Float8Linear"]

@@ -202,8 +202,7 @@ def demo() -> DeepseekRecipeConfig:
 
 
 def _debug(flavour: str, length: int = 2048) -> DeepseekRecipeConfig:
-    """Make torchtitan-npu's debug run, but for a cosine that ends at 0, on the demo's text unless --data.path names
-    one."""
+    """Make torchtitan-npu's debug run, on the demo's text. Unlike there, the cosine schedule ends at 0."""
     return DeepseekRecipeConfig(
         model=DeepseekModelConfig(path=f"builtin:{flavour}"),
         data=TextDataConfig(path=(DEMO,), max_seq_len=length),

@@ -49,7 +49,7 @@ def open_source(settings: DeepseekRecipeConfig) -> TextModelSource:
     """Open `--model.path`. The config gets the run's number of multi-token layers, whatever the files hold."""
     name = settings.model.path
     if name in FLAVOURS:
-        with quietly():  # it remarks on marks that lie outside a vocabulary of 0
+        with quietly():  # it warns of special tokens that lie outside a vocabulary of 0
             source = TextModelSource(name, "new", DeepseekV3Config.from_dict(copy.deepcopy(FLAVOURS[name])))
     elif name.startswith("builtin:"):
         raise UserError(f"there is no model {name}. {nearest(name, FLAVOURS)}")

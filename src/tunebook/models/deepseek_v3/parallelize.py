@@ -58,7 +58,7 @@ def _convert(model: Any, run: Run) -> None:
     names = choose_converters(run.config.model.converters, run.device, model.config, run.precision)
     if not names:
         return
-    converters.convert(model, names, available=converters_for(run.device))
+    converters.convert(model, names, family=converters_for(run.device))
     log_info(f"Converters: {', '.join(names)}")
     if LINEAR_FLOAT8 in names and (left := float8.plain_layers(model.model.layers)):
         log_info(f"Not in 8 bits, as their sizes are no multiples of {float8.MULTIPLE}: {', '.join(left)}")
