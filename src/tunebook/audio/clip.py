@@ -1,7 +1,8 @@
-"""The record that every corpus reader yields."""
+"""The records that every corpus reader gives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +42,17 @@ class Clip:
     """The tokens of a worse reading of the text, for preference training."""
     problem: str | None = None
     """Why the reader could not complete it: a reason for the data report, such as `missing_audio`."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The clips of one source, and how they were listed."""
+
+    layout: str
+    """A name for the report."""
+    clips: Iterator[Clip]
+    """Every row, usable or not, in the same order each time. No audio is opened."""
+    files: list[Path]
+    """The metadata files read. Sidecar transcripts are not listed."""
+    has_speakers: bool = True
+    """False if the listing has no place for speakers, so that its folders may name them."""

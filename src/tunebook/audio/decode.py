@@ -1,4 +1,4 @@
-"""Following an `AudioRef` to its samples."""
+"""Follow an `AudioRef` to its samples."""
 
 import contextlib
 import io
@@ -73,10 +73,7 @@ def load(ref: AudioRef) -> Audio:
         if _is_segment(ref):
             samples = decoder.read(*_span(ref, decoder))
         else:
-            blocks = list(decoder.blocks())
-            samples = (
-                blocks[0] if len(blocks) == 1 else np.concatenate(blocks or [np.empty((1, 0), np.float32)], axis=1)
-            )
+            samples = np.concatenate(list(decoder.blocks()) or [np.empty((1, 0), np.float32)], axis=1)
         if not samples.size:
             raise AudioError("empty_audio", "it holds no samples")
         return Audio(_check_finite(samples), decoder.rate, decoder.is_float)
@@ -93,8 +90,6 @@ def probe(ref: AudioRef) -> tuple[float, int]:
     """Return the seconds and the sample rate, from the header where there is one. `load` may yet find damage."""
     with _open_decoder(ref) as decoder:
         start, stop = _span(ref, decoder)
-        if stop <= start:
-            raise AudioError("empty_audio", "it holds no samples")
         return (stop - start) / decoder.rate, decoder.rate
 
 

@@ -1,7 +1,5 @@
 """A wave from a 24 kHz log-mel with no trained vocoder: intelligible, if a little metallic. It runs on the CPU."""
 
-import functools
-
 import numpy as np
 import torch
 from torch.nn import functional
@@ -39,7 +37,8 @@ def _estimate_phase(wanted: torch.Tensor, start: torch.Tensor, rng: np.random.Ge
     A mel leaves the fine structure of the spectrum open, so each round rescales
     the signal's own magnitudes to the wanted bands, and does not impose one smooth guess.
     """
-    filters, spread = _filters()
+    filters = mel_filters_24k()
+    spread = filters / filters.sum(0).clamp(min=1e-12)  # shares the bands' gains out over their bins
     window = torch.hann_window(MEL_WINDOW)
     weight = _overlap_add(window.square().expand(len(wanted), -1)).clamp(min=1e-3)
 
@@ -63,10 +62,3 @@ def _estimate_phase(wanted: torch.Tensor, start: torch.Tensor, rng: np.random.Ge
 def _overlap_add(frames: torch.Tensor) -> torch.Tensor:
     parts = frames.reshape(len(frames), _OVERLAP, MEL_HOP).unbind(1)
     return torch.stack([functional.pad(p, (0, 0, i, _OVERLAP - 1 - i)) for i, p in enumerate(parts)]).sum(0).flatten()
-
-
-@functools.cache
-def _filters() -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the mel filters, and the weights that share the bands' gains out over their bins."""
-    filters = mel_filters_24k()
-    return filters, filters / filters.sum(0).clamp(min=1e-12)

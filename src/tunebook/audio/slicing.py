@@ -1,4 +1,4 @@
-"""Cutting a long recording at its pauses, which Silero VAD finds."""
+"""Cut a long recording at its pauses, which Silero VAD finds."""
 
 import functools
 import math
@@ -35,9 +35,8 @@ def slice_recording(ref: AudioRef, shortest: float, longest: float) -> Iterator[
             return
         held = [wave := np.concatenate(held, axis=1)]
         done = max(count - round(2 * longest * rate), 0)
-        for start, end in plan_clips(
-            _find_speech(_mix_down(wave, rate), rate, longest), count / rate, shortest, longest
-        ):
+        speech = _find_speech(_mix_down(wave, rate), rate, longest)
+        for start, end in plan_clips(speech, count / rate, shortest, longest):
             first, last = round(start * rate), round(end * rate)
             if piece and last > count - longest * rate:  # it may go on in the next window
                 done = first

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.audio.clip import AudioRef, Clip
-from tunebook.audio.corpora.annotation import MAX_CHARACTERS, strip_annotations
-from tunebook.audio.corpora.corpus import is_split, split_of
+from tunebook.audio.corpora.annotation import MAX_CHARACTERS, clock_seconds, strip_annotations
 from tunebook.audio.corpora.locate import visible
-from tunebook.audio.corpora.subtitles import clock_seconds
+from tunebook.audio.corpora.names import is_split, split_of
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.config.base import flag
 from tunebook.data.tables import column_key
@@ -49,7 +48,7 @@ _NO_VALUE = {*_NOT_WORDS, "None", "none", "NONE", "null", "NULL", "N/A", "n/a", 
 
 
 def named_by_flags(config: CorpusConfig) -> dict[str, str]:
-    """Return the columns that flags name, by role."""
+    """Map each role to the column that its flag names."""
     return {role: name for role in SELECTABLE if (name := getattr(config, f"{role}_column")) is not None}
 
 
@@ -126,8 +125,6 @@ def transcript(cell: Any) -> str:
 
 def label(cell: Any) -> str:
     """Return a name or an instruction, or "" for what programs write where there is none."""
-    if cell is None:
-        return ""
     text = as_text(cell[: 2 * MAX_CHARACTERS] if isinstance(cell, str) else cell)
     return "" if text in _NO_VALUE else text
 

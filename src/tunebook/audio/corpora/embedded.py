@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from tunebook.audio.clip import AudioRef, Clip
+from tunebook.audio.clip import AudioRef, Clip, Corpus
 from tunebook.audio.corpora import columns
-from tunebook.audio.corpora.corpus import Corpus, split_of, usable_splits, with_split_and_prefix
 from tunebook.audio.corpora.locate import AudioFolder, bases
+from tunebook.audio.corpora.names import join_splits, split_of
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.data import sets
 from tunebook.data.columnar import ColumnarFile
@@ -22,6 +21,10 @@ from tunebook.utils.text_io import read_text
 
 SUFFIXES = (".parquet", ".arrow", ".tar")
 _MAX_LIST_BYTES = 64 << 20
+
+
+def read_shard(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
+    return Corpus("parquet", _read_shards([path], config, folder), [path])
 
 
 def read_list(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
@@ -42,13 +45,13 @@ def read_list(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
         shards.append(Path(os.path.normpath(shard)))
     if not shards:
         raise UserError(f"{path} lists no shards")
-    return Corpus("parquet list", read_files(shards, config, folder).clips, [path, *shards])
+    return Corpus("parquet list", _read_shards(shards, config, folder), [path, *shards])
 
 
 def read_saved(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     """Read one split as `save_to_disk` writes it."""
     shards = sets.saved_shards(path)
-    return Corpus("datasets", read_files(shards, config, folder).clips, [path / "state.json", *shards])
+    return Corpus("datasets", _read_shards(shards, config, folder), [path / "state.json", *shards])
 
 
 def fetch(name: str, config: CorpusConfig) -> Corpus | Path:
@@ -58,11 +61,10 @@ def fetch(name: str, config: CorpusConfig) -> Corpus | Path:
     found = sets.fetch(name, config.subset, choose, config.split or "", convert=False)
     if sets.FOLDER in found:
         return Path(found[sets.FOLDER][0])
-    names, shards = list(found), [list(map(Path, paths)) for paths in found.values()]
+    shards = [list(map(Path, paths)) for paths in found.values()]
     config = dataclasses.replace(config, split=None)
-    parts = [read_files(paths, config, AudioFolder(paths[0].parent)) for paths in shards]
-    labels = usable_splits([split_of(split) for split in names])
-    clips = itertools.chain.from_iterable(map(with_split_and_prefix, parts, labels, itertools.repeat("")))
+    parts = [_read_shards(paths, config, AudioFolder(paths[0].parent)) for paths in shards]
+    clips = join_splits(parts, list(map(split_of, found)), [""] * len(parts))
     return Corpus("datasets", clips, [path for paths in shards for path in paths])
 
 
@@ -78,16 +80,12 @@ def _choose_splits(name: str, wanted: str | None, splits: list[str]) -> list[str
     return splits
 
 
-def read_files(paths: Sequence[Path], config: CorpusConfig, folder: AudioFolder) -> Corpus:
-    clips = itertools.chain.from_iterable(_read_shard(path, config, folder) for path in paths)
-    return Corpus("parquet", clips, list(paths))
-
-
-def _read_shard(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
-    try:
-        yield from _clips(path, config, folder)
-    except (ValueError, OSError) as error:
-        raise UserError(f"{path} is not a whole Parquet or Arrow file: {first_line(error)}") from None
+def _read_shards(paths: Sequence[Path], config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
+    for path in paths:
+        try:
+            yield from _clips(path, config, folder)
+        except (ValueError, OSError) as error:
+            raise UserError(f"{path} is not a whole Parquet or Arrow file: {first_line(error)}") from None
 
 
 def _fields(kind: Any) -> list[str]:
@@ -130,9 +128,8 @@ def _clips(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Cl
             names = cells.field("path").to_pylist() if "path" in fields else names if fields else cells.to_pylist()
             inside = cells.field("bytes").is_valid().to_pylist() if "bytes" in fields and not full else inside
         for index, name in enumerate(names):
-            audio, problem = AudioRef(location, row, column), None
             name = name if isinstance(name, str) else columns.as_text(name)
-            found = (audio, problem) if inside[index] else folder.locate(name, path.parent)
+            found = (AudioRef(location, row, column), None) if inside[index] else folder.locate(name, path.parent)
             row += 1
             cell = {role: items[index] for role, items in values.items()}
             yield columns.make_clip(cell, name or f"{path.name}:{row}", f"{location}, row {row}", *found, config)

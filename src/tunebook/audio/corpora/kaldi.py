@@ -1,24 +1,23 @@
 """Kaldi folders: wav.scp and text, with segments, speakers, instructions and stored features if present."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tunebook.audio.clip import AudioRef, Clip
+from tunebook.audio.clip import AudioRef, Clip, Corpus
 from tunebook.audio.corpora.columns import label, parse_seconds, transcript
-from tunebook.audio.corpora.corpus import Corpus
-from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, name_shape
+from tunebook.audio.corpora.locate import AudioFolder, name_shape
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.data.tables import MAX_TABLE_BYTES
 from tunebook.errors import UserError
 from tunebook.utils.text_io import read_text
 
 _LISTS = ("wav.scp", "text", "segments", "utt2spk", "instruct")
-_FEATURES = ("utt2speech_token.pt", "utt2embedding.pt")
-FILES = (*_LISTS, *_FEATURES, "spk2utt")
+_TOKENS, _EMBEDDINGS = "utt2speech_token.pt", "utt2embedding.pt"
+FILES = (*_LISTS, _TOKENS, _EMBEDDINGS, "spk2utt")
 
 Entries = dict[str, list[tuple[int, str]]]
 """For each id, the lines that have it: their numbers and values."""
@@ -26,10 +25,9 @@ Entries = dict[str, list[tuple[int, str]]]
 
 def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     # Notepad adds .txt to a name that has no suffix.
-    files = {
-        name: file for name in (*_LISTS, *_FEATURES) for file in (path / f"{name}.txt", path / name) if file.is_file()
-    }
-    if (rejected := Path(f"{path}_reject", _FEATURES[0])).is_file():
+    names = (*_LISTS, _TOKENS, _EMBEDDINGS)
+    files = {name: file for name in names for file in (path / f"{name}.txt", path / name) if file.is_file()}
+    if (rejected := Path(f"{path}_reject", _TOKENS)).is_file():
         files["rejected"] = rejected
     if "text" not in files:
         raise UserError(f"{path} has a wav.scp, but no file named text with the transcripts")
@@ -54,16 +52,6 @@ def _read_entries(path: Path, encoding: str | None) -> Entries:
     return entries
 
 
-def _without_title(entries: Entries, others: Container[str]) -> Entries:
-    """Leave out a first line that the other file knows nothing of, if it is plainly words and not an id."""
-    name = next(iter(entries), "")
-    ids_have_digits = all(re.search(r"\d", other) for other, _ in zip(list(entries)[1:], range(20), strict=False))
-    is_odd = len(entries) > 1 and name not in others and ids_have_digits and not re.search(r"\d", name)
-    if is_odd and not is_audio_name(entries[name][0][1]):
-        return {other: lines for other, lines in entries.items() if other != name}
-    return entries
-
-
 def _read_features(path: Path | None, dtype: type) -> dict[str, Any]:
     if path is None:
         return {}
@@ -79,14 +67,10 @@ def _read_features(path: Path | None, dtype: type) -> dict[str, Any]:
 
 
 def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder: AudioFolder) -> Iterator[Clip]:
-    tokens, embeddings = (
-        _read_features(files.get(_FEATURES[0]), np.int64),
-        _read_features(files.get(_FEATURES[1]), np.float32),
-    )
-    rejected = _read_features(files.get("rejected"), np.int64)
+    tokens, rejected = (_read_features(files.get(name), np.int64) for name in (_TOKENS, "rejected"))
+    embeddings = _read_features(files.get(_EMBEDDINGS), np.float32)
     source = "segments" if "segments" in lists else "wav.scp"
-    utterances = _without_title(lists[source], lists["text"])
-    texts = _without_title(lists["text"], utterances)
+    utterances, texts = lists[source], lists["text"]
     recordings = {
         name: [folder.locate(value.strip('"'), path) for _, value in lines] for name, lines in lists["wav.scp"].items()
     }
@@ -102,7 +86,7 @@ def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder
     for name, lines in utterances.items():
         for index, (number, rest) in enumerate(lines):
             if source == "segments":
-                used.add(rest.partition(" ")[0].partition("\t")[0])
+                used.update(rest.split()[:1])
                 audio, problem = _parse_segment(rest, recordings)
             else:
                 audio, problem = recordings[name][index]

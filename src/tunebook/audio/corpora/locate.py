@@ -1,4 +1,4 @@
-"""Finding the file that a row names, as it was written on whatever machine."""
+"""Find the file that a row names, as it was written on whatever machine."""
 
 # Paths are strings here: pathlib would take most of the time that a large corpus needs.
 # ruff: noqa: PTH111, PTH112, PTH113, PTH118
@@ -26,7 +26,7 @@ def is_audio_name(name: str) -> bool:
     return name.lower().endswith(AUDIO_SUFFIXES)
 
 
-def is_hidden(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     """Tell whether a system or an editor left this file behind. A clip's own name may start with a dot."""
     return name.startswith(("._", "~$", ".~")) or name == "__MACOSX" or (name[0] == "." and not is_audio_name(name))
 
@@ -50,23 +50,14 @@ def listing(folder: str) -> list[os.DirEntry[str]]:
     """List a folder by name, without hidden files and what tunebook wrote there."""
     try:
         with os.scandir(folder) as entries:
-            wanted = (entry for entry in entries if not is_hidden(entry.name) and not is_output(entry))
+            wanted = (entry for entry in entries if not _is_hidden(entry.name) and not is_output(entry))
             return sorted(wanted, key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"cannot read the folder {folder}: {error.strerror}") from None
 
 
-def walk(root: str) -> list[str]:
-    """List the files under a folder, sorted. Links are followed, each folder once."""
-    return list(_iter_files(root))
-
-
-def has_audio(root: str) -> bool:
-    """Tell whether a folder has audio, and look no further than the first file."""
-    return any(map(is_audio_name, _iter_files(root)))
-
-
-def _iter_files(root: str) -> Iterator[str]:
+def walk(root: str) -> Iterator[str]:
+    """Yield the files under a folder, sorted. Links are followed, each folder once."""
     seen: set[str] = set()
 
     def visit(folder: str, depth: int) -> Iterator[str]:
@@ -99,7 +90,7 @@ class AudioFolder:
 
     @functools.cached_property
     def files(self) -> list[str]:
-        return walk(self.root)
+        return list(walk(self.root))
 
     @functools.cached_property
     def audio(self) -> list[str]:

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunebook.audio.clip import Clip
-from tunebook.audio.corpora import annotation, columns, speakers
-from tunebook.audio.corpora.corpus import Corpus
+from tunebook.audio.clip import Clip, Corpus
+from tunebook.audio.corpora import columns
+from tunebook.audio.corpora.annotation import is_reading
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, name_shape
+from tunebook.audio.corpora.names import are_labels, is_named_after
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.data import json_records
 from tunebook.data.tables import (
@@ -125,16 +126,16 @@ def _find_audio_column(sample: list[list[str]], table: Table, folder: AudioFolde
         index for index in range(table.width) if any(folder.matches(row[index], table.path.parent) for row in sample)
     ]
     found = [index for index in found if index not in (roles.get("text"), roles.get("speaker"))]
-    if len(found) > 1 and (table.columns is None or roles.get("id") in found):
-        return found[0] if table.columns is None else roles["id"]
-    return found[0] if len(found) == 1 else roles.get("id") if not found else None
+    if len(found) == 1 or (found and table.columns is None):
+        return found[0]
+    return roles.get("id") if not found or roles.get("id") in found else None
 
 
 def _roles_by_position(sample: list[list[str]], width: int, roles: dict[str, int]) -> tuple[str, dict[str, int]]:
     """Name the layout of a table with no header, and give its columns their roles by the usual conventions."""
     rest = [i for i in range(width) if i not in roles.values() and any(row[i] for row in sample)]
     rest = [i for i in rest if not _is_measure([row[i] for row in sample])]
-    if "text" in roles or not rest:
+    if "text" in roles:
         return "metadata table", roles
     if len(rest) == 1:
         return "metadata table", {**roles, "text": rest[0]}
@@ -157,12 +158,10 @@ def _role_beside_text(sample: list[list[str]], column: int, text: int, audio: in
     """Tell whether an unnamed column is the `speaker`, plainly something else (None), or `unknown`."""
     rows = [row for row in sample if row[column]]
     cells = [row[column] for row in rows]
-    if speakers.are_labels(cells):
+    if are_labels(cells):
         return None
     paths = [row[audio].replace("\\", "/").split("/") for row in rows]
-    if all(
-        cell in path[:-1] or speakers.is_named_after(path[-1], cell) for cell, path in zip(cells, paths, strict=True)
-    ):
+    if all(cell in path[:-1] or is_named_after(path[-1], cell) for cell, path in zip(cells, paths, strict=True)):
         return "speaker"
     # VITS lists have the speaker before the text, and StyleTTS lists its number after. Lengths seldom repeat.
     if all(map(str.isdecimal, cells)):
@@ -279,12 +278,7 @@ def _entries(table: Table, roles: dict[str, int], config: CorpusConfig, folder: 
         audio, problem = folder.locate(written, base)
         if problem and table.separator and written.startswith(("#", "//")):  # a comment
             continue
-        if problem and table.separator and not is_audio_name(written) and _is_reading(written, row["text"]):
-            continue
+        if problem and table.separator and not is_audio_name(written) and is_reading(row["text"] or written):
+            continue  # the pinyin that Baker gives below each row
         name = written or f"{table.path.name}:{number}"
         yield _Entry(number, count, written, columns.make_clip(row, name, origin, audio, fault or problem, config))
-
-
-def _is_reading(name: str, text: str) -> bool:
-    """Tell whether a line is the pinyin that Baker gives below each row."""
-    return annotation.is_reading(text or name)

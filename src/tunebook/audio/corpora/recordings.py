@@ -20,18 +20,16 @@ from typing import Any, Literal
 
 import soundfile
 
-from tunebook.audio.clip import AudioRef, Clip
+from tunebook.audio.clip import AudioRef, Clip, Corpus
 from tunebook.audio.corpora import metadata
-from tunebook.audio.corpora.corpus import Corpus
 from tunebook.audio.corpora.locate import AudioFolder
-from tunebook.audio.corpora.speakers import folder_speakers
+from tunebook.audio.corpora.names import folder_speakers
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.audio.decode import AudioError, probe
 from tunebook.data.tables import protect, unprotect
 from tunebook.errors import UserError
 from tunebook.utils import files
 from tunebook.utils.console import log_info, progress, warn
-from tunebook.utils.files import locked
 from tunebook.utils.manifest import read_manifest
 
 _COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds")
@@ -54,7 +52,7 @@ def read(source: Path, recordings: list[str], config: CorpusConfig, workdir: Pat
     try:
         home = _home_with_work(home, source, recordings)
         home.mkdir(parents=True, exist_ok=True)
-        with locked(home / ".lock"):
+        with files.locked(home / ".lock"):
             current, failed = _update(home, source, recordings, config)
             clips = _current_rows(home, config, current)
     except OSError as error:
@@ -157,7 +155,7 @@ def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfi
             seconds, _ = probe(AudioRef(str(path)))
             if (stamp := _stamp(source, path)) not in digests:
                 digests[stamp] = files.digest(path)[:12]
-                _save_state(home, config, digests)
+                files.write_text(home / ".state", json.dumps(vars(_State(1, _settings(config), digests))))
             known = home.glob(f"clips/*-{digests[stamp]}")  # a renamed recording keeps its rows
             folder = next(known, home / "clips" / f"{_safe_name(path.stem)}-{digests[stamp]}")
             problem = "duplicate" if folder.name in current else None
@@ -186,8 +184,8 @@ def _follow_moves(table: Path, moved: dict[str, str], speakers: dict[str, str], 
     at, separator = {name: index for index, name in enumerate(saved.columns or ())}, saved.separator or ""
     if not {"file_name", "text", "speaker", "recording"} <= at.keys():
         return
-    lines: list[str | None] = list(text.split("\n"))
-    for row in saved.rows():
+    lines = text.split("\n")
+    for row in reversed(list(saved.rows())):  # so that a row which loses lines does not shift those still to do
         if (spare := len(row.cells) - saved.width) < 0:
             continue
         cells, typed = row.merge(at["text"], spare, separator), list(row.typed(separator))
@@ -200,12 +198,8 @@ def _follow_moves(table: Path, moved: dict[str, str], speakers: dict[str, str], 
         folders = old.split("/")[:-1]
         if folders != new.split("/")[:-1] and set(speaker.split("/")) <= set(folders or [""]):
             typed[at["speaker"]] = _as_cell(speakers[new])
-        more = row.source.count("\n")
-        lines[row.number - 1 : row.number + more] = [
-            separator.join(typed),
-            *[None] * more,
-        ]  # later rows keep their place
-    if (changed := "\n".join(line for line in lines if line is not None)) != text:
+        lines[row.number - 1 : row.number + row.source.count("\n")] = [separator.join(typed)]
+    if (changed := "\n".join(lines)) != text:
         files.write_text(table, "\ufeff" + changed.replace("\n", "\r\n"))
 
 
@@ -216,10 +210,6 @@ def _as_cell(value: str) -> str:
 
 def _settings(config: CorpusConfig) -> _Settings:
     return config.whisper_model, config.language, config.slice_seconds
-
-
-def _save_state(home: Path, config: CorpusConfig, digests: dict[str, str]) -> None:
-    files.write_text(home / ".state", json.dumps(vars(_State(1, _settings(config), digests))))
 
 
 def _read_digests(home: Path, config: CorpusConfig) -> dict[str, str]:

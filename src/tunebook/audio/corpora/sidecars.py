@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tunebook.audio.clip import AudioRef, Clip
-from tunebook.audio.corpora import annotation, columns, subtitles
-from tunebook.audio.corpora.corpus import Corpus, is_split, split_of, usable_splits
+from tunebook.audio.clip import AudioRef, Clip, Corpus
+from tunebook.audio.corpora import annotation, columns
 from tunebook.audio.corpora.locate import AudioFolder, fold
-from tunebook.audio.corpora.speakers import folder_speakers, is_container
+from tunebook.audio.corpora.names import folder_speakers, is_container, is_split, split_of, usable_splits
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
 from tunebook.utils.files import read_bytes
@@ -42,7 +41,7 @@ def pair(folder: AudioFolder, config: CorpusConfig) -> dict[str, str]:
 
 
 def are_phone_labels(folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> bool:
-    """Tell whether the side-cars are phone alignments, which corpora ship as well as a list of their texts."""
+    """Tell whether the sidecars are phone alignments, which corpora ship as well as a list of their texts."""
     sample = _read_all(itertools.islice((p for p in pairs.values() if p.endswith(".lab")), _SAMPLE), folder, config)
     return any(text and annotation.read_cues(text) == "phonetic_labels" for text in sample.values())
 
@@ -71,15 +70,12 @@ def _pair(folder: AudioFolder, texts: list[str]) -> dict[str, str]:
 
     def without_kinds(name: str) -> str:
         *folders, file = name.split("/")
-        return "/".join(
-            [*(part for part in folders if not is_container(part) and not TEXT_FOLDER.fullmatch(part)), file]
-        )
+        return "/".join([part for part in folders if not (is_container(part) or TEXT_FOLDER.fullmatch(part))] + [file])
 
     if not texts:
         return {}
-    if beside := _pair_by(str, folder, texts):
-        return beside
-    return max((_pair_by(place, folder, texts) for place in (without_kinds, below_top)), key=len)
+    beside = _pair_by(str, folder, texts)
+    return beside or max((_pair_by(place, folder, texts) for place in (without_kinds, below_top)), key=len)
 
 
 def _pair_by(place: Callable[[str], str], folder: AudioFolder, texts: list[str]) -> dict[str, str]:
@@ -177,17 +173,16 @@ def _from_cues(clip: Clip, audio: str, content: str) -> Iterator[Clip]:
             name, part = f"{clip.id}@{start:g}", AudioRef(audio, start=start, end=end)
             yield dataclasses.replace(clip, id=name, audio=part, text=columns.transcript(text), problem=problem)
     else:
-        # Labels of Chinese and Japanese words are joined as those scripts are written.
-        text = re.sub(r"(?<=[\u3000-\u9fff])\n(?=[\u3000-\u9fff])", "", "\n".join(cue.text for cue in cues))
-        problems = [subtitles.ANNOTATED if cue.problem == "no_speech" else cue.problem for cue in cues if cue.problem]
+        text = annotation.join_lines(cue.text for cue in cues)
+        problems = [annotation.ANNOTATED if cue.problem == "no_speech" else cue.problem for cue in cues if cue.problem]
         yield dataclasses.replace(clip, text=columns.transcript(text), problem=next(iter(problems), None))
 
 
-def _check_subtitles(path: str, cues: list[subtitles.Cue], content: str) -> None:
+def _check_subtitles(path: str, cues: list[annotation.Cue], content: str) -> None:
     """Refuse a long recording's subtitles if most of their speech is unusable: Whisper would do better."""
     counts = collections.Counter(cue.problem for cue in cues if cue.problem != "no_speech")
     if 2 * counts[None] < counts.total():
-        is_rolling = counts[subtitles.OVERLAPPING] > counts[subtitles.ANNOTATED]
+        is_rolling = counts[annotation.OVERLAPPING] > counts[annotation.ANNOTATED]
         fault = "overlap or repeat each other's lines" if is_rolling else "name speakers or describe sounds"
         raise UserError(
             f"{path} cannot serve as a transcript: most of its cues {fault}. Correct it, or move all subtitles away "
@@ -196,17 +191,18 @@ def _check_subtitles(path: str, cues: list[subtitles.Cue], content: str) -> None
 
 
 def _transcripts_without_audio(folder: AudioFolder, pairs: dict[str, str]) -> Iterator[Clip]:
-    """List the transcripts whose audio is gone."""
-
-    def parts(path: str) -> tuple[str, str]:
+    def stem_of(path: str) -> str:
         suffix = max((end for end in _SUFFIXES if path.lower().endswith(end)), key=len, default="")
-        return fold(path[: len(path) - len(suffix)]), suffix
+        return fold(path[: len(path) - len(suffix)])
+
+    def kind_of(path: str) -> tuple[str, str]:
+        return path[: path.rfind("/")], path[path.rfind(".") :].lower()
 
     seen = {fold(stem) for audio in folder.audio for stem in (audio, audio[: audio.rfind(".")])}
-    seen |= {parts(text)[0] for text in pairs.values()}
-    kinds = {(text[: text.rfind("/")], text[text.rfind(".") :].lower()) for text in pairs.values()}
+    seen |= set(map(stem_of, pairs.values()))
+    kinds = set(map(kind_of, pairs.values()))
     for path in folder.files:
-        if (path[: path.rfind("/")], path[path.rfind(".") :].lower()) in kinds and (stem := parts(path)[0]) not in seen:
+        if kind_of(path) in kinds and (stem := stem_of(path)) not in seen:
             seen.add(stem)
             if not _NOT_TRANSCRIPTS.search(path):
                 yield Clip(id=folder.relative(path), origin=path, audio=None, text="", problem="missing_audio")

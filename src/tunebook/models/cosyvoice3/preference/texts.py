@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 
 from tunebook.audio.clip import Clip
-from tunebook.audio.corpora.corpus import Corpus
+from tunebook.audio.corpora import Corpus
 from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data.pipeline import prepare_dataset
