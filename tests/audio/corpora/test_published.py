@@ -241,6 +241,35 @@ def test_folders_name_the_speakers(read, folders, expected, listed):
     assert speakers(read(files, audio)) == expected.split()
 
 
+COMPOSED, DECOMPOSED = "Jos\u00e9", "Jose\u0301"
+
+
+@pytest.mark.parametrize("other", [DECOMPOSED, f"\u202a{COMPOSED}"])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"metadata.csv": "file,text,speaker\na1,Hi,{0}\nb2,Ho,{1}"},
+        {"metadata.csv": "a1|Hi\nb2|Ho\nc3|Ha"},
+        {"wav.scp": "a1 a1.wav\nb2 b2.wav", "text": "a1 Hi\nb2 Ho", "utt2spk": "a1 {0}\nb2 {1}"},
+        {"{0}/a1.txt": "Hi", "{1}/b2.txt": "Ho"},
+    ],
+)
+def test_a_name_is_one_speaker_however_unicode_spells_it(read, files, other):
+    files = {name.format(COMPOSED, other): text.format(COMPOSED, other) for name, text in files.items()}
+    found = read(files, [f"{COMPOSED}/a1.wav", f"{other}/b2.wav", "ann/c3.wav"])
+    assert [clip.speaker for clip in found if clip.text in ("Hi", "Ho")] == [COMPOSED] * 2
+
+
+def test_namesakes_stay_apart_however_unicode_spells_them(read):
+    audio = [f"north/{COMPOSED}/a1.wav", f"south/{DECOMPOSED}/a1.wav"]
+    assert speakers(read({f"{name}.txt": "Hi" for name in audio}, audio)) == [f"north/{COMPOSED}", f"south/{COMPOSED}"]
+
+
+def test_a_title_in_a_kaldi_file_costs_no_clip(read):
+    found = read({"wav.scp": "a1 a1.wav\nb2 b2.wav", "text": "My transcripts\na1 Hi\nb2 Ho"})
+    assert texts(found) == ["Hi", "Ho", "missing_audio"]
+
+
 def test_numbered_speakers_of_two_listings_stay_apart(read):
     folders = "north", "south"
     files = {f"{name}/metadata.csv": "file,text,speaker\na1,Hi,1\nb2,Ho,ann" for name in folders}

@@ -142,6 +142,13 @@ def test_a_moved_recording_is_its_new_folders(tmp_path, bursts, read, separator)
     assert [clip.speaker for clip in read()[1]][:3] == ["alice", "guest", "alice"]
 
 
+def test_only_a_folder_that_names_a_speaker_gives_one(tmp_path, bursts, read):
+    first, second = bursts("day1/a.wav", 1), bursts("Jose\u0301/b.wav", 2)
+    assert [clip.speaker for clip in read()[1]] == ["Jos\u00e9", "Jos\u00e9", ""]
+    first.rename(second.with_name("a.wav")), second.rename(first.with_name("b.wav"))
+    assert [clip.speaker for clip in read()[1]] == ["", "", "Jos\u00e9"]
+
+
 @pytest.mark.parametrize("gains", [[4], [0.5, -0.5]])
 def test_clips_are_neither_clipped_nor_cancelled(tmp_path, bursts, read, gains):
     tone = np.repeat([0, 1, 0], [8000, 32000, 8000]) * np.sin(np.arange(48000) / 7 + 0.1)

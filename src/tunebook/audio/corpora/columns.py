@@ -8,7 +8,7 @@ from typing import Any
 
 from tunebook.audio.clip import AudioRef, Clip
 from tunebook.audio.corpora.annotation import MAX_CHARACTERS, clock_seconds, strip_annotations
-from tunebook.audio.corpora.locate import visible
+from tunebook.audio.corpora.locate import plain_name
 from tunebook.audio.corpora.names import is_split, split_of
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.config.base import flag
@@ -164,7 +164,7 @@ def make_clip(
         origin=origin,
         audio=audio,
         text=transcript(row.get("text")),
-        speaker=visible(label(row.get("speaker"))),
+        speaker=plain_name(label(row.get("speaker"))),
         instruct=label(row.get("instruct")) or None,
         split=split,
         speech_tokens=row.get("tokens"),

@@ -9,7 +9,7 @@ import numpy as np
 
 from tunebook.audio.clip import AudioRef, Clip, Corpus
 from tunebook.audio.corpora.columns import label, parse_seconds, transcript
-from tunebook.audio.corpora.locate import AudioFolder, name_shape
+from tunebook.audio.corpora.locate import AudioFolder, name_shape, plain_name
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.data.tables import MAX_TABLE_BYTES
 from tunebook.errors import UserError
@@ -101,7 +101,7 @@ def _clips(path: Path, files: dict[str, Path], lists: dict[str, Entries], folder
                 origin=f"{files[source]}, line {number}",
                 audio=audio,
                 text=transcript(value("text", name)),
-                speaker=label(value("utt2spk", name)),
+                speaker=plain_name(label(value("utt2spk", name))),
                 instruct=label(value("instruct", name)) or None,
                 speech_tokens=tokens.get(name),
                 embedding=embeddings.get(name),

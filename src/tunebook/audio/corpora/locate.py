@@ -31,9 +31,9 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(("._", "~$", ".~")) or name == "__MACOSX" or (name[0] == "." and not is_audio_name(name))
 
 
-def visible(name: str) -> str:
-    """Remove the marks that come along when a name is copied from Windows' dialogs or a web page."""
-    return name if name.isascii() else _INVISIBLE.sub("", name).strip()
+def plain_name(name: str) -> str:
+    """Compose the accents that macOS stores apart, and remove the marks that come along with a copied name."""
+    return name if name.isascii() else unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).strip()
 
 
 def name_shape(name: str) -> str:
@@ -117,7 +117,7 @@ class AudioFolder:
     def matches(self, written: str, folder: Path) -> list[str]:
         """List the files that a list in `folder` may mean by `written`."""
         found = self._matches(written, folder)
-        if not found and (plain := visible(written).strip("\"'“”")) != written:
+        if not found and (plain := plain_name(written).strip("\"'“”")) != written:
             return self._matches(plain, folder)
         return found
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from tunebook.audio.clip import Clip
+from tunebook.audio.corpora.locate import plain_name
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -85,7 +86,7 @@ def listed_speakers(paths: set[str], root: str) -> dict[str, str]:
     parents = {path.rpartition("/")[0] or "/" for path in paths}
     if not all(f"{parent}/".startswith(f"{root}/") for parent in parents):
         root = os.path.commonpath(list(parents))
-    names = {path: path.removeprefix(root).lstrip("/") for path in paths}
+    names = {path: plain_name(path.removeprefix(root).lstrip("/")) for path in paths}
     speakers = folder_speakers(names.values())
     is_nobody = len(set(speakers.values())) == 1 and not all(
         is_named_after(name.rpartition("/")[2], speaker) for name, speaker in speakers.items()
@@ -95,7 +96,7 @@ def listed_speakers(paths: set[str], root: str) -> dict[str, str]:
 
 def separate_namesakes(listings: Sequence[list[Clip]], folders: Sequence[str]) -> list[list[Clip]]:
     """Put its folder before a speaker such as `1` or `SPEAKER_00` that the listings of several folders have."""
-    places = list(map(_speaker_folders, folders))
+    places = [_speaker_folders(plain_name(folder)) for folder in folders]
     homes = collections.defaultdict(set)
     for clips, place in zip(listings, places, strict=True):
         for speaker in {clip.speaker for clip in clips}:
@@ -116,7 +117,7 @@ def folder_speakers(names: Iterable[str]) -> dict[str, str]:
     """
     places = {}
     for name in names:
-        home, _, file = name.rpartition("/")
+        home, _, file = plain_name(name).rpartition("/")
         libritts = _LIBRITTS.match(file)
         places[name] = (libritts[1],) if libritts else _up_to_namesake(_speaker_folders(home), file)
     distinct = set(places.values()) - {()}

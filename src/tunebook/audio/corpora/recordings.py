@@ -22,7 +22,7 @@ import soundfile
 
 from tunebook.audio.clip import AudioRef, Clip, Corpus
 from tunebook.audio.corpora import metadata
-from tunebook.audio.corpora.locate import AudioFolder
+from tunebook.audio.corpora.locate import AudioFolder, plain_name
 from tunebook.audio.corpora.names import folder_speakers
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.audio.decode import AudioError, probe
@@ -146,7 +146,6 @@ def _update(home: Path, source: Path, recordings: list[str], config: CorpusConfi
         for mark in home.glob("clips/*/listed"):
             mark.unlink()
     speakers = folder_speakers(_name(source, Path(path)) for path in recordings)
-    speakers = {name: speaker or name.rpartition("/")[0] for name, speaker in speakers.items()}
     current: dict[str, str] = {}  # each recording's name, by its folder under clips/
     failed = []
     for path in map(Path, recordings):
@@ -195,8 +194,8 @@ def _follow_moves(table: Path, moved: dict[str, str], speakers: dict[str, str], 
         if (new := moved.get(Path(clip).parent.name, old)) == old:
             continue
         typed[at["recording"]] = _as_cell(new)
-        folders = old.split("/")[:-1]
-        if folders != new.split("/")[:-1] and set(speaker.split("/")) <= set(folders or [""]):
+        before, after = (plain_name(name).split("/")[:-1] for name in (old, new))
+        if before != after and set(plain_name(speaker).split("/")) <= {*before, ""}:
             typed[at["speaker"]] = _as_cell(speakers[new])
         lines[row.number - 1 : row.number + row.source.count("\n")] = [separator.join(typed)]
     if (changed := "\n".join(lines)) != text:
