@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,10 +25,11 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 
 @contextlib.contextmanager
-def _loading(name: str, section: str) -> Iterator[dict[str, Any]]:
+def _loading(name: str, section: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the name and the keywords for `from_pretrained`, which does not expand `~`."""
     try:
         with fetching(name) as options:
-            yield options
+            yield os.path.expanduser(name), options  # noqa: PTH111 (a hub name is no path)
     except Exception as error:  # the hub client and the loaders raise many unrelated types
         raise UserError(
             f"cannot load {flag(section, 'whisper_model')} {name} ({first_line(error)}). "
@@ -47,8 +49,8 @@ def language_code(name: str, language: str | None, section: str = "data") -> str
         raise UserError(f"{language_flag} {language} is not one of Whisper's; examples are en, zh, ja and de")
     if code == "en":
         return code
-    with _loading(name, section) as options:
-        config: Any = GenerationConfig.from_pretrained(name, **options)
+    with _loading(name, section) as (path, options):
+        config: Any = GenerationConfig.from_pretrained(path, **options)
     if not getattr(config, "is_multilingual", False):
         raise UserError(f"{language_flag} is {language}, but {name} knows only English")
     if f"<|{code}|>" not in getattr(config, "lang_to_id", ()):
@@ -80,13 +82,13 @@ class Transcriber:
         code = language_code(name, language, section)
         device = device or best_device()
         self.batch_size, self._only_speech = 4 if device.type == "cpu" else 16, only_speech
-        with _loading(name, section) as options:
-            kind = AutoConfig.from_pretrained(name, trust_remote_code=False, **options).model_type
+        with _loading(name, section) as (path, options):
+            kind = AutoConfig.from_pretrained(path, trust_remote_code=False, **options).model_type
             if kind != "whisper":
                 raise ValueError(f"it is a {kind} model")
-            self._processor = WhisperProcessor.from_pretrained(name, **options)
+            self._processor = WhisperProcessor.from_pretrained(path, **options)
             dtype = torch.float32 if device.type == "cpu" else torch.float16
-            model = WhisperForConditionalGeneration.from_pretrained(name, dtype=dtype, **options)
+            model = WhisperForConditionalGeneration.from_pretrained(path, dtype=dtype, **options)
             self._model = model.to(device).eval()
         self.multilingual: bool = getattr(self._model.generation_config, "is_multilingual", False)
         self.language = code if self.multilingual else "en"

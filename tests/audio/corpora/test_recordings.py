@@ -216,8 +216,10 @@ def test_what_whisper_invents_is_dropped(tmp_path, prompts_en, monkeypatch):
     assert [clip.problem or "agent" in clip.text for clip in corpus.clips] == ["no_speech", "no_speech", True]
 
 
-def test_a_language_that_the_model_lacks_is_refused_before_its_weights_load(tmp_path):
+def test_a_language_that_the_model_lacks_is_refused_before_its_weights_load(tmp_path, monkeypatch):
     (tmp_path / "generation_config.json").write_text('{"is_multilingual": true, "lang_to_id": {"<|zh|>": 50260}}')
     assert transcribe.language_code(str(tmp_path), "Chinese") == "zh"
+    monkeypatch.setenv("HOME", str(tmp_path.parent))
+    assert transcribe.language_code(f"~/{tmp_path.name}", "zh") == "zh"
     with pytest.raises(UserError, match=r"--data.language is yue, .* does not know Cantonese: give --data.whisper"):
         transcribe.Transcriber(str(tmp_path), "yue")
