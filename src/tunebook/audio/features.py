@@ -45,10 +45,10 @@ def resample(wave: torch.Tensor, rate: int, new_rate: int) -> torch.Tensor:
     return _resampler(rate, new_rate)(wave)
 
 
-def whisper_log_mel(wave: torch.Tensor, bins: int = 128) -> torch.Tensor:
-    """Compute Whisper's log-mel [bins, samples // 160] of a 16 kHz signal, which is not padded to 30 s."""
+def whisper_log_mel(wave: torch.Tensor) -> torch.Tensor:
+    """Compute Whisper's log-mel [128, samples // 160] of a 16 kHz signal, which is not padded to 30 s."""
     power = _power_spectrum(_windowed_frames(wave, size=400, hop=160, padding=200)[:-1])
-    level = (_slaney_filters(bins, WHISPER_RATE, 400) @ power.T).clamp_(min=1e-10).log10_()
+    level = (_slaney_filters(128, WHISPER_RATE, 400) @ power.T).clamp_(min=1e-10).log10_()
     return level.clamp_(min=level.max().item() - 8).add_(4).div_(4)
 
 

@@ -20,6 +20,7 @@ _RUBY = re.compile(rf"(?<={_HAN})(?:[(（《](?:[ぁ-ゖー]+|{_PINYIN}(?: {_PIN
 _KANA_READING = re.compile(r"(?<=[。？！?!」]),[ァ-ヺー、。？！?!・「」 ]+$")
 _WRITTEN_AND_SPOKEN = re.compile(r"\([^()]+\)/\(([^()]*[가-힣][^()]*)\)")
 
+# Subtitles.
 _CLOCK = r"(?:\d+:)?\d+:\d\d(?:[.,]\d+)?"
 _TIME_RANGE = re.compile(rf"\[?({_CLOCK}) *--?> *({_CLOCK})(?:\] *(.*)|.*)")
 _OVERLAP_SECONDS = 0.2
@@ -31,6 +32,7 @@ _SOUND = re.compile(r"[\[(（【〔][^\[\]()（）【】〔〕]*[\])）】〕]|\
 # Any colon but a time's may end a speaker's name, and a dash after a sentence starts another speaker's turn.
 _ANNOTATION = re.compile(r"[\[\]()（）【】〔〕<>{}♪♫♬♩*\\：]|#(?!\w)|(?<!\d):|:(?!\d)|[.!?。！？] *[-‐–—]")
 
+# The labels of aligners and audio editors.
 _SILENCES = {"sil", "silb", "sile", "sp", "spn", "pau", "h#", "epi", "ssil", "<sil>", "<eps>", "<s>", "</s>", "!sil"}
 _PHONE = re.compile(
     # ARPAbet and TIMIT's additions, Japanese, pinyin with its tone, and HTS's labels with context.
@@ -42,7 +44,6 @@ _NUMBER = r"\d{1,15}(?:[.,]\d+)?"
 _LABEL = re.compile(rf"({_NUMBER})(\s+)({_NUMBER})(?:\s+(.*))?")
 _TWO_TIMES = re.compile(r'"?\d+[.,]\d+"?(?:\s+|[,;|])"?\d+[.,]\d+"?(?:\t|[,;|]\S|$)')
 _NOT_A_LABEL = re.compile(r"(?i)\\\t|#|```|start\w*\s+end")  # the first is Audacity's range of frequencies
-
 
 _LOWER = "[a-zß-öø-ÿ]"
 # Before the rest of a word, at the start of a text, or as a run where no question ends. A URL's query is neither.

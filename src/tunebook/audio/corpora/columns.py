@@ -48,7 +48,6 @@ _NO_VALUE = {*_NOT_WORDS, "None", "none", "NONE", "null", "NULL", "N/A", "n/a", 
 
 
 def named_by_flags(config: CorpusConfig) -> dict[str, str]:
-    """Map each role to the column that its flag names."""
     return {role: name for role in SELECTABLE if (name := getattr(config, f"{role}_column")) is not None}
 
 
@@ -147,17 +146,17 @@ def make_clip(
     if "start" in row:
         try:
             start, end, length = (parse_seconds(label(row.get(role))) for role in ("start", "end", "duration"))
-            if start is None and (end is not None or length is not None):
-                start = 0.0
         except ValueError:
-            start, problem = None, problem or "malformed_row"
-        if audio and start is not None:
-            end = start + length if end is None and length is not None else end
-            audio, name = AudioRef(audio.path, audio.row, audio.column, start, end), f"{name}@{start:g}"
+            problem = problem or "malformed_row"
+        else:
+            if audio and (start, end, length) != (None, None, None):
+                start = start or 0.0
+                end = start + length if end is None and length is not None else end
+                audio, name = AudioRef(audio.path, audio.row, audio.column, start, end), f"{name}@{start:g}"
     split = None
     if part := label(row.get("split")):
         split = config.split if config.split and is_split(part, config.split) else split_of(part)
-        if split == "test" != config.split:
+        if split == "test" and config.split != "test":
             split, problem = None, "other_split"
     return Clip(
         id=as_text(row.get("id")) or name or origin,
