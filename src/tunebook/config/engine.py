@@ -26,13 +26,42 @@ def choose_engine(config: RecipeConfig, world_size: int, precision: str | None =
     shard_degree = world_size if shard_degree == -1 else shard_degree or 1
     if config.deepspeed:
         file = zero.read_json(config.deepspeed)
-        choice = EngineChoice(f"zero{file.stage}", zero.resolve(file, config, world_size, precision), shard_degree)
+        choice = EngineChoice(f"zero{file.stage}", _fill_in(file, config, world_size, precision), shard_degree)
     elif shard_degree > 1:
         choice = EngineChoice("fsdp2", None, shard_degree)
     else:
         choice = EngineChoice("ddp" if world_size > 1 else "single")
     refuse(_layout_problems(config, choice, world_size, precision), "this run cannot start")
     return choice
+
+
+def _fill_in(file: zero.DeepSpeedJson, config: RecipeConfig, world_size: int, precision: str | None) -> dict[str, Any]:
+    """Write the settings into what DeepSpeed gets."""
+    training, parallelism = config.training, config.parallelism
+    count, accumulation = training.samples_per_batch or 1, training.gradient_accumulation_steps
+    values: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": count,
+        "gradient_accumulation_steps": accumulation,
+        "train_batch_size": count * accumulation * parallelism.replicas(world_size),
+        "gradient_clipping": training.max_grad_norm,
+        # Otherwise offloading swaps our optimizer for DeepSpeed's, after minutes of compiling it.
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    if (precision := precision or training.precision) != "auto":
+        values |= {f"{kind}.enabled": precision == kind for kind in ("bf16", "fp16")}
+    if training.reduce_dtype == "fp32":
+        values["communication_data_type"] = "fp32"
+    if training.swap_optimizer and file.stage > 0:
+        values["zero_optimization.offload_optimizer.device"] = "cpu"
+    if parallelism.tensor_parallel_degree > 1:
+        values["tensor_parallel.autotp_size"] = parallelism.tensor_parallel_degree
+    for key, value in values.items():
+        *parents, leaf = key.split(".")
+        node = file.document
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return file.document
 
 
 def _switch_to(stage: int, choice: EngineChoice) -> str:

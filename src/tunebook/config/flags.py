@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NotRequired, TypedDict, TypeVar
 
 from tunebook.config.base import Section, Settings, flag, refuse
-from tunebook.config.values import convert, override, union_members
+from tunebook.config.values import convert, leaf_fields, override, union_members
 from tunebook.errors import UserError
 from tunebook.utils.console import is_main_process
 
@@ -67,18 +67,6 @@ def read_flags(
 
 def asks_for_help(argv: Sequence[str]) -> bool:
     return "-h" in argv or "--help" in argv
-
-
-def leaf_fields(section: Section, prefix: str = "") -> dict[str, tuple[Any, Any]]:
-    """Map the dotted name of each setting to its value and its type."""
-    leaves: dict[str, tuple[Any, Any]] = {}
-    kinds = section.field_types()
-    for field in dataclasses.fields(section):
-        if isinstance(value := getattr(section, field.name), Section):
-            leaves |= leaf_fields(value, f"{prefix}{field.name}.")
-        else:
-            leaves[prefix + field.name] = value, kinds[field.name]
-    return leaves
 
 
 def flag_names(settings: Settings) -> list[str]:

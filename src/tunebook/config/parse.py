@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from tunebook.config.base import Settings
-from tunebook.config.flags import flag_names, leaf_fields, read_flags, split_flags
+from tunebook.config.flags import flag_names, read_flags, split_flags
 from tunebook.config.launch_files import LaunchSettings
 from tunebook.config.launcher import LaunchOptions
 from tunebook.config.profiling import check_profiling
 from tunebook.config.sections import RecipeConfig
-from tunebook.config.values import convert, override, to_mapping
+from tunebook.config.values import convert, leaf_fields, override, to_mapping
 from tunebook.config.yaml_io import DocumentLoader, dump_document, read_document
 from tunebook.errors import UserError, nearest
 from tunebook.utils.console import warn

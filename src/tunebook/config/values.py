@@ -3,7 +3,7 @@
 import dataclasses
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
@@ -33,10 +33,48 @@ def to_mapping(settings: Section) -> dict[str, Any]:
 def override(settings: S, values: Mapping[str, Any], source: str, given: bool = True) -> S:
     """Copy `settings` with nested or dotted `values` applied. `source` names their file in messages. Unless `given`,
     only the values that differ from the preset's count as given."""
-    problems: list[str] = []
-    changed = _override(settings, values, source, "", given, problems)
+    leaves, changes, problems = leaf_fields(settings), {}, []
+    for name, value in flatten(values, leaves):
+        if name in changes:
+            problems.append(f"{source}: {name} is given twice")
+        elif name in leaves:
+            try:
+                changes[name] = convert(value, leaves[name][1], f"{source}: {name}")
+            except UserError as error:
+                problems.append(str(error))
+        elif not any(leaf.startswith(f"{name}.") for leaf in leaves):
+            names = [field.name for field in dataclasses.fields(settings)]
+            if not (suggestion := nearest(name, {*leaves, *names})).startswith("Did"):
+                suggestion = nearest(name.partition(".")[0], names)  # all dotted names would fill the screen
+            problems.append(f"{source}: there is no setting {name}. {suggestion}")
+        elif value not in (None, {}):
+            problems.append(f"{source}: {name} is a section of settings, so it cannot be {value!r}")
+        if len(problems) == _MAX_PROBLEMS:
+            break
     refuse(problems, "some settings cannot be read")
-    return changed
+    return _replace(settings, changes, given)
+
+
+def flatten(values: Mapping[Any, Any], leaves: Container[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value with its dotted name, in lower case and with underscores. The values of `leaves` stay whole."""
+    for key, value in values.items():
+        name = prefix + str(key).strip().lower().replace("-", "_")
+        if value and isinstance(value, Mapping) and name not in leaves:
+            yield from flatten(value, leaves, f"{name}.")
+        else:
+            yield name, value
+
+
+def leaf_fields(section: Section, prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    """Map the dotted name of each setting to its value and its type."""
+    leaves: dict[str, tuple[Any, Any]] = {}
+    kinds = section.field_types()
+    for field in dataclasses.fields(section):
+        if isinstance(value := getattr(section, field.name), Section):
+            leaves |= leaf_fields(value, f"{prefix}{field.name}.")
+        else:
+            leaves[prefix + field.name] = value, kinds[field.name]
+    return leaves
 
 
 def convert(value: Any, kind: Any, what: str) -> Any:
@@ -67,55 +105,16 @@ def union_members(kind: Any) -> tuple[Any, ...]:
     return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
 
 
-def _override(settings: S, values: Mapping[str, Any], source: str, prefix: str, given: bool, problems: list[str]) -> S:
-    names = [field.name for field in dataclasses.fields(settings)]
+def _replace(section: S, values: Mapping[str, Any], given: bool, prefix: str = "") -> S:
     changes: dict[str, Any] = {}
-    for name, value in _group_by_field(values, source, prefix).items():
-        what = f"{source}: {prefix}{name}"
-        if len(problems) >= _MAX_PROBLEMS:
-            break
-        if name not in names:
-            suggestion = nearest(prefix + name, _paths(settings, prefix))
-            if not suggestion.startswith("Did"):  # the list of all dotted names would fill the screen
-                suggestion = nearest(name, names)
-            problems.append(f"{source}: there is no setting {prefix}{name}. {suggestion}")
-        elif not isinstance(current := getattr(settings, name), Section):
-            try:
-                changes[name] = convert(value, settings.field_types()[name], what)
-            except UserError as error:
-                problems.append(str(error))
-        elif isinstance(value, Mapping):
-            changes[name] = _override(current, value, source, f"{prefix}{name}.", given, problems)
-        elif value is not None:
-            problems.append(f"{what} is a section of settings, so it cannot be {value!r}")
+    for field in dataclasses.fields(section):
+        if isinstance(current := getattr(section, field.name), Section):
+            changes[field.name] = _replace(current, values, given, f"{prefix}{field.name}.")
+        elif prefix + field.name in values:
+            changes[field.name] = values[prefix + field.name]
     if given:
-        settings = settings.with_given(*changes)
-    for group in settings.ALTERNATIVES:
+        section = section.with_given(*(name for name in changes if prefix + name in values))
+    for group in section.ALTERNATIVES:
         if any(changes.get(name) is not None for name in group):
             changes = dict.fromkeys(group) | changes
-    return dataclasses.replace(settings, **changes)
-
-
-def _group_by_field(values: Mapping[str, Any], source: str, prefix: str) -> dict[str, Any]:
-    """Put each value under the field that it belongs to, whatever the spelling of its name."""
-    grouped: dict[str, Any] = {}
-    for key, value in values.items():
-        name, _, rest = str(key).strip().lower().replace("-", "_").partition(".")
-        value = {rest: value} if rest else value
-        if name in grouped:
-            earlier = grouped[name]
-            if not (isinstance(earlier, Mapping) and isinstance(value, Mapping)) or earlier.keys() & value.keys():
-                raise UserError(f"{source}: {prefix}{key} is given twice")
-            value = {**earlier, **value}
-        grouped[name] = value
-    return grouped
-
-
-def _paths(settings: Section, prefix: str) -> list[str]:
-    paths = []
-    for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
-        paths.append(prefix + field.name)
-        if isinstance(value, Section):
-            paths += _paths(value, f"{prefix}{field.name}.")
-    return paths
+    return dataclasses.replace(section, **changes)

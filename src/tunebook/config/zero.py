@@ -1,14 +1,11 @@
 """A DeepSpeed JSON in two parts: the values that are our settings too, and the rest, which goes to DeepSpeed."""
 
-import copy
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from tunebook.config import accelerate_file
 from tunebook.config.file_values import LaunchFile, format_value, is_stated
-from tunebook.config.launcher import is_set
-from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import convert
 from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError
@@ -87,10 +84,6 @@ class DeepSpeedJson(LaunchFile):
         return node
 
 
-def uses_deepspeed(config: RecipeConfig) -> bool:
-    return bool(config.deepspeed) or is_set("ACCELERATE_USE_DEEPSPEED")
-
-
 def read_json(name: str) -> DeepSpeedJson:
     path = find_file(name)
     file = DeepSpeedJson(str(path), document=_without_comments(read_document(path)))
@@ -121,36 +114,6 @@ def read_json(name: str) -> DeepSpeedJson:
         document.pop(key, None)
     file.document = _without_auto(document)
     return file
-
-
-def resolve(file: DeepSpeedJson, config: RecipeConfig, world_size: int, precision: str | None) -> dict[str, Any]:
-    """Write the settings into what DeepSpeed gets. `precision` is what `auto` came to, once that is known."""
-    training, parallelism = config.training, config.parallelism
-    count, accumulation = training.samples_per_batch or 1, training.gradient_accumulation_steps
-    values: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": count,
-        "gradient_accumulation_steps": accumulation,
-        "train_batch_size": count * accumulation * parallelism.replicas(world_size),
-        "gradient_clipping": training.max_grad_norm,
-        # Otherwise offloading swaps our optimizer for DeepSpeed's, after minutes of compiling it.
-        "zero_force_ds_cpu_optimizer": False,
-    }
-    if (precision := precision or training.precision) != "auto":
-        values |= {f"{kind}.enabled": precision == kind for kind in ("bf16", "fp16")}
-    if training.reduce_dtype == "fp32":
-        values["communication_data_type"] = "fp32"
-    if training.swap_optimizer and file.stage > 0:
-        values["zero_optimization.offload_optimizer.device"] = "cpu"
-    if parallelism.tensor_parallel_degree > 1:
-        values["tensor_parallel.autotp_size"] = parallelism.tensor_parallel_degree
-    document = copy.deepcopy(file.document)
-    for key, value in values.items():
-        *parents, leaf = key.split(".")
-        node = document
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[leaf] = value
-    return document
 
 
 def _read_stage(file: DeepSpeedJson) -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # for editors and mypy
     from tunebook.models.cosyvoice3.evaluation.callback import Judge as Judge
     from tunebook.models.cosyvoice3.export.voices import save_voices as save_voices
     from tunebook.models.cosyvoice3.export.writer import export_checkpoint as export_checkpoint
-    from tunebook.models.cosyvoice3.importers.dispatch import import_config as import_config
+    from tunebook.models.cosyvoice3.importers import import_config as import_config
     from tunebook.models.cosyvoice3.inference.decoding import Sampling as Sampling
     from tunebook.models.cosyvoice3.inference.synthesizer import Speech as Speech
     from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer as Synthesizer
@@ -30,7 +30,7 @@ else:
         {
             "PRESETS": "config.presets",
             "CosyVoice3Config": "config.presets",
-            "import_config": "importers.dispatch",
+            "import_config": "importers",
             "check_inputs": "checks",
             "sketch_run": "checks",
             "open_folder": "locate",

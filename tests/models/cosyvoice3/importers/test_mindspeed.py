@@ -12,12 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ranks import ROOT, train
+from tunebook.config.base import flag
 from tunebook.config.engine import choose_engine
 from tunebook.config.parse import dump_config, parse_config
 from tunebook.config.values import to_mapping
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, import_config
-from tunebook.models.cosyvoice3.importers.mindspeed_keys import KEYS, PROCESSOR, Checked, Inert, Mapped, markdown
+from tunebook.models.cosyvoice3.importers.mindspeed_keys import KEYS, PROCESSOR, Checked, Inert, Mapped
 
 BATCH = f"{PROCESSOR}.batch"
 SMALL = """
@@ -106,7 +107,18 @@ def keys(kind):
 
 
 def test_the_docs_show_the_table():
-    assert markdown() + "\n" in (ROOT / "docs/migrating.md").read_text()
+    lines = ["| Key | Treatment | Detail |", "|---|---|---|"]
+    for key, rule in KEYS.items():
+        if isinstance(rule, Mapped):
+            detail = f"`{flag(rule.setting)}`" + (f": {rule.note}" if rule.note else "")
+        elif isinstance(rule, Checked) and rule.required is not None:
+            detail = f"must be `{str(rule.required).lower()}`: {rule.reason}"
+        else:
+            detail = rule.reason
+        lines.append(f"| `{key.replace(PROCESSOR, '…processor')}` | {type(rule).__name__.lower()} | {detail} |")
+    page = (ROOT / "docs/migrating.md").read_text()
+    assert [line for line in lines if line not in page] == []
+    assert "\n".join(lines) + "\n" in page
 
 
 def test_a_small_file_is_translated_without_heavy_imports(tmp_path, model):

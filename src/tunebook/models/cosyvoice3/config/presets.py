@@ -132,12 +132,13 @@ _LM_ONLY = {
     "dpo": ("enabled",),
     "sampling": tuple(field.name for field in fields(SamplingConfig)),
 }
+_UNUSED = {"flow": _LM_ONLY, "llm": {"flow": tuple(field.name for field in fields(FlowTrainingConfig))}}
 _ATTENTION = {"llm": LoraConfig.target_modules, "flow": ("to_q", "to_k", "to_v", "to_out.0")}
 
 
-def unused_settings(train_module: str) -> dict[str, tuple[str, ...]]:
-    """List, by section, the settings that apply only to the network that is not trained."""
-    return _LM_ONLY if train_module == "flow" else {"flow": tuple(field.name for field in fields(FlowTrainingConfig))}
+def unused_settings(train_module: str) -> list[str]:
+    """List the settings that apply only to the network that is not trained."""
+    return [f"{section}.{name}" for section, names in _UNUSED[train_module].items() for name in names]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,7 +204,7 @@ class CosyVoice3Config(RecipeConfig):
     def problems(self) -> list[str]:
         found, is_flow = super().problems(), self.model.train_module == "flow"
         reason = "when the flow is trained" if is_flow else "without --model.train-module flow"
-        for section, names in unused_settings(self.model.train_module).items():
+        for section, names in _UNUSED[self.model.train_module].items():
             found += self.sections()[section].without_effect(section, *names, reason=reason)
         for name in "context_parallel_degree", "tensor_parallel_degree":
             if is_flow and getattr(self.parallelism, name) > 1:

@@ -1,24 +1,24 @@
 """Reading the training settings of CosyVoice's cosyvoice3.yaml as this recipe's. None of its tags is run."""
 
 import sys
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from tunebook.config.values import convert, override
+from tunebook.config.values import flatten, override
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, unused_settings
 from tunebook.models.cosyvoice3.constants import BACKBONE, SETTINGS
 from tunebook.models.cosyvoice3.hyperyaml import referred_names, resolved_entry
-from tunebook.models.cosyvoice3.importers.mindspeed_keys import FLOW_MEL, KEYS, PROCESSOR, Checked, Inert, Mapped
+from tunebook.models.cosyvoice3.importers.mindspeed_keys import FLOW_MEL, KEYS, PROCESSOR, Inert, Mapped, read_value
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.utils.console import is_main_process
 
 _STAGES = "tokenize", "filter", "resample", "compute_fbank", "parse_embedding", "shuffle", "sort", "batch", "padding"
 """The pipeline stages that have settings. MindSpeed-MM has the same ones, under the same names."""
 _PLAIN_STAGES = "parquet_opener", "compute_whisper_fbank"
+_ADAM_ONLY = ["optimizer.betas", "optimizer.eps"]
 _NETWORK = Inert("the model folder describes its networks")
-_RULES: dict[str, Mapped | Checked | Inert] = {
+_RULES = {
     **{key.removeprefix(f"{PROCESSOR}."): rule for key, rule in KEYS.items() if key.startswith(PROCESSOR)},
     **{
         key.replace("model", "llm", 1): rule
@@ -53,18 +53,18 @@ class CosyVoiceFile:
         if unknown := [stage for stage in stages if stage not in (*_STAGES, *_PLAIN_STAGES)]:
             raise UserError(f"{name}: data_pipeline has {unknown[0]}, which is code and is never run: remove it")
         sections = ["llm", "train_conf", *(stage for stage in _STAGES if stage in stages or not stages)]
-        self._given = {key: value for part in sections for key, value in _leaves(part, self._entry(part))}
+        self._given = _leaves({section: self._entry(section) for section in sections})
         values = {"loss.mean_of_means": True, "model.path": self._model_path(), "data.path": [], **self._translate()}
         # The flags have yet to choose the network, the loss and the optimizer, and another's settings are refused.
-        late = {*_unused("llm"), *_unused("flow"), "loss.normalize", "optimizer.betas", "optimizer.eps"}
+        late = {*unused_settings("llm"), *unused_settings("flow"), "loss.normalize", *_ADAM_ONLY}
         self.values = {setting: value for setting, value in values.items() if setting not in late}
         self._late = {setting: value for setting, value in values.items() if setting in late}
 
     def settle(self, config: CosyVoice3Config) -> CosyVoice3Config:
         if not config.data.path:
             raise UserError(f"{self.name} names no data: give CosyVoice's --train_data as --data.path")
-        unused = _unused(config.model.train_module)
-        unused += ["optimizer.betas", "optimizer.eps"] * (config.optimizer.name == "sgd")
+        unused = unused_settings(config.model.train_module)
+        unused += _ADAM_ONLY * (config.optimizer.name == "sgd")
         unused += ["loss.normalize", "loss.label_smoothing"] * config.dpo.enabled
         values = self._late | self._schedule(config)
         values = {setting: value for setting, value in values.items() if setting not in unused}
@@ -84,19 +84,14 @@ class CosyVoiceFile:
 
     def _translate(self) -> dict[str, Any]:
         given, values = dict(self._given), {}
-        given.pop(
-            "batch.batch_size" if given.get("batch.batch_type") == "dynamic" else "batch.max_frames_in_batch", None
-        )
+        is_dynamic = given.get("batch.batch_type") == "dynamic"
+        given.pop("batch.batch_size" if is_dynamic else "batch.max_frames_in_batch", None)
         for key, value in given.items():
             if (rule := _RULES.get(key)) is None:
                 raise UserError(f"{self.name}: {key} has no counterpart here: remove it")
-            if isinstance(rule, Inert):
-                continue
-            value = convert(value, rule.kind, f"{self.name}: {key}")
+            value = read_value(rule, value, f"{self.name}: {key}")
             if isinstance(rule, Mapped):
                 values[rule.setting] = rule.convert(value)
-            elif rule.required not in (None, value):
-                raise UserError(f"{self.name}: {key} is {value}, but must be {rule.required}: {rule.reason}")
         if (interval := values.pop("checkpoint.interval", 0)) > 0:  # it validates whenever it saves
             values |= {"checkpoint.interval": interval, "validation.interval": interval}
         if str(given.get("train_conf.optim")).strip().lower() == "adamw":
@@ -135,7 +130,7 @@ class CosyVoiceFile:
     def _check_network(self, config: CosyVoice3Config) -> list[str]:
         """Refuse a mel or a flow objective that the model does not have. Return a note if its sizes differ."""
         module, folder = config.model.train_module, open_folder(config.model.path, "inspect")
-        stated, own = (dict(_leaves(module, section)) for section in (self._entry(module), folder.section(module)))
+        stated, own = (_leaves({module: section}) for section in (self._entry(module), folder.section(module)))
         other = [key for key, value in stated.items() if own.get(key, value) != value and "pretrain_path" not in key]
         other = [key for key in other if not isinstance(_RULES.get(key), Mapped)]
         if objective := [key for key in other if ".cfm_params." in key]:
@@ -151,13 +146,5 @@ class CosyVoiceFile:
         return [f"The model's own sizes are used, and not this file's {', '.join(other)}."] if other else []
 
 
-def _unused(module: str) -> list[str]:
-    return [f"{section}.{name}" for section, names in unused_settings(module).items() for name in names]
-
-
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping) and key not in _RULES:
-        for name, child in value.items():
-            yield from _leaves(f"{key}.{name}", child)
-    elif value is not None:
-        yield key, value
+def _leaves(entries: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(entries, _RULES) if value not in (None, {})}

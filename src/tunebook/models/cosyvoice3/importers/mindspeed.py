@@ -2,24 +2,22 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from tunebook.config.base import flag
+from tunebook.config.launcher import is_set
 from tunebook.config.profiling import fields_without_effect
-from tunebook.config.values import convert, override
+from tunebook.config.values import convert, flatten, override
 from tunebook.config.yaml_io import read_document
-from tunebook.config.zero import uses_deepspeed
 from tunebook.errors import UserError, nearest
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, unused_settings
 from tunebook.models.cosyvoice3.constants import BACKBONE
-from tunebook.models.cosyvoice3.importers.mindspeed_keys import FLOW_MEL, KEYS, PROCESSOR, Inert, Mapped
+from tunebook.models.cosyvoice3.importers.mindspeed_keys import FLOW_MEL, KEYS, PROCESSOR, Mapped, read_value
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.utils.console import is_main_process
 
-_MARKS = "parallel.", "tools.", "training.train_iters", "data.dataset_param.", "model.model_id"
-"""Keys that none of our files has, even by a likely slip."""
 _SECTIONS = {key[:end] for key in KEYS for end, letter in enumerate(key) if letter == "."}
 _IMPLIED = {"data.validation_fraction": 0, "validation.patience": 0, "loss.mean_of_means": True, "checkpoint.keep": 0}
 """What MindSpeed-MM always does, and so has no key for."""
@@ -30,23 +28,15 @@ _SHARDS = "parallelism.data_parallel_shard_degree"
 _DEFAULTS = CosyVoice3Config()
 
 
-def import_config(document: dict[str, Any], name: str) -> "MindSpeedFile | None":
-    """Read the document, if it is one of MindSpeed-MM's."""
-    leaves = list(_leaves(document))
-    return MindSpeedFile(leaves, name) if any(key.startswith(_MARKS) for key, _ in leaves) else None
-
-
 class MindSpeedFile:
     """A MindSpeed-MM config, as settings for `parse_config`."""
 
-    def __init__(self, leaves: list[tuple[str, Any]], name: str) -> None:
-        self.name, self._leaves = name, dict(leaves)
+    def __init__(self, document: dict[str, Any], name: str) -> None:
+        self.name = name
+        self._written: dict[str, Any] = {}
         self._given: dict[str, Any] = {}
-        for key, value in leaves:
-            if key in self._given:
-                raise UserError(f"{name}: {key} is given twice")
-            self._given[key] = self._read(key, value)
-        self._given = {key: value for key, value in self._given.items() if value is not None}
+        for key, value in flatten(document, KEYS):
+            self._read(key, value)
         self.values = self._translate()
         self._file_config = override(_DEFAULTS, self.values, name)
 
@@ -62,30 +52,28 @@ class MindSpeedFile:
         unused += [] if config.loader.num_workers else ["loader.prefetch_factor"]
         unused += [] if config.loader.shuffle else ["loader.shuffle_window"]
         unused += [] if config.data.validation_fraction else ["validation.patience"]
-        unused += [f"{part}.{n}" for part, names in unused_settings(config.model.train_module).items() for n in names]
-        config = override(config, {s: _get(_DEFAULTS, s) for s in unused if self._is_from_file(config, s)}, self.name)
+        unused += unused_settings(config.model.train_module)
+        defaults = {name: attrgetter(name)(_DEFAULTS) for name in unused if self._is_from_file(config, name)}
+        config = override(config, defaults, self.name)
         if is_main_process():  # not on stdout, where a dry run prints a file that --config reads
             lines = [f"{self.name} is read as a MindSpeed-MM config.", *_describe_run(config), *notes]
             print("\n  - ".join(lines), file=sys.stderr, flush=True)
         return config
 
-    def _read(self, key: str, value: Any) -> Any:
-        """Convert and check the value of one key. Return None if it sets nothing."""
-        if (rule := KEYS.get(key)) is None:
-            if key not in _SECTIONS:
-                raise UserError(f"{self.name}: a MindSpeed-MM config has no key {key}. {_suggest(key)}")
-            if value is not None:
-                raise UserError(f"{self.name}: {key} is a section of keys, so it cannot be {value!r}")
-            return None
-        if isinstance(rule, Inert):
-            return None
-        value = convert(value, rule.kind, f"{self.name}: {key}")
-        if isinstance(rule, Mapped):  # against our type too, while the message can still name their key
-            if value is not None:
-                override(_DEFAULTS, {rule.setting: rule.convert(value)}, f"{self.name}: {key}")
-        elif rule.required is not None and str(value).strip().lower() != (wanted := str(rule.required).lower()):
-            raise UserError(f"{self.name}: {key} is {value}, but must be {wanted}: {rule.reason}")
-        return value
+    def _read(self, key: str, value: Any) -> None:
+        what = f"{self.name}: {key}"
+        if key in self._written:
+            raise UserError(f"{what} is given twice")
+        self._written[key] = value
+        if key in _SECTIONS:
+            if value not in (None, {}):
+                raise UserError(f"{what} is a section of keys, so it cannot be {value!r}")
+        elif (rule := KEYS.get(key)) is None:
+            raise UserError(f"{self.name}: a MindSpeed-MM config has no key {key}. {_suggest(key)}")
+        elif (value := read_value(rule, value, what)) is not None:
+            self._given[key] = value
+            if isinstance(rule, Mapped):  # against our type too, while the message can still name their key
+                override(_DEFAULTS, {rule.setting: rule.convert(value)}, what)
 
     def _translate(self) -> dict[str, Any]:
         given = dict(self._given)
@@ -113,16 +101,14 @@ class MindSpeedFile:
 
     def _is_from_file(self, config: CosyVoice3Config, setting: str) -> bool:
         """Tell whether the setting still has the value that this file gave it."""
-        return setting in self.values and _get(config, setting) == _get(self._file_config, setting)
+        return setting in self.values and attrgetter(setting)(config) == attrgetter(setting)(self._file_config)
 
     def _check_paths(self, config: CosyVoice3Config) -> None:
         if not config.data.path:
             raise UserError(f"{self.name} has no {_DATASET}: add it, or give --data.path")
-        for key, option in (_WEIGHTS, "--model.path"), (_DATASET, "--data.path"):
-            if self._is_from_file(config, option.removeprefix("--")):
-                self._refuse_placeholder(key, option)
-        if self._is_from_file(config, "training.output_dir"):
-            self._refuse_placeholder("training.save", "--training.output-dir")
+        for key in _WEIGHTS, _DATASET, "training.save":
+            if isinstance(rule := KEYS[key], Mapped) and self._is_from_file(config, rule.setting):
+                self._refuse_placeholder(key, flag(rule.setting))
 
     def _refuse_placeholder(self, key: str, option: str) -> None:
         if found := re.search(r"<[\w -]+>", str(self._given.get(key, ""))):
@@ -157,7 +143,7 @@ class MindSpeedFile:
     def _check_mel(self) -> None:
         for name, published in FLOW_MEL.items():
             key = f"{PROCESSOR}.compute_fbank.{name}"
-            value = convert(self._leaves.get(key), float | None, f"{self.name}: {key}")
+            value = convert(self._written.get(key), float | None, f"{self.name}: {key}")
             if value not in (None, published):
                 wanted = "empty" if published is None else published
                 raise UserError(
@@ -166,7 +152,7 @@ class MindSpeedFile:
 
     def _resolve_auto_sharding(self, config: CosyVoice3Config, notes: list[str]) -> CosyVoice3Config:
         """Turn FSDP2 off where the file's `auto` meets a setting that FSDP2 cannot run with."""
-        if uses_deepspeed(config) or config.parallelism.tensor_parallel_degree > 1:
+        if config.deepspeed or is_set("ACCELERATE_USE_DEEPSPEED") or config.parallelism.tensor_parallel_degree > 1:
             degree, engine = None, "DeepSpeed"
         elif config.optimizer.name == "muon" or config.training.swap_optimizer:
             degree, engine = 1, "DDP, as this optimizer cannot run under FSDP2"
@@ -189,15 +175,6 @@ def _describe_run(config: CosyVoice3Config) -> list[str]:
     ]
 
 
-def _leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        key = prefix + str(name).strip().lower().replace("-", "_")
-        if isinstance(value, Mapping) and key not in KEYS:
-            yield from _leaves(value, f"{key}.") if value else [(key, None)]
-        else:
-            yield key, value
-
-
 def _suggest(key: str) -> str:
     """Find the key that was meant. The usual mistake is a wrong depth; long prefixes make any two keys look alike."""
     section, _, name = key.rpartition(".")
@@ -207,7 +184,3 @@ def _suggest(key: str) -> str:
         return f"Did you mean {' or '.join(elsewhere)}?" if elsewhere else nearest(name, beside)
     suggestion = nearest(key, KEYS)
     return suggestion if suggestion.startswith("Did") else "Our own settings go in flags, or in a second --config file."
-
-
-def _get(config: CosyVoice3Config, setting: str) -> Any:
-    return attrgetter(setting)(config)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tunebook.config.base import flag
+from tunebook.config.values import convert
+from tunebook.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,18 @@ class Inert:
     """A key that cannot change the result."""
 
     reason: str
+
+
+def read_value(rule: Mapped | Checked | Inert, value: Any, what: str) -> Any:
+    """Convert a key's value to its type in their file, and check it. Return None if it sets nothing."""
+    if isinstance(rule, Inert):
+        return None
+    value = convert(value, rule.kind, what)
+    if isinstance(rule, Checked) and rule.required is not None:
+        required = str(rule.required).lower()
+        if str(value).strip().lower() != required:
+            raise UserError(f"{what} is {value}, but must be {required}: {rule.reason}")
+    return value
 
 
 def _seconds(setting: str) -> Mapped:
@@ -207,21 +220,3 @@ KEYS: dict[str, Mapped | Checked | Inert] = {
         "mem_info": Mapped("profiling.step_peaks", bool),
     }),
 }  # fmt: skip
-
-
-def markdown() -> str:
-    """Write the table of docs/migrating.md; `python -m` on this module prints it."""
-    lines = ["| Key | Treatment | Detail |", "|---|---|---|"]
-    for key, rule in KEYS.items():
-        if isinstance(rule, Mapped):
-            detail = f"`{flag(rule.setting)}`" + (f": {rule.note}" if rule.note else "")
-        elif isinstance(rule, Checked) and rule.required is not None:
-            detail = f"must be `{str(rule.required).lower()}`: {rule.reason}"
-        else:
-            detail = rule.reason
-        lines.append(f"| `{key.replace(PROCESSOR, '…processor')}` | {type(rule).__name__.lower()} | {detail} |")
-    return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    print(markdown())
