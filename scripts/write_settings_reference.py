@@ -91,7 +91,8 @@ def flags_of(section: Section, *prefix: str) -> list[Flag]:
         if isinstance(value := getattr(section, field.name), Section):
             found += flags_of(value, *prefix, field.name)
             continue
-        name, takes = flag(*prefix, field.name), metavar(section.field_types()[field.name])
+        name = flag(*prefix, field.name)
+        takes = metavar(section.field_types()[field.name], field.name in getattr(section, "REPEATED", ()))
         if not (meaning := field_help(type(section), field.name)):
             raise RuntimeError(f"{name} has no docstring, so --help would not explain it")
         if field.name == getattr(section, "POSITIONAL", None):

@@ -165,6 +165,8 @@ class Settings(Section):
     """Other spellings of flags, such as another program's, with the flag that each stands for."""
     POSITIONAL: ClassVar[str] = ""
     """The field whose value is typed without a flag."""
+    REPEATED: ClassVar[tuple[str, ...]] = ()
+    """List fields whose flag takes one value each time that it is typed, so that a plain word can follow it."""
 
     def sections(self) -> dict[str, Section]:
         values: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

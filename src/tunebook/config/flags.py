@@ -88,7 +88,7 @@ def field_help(section: type[Section], name: str) -> str:
     return " ".join(next(filter(None, texts), "").split())
 
 
-def metavar(kind: Any) -> str:
+def metavar(kind: Any, repeated: bool = False) -> str:
     """Describe what a flag of this type takes, such as `N`, `X X` or `on|off`."""
     members = [member for member in union_members(kind) if member is not type(None)]
     if len(members) > 1:
@@ -96,6 +96,8 @@ def metavar(kind: Any) -> str:
     arguments = typing.get_args(members[0])
     if typing.get_origin(members[0]) is Literal:
         return "|".join(map(str, arguments))
+    if repeated:
+        return metavar(arguments[0])
     if _is_list(kind):
         return " ".join("..." if argument is ... else metavar(argument) for argument in arguments)
     return _METAVARS.get(members[0], "TEXT")
@@ -132,8 +134,8 @@ def _tyro_type(section: Section, root: Settings, typed: str | None, prefix: str 
             aliases=aliases or None,
         )
         words = constructors.PrimitiveConstructorSpec(
-            nargs="*" if is_positional or _is_list(kind) else 1,
-            metavar=name.upper() if is_positional else metavar(kind),
+            nargs="*" if is_positional or (_is_list(kind) and name not in root.REPEATED) else 1,
+            metavar=name.upper() if is_positional else metavar(kind, name in root.REPEATED),
             instance_from_str=list,
             is_instance=lambda _: True,
             str_from_instance=list,

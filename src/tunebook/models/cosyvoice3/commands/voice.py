@@ -46,6 +46,7 @@ class VoiceFlags(Settings):
 
     # Training's names for the same things, which its messages use.
     ALIASES: ClassVar = {"--export.voice-name": "--name", "--training.output-dir": "--output"}
+    REPEATED = ("config",)  # RECORDINGS may follow it
 
     name: str = ""
     """The voice's name in the exported model."""
@@ -58,7 +59,7 @@ class VoiceFlags(Settings):
     retrain: bool = False
     """If the settings have changed, train again. The earlier run is kept under another name."""
     config: tuple[str, ...] = ()
-    """YAML or JSON files of training settings."""
+    """A YAML or JSON file of training settings. Repeat the flag for more files."""
 
 
 def main(argv: list[str]) -> None:
