@@ -179,6 +179,15 @@ def test_a_json_wins_over_what_the_voice_command_chose(cases, tmp_path):
     assert_settings(config, {SIZE: 1, "optimizer.lr": 3e-4, "training.epochs": 7})
 
 
+@pytest.mark.parametrize("words", ["--config a takes --config b", "--config=a --config b takes"])
+def test_the_recordings_of_the_voice_command_may_follow_a_settings_file(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_text("lora: {rank: 4, alpha: 2}")
+    (tmp_path / "b").write_text("lora: {rank: 5}")
+    config = parse_request([*words.split(), "--name", "ann", "--output", "out"]).config()
+    assert_settings(config, {"data.path": ("takes",), "lora.rank": 5, "lora.alpha": 2})
+
+
 def test_inline_offloading_reaches_deepspeed(tmp_path):
     document = inline(zero_stage=3, offload_optimizer_device="cpu", offload_param_device="cpu")
     section = settle(write(tmp_path, document))[1].deepspeed["zero_optimization"]
@@ -192,6 +201,14 @@ def test_fsdp1s_strategy_is_kept_and_the_libraries_do_not_see_it(tmp_path):
         hide_from_libraries()
         assert not reshards_after_forward()
         assert [name for name in os.environ if "FSDP" in name] == ["FSDP_RESHARD_AFTER_FORWARD"]
+
+
+def test_an_inline_stage_still_holds_when_the_engine_is_chosen_again(tmp_path):
+    launcher = write(tmp_path, inline(zero_stage=3))
+    config, engine, _ = settle(launcher, f"--deepspeed {write(tmp_path, ds('auto'))}")
+    with mock.patch.dict(os.environ, environment(launcher)):
+        hide_from_libraries()
+        assert choose_engine(config, 2, "fp32").name == engine.name == "zero3"  # as for an automatic batch size
 
 
 def test_the_summary_names_what_is_not_used(cases):

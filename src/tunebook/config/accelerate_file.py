@@ -7,6 +7,7 @@ from tunebook.config.launcher import Ranks, is_set, launch_options
 from tunebook.config.values import convert
 
 _SHARDS = "parallelism.data_parallel_shard_degree"
+_STAGE = "ACCELERATE_DEEPSPEED_ZERO_STAGE"
 _SETTINGS = {
     "gradient_accumulation_steps": "training.gradient_accumulation_steps",
     "gradient_clipping": "training.max_grad_norm",
@@ -47,7 +48,7 @@ def read_accelerate_file() -> LaunchFile:
 
 
 def inline_stage() -> int | None:
-    stage = _option("ACCELERATE_DEEPSPEED_ZERO_STAGE")
+    stage = _option(_STAGE)
     return None if stage is None else convert(stage, int, "the accelerate file's zero_stage")
 
 
@@ -67,9 +68,9 @@ def reshards_after_forward() -> bool:
 
 def hide_from_libraries() -> None:
     """Clear what the settings now hold. accelerate would apply it again, as FSDP1 or as a mesh of its own, and
-    transformers would load weights on the first rank alone."""
+    transformers would load weights on the first rank alone. The two options that no setting holds are kept."""
     reshards = reshards_after_forward()
-    for variable in [name for name in os.environ if name.startswith(_CONSUMED)]:
+    for variable in [name for name in os.environ if name.startswith(_CONSUMED) and name != _STAGE]:
         del os.environ[variable]
     if not reshards:
         os.environ["FSDP_RESHARD_AFTER_FORWARD"] = "false"
