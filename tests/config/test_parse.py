@@ -91,6 +91,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
     assert parse("--config", file(tmp_path, text, encoding, "a.json" if text[0] == "{" else "a.yaml")) == expected
 
 
+@pytest.mark.parametrize("name", ["007", "2026_01_31", "12:30", "0x1f", "+1", "42"])
+def test_digits_are_read_as_they_were_written(tmp_path, name):
+    text = f"training:\n  output_dir: {name}\n  steps: 010\n  timeout: 1_000"
+    training = parse("--config", file(tmp_path, text)).training
+    assert (training.output_dir, training.steps, training.timeout) == (name, 10, 1000)
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 30))
 MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{i}: &a{i} {{<<: [*a{i - 1}, *a{i - 1}]}}\n" for i in range(1, 30))
 

@@ -33,7 +33,7 @@ class DocumentLoader(yaml.SafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except LookupError:  # as for `!!int` with nothing after it
+        except LookupError:  # as for `!!bool` with nothing after it
             problem = f"the value is no {node.tag.rpartition(':')[2]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
@@ -49,6 +49,12 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
 
 
+def _construct_integer(loader: DocumentLoader, node: yaml.ScalarNode) -> int | str:
+    """Leave 010, 2026_01_31 and 12:30 as text, for the setting's type to decide. YAML makes 8, 20260131 and 750."""
+    text = loader.construct_scalar(node)
+    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]*", text) else text
+
+
 _Dumper.add_representer(str, _Dumper.represent_text)
 for _kind in DocumentLoader, _Dumper:
     _kind.add_implicit_resolver(
@@ -56,6 +62,7 @@ for _kind in DocumentLoader, _Dumper:
     )
 # A folder may be called 2026-01-31; no setting is a date.
 DocumentLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, node: node.value)
+DocumentLoader.add_constructor("tag:yaml.org,2002:int", _construct_integer)
 
 
 def read_document(path: Path, loader: type[DocumentLoader] = DocumentLoader) -> dict[str, Any]:
