@@ -1,6 +1,7 @@
 """Settings in every form: what other writers wrote comes back, and no bytes cause a crash."""
 
 import contextlib
+import functools
 import json
 import random
 import shutil
@@ -56,7 +57,38 @@ def settled(package, path):
     imported = package.import_config(document, path.name)
     config = with_document(package.PRESETS["demo"](), imported.values if imported else document, path.name)
     (config := imported.settle(config) if imported else config).check()
-    return dump_config(config).encode()
+    return leaves(yaml.safe_load(dump_config(config).encode()))
+
+
+def written(data):
+    """Each dotted key with its text, by stock YAML with no types. Empty if only our reader takes these bytes."""
+    try:
+        document = yaml.load(data, yaml.BaseLoader)
+    except yaml.YAMLError:
+        return {}
+    return {key.strip().lower().replace("-", "_"): value for key, value in leaves(document).items()}
+
+
+def means(text, value):
+    """Tell whether a person would read `text` as this value."""
+    if isinstance(value, list):
+        items = text if isinstance(text, list) else [] if text in ("", "~", "null") else [text]
+        return len(items) == len(value) and all(map(means, items, value))
+    words = {None: "~ null none", True: "1 y yes t true on", False: "0 n no f false off"}
+    value = value == "on" if value in ("on", "off") and text != value else value
+    if value is None or isinstance(value, bool):
+        return (text.strip().lower() or "none") in words[value].split()
+    return text == value if isinstance(value, str) else float(text) == value
+
+
+def arrives(settings):
+    """Make a check that each key of `settings` that is still in the file gave its setting the value written."""
+
+    def verify(found, data):
+        for key, text in written(data).items():
+            assert key not in settings or means(text, found[settings[key]]), (key, text, found[settings[key]])
+
+    return verify
 
 
 OURS = """format: 1
@@ -71,9 +103,29 @@ lora: {enabled: yes, rank: 4}
 ARCHITECTURE = '{"vocab_size": 300, "hidden_dim": 16,\n "lm_use_rope": false, "lm_pooling": "mean"}'
 
 
-@pytest.mark.parametrize(("package", "text"), [(cosyvoice3, OURS), (neuroflow, ARCHITECTURE)], ids=["ours", "model"])
-def test_any_bytes_as_settings(tmp_path, package, text):
-    assert_read_or_refused(lambda: settled(package, tmp_path / "a"), tmp_path, {"a": text}, PIECES)
+ARCHITECTURE_KEYS = {
+    "vocab_size": "model.vocab_size",
+    "hidden_dim": "model.hidden_size",
+    "lm_use_rope": "model.rope",
+    "lm_pooling": "model.pooling",
+}
+MINDSPEED_KEYS = {
+    "training.train_iters": "training.steps",
+    "training.lr": "optimizer.lr",
+    "data.dataset_param.processor.batch.batch_size": "training.micro_batch_size",
+    "data.dataloader_param.num_workers": "loader.num_workers",
+    "model.model_name_or_path": "model.path",
+}
+
+
+@pytest.mark.parametrize(
+    ("package", "text", "keys"),
+    [(cosyvoice3, OURS, {key: key for key in written(OURS)}), (neuroflow, ARCHITECTURE, ARCHITECTURE_KEYS)],
+    ids=["ours", "model"],
+)
+def test_any_bytes_as_settings(tmp_path, package, text, keys):
+    read = functools.partial(settled, package, tmp_path / "a")
+    assert_read_or_refused(read, tmp_path, {"a": text}, PIECES, verify=arrives(keys))
 
 
 def test_any_bytes_as_mindspeeds_settings(tmp_path, monkeypatch):
@@ -81,7 +133,8 @@ def test_any_bytes_as_mindspeeds_settings(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)  # a damaged path may look like a name there
     monkeypatch.chdir(tmp_path)
     (shutil.copytree(MODEL, tmp_path / "MODEL") / "llm.pt").touch()
-    assert_read_or_refused(lambda: settled(cosyvoice3, tmp_path / "a"), tmp_path, {"a": SMALL}, PIECES, 150)
+    read = functools.partial(settled, cosyvoice3, tmp_path / "a")
+    assert_read_or_refused(read, tmp_path, {"a": SMALL}, PIECES, 150, verify=arrives(MINDSPEED_KEYS))
 
 
 ODD = [None, True, 0, -1, 3, 0.5, 10**30, 1e308, float("nan"), "", "auto", "7", "é", [], [0], [2, 1], ["a"], {"a": 1}]
@@ -105,14 +158,27 @@ def test_any_bytes_as_a_deepspeed_json(tmp_path):
 
     def read():
         (settings := LaunchSettings(config, 2).config).check()
-        return json.dumps(choose_engine(settings, 2, "bf16").deepspeed)
+        return leaves(json.loads(json.dumps(choose_engine(settings, 2, "bf16").deepspeed)))
 
-    assert_read_or_refused(read, tmp_path, files, PIECES, 200)
+    def verify(found, data):
+        for key, value in leaves(json.loads(data)).items():
+            if key in sound and "offload" not in key and value not in ("auto", None):
+                assert json.dumps(found[key]) == json.dumps(value) or float(found[key]) == float(value), key
+
+    sound = leaves(json.loads(files["a.json"]))
+    assert_read_or_refused(read, tmp_path, files, PIECES, 200, verify=verify)
 
 
 def test_any_bytes_as_an_accelerate_file(tmp_path):
     files = {"a": (ROOT / "accelerate_configs/multi_gpu.yaml").read_bytes()}
-    assert_read_or_refused(lambda: launch._check_topology({"config_file": tmp_path / "a"}), tmp_path, files, PIECES)
+
+    def verify(_, data):
+        counts = {"num_machines": 1, "num_processes": 1} | written(data)
+        machines, processes = float(counts["num_machines"]), float(counts["num_processes"])
+        assert processes >= machines >= 1 and not processes % machines
+
+    read = functools.partial(launch._check_topology, {"config_file": tmp_path / "a"})
+    assert_read_or_refused(read, tmp_path, files, PIECES, verify=verify)
 
 
 terms = st.sampled_from(["<a>", "<b>", "<c[d]>", "2", "0.5"])
@@ -139,13 +205,28 @@ def test_any_bytes_as_a_models_yaml(tmp_path):
 
     def read():
         folder = ModelFolder(tmp_path, tmp_path / "llm.pt")
-        return folder.speech_token_size, folder.mix_ratio, flow_config(folder), settings_text(folder, config)
+        flow_config(folder)
+        exported = written(settings_text(folder, config))
+        return {"llm.speech_token_size": folder.speech_token_size, "llm.mix_ratio": list(folder.mix_ratio)}, exported
+
+    def verify(result, data):
+        found, exported = result
+        arrives({key: key for key in found})(found, data)
+        if stated := written(data):
+            assert exported == stated | {"llm.sampling.top_k": "9"}
 
     files, references = {"cosyvoice3.yaml": (MODEL / "cosyvoice3.yaml").read_bytes()}, ["!ref <llm>", "!ref ", "!x "]
-    assert_read_or_refused(read, tmp_path, files, PIECES + references * 5, 150)
+    assert_read_or_refused(read, tmp_path, files, PIECES + references * 5, 150, verify=verify)
 
 
 def test_any_bytes_as_a_backbones_config(tmp_path):
     shutil.copy(MODEL / "cosyvoice3.yaml", tmp_path)
     folder, name = ModelFolder(tmp_path, tmp_path / "llm.pt"), "CosyVoice-BlankEN/config.json"
-    assert_read_or_refused(lambda: empty_model(folder), tmp_path, {name: (MODEL / name).read_bytes()}, PIECES, 100)
+    files = {name: (MODEL / name).read_bytes()}
+
+    def verify(model, data):
+        stated = json.loads(data)
+        shapes = [tuple(weight.shape) for key, weight in model.named_parameters() if key.endswith("up_proj.weight")]
+        assert shapes == [(stated["intermediate_size"], stated["hidden_size"])] * stated["num_hidden_layers"]
+
+    assert_read_or_refused(lambda: empty_model(folder), tmp_path, files, PIECES, 100, verify=verify)

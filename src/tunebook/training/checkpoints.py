@@ -124,6 +124,8 @@ class Checkpoint:
         """Read a checkpoint's manifest. Its tensors are read only on request."""
         check_format(path, _read_manifest(path, _Version).format, FORMAT)
         manifest = _read_manifest(path, _Manifest)
+        if manifest.progress.updates > manifest.progress.step:
+            raise DamagedCheckpointError(f"{path / MANIFEST} is damaged: it counts more updates than steps")
         if not manifest.job:  # the first release stored none
             manifest.job = job_digest(manifest.identity, manifest.files.get(CONFIG))
         return cls(path, **vars(manifest))
