@@ -37,7 +37,7 @@ _autoload = lambda: None
 """
 SET_UP = """
 import os, pytest
-from tunebook import doctor
+from tunebook.commands import doctor
 from tunebook.config.sections import RecipeConfig, TrainingConfig
 from tunebook.device import runtime
 
