@@ -8,8 +8,7 @@ from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import BACKBONE, DEMO, FLOW_WEIGHTS, SYNTHESIS_FILES
-from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, weights_file
-from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder, in_folder, weights_file
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.training.context import Run, Sketch
 from tunebook.training.setup import check_base_is_safe

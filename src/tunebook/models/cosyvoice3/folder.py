@@ -1,19 +1,26 @@
-"""A CosyVoice3 model folder on disk, with its settings as plain data."""
+"""A model's files on disk: its folder, and the checkpoints of CosyVoice's own trainer, such as
+exp/llm/epoch_5_whole.pt, that can replace its weights."""
 
-import dataclasses
 import functools
-from dataclasses import dataclass
+import math
+import re
+import zipfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from tunebook.config.values import convert
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.constants import (
-    FLOW_WEIGHTS,
-    SETTINGS,
-)
-from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, module_of, weights_file
+from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS, SETTINGS
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
+from tunebook.utils.hub import check_not_lfs_pointers
+
+_DEEPSPEED_FILE = "mp_rank_00_model_states.pt"
+"""Under DeepSpeed, a checkpoint is a folder with this file."""
+_CHECKPOINT_NAME = re.compile(r"epoch_(\d+)_(?:whole|step_(\d+))(?:\.pt)?")
+_MODULE_KEYS = {"llm": b"llm_decoder.weight", "flow": b"decoder.estimator."}
 
 
 @dataclass(frozen=True)
@@ -35,9 +42,7 @@ class ModelFolder:
         if (file := weights_file(path.expanduser().absolute())) is None:
             example = next((f", such as {newest}" for newest in in_folder(path.expanduser())), "")
             raise UserError(f"{path} is not one of CosyVoice's checkpoints: give a .pt file{example}")
-        if module_of(file) == "llm":
-            return dataclasses.replace(self, weights=file)
-        return dataclasses.replace(self, flow_checkpoint=file)
+        return replace(self, weights=file) if module_of(file) == "llm" else replace(self, flow_checkpoint=file)
 
     def section(self, name: str) -> dict[str, Any]:
         """Read an entry of cosyvoice3.yaml, such as `llm` or `flow`, as plain data with references resolved."""
@@ -63,3 +68,54 @@ class ModelFolder:
         return convert(
             self.lm_settings.get("mix_ratio", [5, 15]), tuple[int, int], f"{self.root / SETTINGS}: mix_ratio"
         )
+
+
+def weights_file(path: Path) -> Path | None:
+    """Give the file that holds the weights, if `path` is one checkpoint."""
+    file = path / _DEEPSPEED_FILE if path.is_dir() else path
+    return file if file.suffix == ".pt" and file.is_file() else None
+
+
+def module_of(file: Path) -> str:
+    """Tell the LM from the flow by the names in the file, without unpickling it or importing torch."""
+    check_not_lfs_pointers([file])
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    except (zipfile.BadZipFile, StopIteration) as error:
+        raise UserError(f"{file} is damaged or cut short: copy it again") from error
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}") from error
+    for module, key in _MODULE_KEYS.items():
+        if key in names:
+            return module
+    raise UserError(f"{file} holds neither CosyVoice3's LM nor its flow, and no other network is taken")
+
+
+def in_folder(folder: Path) -> list[Path]:
+    """List a run's checkpoints, the newest first."""
+    steps = {
+        path: (int(match[1]), float(match[2] or math.inf))
+        for path in folder.glob("epoch_*")
+        if (match := _CHECKPOINT_NAME.fullmatch(path.name)) and weights_file(path)
+    }
+    return sorted(steps, key=steps.__getitem__, reverse=True)
+
+
+def best_of(folder: Path, count: int) -> list[Path]:
+    """Choose by the validation loss in the YAML beside each checkpoint; if none has one, the last."""
+    found = in_folder(folder)
+    losses = {path: loss for path in found if math.isfinite(loss := _loss(path.with_suffix(".yaml")))}
+    ranking = sorted(losses, key=losses.__getitem__) or found
+    if len(ranking) < count:
+        raise UserError(
+            f"--average-best is {count}, but {folder} has {len(ranking)} {'scored ' * bool(losses)}checkpoints"
+        )
+    return ranking[:count]
+
+
+def _loss(file: Path) -> float:
+    try:
+        return float(yaml.load(file.read_bytes(), yaml.BaseLoader)["loss_dict"]["loss"])  # builds only strings
+    except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError, RecursionError):
+        return math.nan

@@ -21,9 +21,8 @@ from tunebook.models.cosyvoice3.constants import (
     VOCODER_WEIGHTS,
     VOICES,
 )
-from tunebook.models.cosyvoice3.cosyvoice_checkpoints import in_folder, module_of, weights_file
 from tunebook.models.cosyvoice3.demo import demo_model
-from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder, in_folder, module_of, weights_file
 from tunebook.training.export import MARK
 from tunebook.utils.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name, split_model_name
 

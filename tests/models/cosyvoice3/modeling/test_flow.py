@@ -14,7 +14,7 @@ from tunebook.models.cosyvoice3.flow_loading import write_random_flow
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow import flow_sample
-from tunebook.models.cosyvoice3.modeling.flow_packing import ClipAttention, Clips
+from tunebook.models.cosyvoice3.modeling.flow_network import ClipAttention, Clips
 from tunebook.models.cosyvoice3.modeling.loading import load_flow
 
 CPU = torch.device("cpu")

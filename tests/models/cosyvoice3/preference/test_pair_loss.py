@@ -14,7 +14,7 @@ from tunebook.models.cosyvoice3.config.presets import DpoConfig
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.pair_dataset import pair_sample
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.dpo_loss import preference_loss
+from tunebook.models.cosyvoice3.modeling.lm import preference_loss
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import published_name

@@ -12,7 +12,7 @@ from tunebook.config.sections import ModelSource
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import voice_name_problems
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
-from tunebook.models.cosyvoice3.cosyvoice_checkpoints import best_of, in_folder, weights_file
+from tunebook.models.cosyvoice3.folder import best_of, in_folder, weights_file
 from tunebook.training.export import export_targets
 from tunebook.utils.files import check_writable
 

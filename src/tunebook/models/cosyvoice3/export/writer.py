@@ -25,7 +25,6 @@ from tunebook.models.cosyvoice3.constants import (
     VOCODER_WEIGHTS,
     VOICES,
 )
-from tunebook.models.cosyvoice3.cosyvoice_checkpoints import module_of, weights_file
 from tunebook.models.cosyvoice3.export import model_card
 from tunebook.models.cosyvoice3.export.sources import ExportSource, common_base, open_export_sources
 from tunebook.models.cosyvoice3.export.voices import collect_voices
@@ -44,7 +43,7 @@ from tunebook.models.cosyvoice3.export.weights import (
     write_network,
     write_vllm,
 )
-from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.folder import ModelFolder, module_of, weights_file
 from tunebook.models.cosyvoice3.inference.adapters import note_base
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, write_voices
 from tunebook.models.cosyvoice3.locate import open_folder

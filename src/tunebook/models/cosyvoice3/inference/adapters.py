@@ -15,7 +15,7 @@ from tunebook.config.values import override
 from tunebook.config.yaml_io import read_document
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.cosyvoice_checkpoints import module_of, weights_file
+from tunebook.models.cosyvoice3.folder import module_of, weights_file
 from tunebook.models.cosyvoice3.locate import BUILTIN_MODELS, HUB_NAME
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import check_keys
 from tunebook.training.export import FORMAT, MARK

@@ -16,8 +16,7 @@ from transformers.utils import ModelOutput
 
 from tunebook.data.packing import IGNORE, Segments
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS, DiffusionTransformer, FlowConfig, Frames
-from tunebook.models.cosyvoice3.modeling.flow_packing import Clips
+from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS, Clips, DiffusionTransformer, FlowConfig, Frames
 
 FRAMES_PER_TOKEN = 2
 MAX_FRAMES = 15_000
