@@ -2,7 +2,7 @@ import pytest
 import soundfile
 
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.data import transcript_check
+from tunebook.models.cosyvoice3.data import extract, transcripts
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from tunebook.models.cosyvoice3.data import transcript_check
     ],
 )
 def test_word_error_rate(text, heard, rate):
-    assert transcript_check.word_error_rate(text, heard) == rate
+    assert transcripts.word_error_rate(text, heard) == rate
 
 
 def test_wrong_transcripts_are_reported_or_dropped_and_heard_once(clips, load, prepare, monkeypatch):
@@ -37,7 +37,7 @@ def test_wrong_transcripts_are_reported_or_dropped_and_heard_once(clips, load, p
             heard.extend(batch)
             return [f"this is {names[audio.samples.tobytes()]}" for audio in batch]
 
-    monkeypatch.setattr(transcript_check, "Transcriber", Transcriber)
+    monkeypatch.setattr(extract, "Transcriber", Transcriber)
     assert not load(clips.root, check_transcripts=True).report["findings"]
     clips.rows["3.wav"]["text"] = "Quite other words"
     clips.save()

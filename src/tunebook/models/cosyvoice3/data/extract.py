@@ -19,9 +19,10 @@ import xxhash
 from datasets import Dataset
 
 from tunebook.audio import decode
-from tunebook.audio.features import WHISPER_RATE, resample
+from tunebook.audio.features import WHISPER_RATE, WHISPER_SECONDS, resample
+from tunebook.audio.transcribe import Transcriber
 from tunebook.config.launcher import Ranks
-from tunebook.data.cache import BATCHED, KEY, ShardCache, ShardFunction, as_dataset, hash_key
+from tunebook.data.cache import KEY, ShardCache, ShardFunction, as_dataset, hash_key
 from tunebook.device.runtime import available_cores
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
@@ -31,11 +32,9 @@ from tunebook.models.cosyvoice3.data.store import (
     REFERENCE,
     SCHEMA,
     SHORTEST_SECONDS,
-    TOKENS_PER_SECOND,
     VECTOR,
     audio_ref,
     file_key,
-    numbers,
     with_columns,
 )
 from tunebook.models.cosyvoice3.folder import ModelFolder
@@ -49,6 +48,7 @@ _MOST_PROCESSES = 8  # each holds the published tokenizer, 1 GB
 _HEADER_SCHEMA = pa.schema([*map(SCHEMA.field, ("problem", "seconds", "sample_rate")), ("digest", pa.string())])
 _MEASURED = "problem", "seconds", "clipping", "silence", "sound_hash", "speech_tokens"
 _TOKEN_SCHEMA = pa.schema([*map(SCHEMA.field, _MEASURED), ("speaker_vector", VECTOR)])
+_HEARD_SCHEMA = pa.schema({"heard": pa.string()})
 
 
 def map_audio(
@@ -82,50 +82,39 @@ def read_headers(clips: Dataset, config: SpeechDataConfig) -> Dataset:
     return map_audio(clips, function, cache, "reading audio", clips["file_key"], processes=cpu_processes(config))
 
 
-def mark_untokenizable(batch: pa.Table) -> pa.Table:
-    """Drop the clips whose length the speech tokenizer cannot take, and mark those that bring their own tokens."""
-    stored = pc.list_value_length(batch["speech_tokens"]).to_numpy()  # NaN where there are none
-    seconds = np.where(batch["audio_path"].is_null().to_numpy(), stored / TOKENS_PER_SECOND, numbers(batch, "seconds"))
-    limits = {
-        "too_long_to_tokenize": (seconds > LONGEST_SECONDS) & ~(stored > 0),
-        "no_speech_tokens": stored == 0,
-        "too_short_to_tokenize": seconds < SHORTEST_SECONDS,
-    }
-    reasons = (pc.if_else(rows, pa.scalar(reason, pa.large_string()), None) for reason, rows in limits.items())
-    problems = pc.coalesce(batch["problem"], *reasons)
-    return with_columns(
-        batch, {"problem": problems, "seconds": pa.array(seconds, from_pandas=True), "reused": stored > 0}
-    )
-
-
 def extract_tokens(clips: Dataset, config: SpeechDataConfig, folder: ModelFolder, digests: dict[str, str]) -> Dataset:
     """Add the speech tokens and speaker vectors that the corpus lacks, and measure the decoded sound."""
     provider = choose_provider(config.extract_on)
     processes = cpu_processes(config) if provider == CPU else config.processes or 1
     # A forked process cannot use an accelerator that its parent has opened.
     start_method = "fork" if provider == CPU else "spawn"
-    extractor = _Extractor(Frontend(folder, provider, threads=max(1, _cores_per_rank() // processes)))
+    frontend = Frontend(folder, provider, threads=max(1, _cores_per_rank() // processes))
+    extractor = functools.partial(map, functools.partial(_extract_clip, frontend))
 
     needs = {"need_tokens": clips["speech_tokens"].is_null(), "need_vector": clips["speaker_vector"].is_null()}
-    keys = pc.binary_join_element_wise(usable_digests(clips), *(need.cast(pa.string()) for need in needs.values()), "-")
+    keys = pc.binary_join_element_wise(_usable_digests(clips), *(n.cast(pa.string()) for n in needs.values()), "-")
     models = hash_key(VERSION, digests["speech tokenizer"], digests["speaker encoder"])
     cache = ShardCache(store.cache_folder(config) / f"tokens-{models}", _TOKEN_SCHEMA)
     with one_torch_thread():
-        clips = map_audio(clips, extractor, cache, "extracting tokens", keys, needs, processes, start_method)
-    return clips.map(_hash_reused_tokens, **BATCHED) if pc.any(clips["reused"]).as_py() else clips
+        return map_audio(clips, extractor, cache, "extracting tokens", keys, needs, processes, start_method)
 
 
-def usable_digests(clips: Dataset) -> pa.ChunkedArray:
-    """Give the usual keys for `map_audio`: the digest of each clip that has not been dropped."""
+def whisper_key(config: SpeechDataConfig) -> str:
+    """Hash what Whisper's output depends on, apart from the audio."""
+    folder = Path(config.whisper_model).expanduser()
+    model = files.digest(*sorted(filter(Path.is_file, folder.iterdir()))) if folder.is_dir() else config.whisper_model
+    return hash_key(VERSION, model, config.language)
+
+
+def transcribe(clips: Dataset, config: SpeechDataConfig) -> Dataset:
+    """Add what Whisper hears in each usable clip of up to 30 s. It is kept, so an edited transcript costs nothing."""
+    cache = ShardCache(store.cache_folder(config) / f"heard-{whisper_key(config)}", _HEARD_SCHEMA, shard_rows=32)
+    keys = pc.if_else(pc.less_equal(clips["seconds"], WHISPER_SECONDS), _usable_digests(clips), None)
+    return map_audio(clips, _Whisper(config), cache, "checking transcripts", keys)
+
+
+def _usable_digests(clips: Dataset) -> pa.ChunkedArray:
     return pc.if_else(clips["problem"].is_null(), clips["digest"], None)
-
-
-def _hash_reused_tokens(batch: pa.Table) -> pa.Table:
-    """Count stored tokens as part of the sound: they are what is trained on, and the audio may be a placeholder."""
-    (tokens, offsets), hashes = store.ragged(batch["speech_tokens"]), batch["sound_hash"].to_pylist()
-    for row in np.flatnonzero(batch["reused"]):
-        hashes[row] = xxhash.xxh3_64_intdigest(tokens[offsets[row] : offsets[row + 1]].data, seed=hashes[row] or 0)
-    return with_columns(batch, {"sound_hash": pa.array(hashes, pa.uint64())})
 
 
 def _call_if_unchanged(function: ShardFunction, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -171,38 +160,31 @@ def _read_header(row: dict[str, Any]) -> dict[str, Any]:
     return {"seconds": seconds, "sample_rate": rate, "digest": digest}
 
 
-@dataclass(frozen=True)
-class _Extractor:
-    frontend: Frontend
-
-    def __call__(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Extract one clip at a time: padding to a batch changes the tokens."""
-        return [self._extract(row) for row in rows]
-
-    def _extract(self, row: dict[str, Any]) -> dict[str, Any]:
-        try:
-            audio = decode.load(audio_ref(row))
-        except decode.AudioError as error:
-            return {"problem": error.reason}
-        mono = audio.mono()
-        seconds = len(mono) / audio.rate
-        if seconds < SHORTEST_SECONDS:
-            return {"problem": "too_short_to_tokenize", "seconds": seconds}
-        if seconds > LONGEST_SECONDS and row["need_tokens"]:
-            return {"problem": "too_long_to_tokenize", "seconds": seconds}
-        found: dict[str, Any] = {
-            "seconds": seconds,
-            "clipping": audio.clipped_share(),
-            "silence": _silent_share(mono, audio.rate),
-            "sound_hash": sound_hash(mono, audio.rate),
-        }
-        if row["need_tokens"] or row["need_vector"]:
-            wave = resample(torch.from_numpy(mono[: LONGEST_SECONDS * audio.rate]), audio.rate, WHISPER_RATE)
-            if row["need_tokens"]:
-                found["speech_tokens"] = self.frontend.speech_tokens(wave)
-            if row["need_vector"]:
-                found["speaker_vector"] = self.frontend.speaker_vector(wave)
-        return found
+def _extract_clip(frontend: Frontend, row: dict[str, Any]) -> dict[str, Any]:
+    """Extract one clip on its own: padding to a batch changes the tokens."""
+    try:
+        audio = decode.load(audio_ref(row))
+    except decode.AudioError as error:
+        return {"problem": error.reason}
+    mono = audio.mono()
+    seconds = len(mono) / audio.rate
+    if seconds < SHORTEST_SECONDS:
+        return {"problem": "too_short_to_tokenize", "seconds": seconds}
+    if seconds > LONGEST_SECONDS and row["need_tokens"]:
+        return {"problem": "too_long_to_tokenize", "seconds": seconds}
+    found: dict[str, Any] = {
+        "seconds": seconds,
+        "clipping": audio.clipped_share(),
+        "silence": _silent_share(mono, audio.rate),
+        "sound_hash": sound_hash(mono, audio.rate),
+    }
+    if row["need_tokens"] or row["need_vector"]:
+        wave = resample(torch.from_numpy(mono[: LONGEST_SECONDS * audio.rate]), audio.rate, WHISPER_RATE)
+        if row["need_tokens"]:
+            found["speech_tokens"] = frontend.speech_tokens(wave)
+        if row["need_vector"]:
+            found["speaker_vector"] = frontend.speaker_vector(wave)
+    return found
 
 
 def sound_hash(mono: np.ndarray, rate: int) -> int:
@@ -214,3 +196,18 @@ def _silent_share(mono: np.ndarray, rate: int) -> float:
     size = max(1, rate // 50)
     power = mono[: len(mono) // size * size].reshape(-1, size).var(1)
     return float(np.mean(power < max(power.max() * 1e-4, 1e-7)))
+
+
+@dataclass
+class _Whisper:
+    config: SpeechDataConfig
+
+    def __call__(self, rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        size = self._transcriber.batch_size
+        for start in range(0, len(rows), size):
+            clips = [decode.load(audio_ref(row)) for row in rows[start : start + size]]
+            yield from ({"heard": text} for text in self._transcriber(clips))
+
+    @functools.cached_property
+    def _transcriber(self) -> Transcriber:
+        return Transcriber(self.config.whisper_model, self.config.language)

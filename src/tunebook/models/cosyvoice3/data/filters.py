@@ -9,7 +9,14 @@ import pyarrow.compute as pc
 from tunebook.config.base import flag
 from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.data.store import LONGEST_SECONDS, SHORTEST_SECONDS, lengths, marked, numbers
+from tunebook.models.cosyvoice3.data.store import (
+    LONGEST_SECONDS,
+    SHORTEST_SECONDS,
+    TOKENS_PER_SECOND,
+    lengths,
+    marked,
+    numbers,
+)
 
 FILTER_FIELDS = {
     "low_sample_rate": "min_sample_rate",
@@ -63,6 +70,20 @@ _ADVICE = {
 }
 _NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed", "no_speech", "other_microphone"}
 _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
+
+
+def mark_untokenizable(batch: pa.Table) -> pa.Table:
+    """Drop the clips whose length the speech tokenizer cannot take, and mark those that bring their own tokens."""
+    stored = pc.list_value_length(batch["speech_tokens"]).to_numpy()  # NaN where there are none
+    seconds = np.where(batch["audio_path"].is_null().to_numpy(), stored / TOKENS_PER_SECOND, numbers(batch, "seconds"))
+    limits = {
+        "too_long_to_tokenize": (seconds > LONGEST_SECONDS) & ~(stored > 0),
+        "no_speech_tokens": stored == 0,
+        "too_short_to_tokenize": seconds < SHORTEST_SECONDS,
+    }
+    reasons = (pc.if_else(rows, pa.scalar(reason, pa.large_string()), None) for reason, rows in limits.items())
+    problems = pc.coalesce(batch["problem"], *reasons)
+    return pa.table({"problem": problems, "seconds": pa.array(seconds, from_pandas=True), "reused": stored > 0})
 
 
 def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndarray]:

@@ -2,13 +2,13 @@
 
 The clips are one `datasets.Dataset`, with a row for each row of the corpus. A step fills columns, or drops a clip by
 setting its `problem`: the row stays, for the data report. A step that opens audio goes through `extract.map_audio`,
-which keeps each clip's result. The others are quick, and are redone after any change.
+which keeps each clip's result. The others go through `map_columns`: they are quick, and are redone after any change.
 """
 
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,15 @@ from tunebook.data.cache import BATCHED, as_dataset, datasets_progress, hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.data import extract, store
-from tunebook.models.cosyvoice3.data.extract import extract_tokens, mark_untokenizable, read_headers
-from tunebook.models.cosyvoice3.data.filters import drop_reasons, require_usable
+from tunebook.models.cosyvoice3.data.extract import extract_tokens, read_headers, transcribe, whisper_key
+from tunebook.models.cosyvoice3.data.filters import drop_reasons, mark_untokenizable, require_usable
 from tunebook.models.cosyvoice3.data.scan import scan
-from tunebook.models.cosyvoice3.data.transcript_check import compare_transcripts, transcribe, whisper_key
-from tunebook.models.cosyvoice3.data.transcripts import hash_tokens, tokenize_texts
+from tunebook.models.cosyvoice3.data.transcripts import (
+    compare_transcripts,
+    hash_reused_tokens,
+    hash_tokens,
+    tokenize_texts,
+)
 from tunebook.models.cosyvoice3.data.user_steps import Step, apply_user_steps
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
@@ -53,7 +57,7 @@ def prepare_dataset(
     corpus = corpus or _read_corpus(path, config, cache.root, workdir)
     clips, corpus_key = scan(corpus.clips, folder.speech_token_size, config.reuse_tokens)
     clips = read_headers(clips, config)
-    clips = clips.map(mark_untokenizable, **BATCHED)
+    clips = map_columns(clips, mark_untokenizable)
     clips, applied = apply_user_steps(clips, steps)
 
     manifest = _describe_set(corpus, config, digests) | applied
@@ -63,13 +67,14 @@ def prepare_dataset(
 
     language = language_code(config.whisper_model, config.language) if config.needs_whisper else None
     tokenizer = load_tokenizer(folder)
-    clips = clips.map(tokenize_texts, fn_kwargs={"config": config, "tokenizer": tokenizer}, **BATCHED)
+    clips = map_columns(clips, tokenize_texts, config=config, tokenizer=tokenizer)
     require_usable(path, clips[:], drop_reasons(clips[:], config), config)  # stop before the costly steps
     clips = extract_tokens(clips, config, folder, digests)
-    clips = clips.map(hash_tokens, **BATCHED)
+    clips = map_columns(clips, hash_reused_tokens)
+    clips = map_columns(clips, hash_tokens)
     if config.needs_whisper:
         clips = transcribe(clips, config)
-        clips = clips.map(compare_transcripts, fn_kwargs={"language": language}, **BATCHED)
+        clips = map_columns(clips, compare_transcripts, language=language)
     return cache.add(key, clips, manifest | {"text_token_size": len(tokenizer)})
 
 
@@ -97,11 +102,17 @@ def edit_prepared_set(
         return prepared
 
     if changed:
-        clips = clips.map(tokenize_texts, fn_kwargs={"config": config, "tokenizer": load_tokenizer(folder)}, **BATCHED)
-        clips = clips.map(hash_tokens, **BATCHED)
+        clips = map_columns(clips, tokenize_texts, config=config, tokenizer=load_tokenizer(folder))
+        clips = map_columns(clips, hash_tokens)
         manifest |= {"prompts": _prompt_settings(config)}
     clips = as_dataset(store.with_columns(clips[:], {"speaker_vector": original.speaker_vectors()}))
     return cache.add(key, clips, manifest, original.pairs())
+
+
+def map_columns(clips: Dataset, step: Callable[..., pa.Table], **options: Any) -> Dataset:
+    """Map a step that returns only the columns that it fills, as `Dataset.map` copies all that it is given back."""
+    filled = clips.map(step, fn_kwargs=options, **BATCHED)[:]
+    return as_dataset(store.with_columns(clips[:], {name: filled[name] for name in filled.column_names}))
 
 
 def _read_corpus(path: str, config: SpeechDataConfig, lock_folder: Path, workdir: Path | None) -> Corpus:

@@ -22,6 +22,7 @@ from tunebook.models.cosyvoice3.data.store import (
     VECTOR,
     file_key,
     reference_columns,
+    with_columns,
     with_missing_columns,
 )
 from tunebook.models.cosyvoice3.data.transcripts import own_instruction
@@ -56,8 +57,7 @@ def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[Dataset, 
     if lost := _rows_with_lost_letters(table):
         hasher.update(repr(lost).encode())
         marks = np.isin(np.arange(len(table)), lost)
-        problems = pc.if_else(marks, "lost_letters", table["problem"])
-        table = table.set_column(_SCHEMA.get_field_index("problem"), _SCHEMA.field("problem"), problems)
+        table = with_columns(table, {"problem": pc.if_else(marks, "lost_letters", table["problem"])})
     if column.null_count < len(column):
         table = table.append_column(_REJECTED, column)
     return as_dataset(with_missing_columns(table, SCHEMA)), hasher.hexdigest()

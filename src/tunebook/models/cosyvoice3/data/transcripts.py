@@ -1,16 +1,18 @@
-"""From the texts of a corpus to token ids, for a whole table of clips at once."""
+"""The steps of the pipeline that work on texts and tokens, and the prompt that stands before a text."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
+from tunebook.audio.metrics import count_errors, language_by_script
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.data.store import IDS, SCHEMA, ragged, with_columns
+from tunebook.models.cosyvoice3.data.store import IDS, SCHEMA, ragged
 from tunebook.models.cosyvoice3.modeling.sequence import DEFAULT_INSTRUCT, prompt_and_text
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT
 
@@ -58,7 +60,7 @@ def tokenize_texts(batch: pa.Table, config: SpeechDataConfig, tokenizer: Any) ->
         "unknown_tags": pa.array(tags, SCHEMA.field("unknown_tags").type),
         "text_hash": pa.array([_hash_words(text) for text in texts], pa.uint64()),
     }
-    return with_columns(batch, columns)
+    return pa.table(columns)
 
 
 def hash_tokens(batch: pa.Table) -> pa.Table:
@@ -68,7 +70,31 @@ def hash_tokens(batch: pa.Table) -> pa.Table:
     for row in range(len(batch)):
         seed = xxhash.xxh3_64_intdigest(text[text_offsets[row] : text_offsets[row + 1]].data)
         hashes.append(xxhash.xxh3_64_intdigest(speech[speech_offsets[row] : speech_offsets[row + 1]].data, seed=seed))
-    return with_columns(batch, {"token_hash": pa.array(hashes, pa.uint64())})
+    return pa.table({"token_hash": pa.array(hashes, pa.uint64())})
+
+
+def hash_reused_tokens(batch: pa.Table) -> pa.Table:
+    """Count stored tokens as part of the sound: they are what is trained on, and the audio may be a placeholder."""
+    (tokens, offsets), hashes = ragged(batch["speech_tokens"]), batch["sound_hash"].to_pylist()
+    for row in np.flatnonzero(batch["reused"]):
+        hashes[row] = xxhash.xxh3_64_intdigest(tokens[offsets[row] : offsets[row + 1]].data, seed=hashes[row] or 0)
+    return pa.table({"sound_hash": pa.array(hashes, pa.uint64())})
+
+
+def compare_transcripts(batch: pa.Table, language: str | None) -> pa.Table:
+    """Add the word error rate of each clip that was transcribed."""
+    pairs = zip(batch["text"].to_pylist(), batch["heard"].to_pylist(), strict=True)
+    rates = [None if hypothesis is None else word_error_rate(text, hypothesis, language) for text, hypothesis in pairs]
+    return pa.table({"word_error_rate": pa.array(rates, pa.float32())})
+
+
+def word_error_rate(text: str, hypothesis: str, language: str | None = None) -> float | None:
+    """Count errors as evaluation does. Return None if the transcript has no words."""
+    text = without_tags(text)
+    # The language picks only how both sides are normalised, so a wrong guess changes no word that is trained on.
+    is_ascii = all(letter.isascii() for letter in text if letter.isalpha())
+    counts = count_errors(text, hypothesis, language or language_by_script(text) or ("en" if is_ascii else ""))
+    return counts.errors / counts.units if counts.units else None
 
 
 def without_tags(text: str) -> str:
