@@ -26,8 +26,6 @@ from tunebook.models.cosyvoice3.folder import ModelFolder, in_folder, module_of,
 from tunebook.training.export import MARK
 from tunebook.utils.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name, split_model_name
 
-BUILTIN_MODELS = {DEMO: demo_model}
-"""Each function returns the model's folder, which it writes on first use."""
 HUB_NAME = re.compile(rf"({REPOSITORY})(?:/([\w.-]+\.pt))?")
 
 Purpose = Literal["inspect", "prepare", "train", "synthesize"]
@@ -49,8 +47,8 @@ def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path
 def _open_base(path: str, purpose: Purpose, flag: str, replaced: set[str]) -> ModelFolder:
     """Open a folder, which need not hold the weights of the `replaced` networks."""
     local = Path(path).expanduser()
-    if path in BUILTIN_MODELS:
-        root, weights = BUILTIN_MODELS[path](), LM_WEIGHTS
+    if path == DEMO:
+        root, weights = demo_model(), LM_WEIGHTS
     elif weights_file(local) and not (local.parent / BACKBONE).is_dir():
         raise UserError(
             f"{flag} {path} holds only weights. Give the model that they were trained from too: {flag} BASE+{path}, "
@@ -74,14 +72,13 @@ def _open_base(path: str, purpose: Purpose, flag: str, replaced: set[str]) -> Mo
     check_not_lfs_pointers(root / name for name in used if name not in spared)
     # Synthesis does without a vocoder: Griffin-Lim stands in.
     networks = {"prepare": (), "synthesize": (weights, FLOW_WEIGHTS)}.get(purpose, (weights,))
-    return _check_folder(
-        f"{flag} {path}", root, weights, (*_PREPARE, *(name for name in networks if name not in spared))
-    )
+    needed = *_PREPARE, *(name for name in networks if name not in spared)
+    return _check_folder(f"{flag} {path}", root, weights, needed)
 
 
 def check_local_folder(path: str, flag: str = "--model.path") -> None:
     """Refuse a local model that cannot speak, before any download or slow import."""
-    if (base := split_model_name(path)[0]) not in BUILTIN_MODELS and not _match_hub_name(base):
+    if (base := split_model_name(path)[0]) != DEMO and not _match_hub_name(base):
         open_folder(path, "synthesize", flag)
 
 

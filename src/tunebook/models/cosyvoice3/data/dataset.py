@@ -68,13 +68,7 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder, steps: Sequence[Ste
         splits = [pair_splits(source, layout, interleave) for source in sources]
         fingerprint = hash_key(fingerprint, [[part.fingerprint() for part in split] for split in splits])
     else:
-        splits = [
-            [
-                SpeechSamples(s.utterances(rows), layout, interleave)
-                for rows in (s.selection.train, s.selection.validation)
-            ]
-            for s in sources
-        ]
+        splits = [[SpeechSamples(part, layout, interleave) for part in s.train_and_validation()] for s in sources]
     named = {source.name: split for source, split in zip(sources, splits, strict=True)}
     del sources  # with the pages that the filters and the report have read
     pa.default_memory_pool().release_unused()

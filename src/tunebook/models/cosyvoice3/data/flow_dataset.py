@@ -59,10 +59,10 @@ class FlowSamples:
 
 def flow_splits(
     sources: Sequence[LoadedSplits], config: FlowTrainingConfig, folder: ModelFolder
-) -> list[tuple[FlowSamples, FlowSamples]]:
+) -> list[list[FlowSamples]]:
     """Build each source's training and validation samples."""
     sizes = flow_config(folder)
-    parts = [[s.utterances(s.selection.train), s.utterances(s.selection.validation)] for s in sources]
+    parts = [source.train_and_validation() for source in sources]
     tokens = sum(int(part.speech_counts.sum()) for pair in parts for part in pair)
     keep = tokens * BYTES_PER_TOKEN <= config.mel_cache_gb * 1e9
 
@@ -74,10 +74,7 @@ def flow_splits(
             _use_speaker_means(vectors, source, rows)
         return FlowSamples(utterances, mels, vectors, config, sizes.unconditional_rate)
 
-    splits = [
-        (samples(source, train), samples(source, validation))
-        for source, (train, validation) in zip(sources, parts, strict=True)
-    ]
+    splits = [[samples(source, part) for part in pair] for source, pair in zip(sources, parts, strict=True)]
     if not all(train.mels.are_cached for train, _ in splits):
         log_info(
             f"The mels take {tokens * BYTES_PER_TOKEN / 1e9:.2g} GB, which is over --flow.mel-cache-gb, so each epoch "

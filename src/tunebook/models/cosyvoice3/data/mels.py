@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -81,27 +80,21 @@ class Mels:
 def open_mels(source: LoadedSplits, rows: np.ndarray, folder: ModelFolder, keep: bool) -> Mels:
     """Decode now whatever the set's own cache lacks, so that no bad file stops the run later. That is done once for
     each version of a file. Without `keep` only the outcome is remembered, and each epoch decodes again."""
-    clips, own = _clips_with_keys(source, rows), _mel_cache(source.prepared.mel_folder)
-    lacking = pc.invert(pc.is_in(clips[KEY], own.stored(clips[KEY])[KEY]))
-    needed = _with_file_keys(clips.filter(lacking), source)
+    clips, own = _clips_with_keys(source, rows), ShardCache(source.prepared.mel_folder, _SCHEMA)
+    needed, lacking = _uncached_clips(clips, own, source)
     keys = pc.binary_join_element_wise(needed[KEY], needed["file_key"], "")
 
-    store = _mel_cache(cache_folder(source.config) / (MELS if keep else f"checked-{MELS}"))
+    store = ShardCache(cache_folder(source.config) / (MELS if keep else f"checked-{MELS}"), _SCHEMA)
     _fill_cache(store, with_columns(needed, {KEY: keys}), source, folder, keep)
-    keys = pc.replace_with_mask(clips[KEY].combine_chunks(), lacking.combine_chunks(), keys.combine_chunks())
+    keys = pc.replace_with_mask(clips[KEY].combine_chunks(), lacking, keys.combine_chunks())
     return Mels(with_columns(clips, {KEY: keys}), [own, store] if keep else [own])
 
 
 def write_mels(source: LoadedSplits, folder: ModelFolder, output: Path) -> None:
     """Give the set in `output` a mel for each kept clip. It then trains the flow with no audio."""
-    clips, store = _clips_with_keys(source, source.selection.kept), _mel_cache(output / MELS)
-    lacking = pc.invert(pc.is_in(clips[KEY], store.stored(clips[KEY])[KEY]))
-    _with_file_keys(clips.filter(lacking), source)
+    clips, store = _clips_with_keys(source, source.selection.kept), ShardCache(output / MELS, _SCHEMA)
+    _uncached_clips(clips, store, source)  # refuses missing audio
     _fill_cache(store, clips, source, folder, keep=True)
-
-
-def _mel_cache(folder: Path) -> ShardCache:
-    return ShardCache(folder, _SCHEMA)
 
 
 def _clips_with_keys(source: LoadedSplits, rows: np.ndarray) -> pa.Table:
@@ -116,34 +109,35 @@ def _clips_with_keys(source: LoadedSplits, rows: np.ndarray) -> pa.Table:
     }
     for fault, found in faults.items():
         if found.any():
-            first = clips["origin"][int(found.argmax())]
-            raise UserError(
-                f"the flow learns from audio, but {source.path} has {fault} for {_first_and_count(first, found)}"
-            )
+            first = _first_and_count(clips["origin"][int(found.argmax())], found.sum())
+            raise UserError(f"the flow learns from audio, but {source.path} has {fault} for {first}")
     keys = [hash_key(*pair) for pair in zip(clips["sound_hash"].to_pylist(), tokens.tolist(), strict=True)]
     averaged = np.full(len(clips), source.prepared.extraction == 1)
     return with_columns(clips, {"tokens": tokens, "averaged": averaged, KEY: pa.array(keys, pa.string())})
 
 
-def _with_file_keys(clips: pa.Table, source: LoadedSplits) -> pa.Table:
+def _uncached_clips(clips: pa.Table, store: ShardCache, source: LoadedSplits) -> tuple[pa.Table, pa.Array]:
+    """Take the clips that `store` lacks, each with its `file_key`, and mark their rows. Their audio must exist."""
+    lacking = pc.invert(pc.is_in(clips[KEY], store.stored(clips[KEY])[KEY])).combine_chunks()
+    clips = clips.filter(lacking)
     rows = clips.select(list(REFERENCE)).to_pylist()
     keys = [file_key(row) for row in rows]
     if None in keys:
-        first = _first_and_count(audio_ref(rows[keys.index(None)]).path, np.array([key is None for key in keys]))
+        first = _first_and_count(audio_ref(rows[keys.index(None)]).path, keys.count(None))
         raise UserError(
             f"the flow learns from audio, and that of {source.path} is missing: {first}. If it has moved, run "
             f"`tunebook cosyvoice3 prepare --data.path {source.path} --data.audio-dir FOLDER --output NEW`."
         )
-    return with_columns(clips, {"file_key": pa.array(keys, pa.string())})
+    return with_columns(clips, {"file_key": pa.array(keys, pa.string())}), lacking
 
 
-def _first_and_count(first: object, found: np.ndarray) -> str:
-    return f"{first} and {found.sum() - 1:,} more" if found.sum() > 1 else str(first)
+def _first_and_count(first: object, count: int) -> str:
+    return f"{first} and {count - 1:,} more" if count > 1 else str(first)
 
 
 def _fill_cache(store: ShardCache, clips: pa.Table, source: LoadedSplits, folder: ModelFolder, keep: bool) -> None:
     with extract.one_torch_thread():
-        maker = _MelExtractor(Frontend(folder), source.path, keep)
+        maker = functools.partial(map, functools.partial(_extract_mel, Frontend(folder), source.path, keep))
         store.fill(maker, clips, "computing mels" if keep else "checking audio", extract.cpu_processes(source.config))
 
 
@@ -156,37 +150,27 @@ def _load_audio(row: dict[str, Any]) -> decode.Audio:
     return decode.Audio(audio.samples.mean(0, keepdims=True), audio.rate) if row["averaged"] else audio
 
 
-@dataclass(frozen=True)
-class _MelExtractor:
-    frontend: Frontend
-    source: str
-    keep: bool
-
-    def __call__(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [self._make(row) for row in rows]
-
-    def _make(self, row: dict[str, Any]) -> dict[str, Any]:
-        audio = _load_audio(row)
-        mono = audio.mono()
-        if not self._is_same(row, mono, audio.rate):
-            raise UserError(
-                f"{audio_ref(row).path} ({row['origin']}) has changed since {self.source} was prepared, and no longer "
-                "fits its speech tokens: restore it, or prepare the recordings again"
-            )
-        if not self.keep:
-            return {}
-        data = compute_mel(mono, audio.rate, row["tokens"]).tobytes()
-        return {"mel": data, "checksum": xxhash.xxh3_64_intdigest(data)}
-
-    def _is_same(self, row: dict[str, Any], mono: np.ndarray, rate: int) -> bool:
-        tokens, sound = np.array(row["speech_tokens"], np.uint16), extract.sound_hash(mono, rate)
-        if row["sound_hash"] == (xxhash.xxh3_64_intdigest(tokens.data, seed=sound) if row["reused"] else sound):
-            return True
-        # On another machine, an MP3 can decode to slightly other samples. It is the clip if it gives the clip's tokens.
-        if abs(TOKENS_PER_SECOND * len(mono) / rate - len(tokens)) > _TOKENS_APART:
-            return False
-        now = self.frontend.speech_tokens(
-            resample(torch.from_numpy(mono[: LONGEST_SECONDS * rate]), rate, WHISPER_RATE)
+def _extract_mel(frontend: Frontend, source: str, keep: bool, row: dict[str, Any]) -> dict[str, Any]:
+    audio = _load_audio(row)
+    mono = audio.mono()
+    if not _is_same_sound(frontend, row, mono, audio.rate):
+        raise UserError(
+            f"{audio_ref(row).path} ({row['origin']}) has changed since {source} was prepared, and no longer "
+            "fits its speech tokens: restore it, or prepare the recordings again"
         )
-        count = min(len(now), len(tokens))
-        return bool(np.mean(now[:count] == tokens[:count]) >= _SAME_TOKENS)
+    if not keep:
+        return {}
+    data = compute_mel(mono, audio.rate, row["tokens"]).tobytes()
+    return {"mel": data, "checksum": xxhash.xxh3_64_intdigest(data)}
+
+
+def _is_same_sound(frontend: Frontend, row: dict[str, Any], mono: np.ndarray, rate: int) -> bool:
+    tokens, sound = np.array(row["speech_tokens"], np.uint16), extract.sound_hash(mono, rate)
+    if row["sound_hash"] == (xxhash.xxh3_64_intdigest(tokens.data, seed=sound) if row["reused"] else sound):
+        return True
+    # On another machine, an MP3 can decode to slightly other samples. It is the clip if it gives the clip's tokens.
+    if abs(TOKENS_PER_SECOND * len(mono) / rate - len(tokens)) > _TOKENS_APART:
+        return False
+    now = frontend.speech_tokens(resample(torch.from_numpy(mono[: LONGEST_SECONDS * rate]), rate, WHISPER_RATE))
+    count = min(len(now), len(tokens))
+    return bool(np.mean(now[:count] == tokens[:count]) >= _SAME_TOKENS)

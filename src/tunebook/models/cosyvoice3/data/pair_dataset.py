@@ -116,7 +116,7 @@ def pair_splits(source: LoadedSplits, layout: Layout, interleave_probability: fl
     """Build the training and the validation samples of a source from `only_pairs`."""
     pairs = source.prepared.pairs()
     assert pairs is not None
-    parts = map(source.utterances, (source.selection.train, source.selection.validation))
+    parts = source.train_and_validation()
     return [PairSamples(part, pairs.take(part.rows), layout, interleave_probability) for part in parts]
 
 

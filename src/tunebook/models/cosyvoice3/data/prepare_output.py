@@ -13,7 +13,6 @@ from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SELECTION_FIEL
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.utils import files
-from tunebook.utils.files import locked
 
 PARQUET = "parquet"
 _LOCK = ".prepare.lock"
@@ -32,7 +31,7 @@ def claim_output(output: Path, paths: Sequence[str]) -> Iterator[None]:
         raise UserError(f"--output {output} holds other files. Give a new or empty folder.")
     if in_use:
         store.read_manifest(output)
-    with locked(output / _LOCK):
+    with files.locked(output / _LOCK):
         if not (output / store.MANIFEST).exists():
             store.write_manifest(output, {"unfinished": True})
     try:
@@ -47,7 +46,7 @@ def claim_output(output: Path, paths: Sequence[str]) -> Iterator[None]:
 
 def publish(output: Path, sources: Sequence[LoadedSplits], report: dict[str, Any]) -> None:
     """Copy the sets out of the cache. Sliced recordings and their transcripts are never touched."""
-    with locked(output / _LOCK):
+    with files.locked(output / _LOCK):
         files.remove_leftovers(output)
         store.write_manifest(output, {"unfinished": True})
         files.write_json(output / "data_report.json", report)
@@ -69,7 +68,7 @@ def _copy(source: LoadedSplits, root: Path) -> None:
     settings = {name: getattr(source.config, name) for name in (*SELECTION_FIELDS, *PROMPT_FIELDS)}
     manifest = {**source.prepared.manifest, "settings": settings}
     pairs = source.prepared.pairs()
-    if source.prepared.relocated or pairs is not None:
+    if source.prepared.is_edited or pairs is not None:
         store.write_set(root, source.prepared.clips, vectors, manifest, pairs)
         return
     (root / store.PAIRS).unlink(missing_ok=True)  # of what the folder held before

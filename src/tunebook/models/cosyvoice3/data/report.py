@@ -147,15 +147,11 @@ def _findings(source: LoadedSplits) -> Iterator[dict[str, Any]]:
     if not len(kept):  # in preference training, a source that gave no pair
         return
 
+    mismatch = f"where Whisper hears over {_WORD_ERRORS:.0%} other words"
     for kind, column, limit, what in (
         ("clipping", "clipping", _CLIPPED, f"with over {_CLIPPED:.1%} of the samples at full scale"),
         ("silence", "silence", _SILENT, f"over {_SILENT:.0%} silent"),
-        (
-            "transcript_mismatch",
-            "word_error_rate",
-            _WORD_ERRORS,
-            f"where Whisper hears over {_WORD_ERRORS:.0%} other words",
-        ),
+        ("transcript_mismatch", "word_error_rate", _WORD_ERRORS, mismatch),
     ):
         values = numbers(clips, column)[kept]
         worst = np.flatnonzero(values > limit)

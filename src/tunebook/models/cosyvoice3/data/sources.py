@@ -217,4 +217,4 @@ def _relocate(prepared: store.PreparedSet, audio_dir: str) -> store.PreparedSet:
         if abs(seconds - row["seconds"]) > _SECONDS_APART:
             raise UserError(f"{ref.path} is not the audio that {prepared.root} was prepared from: its length differs")
     column = pa.array([row["audio_path"] for row in rows], store.REFERENCE["audio_path"])
-    return replace(prepared, clips=store.with_columns(prepared.clips, {"audio_path": column}), relocated=True)
+    return replace(prepared, clips=store.with_columns(prepared.clips, {"audio_path": column}), is_edited=True)

@@ -96,7 +96,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class LoadedSplits:
-    """A source as one run sees it."""
+    """One `--data.path`, after this run's filters and split."""
 
     name: str
     path: str
@@ -117,10 +117,13 @@ class LoadedSplits:
         """Give the token sequences of these rows, such as `selection.train`."""
         return Utterances(self.prepared.root / CLIPS, self.clips, rows, speech_lengths(self.clips, self.config))
 
+    def train_and_validation(self) -> tuple[Utterances, Utterances]:
+        return self.utterances(self.selection.train), self.utterances(self.selection.validation)
+
 
 def data_fingerprint(sources: Sequence[LoadedSplits]) -> str:
     """Hash the tokens, their order and the split, which a resumed run must find unchanged. No path counts."""
-    parts = [(s.utterances(s.selection.train), s.utterances(s.selection.validation)) for s in sources]
+    parts = [source.train_and_validation() for source in sources]
     fingerprint = hash_key([(train.fingerprint(), validation.fingerprint()) for train, validation in parts])
     if any("speaker" in step["changed"] for source in sources for step in source.prepared.steps):
         # The speakers decide the voices of the export and the flow's mean vectors, though no token shows them.

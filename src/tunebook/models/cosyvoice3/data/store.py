@@ -168,8 +168,8 @@ class PreparedSet:
     clips: pa.Table
     """A row of `SCHEMA` for each row of the source."""
     manifest: dict[str, Any]
-    relocated: bool = False
-    """Whether `clips` refers to the audio in another place than the stored file does."""
+    is_edited: bool = False
+    """Whether `clips` differs from the stored file, as when its audio has moved."""
     new_pairs: pa.Table | None = None
     """Pairs that are not stored yet."""
 

@@ -178,9 +178,8 @@ class VoicePipeline:
         speaker = pa.repeat(pa.scalar(self.request.name, pa.large_string()), len(source.clips))
         clips = store.with_columns(source.clips, {"speaker": speaker})
         manifest = source.prepared.manifest | {"prompts": None}  # made anew, as they may name the speaker
-        return replace(
-            source, clips=clips, prepared=replace(source.prepared, clips=clips, manifest=manifest, relocated=True)
-        )
+        prepared = replace(source.prepared, clips=clips, manifest=manifest, is_edited=True)
+        return replace(source, clips=clips, prepared=prepared)
 
     def _last_check(self) -> LoadedSplits | None:
         """Open the prepared set, unless the recordings, the table or the settings show that it is out of date."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunebook.audio.corpora.recordings import home_of
 from tunebook.config.sections import TrainingConfig
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data.prepare_output import check_apart
 from tunebook.models.cosyvoice3.data.store import RECORDINGS
@@ -22,7 +22,6 @@ from tunebook.training.jobs import changed_settings
 from tunebook.training.output import check_output, claim_output, run_files
 from tunebook.utils import files
 from tunebook.utils.console import log_info
-from tunebook.utils.files import locked
 from tunebook.utils.manifest import read_manifest
 
 FORMAT = 1
@@ -70,7 +69,7 @@ class VoiceFolder:
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Keep other `voice` commands out, and finish a move that a kill interrupted."""
-        with locked(self.root / _LOCK, wait=False) as ours:
+        with files.locked(self.root / _LOCK, wait=False) as ours:
             if not ours:
                 raise UserError(f"another `voice` command is using {self.root}: wait for it, or give another --output")
             self.state = self._read()
@@ -129,16 +128,12 @@ class VoiceFolder:
     def _read(self) -> VoiceState:
         path = self.root / STATE
         if not path.exists():
-            if taken := [
-                found.name for found in (*run_files(self.root, CosyVoice3Config), self.data) if found.exists()
-            ]:
-                raise UserError(
-                    f"--output {self.root} holds {', '.join(taken[:4])} of something else: use a new folder"
-                )
+            ours = *run_files(self.root, CosyVoice3Config), self.data
+            if taken := [found.name for found in ours if found.exists()]:
+                raise UserError(f"--output {self.root} holds {first_few(taken)} of something else: use a new folder")
             return VoiceState()
-        state = read_manifest(
-            path, VoiceState, version=FORMAT, advice=f'Replace its content with {{"format": {FORMAT}}}.'
-        )
+        advice = f'Replace its content with {{"format": {FORMAT}}}.'
+        state = read_manifest(path, VoiceState, version=FORMAT, advice=advice)
         # One of the two may change: the voice is renamed, or its recordings have moved.
         if self.data.exists() and state.name not in (None, self._name) and state.recordings != self._recordings:
             raise UserError(
