@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from tunebook.audio.corpora import read_corpus
 from tunebook.config.parse import dump_config
+from tunebook.config.sections import TrainingConfig
 from tunebook.data.cache import hash_key
 from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_few
@@ -24,19 +25,26 @@ from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, data_fingerprint, select
 from tunebook.models.cosyvoice3.data.store import numbers, prepared_root
 from tunebook.models.cosyvoice3.dry_run import build_sketch
+from tunebook.models.cosyvoice3.evaluation.callback import SCORE_SETTINGS
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.export.model_card import speaking_command
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
+from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model
 from tunebook.models.cosyvoice3.voice import sizing
 from tunebook.models.cosyvoice3.voice.request import VoiceRequest
-from tunebook.models.cosyvoice3.voice.state import VoiceFolder, resume_conflicts
+from tunebook.models.cosyvoice3.voice.state import VoiceFolder
 from tunebook.models.cosyvoice3.voice.survey import survey
 from tunebook.report import read_judgement
-from tunebook.training.checkpoints import newest_whole
+from tunebook.training.checkpoints import Checkpoint, newest_whole
 from tunebook.training.context import Run
 from tunebook.training.export import MARK
-from tunebook.training.jobs import finished_exports
+from tunebook.training.jobs import changed_settings, finished_exports
 from tunebook.utils.console import log_info, warn
+
+_UPDATE = "optimizer.", "loss.", "loader.", "flow.", "training.max_grad_norm", "training.precision"
+_BATCH = tuple(f"training.{name}" for name in (*TrainingConfig.ALTERNATIVES[1], "gradient_accumulation_steps"))
+_LENGTH = "training.epochs", "training.steps"
 
 
 class VoicePipeline:
@@ -223,7 +231,7 @@ class VoicePipeline:
             fingerprint = data_fingerprint(open_sources(config.data, self.base))
         if checkpoint.identity.get("data") != fingerprint:
             return "the clips, their text or their split have changed"
-        conflicts = "; ".join(resume_conflicts(self.request, config, checkpoint, self.base, clips))
+        conflicts = "; ".join(_resume_conflicts(self.request, config, checkpoint, self.base, clips))
         if conflicts and not self.request.retrain:
             raise UserError(
                 f"the training in {self.output.root} cannot take these settings now ({conflicts}). Restore them, or "
@@ -266,6 +274,39 @@ class VoicePipeline:
     def _verdict(self) -> str:
         judgement = read_judgement(self.output.root)
         return judgement.verdict.sentence if judgement else "Not measured: the run has no judgement.json."
+
+
+def _resume_conflicts(
+    request: VoiceRequest, config: CosyVoice3Config, checkpoint: Checkpoint, folder: ModelFolder, clips: int
+) -> list[str]:
+    """Describe the changed settings that the checkpoint's run would refuse, or has no step left to use.
+
+    With --retrain, describe every change that affects the weights. `clips` is the number in an epoch."""
+    left = _length_left(config, checkpoint, clips)
+    decisive: tuple[str, ...] = config.FIXED_ON_RESUME
+    if config.evaluation.best_by != "loss":
+        decisive += ("sampling.", *(f"evaluation.{name}" for name in SCORE_SETTINGS))
+    if request.retrain or left <= 0 or checkpoint.progress.out_of_patience(config.validation.patience):
+        # The batch may differ merely as it was fitted to the memory, so it counts only if the user has set it.
+        decisive += (*_UPDATE, *filter(request.is_given, _BATCH), "validation.interval")
+    if request.retrain or left < 0:
+        decisive += _LENGTH
+    if request.retrain:
+        decisive += ("validation.patience",)
+    found = [change for key, change in changed_settings(config, checkpoint).items() if key.startswith(decisive)]
+    if not found:
+        base = load_flow(folder) if config.model.train_module == "flow" else load_model(folder)
+        if base.fingerprint != checkpoint.identity.get("model weights"):
+            found.append(f"--model.path {config.model.path} is not the model that it started from")
+    return found
+
+
+def _length_left(config: CosyVoice3Config, checkpoint: Checkpoint, clips: int) -> float:
+    """Count the steps or the epochs that are left, whichever the settings give."""
+    training, position = config.training, checkpoint.progress.position
+    if training.steps:
+        return training.steps - checkpoint.progress.step
+    return (training.epochs or 0) - (position.epoch + position.offset / clips)
 
 
 def _stamp(path: Path | None) -> tuple[int, int] | None:

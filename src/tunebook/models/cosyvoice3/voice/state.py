@@ -8,17 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.audio.corpora.recordings import home_of
-from tunebook.config.sections import TrainingConfig
 from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data.prepare_output import check_apart
 from tunebook.models.cosyvoice3.data.store import RECORDINGS
-from tunebook.models.cosyvoice3.evaluation.callback import SCORE_SETTINGS
-from tunebook.models.cosyvoice3.folder import ModelFolder
-from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model
-from tunebook.models.cosyvoice3.voice.request import VoiceRequest
-from tunebook.training.checkpoints import Checkpoint
-from tunebook.training.jobs import changed_settings
 from tunebook.training.output import check_output, claim_output, run_files
 from tunebook.utils import files
 from tunebook.utils.console import log_info
@@ -30,10 +23,6 @@ _LOCK, _LEAVING = ".voice.lock", ".earlier"
 _STAYING = "export", "adapter"
 """These stay when a run is set aside, so that the voice still speaks while its successor is trained."""
 _SAVED_AS = ".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".csv", ".tsv"
-
-_SHAPE_THE_UPDATE = "optimizer.", "loss.", "loader.", "flow.", "training.max_grad_norm", "training.precision"
-_BATCH = tuple(f"training.{name}" for name in (*TrainingConfig.ALTERNATIVES[1], "gradient_accumulation_steps"))
-_LENGTH = "training.epochs", "training.steps"
 
 
 @dataclass(frozen=True)
@@ -94,7 +83,7 @@ class VoiceFolder:
         return table if self.workdir and (table := self.workdir / "metadata.csv").is_file() else None
 
     def follow_move(self, source: Path) -> None:
-        """Keep the transcripts of recordings that moved: rows go by content, but the folder is named by place."""
+        """Rename the work folder after the recordings' new place, so that a voice has only one, and one table."""
         if self.workdir and not (wanted := home_of(source, self.data / RECORDINGS)).exists():
             self.workdir.rename(wanted)
 
@@ -141,36 +130,3 @@ class VoiceFolder:
                 "give each voice a folder of its own"
             )
         return state
-
-
-def resume_conflicts(
-    request: VoiceRequest, config: CosyVoice3Config, checkpoint: Checkpoint, folder: ModelFolder, clips: int
-) -> list[str]:
-    """Describe the changed settings that the checkpoint's run would refuse, or has no step left to use.
-
-    With --retrain, describe every change that affects the weights. `clips` is the number in an epoch."""
-    left = _length_left(config, checkpoint, clips)
-    decisive: tuple[str, ...] = config.FIXED_ON_RESUME
-    if config.evaluation.best_by != "loss":
-        decisive += ("sampling.", *(f"evaluation.{name}" for name in SCORE_SETTINGS))
-    if request.retrain or left <= 0 or checkpoint.progress.out_of_patience(config.validation.patience):
-        # The batch may differ merely as it was fitted to the memory, so it counts only if the user has set it.
-        decisive += (*_SHAPE_THE_UPDATE, *filter(request.is_given, _BATCH), "validation.interval")
-    if request.retrain or left < 0:
-        decisive += _LENGTH
-    if request.retrain:
-        decisive += ("validation.patience",)
-    found = [change for key, change in changed_settings(config, checkpoint).items() if key.startswith(decisive)]
-    if not found:
-        base = load_flow(folder) if config.model.train_module == "flow" else load_model(folder)
-        if base.fingerprint != checkpoint.identity.get("model weights"):
-            found.append(f"--model.path {config.model.path} is not the model that it started from")
-    return found
-
-
-def _length_left(config: CosyVoice3Config, checkpoint: Checkpoint, clips: int) -> float:
-    """Count the steps or the epochs that are left, whichever the settings give."""
-    training, position = config.training, checkpoint.progress.position
-    if training.steps:
-        return training.steps - checkpoint.progress.step
-    return (training.epochs or 0) - (position.epoch + position.offset / clips)
