@@ -14,8 +14,8 @@ _PROGRAM = re.compile(
     r"(\w+=\S* )*(time |\S*bin/)?(tunebook|accelerate|python3?|pip|pytest|torchrun|deepspeed|sbatch|srun|source|bash"
     r"|docker|sudo|(\./)?(scripts|\.ci)/\S+) \S"
 )
-# A command's bare name, or a message with a gap in it.
-_NO_COMMAND = re.compile(r"tunebook \w+( \w+)?|accelerate (config|launch( --config_file)?)|.*….*")
+# A command's bare name, a usage line, or a message with a gap in it.
+_NO_COMMAND = re.compile(r"tunebook \w+( \w+)?|accelerate (config|launch( --config_file)?)|.*(\[options]|…).*")
 _MARK = re.compile(r"# needs (.*)")
 
 
