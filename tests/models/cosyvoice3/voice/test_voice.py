@@ -9,10 +9,12 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
+import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,10 +26,15 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.commands.voice import parse_request
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.demo import demo_clips
+from tunebook.models.cosyvoice3.evaluation.callback import SCORING_FAILED
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.inference.voices import read_voices
+from tunebook.models.cosyvoice3.voice.pipeline import VoicePipeline
 from tunebook.models.cosyvoice3.voice.sizing import CLIPS_FOR_A_VERDICT, choose_settings, choose_sizes
 from tunebook.models.cosyvoice3.voice.state import VoiceFolder
+from tunebook.report import Judgement, Verdict, write_judgement
+from tunebook.training.export import MARK
+from tunebook.utils.outputs import RUN_MARK
 
 NAME = "Zoë O'Neil"
 SMALL = "--model.path", "builtin:demo", "--training.steps", 6, "--training.report-to"
@@ -194,6 +201,24 @@ def test_what_cannot_work_is_refused_before_whisper_loads_and_a_dry_run_writes_n
     ):
         refused = voice(out, source, *flags, status=2, **env).output
         assert (words in refused, "loaded Whisper" in refused) == (True, False), refused
+
+
+def test_a_voice_is_finished_only_once_its_scoring_has_not_failed(tmp_path, monkeypatch):
+    reasons = [f"{SCORING_FAILED} (out of memory)", "there are too few clips", "unused"]
+
+    def train(config):
+        write_judgement(tmp_path, Judgement(Verdict("not measured", reasons.pop(0))))
+        (tmp_path / "export").mkdir(exist_ok=True)
+        for name in RUN_MARK, f"export/{MARK}", "report.html":
+            (tmp_path / name).touch()
+        return True
+
+    monkeypatch.setattr(VoicePipeline, "_fit_machine", lambda self, seconds, on_set: self._config(on_set=on_set))
+    words = demo_clips(), "--name", "ann", "--output", tmp_path, "--merge-speakers", *SMALL
+    asked = parse_request(list(map(str, words)))
+    for left in 2, 1, 1:
+        VoicePipeline(asked, SimpleNamespace(config=asked.config(), device=torch.device("cpu"))).make_voice(train)
+        assert len(reasons) == left
 
 
 def request(*flags):

@@ -25,7 +25,7 @@ from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, data_fingerprint, select
 from tunebook.models.cosyvoice3.data.store import numbers, prepared_root
 from tunebook.models.cosyvoice3.dry_run import build_sketch
-from tunebook.models.cosyvoice3.evaluation.callback import SCORE_SETTINGS
+from tunebook.models.cosyvoice3.evaluation.callback import SCORE_SETTINGS, SCORING_FAILED
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.export.model_card import speaking_command
 from tunebook.models.cosyvoice3.folder import ModelFolder
@@ -35,7 +35,7 @@ from tunebook.models.cosyvoice3.voice import sizing
 from tunebook.models.cosyvoice3.voice.request import VoiceRequest
 from tunebook.models.cosyvoice3.voice.state import VoiceFolder
 from tunebook.models.cosyvoice3.voice.survey import survey
-from tunebook.report import read_judgement
+from tunebook.report import Verdict, read_judgement
 from tunebook.training.checkpoints import Checkpoint, newest_whole
 from tunebook.training.context import Run
 from tunebook.training.export import MARK
@@ -81,14 +81,14 @@ class VoicePipeline:
             table_stamp, result_key = _stamp(output.table), self._result_key()
             if self._is_finished():
                 log_info("Nothing has changed since this voice was finished.")
-                log_info(self._verdict())
+                log_info(self._verdict().sentence)
             else:
                 config = self._plan_training(source)
                 output.update(finished=None)
                 release_memory(self.run.device)
                 if not train(config):
                     raise KeyboardInterrupt
-                if "scoring failed" not in self._verdict():  # or the next command tries again
+                if not self._verdict().reason.startswith(SCORING_FAILED):  # or the next command tries again
                     output.update(finished=result_key)
         if _stamp(output.table) != table_stamp:
             warn(f"{output.table} was edited during the training. To train on that text, give this command again.")
@@ -271,9 +271,9 @@ class VoicePipeline:
         results = (self.output.root / name for name in (f"export/{MARK}", "report.html"))
         return self.output.state.finished == self._result_key() and all(map(Path.is_file, results))
 
-    def _verdict(self) -> str:
+    def _verdict(self) -> Verdict:
         judgement = read_judgement(self.output.root)
-        return judgement.verdict.sentence if judgement else "Not measured: the run has no judgement.json."
+        return judgement.verdict if judgement else Verdict("not measured", "the run has no judgement.json")
 
 
 def _resume_conflicts(
