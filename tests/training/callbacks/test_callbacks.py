@@ -61,7 +61,7 @@ def steps_of(result, name):
 def meddler(trainer):
     """Does what users' callbacks do, with no care for the run: it asks for a checkpoint at step 3 and a validation at
     step 5, logs and scores by itself at step 4, looks at a batch, and leaves the model in eval mode. It answers each
-    validation with a new control, which asks for a checkpoint after its own scoring at step 7."""
+    validation with a new control, which asks for a checkpoint after its own scoring at step 1."""
     import torch
     from transformers import TrainerCallback
     from transformers.integrations import TensorBoardCallback
@@ -80,13 +80,13 @@ def meddler(trainer):
                 trainer.log({"own": torch.tensor(0.5), "eval_remark": "fine"})
                 trainer.evaluate(trainer.data.validation, metric_key_prefix="same")
                 trainer.evaluate(*trainer.data.train.values(), metric_key_prefix="seen")
-            if state.global_step == 7:
-                trainer.evaluate(trainer.data.validation, metric_key_prefix="late")
+            if state.global_step == 1:
+                trainer.evaluate(trainer.data.validation, metric_key_prefix="early")
             model.eval()
             return dataclasses.replace(control, should_evaluate=True) if state.global_step == 5 else None
 
         def on_evaluate(self, args, state, control, metrics, **_):
-            return dataclasses.replace(control, should_save=control.should_save or "late_loss" in metrics)
+            return dataclasses.replace(control, should_save=control.should_save or "early_loss" in metrics)
 
     trainer.remove_callback(TensorBoardCallback)
     return [Meddler()]
@@ -114,16 +114,17 @@ def test_every_event_fires_when_it_should(watched):
     assert list(watched.metric("eval_loss")) == validated
     assert list(watched.metric("loss")) == steps
     assert watched.metric("own") == {4: 0.5}
-    assert steps_of(watched, "on_evaluate") == sorted([*validated, 4, 4, 7])
-    assert set(steps_of(watched, "on_prediction_step")) == {*validated, 7}
+    assert steps_of(watched, "on_evaluate") == sorted([*validated, 1, 4, 4])
+    assert set(steps_of(watched, "on_prediction_step")) == {*validated, 1}
     assert steps_of(watched, "on_save") == watched.checkpoints()
-    assert 7 not in validated
-    assert {3, 7, steps[-1]} <= {*watched.checkpoints()}
+    assert {1, 3, steps[-1]} <= {*watched.checkpoints()}
     assert all(line["saved"] for line in events(watched, "on_save"))
 
 
 def test_the_state_names_the_best_checkpoint(watched):
-    for line in events(watched, "on_save", "on_train_end"):
+    first, *later = events(watched, "on_save", "on_train_end")
+    assert (first["global_step"], first["best_model_checkpoint"]) == (1, None)  # only the base has been validated
+    for line in later:
         losses = {step: loss for step, loss in watched.metric("eval_loss").items() if 0 < step <= line["global_step"]}
         best = min(losses, key=losses.get)
         assert (line["best_global_step"], line["best_metric"]) == (best, losses[best])
