@@ -92,7 +92,7 @@ def is_unchanged(result, sound, _folder):
         ("run", "adapter/tunebook.json adapter/adapter_config.json", Adapter.open, names_its_network_and_base, 60),
         ("prepared", "prepared.json", speech, changes_only_with_its_settings, 100),
         ("text", "prepared_text.json train.index", text, is_unchanged, 300),
-        ("flow", "voices.pt", voices, None, 60),
+        ("flow", "voices.pt", voices, is_unchanged, 60),
         ("neuroflow", "run.json metrics.jsonl judgement.json data_report.json", write_report, None, 300),
     ],
     ids=["checkpoint", "metrics", "adapter", "speech", "text", "voices", "report"],

@@ -1,5 +1,6 @@
 """Voices: made from a clip, and stored by name in `spk2info.pt` as CosyVoice reads them."""
 
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -113,6 +114,10 @@ def _entries(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
+        if zipfile.is_zipfile(path):  # torch.save writes checksums, but torch.load does not compare them
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise zipfile.BadZipFile
         entries = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # unpickling damaged bytes can raise anything
         raise UserError(f"{path} is damaged, or holds more than plain tensors: copy it again") from error
