@@ -71,6 +71,11 @@ def test_no_row_is_done_twice_whatever_the_edits(versions):
         assert square.counts() == {number: 1 for numbers in versions for number in numbers if number is not None}
 
 
+def test_results_keep_their_order_across_slices(tmp_path, monkeypatch):
+    monkeypatch.setattr("tunebook.data.cache._TAKEN_ROWS", 2)
+    squares(tmp_path, Square(tmp_path / "log"), [3, None, 1, 3, 2])
+
+
 def test_a_late_process_shares_the_work(tmp_path):
     square = Square(tmp_path / "log", pause=0.03)
     first, second = (FORK.Process(target=squares, args=(tmp_path, square, list(range(60)))) for _ in range(2))

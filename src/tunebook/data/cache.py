@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 KEY = "key"
 _FORMAT = "shards-1"
 _POLL_SECONDS = 0.1
+_TAKEN_ROWS = 4096
 
 BATCHED: dict[str, Any] = {"batched": True, "batch_size": 8192, "new_fingerprint": "uncached"}
 """Options of `Dataset.map` for a dataset from `as_dataset`. With no fingerprint it would hash the function's models."""
@@ -87,7 +88,9 @@ class ShardCache:
         places = pc.index_in(keys, stored[KEY])
         if places.null_count > keys.null_count:
             raise UserError(f"files in the cache {self.folder} were removed while in use: run the command again")
-        return stored.drop_columns(KEY).take(places)
+        # In slices, as Arrow takes from a list column with 8 bytes of index for every element.
+        stored, starts = stored.drop_columns(KEY).combine_chunks(), range(0, max(1, len(places)), _TAKEN_ROWS)
+        return pa.concat_tables(stored.take(places.slice(start, _TAKEN_ROWS)) for start in starts)
 
     def fill(
         self, function: ShardFunction, rows: pa.Table, description: str, processes: int = 1, start_method: str = "fork"

@@ -69,7 +69,10 @@ def map_audio(
     table = store.with_missing_columns(clips[:], cache.schema)
     rows = with_columns(table.select([*REFERENCE, "file_key"]), {KEY: keys, **(inputs or {})})
     results = cache.map(functools.partial(_call_if_unchanged, function), rows, description, processes, start_method)
-    columns = {name: pc.coalesce(results[name], table[name]) for name in results.column_names}
+    columns = {name: results[name] for name in results.column_names}
+    # Only where there are earlier values, as coalescing copies all tokens and vectors.
+    for name in (name for name in results.column_names if table[name].null_count < len(table)):
+        columns[name] = pc.coalesce(results[name], table[name])
     if "problem" in columns:
         columns["problem"] = pc.coalesce(table["problem"], results["problem"])
     return as_dataset(with_columns(table, columns))
