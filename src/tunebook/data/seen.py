@@ -9,6 +9,8 @@ from tunebook.errors import UserError
 from tunebook.utils.files import atomic
 
 SEEN = "seen.npy"
+INCOMPLETE = np.array([2**64 - 1], np.uint64)
+"""Ends a record that lacks a part of the model's training. It passes into every record that includes that one."""
 _BLOCK = 1 << 20
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, Synthesizer, import_config
 from tunebook.models.cosyvoice3.checks import check_inputs
+from tunebook.models.cosyvoice3.data.held_out import seen_by_export
 from tunebook.models.cosyvoice3.demo import demo_clips, demo_model
 from tunebook.models.cosyvoice3.inference.adapters import Adapter, base_of
 from tunebook.models.cosyvoice3.locate import open_folder
@@ -175,6 +177,9 @@ def test_a_run_starts_from_checkpoints_where_they_lie(exp):
     out = train(exp / "out", *flags, "--model.path", name.replace(f"{exp}/", "")).folder
     assert_scaled(out / "export/llm.pt", 2)
     assert_scaled(out / "export/flow.pt", 3)
+    [hashes], complete = seen_by_export(out / "export", [])
+    assert not complete  # nobody knows what CosyVoice's trainer was given
+    assert np.isin(np.load(out / "seen.npy"), hashes).all()
     assert base_of([Adapter.open(out)]) == name
     assert str(exp) not in (out / "export/tunebook.json").read_text()
     by_name = speak(exp, "--model.path", name, "--prompt-audio", demo_clips() / "synthetic-00.ogg")

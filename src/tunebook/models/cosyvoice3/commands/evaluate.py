@@ -156,10 +156,11 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
         check_local_folder(settings.base, "--base")
     device = set_up_device(TrainingConfig(device=settings.device), "--device")
 
+    from tunebook.models.cosyvoice3.data.held_out import seen_by_export, seen_by_model
     from tunebook.models.cosyvoice3.data.sources import open_sources
     from tunebook.models.cosyvoice3.evaluation.comparison import FOLDER, compare, write_results
+    from tunebook.models.cosyvoice3.evaluation.examples import draw_unseen
     from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, name_models, open_model
-    from tunebook.models.cosyvoice3.evaluation.held_out import draw_unseen, seen_by_export, seen_by_model
     from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
     from tunebook.models.cosyvoice3.evaluation.seed_tts import read_seed_tts
     from tunebook.models.cosyvoice3.inference.adapters import Adapter

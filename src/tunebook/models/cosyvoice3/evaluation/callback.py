@@ -20,10 +20,10 @@ from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS
+from tunebook.models.cosyvoice3.data.held_out import DATA_REPORT, record_run
 from tunebook.models.cosyvoice3.evaluation.comparison import FOLDER, SCORES, compare, write_results
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, delete_synthesized
-from tunebook.models.cosyvoice3.evaluation.held_out import DATA_REPORT, record_run
 from tunebook.models.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunEvaluator
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS

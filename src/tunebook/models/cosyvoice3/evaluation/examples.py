@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,12 @@ import pyarrow as pa
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.errors import UserError, first_few
+from tunebook.models.cosyvoice3.data.held_out import Seen, unseen_rows
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import audio_ref, numbers
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for, without_tags
 from tunebook.models.cosyvoice3.inference.voices import read_prompt
-from tunebook.utils.console import warn
+from tunebook.utils.console import log_info, warn
 
 _BEST_PROMPT_SECONDS = 6
 _PROMPT_TRIES = 8
@@ -88,6 +89,26 @@ def _source_examples(
             yield EvalExample(**known, instruction=instruction, prompt=prompt, real=real)
     if ids := prompts.unprompted_ids:
         warn(f"{len(ids)} clips are not judged, as their speaker has no other to prompt with: {first_few(ids)}")
+
+
+def draw_unseen(
+    sources: Sequence[LoadedSplits], split: str, records: Mapping[str, Seen], limit: int, prompted: bool
+) -> tuple[list[EvalExample], int, list[str]]:
+    """Draw examples from a split, or from `all`, given each model's record. Seen clips are drawn only from `train` or
+    `validation`, or from a corpus that has no others. Returns the examples, how many were seen, and the caveats."""
+    unknown = (path for path, record in records.items() if not record.complete)
+    notes = [f"{path} has no record of its training clips, and may have seen these." for path in unknown]
+    seen = [part for record in records.values() for part in record.hashes]
+    rows = {source.name: getattr(source.selection, "kept" if split == "all" else split) for source in sources}
+    unseen = {source.name: unseen_rows(source, rows[source.name], seen) for source in sources}
+    if split in ("all", "test") and any(map(len, unseen.values())):
+        if left_out := sum(len(rows[name]) - len(unseen[name]) for name in rows):
+            notes.append(f"Left out: {left_out:,} of the clips, as a model has trained or validated on them.")
+            log_info(notes[-1])
+        rows = unseen
+    if not (examples := corpus_examples(sources, lambda source: rows[source.name], limit, prompted)):
+        raise UserError(f"--data.path has no clip to judge among --clips {split}")
+    return examples, sum(example.row not in unseen[example.source] for example in examples), notes
 
 
 class _PromptPicker:

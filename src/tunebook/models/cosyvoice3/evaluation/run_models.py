@@ -13,12 +13,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import VOCODER_WEIGHTS
-from tunebook.models.cosyvoice3.data.sources import open_run_sources
-from tunebook.models.cosyvoice3.data.splits import LoadedSplits
-from tunebook.models.cosyvoice3.evaluation.comparison import FOLDER, compare, write_results
-from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_examples
-from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity
-from tunebook.models.cosyvoice3.evaluation.held_out import (
+from tunebook.models.cosyvoice3.data.held_out import (
     DATA_REPORT,
     listed_rows,
     reported_sources,
@@ -26,6 +21,11 @@ from tunebook.models.cosyvoice3.evaluation.held_out import (
     seen_by_run,
     unseen_rows,
 )
+from tunebook.models.cosyvoice3.data.sources import open_run_sources
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits
+from tunebook.models.cosyvoice3.evaluation.comparison import FOLDER, compare, write_results
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_examples
+from tunebook.models.cosyvoice3.evaluation.generate import BASE, EvalContext, EvalModel, folder_identity
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.folder import ModelFolder

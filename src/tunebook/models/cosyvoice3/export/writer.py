@@ -13,7 +13,7 @@ import yaml
 
 from tunebook.config.yaml_io import MAX_BYTES
 from tunebook.data.cache import hash_key
-from tunebook.data.seen import read_seen, write_seen
+from tunebook.data.seen import INCOMPLETE, read_seen, write_seen
 from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import (
@@ -25,6 +25,7 @@ from tunebook.models.cosyvoice3.constants import (
     VOCODER_WEIGHTS,
     VOICES,
 )
+from tunebook.models.cosyvoice3.data.held_out import seen_by_model
 from tunebook.models.cosyvoice3.export import model_card
 from tunebook.models.cosyvoice3.export.sources import ExportSource, common_base, open_export_sources
 from tunebook.models.cosyvoice3.export.voices import collect_voices
@@ -49,7 +50,7 @@ from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, writ
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import load_trained
 from tunebook.training.checkpoints import Checkpoint
-from tunebook.training.export import MARK, check_target, describe, new_export, save_adapter
+from tunebook.training.export import check_target, describe, new_export, save_adapter
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import digest, write_text
 from tunebook.utils.hub import absolute_model_name
@@ -194,13 +195,15 @@ def _load_merged(source: ExportSource, checkpoint: Checkpoint) -> Any:
 def _write_voices_and_seen(
     folder: Path, voices: dict[str, Voice], base: ModelFolder, sources: Sequence[ExportSource]
 ) -> None:
-    """Add the voices to the base's. Join the records of seen clips of the runs and their bases, if none is missing."""
+    """Add the voices to the base's. Join the records of seen clips of the runs and their bases, if each run has one."""
     if voices or read_voices(base.root / VOICES):
         write_voices(folder / VOICES, voices, keep=base.root / VOICES)
-    exported_bases = (source.base.root for source in sources if (source.base.root / MARK).is_file())
-    records = [read_seen(root) for root in {*(source.run for source in sources), *exported_bases}]
-    if len(known := [record for record in records if record is not None]) == len(records):
-        write_seen(folder, known)
+    parts = [record for source in sources if (record := read_seen(source.run)) is not None]
+    if len(parts) == len(sources):
+        for source in sources:
+            hashes, complete = seen_by_model(source.base, [])
+            parts += hashes if complete else [*hashes, INCOMPLETE]
+        write_seen(folder, parts)
 
 
 def _describe_adapter(source: ExportSource) -> dict[str, Any]:

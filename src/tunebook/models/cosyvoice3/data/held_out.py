@@ -11,14 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tunebook.data.samples import TrainingData
-from tunebook.data.seen import is_seen, read_seen, write_seen
+from tunebook.data.seen import INCOMPLETE, is_seen, read_seen, write_seen
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import lengths, map_table
-from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, corpus_examples
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.training.export import MARK
-from tunebook.utils.console import log_info
 
 DATA_REPORT = "data_report.json"
 _KEYS = "text_hash", "sound_hash"
@@ -85,33 +83,13 @@ def seen_by_export(root: Path, sources: Sequence[LoadedSplits]) -> Seen:
     if not (root / MARK).is_file():
         return Seen([], True)
     if (record := read_seen(root)) is not None:
-        return Seen([record], True)
+        return Seen([record], not np.array_equal(record[-1:], INCOMPLETE))
     run = root.resolve().parent
     if not ((run / DATA_REPORT).is_file() and (run / "run.json").is_file()):
         return Seen([], False)
     reported = {Path(source["path"]).expanduser().resolve(): source for source in reported_sources(run)}
     matched = [(s, reported[path]) for s in sources if (path := Path(s.path).expanduser().resolve()) in reported]
     return Seen(seen_by_run(run, matched), False)
-
-
-def draw_unseen(
-    sources: Sequence[LoadedSplits], split: str, records: Mapping[str, Seen], limit: int, prompted: bool
-) -> tuple[list[EvalExample], int, list[str]]:
-    """Draw examples from a split, or from `all`, given each model's record. Seen clips are drawn only from `train` or
-    `validation`, or from a corpus that has no others. Returns the examples, how many were seen, and the caveats."""
-    unknown = (path for path, record in records.items() if not record.complete)
-    notes = [f"{path} has no record of its training clips, and may have seen these." for path in unknown]
-    seen = [part for record in records.values() for part in record.hashes]
-    rows = {source.name: getattr(source.selection, "kept" if split == "all" else split) for source in sources}
-    unseen = {source.name: unseen_rows(source, rows[source.name], seen) for source in sources}
-    if split in ("all", "test") and any(map(len, unseen.values())):
-        if left_out := sum(len(rows[name]) - len(unseen[name]) for name in rows):
-            notes.append(f"Left out: {left_out:,} of the clips, as a model has trained or validated on them.")
-            log_info(notes[-1])
-        rows = unseen
-    if not (examples := corpus_examples(sources, lambda source: rows[source.name], limit, prompted)):
-        raise UserError(f"--data.path has no clip to judge among --clips {split}")
-    return examples, sum(example.row not in unseen[example.source] for example in examples), notes
 
 
 def _is_unchanged(source: LoadedSplits, reported: Mapping[str, Any]) -> bool:
