@@ -93,7 +93,7 @@ def test_lora_matches_one_process_and_its_adapter_is_whole(tmp_path, one_process
     from safetensors.torch import load_file
 
     result, expected = check(tmp_path, one_process, layout, LORA + SGD)
-    adapters = [load_file(setup.folder / "adapter/adapter_model.safetensors") for setup in (result, expected)]
+    adapters = [load_file(run.folder / "adapter/adapter_model.safetensors") for run in (result, expected)]
     assert len(adapters[0]) == 2 * 4 * 2 + 2
     assert all(tensor.abs().max() > 0 for tensor in adapters[0].values())
     assert_same_tensors(*adapters)

@@ -108,7 +108,7 @@ KEYS: dict[str, Mapped | Checked | Inert] = {
         "save": Mapped("training.output_dir", str | None),
         "load": Mapped("checkpoint.load", str | None, "takes tunebook's checkpoints only"),
         "use_deter_comp": Mapped("training.deterministic", bool),
-        "allow_hf32": Mapped("training.allow_tf32", bool, "here it covers matrix products too"),
+        "allow_hf32": Mapped("training.allow_tf32", bool, "here it covers matmuls too"),
         "log_interval": Mapped("training.log_interval", int),
         "plugin": Inert("the model and the data readers are built in"),
     }),
