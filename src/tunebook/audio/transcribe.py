@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import copy
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -118,10 +119,12 @@ class Transcriber:
         texts = (decode(row.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False) for row in kept)
         return [" ".join(text.split()) for text in texts]
 
-    def detect_language(self, clips: Sequence[Audio]) -> str:
-        """Return the code of the language that most of the clips are in."""
+    def detect_language(self, clips: Sequence[Audio], ruled_out: Callable[[str], bool]) -> str:
+        """Return the code of the language that most of the clips are in, among those that are not ruled out."""
+        config = copy.copy(self._model.generation_config)
+        config.lang_to_id = {tag: token for tag, token in config.lang_to_id.items() if not ruled_out(tag.strip("<|>"))}
         with torch.inference_mode():
-            ids = self._model.detect_language(self._inputs(clips).input_features).tolist()
+            ids = self._model.detect_language(self._inputs(clips).input_features, generation_config=config).tolist()
         [(commonest, _)] = collections.Counter(ids).most_common(1)
         return self._processor.tokenizer.convert_ids_to_tokens(commonest).strip("<|>")
 

@@ -33,7 +33,7 @@ class Whisper:
         assert all(clip.samples.shape[1] <= 30 * clip.rate for clip in clips)
         return [self._hear(clip.samples[0]) for clip in clips]
 
-    def detect_language(self, clips):
+    def detect_language(self, clips, ruled_out):
         return "en"
 
     def _hear(self, samples):

@@ -159,12 +159,15 @@ def test_whisper_finds_the_language_and_understands_real_speech(prompts_en, tmp_
     text = "Please enter your [breath] password, followed by the pound key."
     examples = [EvalExample(id="a", source="s", text=text, prompt=Prompt("a", text, clip), real=clip)]
     config = ScoringConfig(whisper_model="openai/whisper-tiny")
-    result = compare(
-        EvalContext(config, open_folder(DEMO), tmp_path), [], examples, SpeechScorer(config, torch.device("cpu"))
-    )
+    scorer = SpeechScorer(config, torch.device("cpu"))
+    result = compare(EvalContext(config, open_folder(DEMO), tmp_path), [], examples, scorer)
     [score] = result.clips("real")
     assert (result.languages, score.units, score.similarity) == (["en"], 9, pytest.approx(1))
     assert score.errors <= 1
+
+    short = AudioRef(str(prompts_en / "audio/digits-20.flac"))  # which this Whisper takes for Chinese
+    examples = [EvalExample(id="b", source=text, text=text, prompt=None, real=short) for text in ("Twenty.", "20")]
+    assert scorer.languages(examples) == ["en", "zh"]
 
 
 @pytest.fixture

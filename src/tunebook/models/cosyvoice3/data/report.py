@@ -194,7 +194,8 @@ def _leakage(sources: Sequence[LoadedSplits]) -> Iterator[dict[str, Any]]:
         for source, split in itertools.product(sources, ("validation", "test")):
             rows = getattr(source.selection, split)
             seen = pc.is_in(source.clips[column].take(rows), trained, skip_nulls=True).to_numpy()
-            message = f"in {split} whose {what} is also trained on, which flatters the score"
+            effect = "so the verdict leaves them out" if split == "test" else "which flatters the validation loss"
+            message = f"in {split} whose {what} is also trained on, {effect}"
             yield _finding(source, kind, rows[seen], message, f"remove one copy, or change --data.{split}-fraction")
 
 

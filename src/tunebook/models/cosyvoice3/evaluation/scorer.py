@@ -11,7 +11,7 @@ import torch
 
 from tunebook.audio.decode import Audio
 from tunebook.audio.features import WHISPER_SECONDS
-from tunebook.audio.metrics import ClipScore, cosine_similarity, language_by_script, score_clip
+from tunebook.audio.metrics import ClipScore, cosine_similarity, counts_characters, language_by_script, score_clip
 from tunebook.audio.transcribe import Transcriber
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
@@ -114,12 +114,16 @@ class SpeechScorer:
 
     def _detect_language(self, examples: Sequence[EvalExample]) -> str:
         """Detect the language of the real recordings; without them, of the prompts whose script does not show it."""
+        letters = {letter for example in examples for letter in without_tags(example.text) if letter.isalpha()}
         prompts = [example.prompt for example in examples if example.prompt]
         refs = [example.real for example in examples if example.real]
         refs = refs or [prompt.audio for prompt in prompts if prompt.audio and not language_by_script(prompt.text)]
         if refs := list(dict.fromkeys(refs))[:_CLIPS_TO_DETECT]:
-            return self._whisper.detect_language(list(map(load_audio, refs)))
-        if all(letter.isascii() for example in examples for letter in example.text if letter.isalpha()):
+            # A short clip may sound like Chinese or Korean, which texts with none of their letters rule out.
+            spaced = bool(letters) and not any(map(language_by_script, letters))
+            clips = list(map(load_audio, refs))
+            return self._whisper.detect_language(clips, ruled_out=lambda code: spaced and counts_characters(code))
+        if all(map(str.isascii, letters)):
             return "en"
         raise UserError(
             f"there is no recording that shows the language of {examples[0].source}: give --evaluation.language"
