@@ -6,6 +6,7 @@ import copy
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.config.base import flag
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
+from tunebook.utils.files import digest
 from tunebook.utils.hub import fetching
 
 _LEAST_LOG_PROBABILITY = -1.0  # per token; below it, Whisper's authors count a decoding as failed
@@ -36,6 +38,12 @@ def _loading(name: str, section: str) -> Iterator[tuple[str, dict[str, Any]]]:
             f"cannot load {flag(section, 'whisper_model')} {name} ({first_line(error)}). "
             "Give a Whisper folder or hub name."
         ) from error
+
+
+def whisper_identity(name: str) -> str:
+    """Identify a model for a cache: a folder by the digest of its files, and a hub model by its name."""
+    folder = Path(name).expanduser()
+    return digest(*sorted(filter(Path.is_file, folder.iterdir()))) if folder.is_dir() else name
 
 
 def language_code(name: str, language: str | None, section: str = "data") -> str | None:

@@ -202,6 +202,10 @@ class OptimizerConfig(Section):
     muon_lr: Annotated[float, Field(ge=0)] | None = None
     """A separate peak learning rate for the matrices that Muon updates."""
 
+    def warmup_length(self, total_steps: int) -> int:
+        """Count the steps of warm-up in a run of this length."""
+        return self.warmup_steps or int(total_steps * (self.warmup_ratio or 0))
+
     def problems(self) -> list[str]:
         found = []
         if not (self.warmup_ratio or self.warmup_steps):

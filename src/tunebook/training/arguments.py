@@ -66,7 +66,7 @@ def training_arguments(run: Run, total_steps: int, steps_per_epoch: int, validat
         adam_epsilon=optimizer.eps,
         num_train_epochs=training.epochs or total_steps / steps_per_epoch,
         lr_scheduler_type="constant_with_warmup" if optimizer.schedule == "constant" else optimizer.schedule,
-        warmup_steps=optimizer.warmup_steps or int(total_steps * (optimizer.warmup_ratio or 0)),
+        warmup_steps=optimizer.warmup_length(total_steps),
         bf16=run.precision == "bf16",
         fp16=run.precision == "fp16",
         activation_checkpointing=training.recompute,

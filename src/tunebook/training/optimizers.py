@@ -39,7 +39,7 @@ def build_optimizer(
 
 def lr_factor(config: OptimizerConfig, total_steps: int, step: int) -> float:
     """Compute the share of the peak learning rate for the update that follows `step` finished ones."""
-    warmup = config.warmup_steps or int(total_steps * (config.warmup_ratio or 0))
+    warmup = config.warmup_length(total_steps)
     if step < warmup:
         risen = math.log(step + 1, max(2, warmup)) if config.warmup_type == "log" else step / warmup
         return config.warmup_min_ratio + (1 - config.warmup_min_ratio) * risen

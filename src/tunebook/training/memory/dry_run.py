@@ -6,7 +6,7 @@ from datetime import timedelta
 import numpy as np
 
 from tunebook.config.launcher import Ranks
-from tunebook.data.sampler import SamplerState, build_sampler
+from tunebook.data.sampler import build_sampler
 from tunebook.data.samples import TrainingData
 from tunebook.training.checkpoints import Progress
 from tunebook.training.context import MEMORY_ADVICE, Run, Sketch
@@ -23,7 +23,6 @@ class Estimate:
     longest_batch: int
     step_seconds: float
     steps: int
-    samples_per_step: float
 
     @property
     def memory(self) -> str:
@@ -66,8 +65,7 @@ def _estimate(run: Run, estimator: Estimator, data: TrainingData, available_byte
     tokens = np.array([sampler.lengths[batch].sum() for batch in batches])
     typical = int(np.abs(tokens - tokens.mean()).argmin())
     peak_bytes, cost = estimator.peak(sampler, batches), estimator.cost(sampler, batches[typical].tolist())
-    seconds, samples = estimator.step_seconds(cost), sampler.epoch_size / sampler.count_steps(SamplerState(), 1)
-    return Estimate(peak_bytes, available_bytes, int(tokens[-1]), seconds, sampler.total_steps(), samples)
+    return Estimate(peak_bytes, available_bytes, int(tokens[-1]), estimator.step_seconds(cost), sampler.total_steps())
 
 
 def _planned_memory(run: Run, estimator: Estimator, data: TrainingData, kind: str) -> str:

@@ -67,5 +67,5 @@ if megabytes := os.environ.get("MEGABYTES"):
     estimate._HOST_LIBRARIES = 0
     auto_batch.free_memory = lambda device, ranks: int(float(megabytes) * 1e6)
 else:  # tracing takes seconds
-    sizing.estimate = lambda *_: Estimate(1, 2, 100, step_seconds=0.1, steps=6, samples_per_step=4)
+    sizing.estimate = lambda *_: Estimate(1, 2, 100, step_seconds=0.1, steps=6)
 cli.main(["cosyvoice3", "voice", *flags, "--output", output])

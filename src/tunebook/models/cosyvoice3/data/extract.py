@@ -20,7 +20,7 @@ from datasets import Dataset
 
 from tunebook.audio import decode
 from tunebook.audio.features import WHISPER_RATE, WHISPER_SECONDS, resample
-from tunebook.audio.transcribe import Transcriber
+from tunebook.audio.transcribe import Transcriber, whisper_identity
 from tunebook.config.launcher import Ranks
 from tunebook.data.cache import KEY, ShardCache, ShardFunction, as_dataset, hash_key
 from tunebook.device.runtime import available_cores
@@ -104,9 +104,7 @@ def extract_tokens(clips: Dataset, config: SpeechDataConfig, folder: ModelFolder
 
 def whisper_key(config: SpeechDataConfig) -> str:
     """Hash what Whisper's output depends on, apart from the audio."""
-    folder = Path(config.whisper_model).expanduser()
-    model = files.digest(*sorted(filter(Path.is_file, folder.iterdir()))) if folder.is_dir() else config.whisper_model
-    return hash_key(VERSION, model, config.language)
+    return hash_key(VERSION, whisper_identity(config.whisper_model), config.language)
 
 
 def transcribe(clips: Dataset, config: SpeechDataConfig) -> Dataset:

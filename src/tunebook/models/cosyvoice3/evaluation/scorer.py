@@ -4,7 +4,6 @@ import collections
 import itertools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ import torch
 from tunebook.audio.decode import Audio
 from tunebook.audio.features import WHISPER_SECONDS
 from tunebook.audio.metrics import ClipScore, cosine_similarity, counts_characters, language_by_script, score_clip
-from tunebook.audio.transcribe import Transcriber
+from tunebook.audio.transcribe import Transcriber, whisper_identity
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
@@ -26,7 +25,7 @@ from tunebook.models.cosyvoice3.evaluation.generate import (
     load_audio,
     speaker_vector,
 )
-from tunebook.utils import console, files
+from tunebook.utils import console
 
 _CLIPS_TO_DETECT = 4
 
@@ -34,12 +33,9 @@ _CLIPS_TO_DETECT = 4
 class SpeechScorer:
     def __init__(self, config: ScoringConfig, device: torch.device) -> None:
         self.name = str(config.whisper_model)
-        folder = Path(self.name).expanduser()
-        self._whisper = Transcriber(
-            str(folder) if folder.is_dir() else self.name, config.language, "evaluation", device
-        )
+        self._whisper = Transcriber(self.name, config.language, "evaluation", device)
         self.spellings = self._whisper.spellings
-        self.key = files.digest(*sorted(filter(Path.is_file, folder.iterdir()))) if folder.is_dir() else self.name
+        self.key = whisper_identity(self.name)
 
     def languages(self, examples: Sequence[EvalExample]) -> list[str]:
         """Choose each example's language before any model speaks, as Whisper would take poor speech for another."""
