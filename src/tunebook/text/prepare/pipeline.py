@@ -53,8 +53,8 @@ def prepare(corpus: Path, output: Path, tokenizer: TextTokenizer, settings: Prep
         if not stack.enter_context(files.locked(output / ".lock", wait=False)):
             console.log_info(f"Waiting for another process, which is preparing {output}")
             stack.enter_context(files.locked(output / ".lock"))
-            if _is_current(corpus, output, wanted):
-                return False
+        if _is_current(corpus, output, wanted):  # another may have finished since, even if the lock was free
+            return False
         scratch = output / SCRATCH
         try:
             scratch.mkdir(exist_ok=True)
