@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # for editors and mypy
     from tunebook.models.cosyvoice3.export.voices import save_voices as save_voices
     from tunebook.models.cosyvoice3.export.writer import export_checkpoint as export_checkpoint
     from tunebook.models.cosyvoice3.importers import import_config as import_config
-    from tunebook.models.cosyvoice3.inference.decoding import Sampling as Sampling
+    from tunebook.models.cosyvoice3.inference.sampling import Sampling as Sampling
     from tunebook.models.cosyvoice3.inference.synthesizer import Speech as Speech
     from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer as Synthesizer
     from tunebook.models.cosyvoice3.inference.voices import Voice as Voice
@@ -46,6 +46,6 @@ else:
             "Speech": "inference.synthesizer",
             "Voice": "inference.voices",
             "write_voices": "inference.voices",
-            "Sampling": "inference.decoding",
+            "Sampling": "inference.sampling",
         },
     )

@@ -108,6 +108,16 @@ def test_the_flags_reach_the_synthesizer(demo, clip, tmp_path):
         assert rate == 24000 and wave == pytest.approx(speech.wave, abs=5e-3)
 
 
+def test_the_steps_and_the_precision_reach_the_synthesizer(tmp_path):
+    synthesize("--text", "At 5", "--output", tmp_path / "a.wav", "--flow-steps", 2, "--precision", "int8")
+    wave, same = soundfile.read(tmp_path / "a.wav")[0], []
+    for steps, precision in (2, "int8"), (3, "int8"), (2, "fp32"):
+        synth = Synthesizer.load(DEMO, flow_steps=steps, precision=precision)
+        [speech] = synth.speak("At 5", synth.voice(), sampling=Sampling(max_ratio=3))
+        same.append(wave == pytest.approx(speech.wave, abs=1e-4))
+    assert same == [True, False, False]
+
+
 def test_a_stream_is_the_same_in_a_file_and_on_standard_output(tmp_path, capfdbinary):
     flags = "--text", "A sentence of some length, to come in pieces.", "--stream"
     synthesize(*flags, "--output", "-")
@@ -147,6 +157,7 @@ def test_a_file_of_texts(tmp_path, capsys):
         ("--text Hi --output a.wav --reference --instruct Sad", "--reference has no effect"),
         ("--text Hi --output a.wav --stream --speed 2", "--speed has no effect"),
         ("--text Hi --output a.wav --sampling.top-p 2", "--sampling.top-p must be"),
+        ("--text Hi --output a.wav --flow-steps 0", "--flow-steps must be at least 1"),
         ("--text Hi --output a.wav --adapter .", "lacks adapter_config.json"),
         ("--text Hi --output a.txt", "must be a file whose name ends"),
         ("--text Hi --output link.ogg --prompt-audio mine.ogg", "would replace an input"),

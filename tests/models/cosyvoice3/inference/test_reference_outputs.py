@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tunebook.models.cosyvoice3.constants import SETTINGS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference import decoding
-from tunebook.models.cosyvoice3.inference.decoding import Sampling
+from tunebook.models.cosyvoice3.inference.sampling import Sampling
 from tunebook.models.cosyvoice3.inference.segmentation import segments
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import read_voices, write_voices
@@ -48,7 +48,7 @@ def chain(golden):
 
 @pytest.fixture(scope="module")
 def synth(golden, hift):
-    synth = Synthesizer.load(golden / "tiny-model")
+    synth = Synthesizer.load(golden / "tiny-model", precision="fp32", flow_steps=10)
     synth.vocoder.noise = hift["noise_table"]
     return synth
 
@@ -96,9 +96,12 @@ def test_greedy_tokens(synth, lm, greedy, batch_size):
         prompt, text, speech = (lm[f"greedy.{name}.{part}"] for part in ("prompt_text", "text", "prompt_speech"))
         row = Layout(synth.folder.speech_token_size).build(prompt.numpy(), text.numpy(), speech.numpy())
         requests.append(decoding.Request(row["input_ids"], row["is_speech"], 2 * len(text), 20 * len(text), [0]))
-    first = torch.from_numpy(decoding.CachedBatch(synth.lm).start(requests)).log_softmax(-1)
+    heard = []
+    with synth.lm.llm_decoder.register_forward_hook(lambda _, inputs, output: heard.append(output)):
+        next(decoding.steps(synth.decoder, requests, greedy))
+    first = heard[0].log_softmax(-1)
     first[:, greedy.blocked_ids] = -1e30
-    results = decoding.decode(synth.lm, requests, greedy, batch_size)
+    results = decoding.decode(synth.decoder, requests, greedy, batch_size)
     for name, result, scores in zip(names, results, first, strict=True):
         assert result.tokens == lm[f"greedy.{name}.tokens"].tolist()
         assert (result.stop_id or -1) == lm[f"greedy.{name}.stop_id"].item()
@@ -109,11 +112,12 @@ def test_sampling_and_silent_tokens(synth, lm, golden):
     cases = [key.removesuffix(".logprob") for key in lm if key.startswith("sampling.") and key.endswith(".logprob")]
     assert cases
     for case in cases:
-        probabilities = lm[f"{case}.logprob"].softmax(-1).numpy()
-        assert synth.sampling.candidates(probabilities).tolist() == lm[f"{case}.candidates"].tolist()
+        ids, weights = synth.sampling.candidates(lm[f"{case}.logprob"].softmax(-1)[None])
+        assert ids[weights > 0].tolist() == lm[f"{case}.candidates"].tolist()
     known = facts(golden, "lm")
     for case in known["repetition_cases"]:
-        assert synth.sampling.repeats(case["first_draw"], case["history"]) == case["redraws"]
+        recent = torch.tensor([case["history"][-synth.sampling.win_size :]])
+        assert synth.sampling.repeats(torch.tensor([[case["first_draw"]]]), recent).item() == case["redraws"]
     assert sorted(decoding.SILENT_TOKENS) == known["silent"]["silent_tokens"]
     assert list(decoding.thin_silence(known["silent"]["decoded"])) == known["silent"]["kept"]
 

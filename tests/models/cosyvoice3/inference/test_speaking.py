@@ -1,5 +1,7 @@
 """The Python API on the demo model, which has no vocoder."""
 
+import contextlib
+import copy
 import dataclasses
 import shutil
 
@@ -13,6 +15,7 @@ from tunebook.audio.features import MEL_RATE, log_mel_24k, resample
 from tunebook.audio.griffin_lim import griffin_lim
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import Sampling, Synthesizer, Voice, open_folder
+from tunebook.models.cosyvoice3.config.synthesis import synthesis_precision
 from tunebook.models.cosyvoice3.inference import decoding, synthesizer
 from tunebook.models.cosyvoice3.inference.synthesizer import Prompter
 from tunebook.models.cosyvoice3.inference.voices import read_prompt, read_voices, write_voices
@@ -102,6 +105,65 @@ def test_the_vocoder_streams_the_same_samples_and_keeps_transforms_off_the_devic
     vocoder.place(torch.device("meta"))
     on_host = {name.partition(".")[0] for name, parameter in vocoder.named_parameters() if parameter.is_cpu}
     assert on_host == {"f0_predictor", "m_source"}
+
+
+def test_the_vocoder_streams_without_its_past_and_pads_without_effect(monkeypatch):
+    torch.manual_seed(0)
+    vocoder, mel = Vocoder(VocoderConfig(base_channels=16, cond_channels=8)), torch.randn(80, 130)
+    vocoder.f0_predictor.classifier.weight.data *= 1000  # some frames are then voiced
+    whole, wave, pitches, lengths = vocoder.place(torch.device("cpu"))(mel), None, [], []
+    monkeypatch.setattr("tunebook.models.cosyvoice3.modeling.vocoder._padding", lambda mel: 5)
+    for module in vocoder.f0_predictor, vocoder.conv_pre:
+        module.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
+    for end in 6, 50, 70, 90, 110, 130:
+        wave = vocoder(mel[:, :end], final=end == 130, known=wave, pitches=pitches)
+    torch.testing.assert_close(wave, whole, atol=1e-5, rtol=0)
+    assert (torch.cat(pitches) > 10).any() and lengths[-2:] == lengths[-4:-2] and max(lengths) < 70
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("bf16", 0.01), ("int8", 0.02)])
+def test_segments_share_rows_of_the_flow_in_any_precision(demo, clip, precision, error):
+    voices, tokens = [demo.clone(clip), demo.voice(), demo.voice(), demo.voice()], [[7, 8], [], [9] * 30, [5] * 190]
+    exact, ours = (Synthesizer(demo.folder, precision=each, flow_steps=2) for each in ("fp32", precision))
+    exact.vocoder = ours.vocoder = torch.flatten
+    ours._row_tokens, rows = 200, []
+    with ours.flow.decoder.estimator.register_forward_pre_hook(lambda _, given: rows.append(given[3].lengths)):
+        together = list(ours.render_batch(tokens, voices))
+    assert [len(lengths) // 2 for lengths in rows[::2]] == [2, 1]
+    together, alone = np.concatenate(together), np.concatenate(list(map(exact.render, tokens, voices)))
+    assert np.linalg.norm(together - alone) < error * np.linalg.norm(alone)
+    assert precision == "fp32" or not np.allclose(together, alone, atol=1e-5, rtol=0)
+
+
+def test_a_network_that_was_passed_in_speaks_with_its_newest_weights(demo):
+    lm = copy.deepcopy(demo.lm)
+    synth = Synthesizer(demo.folder, lm=lm, precision="int8")
+    before = synth.decode("Hi.", demo.voice(), sampling=BRIEF)
+    lm.model.layers[0].mlp.down_proj.weight.data *= 100
+    assert synth.decode("Hi.", demo.voice(), sampling=BRIEF) != before
+    assert demo.decoder is demo.decoder
+
+
+@pytest.mark.parametrize(
+    ("wanted", "has_bf16", "expected"),
+    [
+        ("auto", True, "bf16"),
+        ("auto", False, "fp32"),
+        ("fp32", True, "fp32"),
+        ("bf16", False, None),
+        ("int8", True, None),
+    ],
+)
+def test_a_card_speaks_in_bf16_if_it_can(wanted, has_bf16, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bf16)
+    with contextlib.nullcontext() if expected else pytest.raises(UserError, match="does not run on this cuda"):
+        assert synthesis_precision(wanted, torch.device("cuda")) == expected
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp16"}, {"flow_steps": 0}, {"flow_steps": 2.5}])
+def test_a_useless_setting_is_refused(demo, options):
+    with pytest.raises(UserError, match="must be"):
+        Synthesizer(demo.folder, **options)
 
 
 def test_the_flow_generates_with_nothing_that_an_npu_lacks(demo, clip):

@@ -1,20 +1,23 @@
 """The flow's packed rows, its files and its settings."""
 
+import functools
 import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from tests.dispatch_guard import Guard
+from tests.dispatch_guard import Guard, Recorder
 from tunebook.data.packing import blank, pack
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.flow_loading import write_random_flow
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.flow import flow_sample
+from tunebook.models.cosyvoice3.modeling import flow_network
+from tunebook.models.cosyvoice3.modeling.flow import Utterance, flow_sample
 from tunebook.models.cosyvoice3.modeling.flow_network import ClipAttention, Clips
+from tunebook.models.cosyvoice3.modeling.flow_stream import Past
 from tunebook.models.cosyvoice3.modeling.loading import load_flow
 
 CPU = torch.device("cpu")
@@ -88,6 +91,39 @@ def test_streamed_frames_do_not_change_when_more_tokens_come(flow):
     assert early.shape == (80, 40)
     torch.testing.assert_close(early, flow.generate(tokens, *prompt, chunked=True)[:, :40], atol=1e-4, rtol=0)
     assert (early - flow.generate(tokens, *prompt)[:, :40]).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("max_bytes", ["all", "one chunk", "nothing"])
+def test_a_stream_makes_only_its_new_frames_while_it_has_room_for_the_past(flow, max_bytes):
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(6561, size=80)
+    prompt = [5] * 5, rng.standard_normal((10, 80), np.float32), rng.standard_normal(192, np.float32)
+    options = {"chunked": True, "final": False, "steps": 2}
+    past, sizes = Past({"all": 1 << 30, "one chunk": 100 * flow._bytes_kept(), "nothing": 0}[max_bytes]), []
+    for count in 23, 30, 48, 73:  # the second ends inside a chunk
+        with (
+            Guard(),
+            flow.decoder.estimator.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0]) // 2)),
+        ):
+            ours = flow.generate(tokens[:count], *prompt, past=past, **options)
+        torch.testing.assert_close(ours, flow.generate(tokens[:count], *prompt, **options), atol=1e-4, rtol=0)
+    expected = {"all": [50, 14, 50, 50], "one chunk": [50, 14, 50, 100], "nothing": [50, 64, 100, 150]}
+    assert sizes[::2] == expected[max_bytes]
+
+
+@pytest.mark.parametrize("batched", [False, True], ids=["cpu", "accelerator"])
+def test_utterances_come_out_of_one_row_as_they_do_alone(flow, batched, monkeypatch):
+    rng, utterances = np.random.default_rng(0), []
+    for count, known in (30, 0), (0, 4), (7, 12), (25, 3):
+        mel, speaker = rng.standard_normal((2 * known, 80), np.float32), rng.standard_normal(192, np.float32)
+        utterances.append(Utterance(rng.integers(6561, size=count), rng.integers(6561, size=known), mel, speaker))
+    alone = [flow.generate(*utterance, steps=2) for utterance in utterances]
+    monkeypatch.setattr(flow_network, "ClipAttention", functools.partial(ClipAttention, batched=batched))
+    with Recorder() as recorder:
+        together = flow.generate_batch(utterances, steps=2)
+    assert [mel.shape[1] for mel in together] == [60, 0, 14, 50]
+    assert recorder.waits == 1, "only the grid of times is read, and that is on the host"
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
 
 
 def test_no_tokens_give_no_frames_and_too_many_are_refused(flow):

@@ -90,12 +90,12 @@ def test_inference(tensors, flow):
     tokens, speaker = given["tokens"].flatten(), given["embedding"]
     prompt = given["prompt_tokens"].flatten(), given["prompt_mel"]
     (velocities,) = outputs_of(flow, "decoder.estimator")
-    close(flow.generate(tokens, *prompt, speaker), given["mel_full"], 5e-4)
+    close(flow.generate(tokens, *prompt, speaker, steps=10), given["mel_full"], 5e-4)
     close(velocities[0].reshape(2, -1, 80).transpose(1, 2), given["first_velocity"], 2e-4)
-    close(flow.generate(tokens, *prompt, speaker, chunked=True), given["mel_chunked"], 5e-4)
-    close(flow.generate(tokens.tolist(), [], [], speaker), given["mel_no_prompt"], 5e-4)
+    close(flow.generate(tokens, *prompt, speaker, chunked=True, steps=10), given["mel_chunked"], 5e-4)
+    close(flow.generate(tokens.tolist(), [], [], speaker, steps=10), given["mel_no_prompt"], 5e-4)
     so_far = tokens[: given["mel_partial"].shape[1] // 2 + flow.config.lookahead]
-    close(flow.generate(so_far, *prompt, speaker, chunked=True, final=False), given["mel_partial"], 5e-4)
+    close(flow.generate(so_far, *prompt, speaker, chunked=True, final=False, steps=10), given["mel_partial"], 5e-4)
 
 
 def test_real_size_keys_and_shapes(golden, tmp_path):

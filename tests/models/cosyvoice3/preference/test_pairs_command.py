@@ -52,17 +52,18 @@ def corpus(tmp_path_factory):
     return path
 
 
-RENDER = Synthesizer.render
+RENDER = Synthesizer.render_batch
 
 
-def render(_synthesizer, tokens, _voice, speed=1):
+def render(_synthesizer, readings, _voices, speed=1):
     """Noise that follows from the tokens. The flow and Griffin-Lim would take most of these tests' time."""
-    return np.random.default_rng(list(tokens)).uniform(-0.5, 0.5, 960 * len(tokens)).astype(np.float32)
+    for tokens in readings:
+        yield np.random.default_rng(list(tokens)).uniform(-0.5, 0.5, 960 * len(tokens)).astype(np.float32)
 
 
 def install():
     hearing.install()
-    Synthesizer.render = render
+    Synthesizer.render_batch = render
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def pairs(tmp_path, model, monkeypatch):
     """Runs the command with a cache of its own, and returns its report. `batches` are those that the LM decoded."""
     monkeypatch.setattr(scorer, "Transcriber", hearing.Whisper)
     monkeypatch.setattr(hearing.Whisper, "calls", 0)
-    monkeypatch.setattr(Synthesizer, "render", render)
+    monkeypatch.setattr(Synthesizer, "render_batch", render)
     steps = decoding.steps
 
     def run(*flags, output="pairs"):
@@ -116,7 +117,7 @@ def test_the_set_holds_the_best_and_worst_readings_of_the_training_prompt(tmp_pa
     requests = [request for batch in pairs.batches for request in batch]
     synthesizer, drawn = Synthesizer.load(model), {}
     for request in requests:  # alone, so that this shows too that the batch changes nothing
-        [alone] = decoding.decode(synthesizer.lm, [request], synthesizer.sampling)
+        [alone] = decoding.decode(synthesizer.decoder, [request], synthesizer.sampling)
         drawn.setdefault(request.input_ids.tobytes(), []).append(alone.tokens + [6562] * (alone.stop_id is not None))
 
     data = data_of(tmp_path / "pairs")
@@ -156,9 +157,14 @@ def test_nothing_is_sampled_or_heard_twice(tmp_path, pairs, corpus, monkeypatch)
     assert [text["id"] for text in other["texts"]] == [first["texts"][0]["id"]]
     assert other["texts"][0]["candidates"] != first["texts"][0]["candidates"]
 
+    for setting, sampled in (["--flow-steps", 3], 0), (["--precision", "bf16"], 5):
+        pairs.batches, hearing.Whisper.calls = [], 0
+        pairs(*flags, "--max-texts", 1, *setting)
+        assert (sum(map(len, pairs.batches)), hearing.Whisper.calls) == (sampled, 5)
+
 
 def test_the_recording_can_be_the_chosen_reading(tmp_path, pairs, corpus, monkeypatch):
-    monkeypatch.setattr(Synthesizer, "render", RENDER)
+    monkeypatch.setattr(Synthesizer, "render_batch", RENDER)
     pairs("--data.path", corpus, "--chosen", "recording", "--candidates", 1, "--max-error-rate", 0.5, "--max-texts", 3)
     data = data_of(tmp_path / "pairs")
     recorded = {clip.id: [*clip.speech, 6562] for clip in data.train["pairs"].utterances}

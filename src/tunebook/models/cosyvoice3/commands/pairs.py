@@ -12,6 +12,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.config.pairs import PairsData, PairsSettings
+from tunebook.models.cosyvoice3.config.synthesis import synthesis_precision
 from tunebook.models.cosyvoice3.locate import check_local_folder, open_folder
 from tunebook.utils import console
 from tunebook.utils.files import check_writable, write_json
@@ -27,6 +28,7 @@ def main(argv: list[str]) -> None:
     check_writable(output := Path(settings.output).expanduser(), "--output")
 
     device = set_up_device(TrainingConfig(device=settings.device), "--device")
+    synthesis_precision(settings.precision, device)  # refuses before any download
 
     from tunebook.models.cosyvoice3.data.prepare_output import claim_output, publish
     from tunebook.models.cosyvoice3.data.report import build_report

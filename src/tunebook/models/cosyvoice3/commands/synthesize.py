@@ -15,6 +15,7 @@ from tunebook.config.sections import DeviceName, ModelSource, TrainingConfig
 from tunebook.device.runtime import import_torch, set_up_device
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.sampling import SamplingFlags
+from tunebook.models.cosyvoice3.config.synthesis import FLOW_STEPS, FlowSteps, Precision, synthesis_precision
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
 from tunebook.models.cosyvoice3.inference.output import (
     STANDARD_OUTPUT,
@@ -80,6 +81,11 @@ class SynthesizeSettings(Settings):
     """In a text of several lines, add a full stop after each heading, so that the voice pauses there."""
     batch_size: Annotated[int, Field(ge=1, le=1024)] = 16
     """The number of sentences that the LM decodes at once."""
+    flow_steps: FlowSteps = FLOW_STEPS
+    """The number of steps in which the flow makes a mel spectrogram. Its time is proportional to them."""
+    precision: Precision = "auto"
+    """The precision of the matmuls in the LM and the flow. auto is bf16 on an accelerator that supports it, and fp32
+    elsewhere. int8 is for CPUs."""
     device: DeviceName = "auto"
     """The kind of device. auto takes the first available of npu, cuda and cpu."""
     model: ModelSource = ModelSource()
@@ -198,12 +204,15 @@ def _load(settings: SynthesizeSettings) -> tuple["Synthesizer", "Voice", dict[st
     from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
     from tunebook.models.cosyvoice3.inference.voices import read_prompt
 
-    set_up_device(TrainingConfig(device=settings.device), "--device")
+    device = set_up_device(TrainingConfig(device=settings.device), "--device")
+    precision = synthesis_precision(settings.precision, device)
     if settings.prompt_audio is not None:
         read_prompt(settings.prompt_audio)  # before a download
     adapters = [Adapter.open(path) for path in settings.adapter]
     path = settings.model.path or (base_of(adapters) if adapters else PUBLISHED_MODEL)
-    synthesizer = Synthesizer.load(path, settings.adapter, settings.device)
+    synthesizer = Synthesizer.load(
+        path, settings.adapter, settings.device, precision=precision, flow_steps=settings.flow_steps
+    )
     if settings.prompt_audio is not None:
         voice = synthesizer.clone(settings.prompt_audio, settings.prompt_text or "")
     else:

@@ -9,6 +9,7 @@ from tunebook.config.base import Count, Section, Settings
 from tunebook.config.sections import DeviceName, ModelSource
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.sampling import SamplingFlags
+from tunebook.models.cosyvoice3.config.synthesis import FLOW_STEPS, FlowSteps, Precision
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
 
 _FOR_TEXT_FILES = "encoding", "instruct", "max_text_tokens", "cache_dir", "whisper_model", "language"
@@ -61,6 +62,11 @@ class PairsSettings(Settings):
     """The random seed for the readings. They always differ from those that `evaluate` generates."""
     batch_size: Annotated[int, Field(ge=1, le=1024)] = 32
     """The number of readings that the LM decodes at once. The result does not depend on it."""
+    flow_steps: FlowSteps = FLOW_STEPS
+    """The number of steps in which the flow makes a mel spectrogram. Its time is proportional to them."""
+    precision: Precision = "auto"
+    """The precision of the matmuls in the LM and the flow. auto is bf16 on an accelerator that supports it, and fp32
+    elsewhere. int8 is for CPUs."""
     device: DeviceName = "auto"
     """The kind of device. auto takes this rank's accelerator if there is one."""
     model: ModelSource = ModelSource(path=PUBLISHED_MODEL)

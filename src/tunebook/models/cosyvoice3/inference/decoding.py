@@ -4,95 +4,22 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
-from transformers import DynamicCache
 
-from tunebook.config.base import Count, Section
-from tunebook.config.values import override
-from tunebook.device.cpu.matmul import few_rows
+from tunebook.device.inference import capture
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.config.sampling import MAX_RATIO, MIN_RATIO, ratio_problems
-from tunebook.models.cosyvoice3.constants import SETTINGS
-from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.inference.cached_lm import CachedLM
+from tunebook.models.cosyvoice3.inference.sampling import MOST_TOKENS, Sampling
 
-_IN_FOLDER = "top_p", "top_k", "win_size", "tau_r"
-_MOST_TOKENS = 6000
-"""The limit of one segment: four minutes. With the longest voice prompt, that still fits the flow."""
 SILENT_TOKENS = frozenset({1, 2, 28, 29, 55, 248, 494, 2241, 2242, 2322, 2323})
 _LONGEST_SILENCE = 5
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling(Section):
-    """Repetition-aware sampling of speech tokens, on the host, so that a seed means the same on every device."""
-
-    top_p: Annotated[float, Field(ge=0.001, le=1)] = 0.8
-    """Draw among the likeliest tokens that together have this probability."""
-    top_k: Count = 25
-    """Draw among at most this many."""
-    win_size: Annotated[int, Field(ge=0)] = 10
-    """Look for repetition among this many recent tokens; 0 turns that off."""
-    tau_r: Annotated[float, Field(ge=0.001, le=1)] = 0.1
-    """Draw again, from all other tokens, when the token already makes up this share of them."""
-    min_ratio: Annotated[float, Field(ge=0)] = MIN_RATIO
-    """Speech cannot end before it has this many tokens for each token of text."""
-    max_ratio: Annotated[float, Field(ge=1)] = MAX_RATIO
-    """Speech is cut off at this many."""
-    blocked_ids: tuple[int, ...] | None = None
-    """The ids that cannot be drawn before the minimum length. By default, every id that ends the speech."""
-
-    def problems(self) -> list[str]:
-        return ratio_problems(self.min_ratio, self.max_ratio)
-
-    def length_limits(self, text_tokens: int, counted: int | None = None) -> tuple[int, int]:
-        """Give the fewest and the most speech tokens for a text. The most go by `counted` tokens, if that is given."""
-        most = math.ceil(self.max_ratio * (counted or text_tokens))
-        return int(self.min_ratio * text_tokens), min(most, _MOST_TOKENS)
-
-    def candidates(self, probabilities: np.ndarray) -> np.ndarray:
-        """List the ids that the first draw can give, likeliest first, and the lower id first among equals."""
-        count = min(self.top_k, len(probabilities))
-        ids = np.flatnonzero(probabilities >= np.partition(probabilities, -count)[-count])
-        ids = ids[np.argsort(-probabilities[ids], kind="stable")[:count]]
-        return ids[probabilities[ids].cumsum() - probabilities[ids] < self.top_p]
-
-    def repeats(self, token: int, history: Sequence[int]) -> bool:
-        return self.win_size > 0 and history[-self.win_size :].count(token) >= self.win_size * self.tau_r
-
-    def draw(self, scores: np.ndarray, history: Sequence[int], rng: np.random.Generator) -> int:
-        probabilities = _softmax(scores)
-        ids = self.candidates(probabilities)
-        token = int(ids[_choose(probabilities[ids], rng)])
-        if self.repeats(token, history):
-            others = scores.copy()
-            others[token] = -np.inf
-            return _choose(_softmax(others), rng)
-        return token
-
-
-def folder_sampling(folder: ModelFolder) -> Sampling:
-    """Read the sampling settings in the folder's cosyvoice3.yaml."""
-    stored, source = folder.section("llm").get("sampling"), str(folder.root / SETTINGS)
-    values = {key: stored[key] for key in _IN_FOLDER if key in stored} if isinstance(stored, dict) else {}
-    sampling = override(Sampling(), values, source)
-    if found := sampling.all_problems("sampling"):
-        raise UserError(f"{source}: {found[0].replace('--', 'llm.').replace('-', '_', 1)}")
-    return sampling
-
-
-def _softmax(scores: np.ndarray) -> np.ndarray:
-    weights = np.exp(scores - scores.max())
-    return weights / weights.sum()
-
-
-def _choose(weights: np.ndarray, rng: np.random.Generator) -> int:
-    """Draw an index by the Gumbel-max trick. Unlike a search in the cumulative sum, whose rounding errors add up,
-    it depends on the last digits of the weights only when the two best are that close."""
-    return int((weights / rng.standard_exponential(len(weights))).argmax())
+_NO_TOKEN = -1
+_CPU_SPAN = 64
+_LEAST_ROWS, _LEAST_SPAN, _BURST = 32, 512, 8
+"""On an accelerator: the smallest batch, its shortest cache, and the steps between two waits for the device."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +28,7 @@ class Request:
 
     input_ids: np.ndarray
     is_speech: np.ndarray
+    """The last id is from the speech table, as in every layout."""
     min_tokens: int
     max_tokens: int
     seed: Sequence[int]
@@ -124,88 +52,137 @@ class Decoded:
         return self.stop_id is None
 
 
-def decode(lm: Any, requests: Sequence[Request], sampling: Sampling, batch_size: int = 16) -> list[Decoded]:
-    """Decode the requests in batches. `lm` is a CosyVoice3LM, or peft's wrapper of one."""
+class Batch:
+    """The state of some sequences, in tensors of a fixed shape that a step changes in place. So a step can be captured
+    once, and the host need not wait for it. Rows beyond the sequences compute something that nobody reads."""
+
+    def __init__(self, lm: CachedLM, sampling: Sampling, rows: int, span: int) -> None:
+        self.lm, self.sampling, self.shape = lm, sampling, (rows, span)
+        self.cache = lm.new_cache(rows, span)
+        self.state = torch.zeros(rows, 3 + min(sampling.win_size, MOST_TOKENS), dtype=torch.long, device=lm.device)
+        """By row: the last token, its position, the position from which speech may end, and the recent tokens."""
+        self._noise = torch.ones(rows, sum(sampling.noise_sizes(lm.vocabulary)), device=lm.device)
+        blocked = torch.zeros(lm.vocabulary, dtype=torch.bool)
+        ids = sampling.blocked_ids
+        blocked[slice(lm.config.speech_token_size, None) if ids is None else list(ids)] = True
+        self._blocked = blocked.to(lm.device)
+        self._replay = capture(self._step, lm.device)
+
+    def start(self, requests: Sequence[Request]) -> None:
+        """Run each prefix but for its last token, which the first step takes. Equal prefixes are run once."""
+        state, done = np.full((len(requests), self.state.shape[1]), _NO_TOKEN), dict[bytes, int]()
+        for row, request in enumerate(requests):
+            last = len(request.input_ids) - 1
+            state[row, :3] = request.input_ids[last], last, last + request.min_tokens
+            first = done.setdefault(request.input_ids.tobytes() + request.is_speech.tobytes(), row)
+            if first == row:
+                prefix = self._put(request.input_ids[:last]), self._put(request.is_speech[:last])
+                self.lm.prefill(*prefix, self.cache[:, row : row + 1])
+            else:
+                self.cache[:, row] = self.cache[:, first]
+        self.state[: len(requests)] = self._put(state)
+
+    def take_over(self, other: "Batch", rows: Sequence[int]) -> None:
+        """Go on with these rows of a batch, which may be this one, as the first rows."""
+        index, span = self._put(np.array(rows)), min(self.shape[1], other.shape[1])
+        self.state[: len(rows)] = other.state[index]
+        for ours, theirs in zip(self.cache, other.cache, strict=True):
+            ours[: len(rows), :, :span] = theirs[index, :, :span]
+
+    def draw(self, generators: Sequence[np.random.Generator], count: int) -> list[list[int]]:
+        """Draw the next `count` ids of each sequence. Only this waits for the device, and once."""
+        size, drawn = (count, self._noise.shape[1]), []
+        for noise in self._put(np.stack([rng.standard_exponential(size) for rng in generators], 1, dtype=np.float32)):
+            self._noise[: len(generators)] = noise
+            (self._replay or self._step)()
+            drawn.append(self.state[: len(generators), 0].clone())
+        return torch.stack(drawn, 1).tolist()
+
+    def _step(self) -> None:
+        token, position, may_end, recent = self.state.split([1, 1, 1, self.state.shape[1] - 3], 1)
+        scores = self.lm.scores(token.clamp(min=0), position.clamp(max=self.shape[1] - 1), self.cache)
+        drawn = self.sampling.draw(
+            scores.masked_fill(self._blocked & (position < may_end), -math.inf), recent, self._noise
+        )
+        token.copy_(drawn.masked_fill(~scores.sum(1, keepdim=True).isfinite(), _NO_TOKEN))
+        recent.copy_(torch.cat([recent, drawn], 1)[:, 1:])
+        position.add_(1)
+
+    def _put(self, values: np.ndarray) -> torch.Tensor:
+        return torch.tensor(values).to(self.lm.device, non_blocking=True)
+
+
+class Decoder:
+    """An LM that is ready to decode, with the batches that it has captured.
+
+    A CPU's batch has just the rows that are still going. An accelerator's are `static`: a few shapes, each kept for the
+    next use. Spare rows cost little there, and up to `_LEAST_ROWS` sequences meet the same kernels however many they
+    are."""
+
+    def __init__(self, lm: Any, precision: str = "fp32", static: bool | None = None) -> None:
+        self.lm = CachedLM(lm, precision)
+        self.static = self.lm.device.type != "cpu" if static is None else static
+        self.burst = _BURST if self.static else 1
+        self._idle: dict[tuple[int, int], Batch] = {}
+
+    def shape(self, rows: int, length: int) -> tuple[int, int]:
+        """Choose the shape of a batch in which sequences of up to `length` can take a burst of steps."""
+        span = length + self.burst - 1
+        if self.static:
+            return max(_LEAST_ROWS, 1 << (rows - 1).bit_length()), max(_LEAST_SPAN, 1 << (span - 1).bit_length())
+        return rows, span + -span % _CPU_SPAN
+
+    def acquire(self, shape: tuple[int, int], sampling: Sampling) -> Batch:
+        """Get a batch for one caller alone, as two streams may take turns."""
+        batch = self._idle.pop(shape, None)
+        return batch if batch and batch.sampling == sampling else Batch(self.lm, sampling, *shape)
+
+    def release(self, batch: Batch) -> None:
+        if self.static:
+            self._idle[batch.shape] = batch
+
+
+def decode(decoder: Decoder, requests: Sequence[Request], sampling: Sampling, batch_size: int = 16) -> list[Decoded]:
+    """Decode the requests in batches."""
     results = [Decoded() for _ in requests]
     # Texts of a like length end at about the same step, which keeps the batches full.
     order = sorted(range(len(requests)), key=lambda index: -requests[index].max_tokens)
     for start in range(0, len(order), batch_size):
         batch = order[start : start + batch_size]
-        for row, token in steps(lm, [requests[index] for index in batch], sampling):
-            results[batch[row]].add(token, lm.config.speech_token_size)
+        for row, token in steps(decoder, [requests[index] for index in batch], sampling):
+            results[batch[row]].add(token, decoder.lm.config.speech_token_size)
     return results
 
 
-def steps(lm: Any, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, int]]:
-    """Decode one batch. Yield a request's index and its next id as soon as that is drawn, stop ids included."""
-    first_stop = lm.config.speech_token_size
-    blocked = slice(first_stop, None) if sampling.blocked_ids is None else list(sampling.blocked_ids)
+def steps(decoder: Decoder, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, int]]:
+    """Decode one batch. Yield a request's index and its next id as soon as the host has it, stop ids included."""
     generators = [np.random.default_rng(request.seed) for request in requests]
-    histories: list[list[int]] = [[] for _ in requests]
-    batch, rows = CachedBatch(lm), list(range(len(requests)))
-    logits = batch.start(requests)
+    lengths, rows, done = [len(request.input_ids) for request in requests], list(range(len(requests))), 0
+    batch = decoder.acquire(decoder.shape(len(rows), max(lengths)), sampling)
+    batch.start(requests)
     while True:
-        if not np.isfinite(logits).all():
-            raise UserError("the LM's scores are not finite: its weights are damaged, or its training diverged")
         going = []
-        for place, (row, scores) in enumerate(zip(rows, logits, strict=True)):
-            request, history = requests[row], histories[row]
-            if len(history) < request.min_tokens:
-                scores[blocked] = -np.inf
-            history.append(sampling.draw(scores, history, generators[row]))
-            yield row, history[-1]
-            if history[-1] < first_stop and len(history) < request.max_tokens:
+        for place, tokens in enumerate(batch.draw([generators[row] for row in rows], decoder.burst)):
+            for count, token in enumerate(tokens, done + 1):
+                if token == _NO_TOKEN:
+                    raise UserError("the LM's scores are not finite: its weights are damaged, or its training diverged")
+                yield rows[place], token
+                if token >= decoder.lm.config.speech_token_size or count >= requests[rows[place]].max_tokens:
+                    break
+            else:
                 going.append(place)
         if not going:
+            decoder.release(batch)
             return
-        if len(going) < len(rows):
-            batch.keep(going)
-            rows = [rows[place] for place in going]
-        logits = batch.extend([histories[row][-1] for row in rows])
-
-
-class CachedBatch:
-    """Sequences, padded on the left, that grow by a token at a time. Each call returns the next logits by row."""
-
-    def __init__(self, lm: Any) -> None:
-        self._lm = lm.get_base_model() if hasattr(lm, "peft_config") else lm  # the adapters are inside its layers
-        self._device = next(lm.parameters()).device
-        self._cache = DynamicCache(config=self._lm.config)
-
-    def start(self, requests: Sequence[Request]) -> np.ndarray:
-        width = max(len(request.input_ids) for request in requests)
-
-        def pad_left(rows: Iterable[np.ndarray]) -> torch.Tensor:
-            return torch.from_numpy(np.stack([np.pad(row, (width - len(row), 0)) for row in rows])).to(self._device)
-
-        self._mask = pad_left(np.ones_like(request.is_speech) for request in requests)
-        return self._logits(pad_left(r.input_ids for r in requests), pad_left(r.is_speech for r in requests))
-
-    def extend(self, tokens: Sequence[int]) -> np.ndarray:
-        ids = torch.tensor(tokens, device=self._device)[:, None]
-        is_speech = torch.ones_like(ids, dtype=torch.bool)
-        # The mask covers the cache too. With one for the new position alone, the model babbles.
-        self._mask = torch.cat([self._mask, is_speech], 1)
-        return self._logits(ids, is_speech)
-
-    def keep(self, rows: Sequence[int]) -> None:
-        index = torch.tensor(rows, device=self._device)
-        self._cache.batch_select_indices(index)
-        self._mask = self._mask[index]
-
-    def _logits(self, ids: torch.Tensor, is_speech: torch.Tensor) -> np.ndarray:
-        lm, positions = self._lm, (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-        with evaluating(lm), _stock_attention(lm.model.config):
-            x = lm.embed(ids, is_speech)
-            with few_rows(x):
-                output = lm.model(
-                    inputs_embeds=x,
-                    attention_mask=self._mask,
-                    position_ids=positions,
-                    cache=self._cache,
-                    use_cache=True,
-                )
-                return lm.llm_decoder(output.last_hidden_state[:, -1]).float().cpu().numpy()
+        fewer, rows, done = len(going) < len(rows), [rows[place] for place in going], done + decoder.burst
+        shape = decoder.shape(len(rows), max(lengths[row] for row in rows) + done)
+        if shape != batch.shape:
+            before, batch = batch, decoder.acquire(shape, sampling)
+            batch.take_over(before, going)
+            decoder.release(before)
+            del before  # or a CPU would hold two caches
+        elif fewer:
+            batch.take_over(batch, going)
 
 
 @contextlib.contextmanager
@@ -220,16 +197,6 @@ def evaluating(network: torch.nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-@contextlib.contextmanager
-def _stock_attention(config: Any) -> Iterator[None]:
-    """Use transformers' attention, as that of training takes packed rows and has no cache."""
-    before, config._attn_implementation = config._attn_implementation, "sdpa"
-    try:
-        yield
-    finally:
-        config._attn_implementation = before
 
 
 def thin_silence(tokens: Iterable[int]) -> Iterator[int]:

@@ -9,36 +9,38 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import interpolate
 
 from tunebook.audio.features import MEL_RATE
 from tunebook.audio.griffin_lim import griffin_lim
+from tunebook.config.base import validate
+from tunebook.device.inference import for_inference
 from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, nearest
+from tunebook.models.cosyvoice3.config.synthesis import FLOW_STEPS, FlowSteps, synthesis_precision
 from tunebook.models.cosyvoice3.constants import SETTINGS, VOCODER_WEIGHTS, VOICES
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.adapters import Adapter
-from tunebook.models.cosyvoice3.inference.decoding import (
-    Decoded,
-    Request,
-    Sampling,
-    evaluating,
-    folder_sampling,
-    thin_silence,
-)
+from tunebook.models.cosyvoice3.inference.decoding import Decoded, Decoder, Request, thin_silence
+from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
 from tunebook.models.cosyvoice3.inference.segmentation import segments
 from tunebook.models.cosyvoice3.inference.voices import AudioSource, Voice, clone_voice, read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
+from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, Utterance
+from tunebook.models.cosyvoice3.modeling.flow_stream import Past
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.models.cosyvoice3.modeling.loading import flow_config, load_flow, load_model, load_vocoder
 from tunebook.models.cosyvoice3.modeling.sequence import DEFAULT_INSTRUCT, Layout, prompt_and_text
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
+from tunebook.models.cosyvoice3.modeling.vocoder import Vocoder
 from tunebook.utils.console import warn
 
 _LONGEST_HOP = 4
 """The longest piece of a stream, in the flow's chunks."""
+_ROW_TOKENS = 4096
+"""The most tokens, prompts included, that the flow takes at once on an accelerator. A CPU gains nothing by it."""
 LONGEST_TEXT = 1_000_000
 _LONGEST_PROMPT = 2000
 
@@ -68,15 +70,28 @@ class Speech:
 
 
 class Synthesizer:
-    """Text to speech with one model. Each network loads on first use; one that is passed in keeps its device."""
+    """Text to speech with one model. Each network loads on first use. One that is passed in keeps its device, and is
+    read anew at each call, as it may be in training."""
 
     rate = MEL_RATE
 
     def __init__(
-        self, folder: ModelFolder, lm: Any = None, flow: Any = None, device: str | torch.device = "auto"
+        self,
+        folder: ModelFolder,
+        lm: Any = None,
+        flow: Any = None,
+        device: str | torch.device = "auto",
+        *,
+        precision: str = "auto",
+        flow_steps: int = FLOW_STEPS,
     ) -> None:
         self.folder = folder
         self.device = best_device(device) if device in ("auto", "npu", "cuda", "cpu") else torch.device(device)
+        synthesis_precision(precision, self.device)  # refuses before any network loads
+        self._precision, self.flow_steps = precision, validate(flow_steps, FlowSteps, "--flow-steps")
+        self._row_tokens = 0 if self.device.type == "cpu" else _ROW_TOKENS
+        self._borrowed = lm, flow
+        self._ready: dict[str, tuple[Any, Any]] = {}
         self.sampling = folder_sampling(folder)
         self._prompter = Prompter(folder)
         self._adapters: dict[str, Adapter] = {}
@@ -87,13 +102,21 @@ class Synthesizer:
 
     @classmethod
     def load(
-        cls, path: str | Path, adapter: str | Path | Sequence[str | Path] | None = None, device: str = "auto"
+        cls,
+        path: str | Path,
+        adapter: str | Path | Sequence[str | Path] | None = None,
+        device: str = "auto",
+        *,
+        precision: str = "auto",
+        flow_steps: int = FLOW_STEPS,
     ) -> "Synthesizer":
         """Open a model as `--model.path` does. `adapter` is the folder of a LoRA adapter, or one for each network."""
         adapters = [Adapter.open(item) for item in ([adapter] if isinstance(adapter, str | Path) else adapter or ())]
         if len({item.module for item in adapters}) < len(adapters):
             raise UserError("--adapter takes at most one adapter of the LM and one of the flow")
-        synthesizer = cls(open_folder(str(path), "synthesize"), device=device)
+        synthesizer = cls(
+            open_folder(str(path), "synthesize"), device=device, precision=precision, flow_steps=flow_steps
+        )
         for item in adapters:
             name = "lm" if item.module == "llm" else "flow"
             setattr(synthesizer, name, item.merge_into(getattr(synthesizer, name), str(path)))
@@ -107,6 +130,10 @@ class Synthesizer:
     @functools.cached_property
     def flow(self) -> Any:
         return load_flow(self.folder).to(self.device)
+
+    @property
+    def decoder(self) -> Decoder:
+        return self._prepared("lm", Decoder)
 
     @functools.cached_property
     def vocoder(self) -> Callable[..., torch.Tensor]:
@@ -167,11 +194,13 @@ class Synthesizer:
         decoded = self.decode(
             texts, voice, instruct=instruct, seed=seed, sampling=sampling, clean=clean, batch_size=batch_size
         )
-        speeches = []
-        for parts, own in zip(decoded, self._per_text(voice, len(decoded)), strict=True):
-            waves = [self.render(segment.tokens, own, speed=speed) for segment in parts]
-            speeches.append(Speech(np.concatenate([np.zeros(0, np.float32), *waves]), self.rate, parts))
-        return speeches
+        voices = [own for parts, own in zip(decoded, self._per_text(voice, len(decoded)), strict=True) for _ in parts]
+        waves = self.render_batch([segment.tokens for parts in decoded for segment in parts], voices, speed=speed)
+        silence = np.zeros(0, np.float32)
+        return [
+            Speech(np.concatenate([silence, *itertools.islice(waves, len(parts))]), self.rate, parts)
+            for parts in decoded
+        ]
 
     def decode(
         self,
@@ -191,21 +220,23 @@ class Synthesizer:
         pairs = zip(texts, self._per_text(voice, len(texts)), strict=True)
         requests = [self._prompter.requests(text, own, instruct, seed, sampling, clean) for text, own in pairs]
         every = list(itertools.chain.from_iterable(requests))
-        results = iter(decoding.decode(self.lm, every, sampling, batch_size) if every else ())
+        results = iter(decoding.decode(self.decoder, every, sampling, batch_size) if every else ())
         return [list(itertools.islice(results, len(own))) for own in requests]
 
     def render(self, tokens: Sequence[int], voice: Voice, *, speed: float = 1.0) -> np.ndarray:
-        """Turn one segment's tokens into a wave. This is the second half of `speak`."""
-        mel = self.mel(tokens, voice, speed=speed)
-        return self.vocoder(mel).numpy() if mel.shape[1] else np.zeros(0, np.float32)
+        """Turn one segment's tokens into a wave."""
+        return next(self.render_batch([tokens], [voice], speed=speed))
+
+    def render_batch(
+        self, tokens: Sequence[Sequence[int]], voices: Sequence[Voice], *, speed: float = 1.0
+    ) -> Iterator[np.ndarray]:
+        """Yield the wave of each segment's tokens in its voice. This is the second half of `speak`."""
+        for mel in self._mels(tokens, voices, speed):
+            yield self.vocoder(mel).numpy() if mel.shape[1] else np.zeros(0, np.float32)
 
     def mel(self, tokens: Sequence[int], voice: Voice, *, speed: float = 1.0) -> torch.Tensor:
         """Turn one segment's tokens into the log-mel [80, frames] that the vocoder gets."""
-        _check_speed(speed)
-        mel = self._generate(list(thin_silence(tokens)), voice)
-        if speed == 1 or not mel.shape[1]:
-            return mel
-        return torch.nn.functional.interpolate(mel[None], max(1, int(mel.shape[1] / speed)), mode="linear")[0]
+        return next(self._mels([tokens], [voice], speed))
 
     def stream(
         self,
@@ -225,7 +256,7 @@ class Synthesizer:
                 yield Speech(wave, self.rate, [segment] if final else [])
 
     def _draw_tokens(self, request: Request, sampling: Sampling, segment: Decoded) -> Iterator[int]:
-        for _, token in decoding.steps(self.lm, [request], sampling):
+        for _, token in decoding.steps(self.decoder, [request], sampling):
             if segment.add(token, self.lm.config.speech_token_size):
                 yield token
 
@@ -235,30 +266,51 @@ class Synthesizer:
         hop, due = chunk, chunk + -len(voice.tokens) % chunk
         tokens, ready = thin_silence(tokens), list[int]()
         mel, wave, final = voice.mel.T[:, :0], torch.zeros(0), False
+        flow, past, vocode = None, Past(), self.vocoder
+        if isinstance(vocode, Vocoder):
+            vocode = functools.partial(vocode, pitches=[])
         while not final:
             ready += itertools.islice(tokens, due + lookahead - len(ready))
             final, emitted = len(ready) < due + lookahead, len(wave)
             if ready:
-                new = self._generate(ready, voice, chunked=not final, final=final)[:, mel.shape[1] :]
-                mel = torch.cat([mel, new], 1)
-                wave = self.vocoder(mel, final=final, known=wave)
+                # As in CosyVoice, the last piece is made with no mask, so it alone goes over the whole segment.
+                flow, options = flow or self._ready_flow(), {"chunked": not final, "final": final, "past": past}
+                whole = flow.generate(*self._utterance(ready, voice), steps=self.flow_steps, **options)
+                mel = torch.cat([mel, _to_host(whole[:, mel.shape[1] :])], 1)
+                wave = vocode(mel, final=final, known=wave)
             yield wave[emitted:].numpy().copy(), final
             hop = min(2 * hop, _LONGEST_HOP * chunk)
             due += hop
 
-    def _generate(self, tokens: Sequence[int], voice: Voice, **options: bool) -> torch.Tensor:
+    def _mels(self, tokens: Sequence[Sequence[int]], voices: Sequence[Voice], speed: float) -> Iterator[torch.Tensor]:
+        _check_speed(speed)
+        pairs = zip(tokens, self._per_text(voices, len(tokens)), strict=True)
+        utterances = [self._utterance(list(thin_silence(part)), voice) for part, voice in pairs]
+        flow: Any = self._ready_flow() if utterances else None
+        for row in _rows(utterances, self._row_tokens):
+            for mel in map(_to_host, flow.generate_batch(row, steps=self.flow_steps)):
+                if speed != 1 and mel.shape[1]:
+                    mel = interpolate(mel[None], max(1, int(mel.shape[1] / speed)), mode="linear")[0]
+                yield mel
+
+    def _utterance(self, tokens: Sequence[int], voice: Voice) -> Utterance:
         config = self._flow_config
         if len(voice.speaker) != config.speaker_size:
             raise UserError(f"the voice's speaker vector has {len(voice.speaker)} values, not {config.speaker_size}")
         if not all(0 <= token < config.vocab_size for token in (*voice.tokens, *tokens)):
             raise UserError(f"speech tokens must be from 0 to {config.vocab_size - 1}")
-        if not len(tokens):
-            return voice.mel.T[:, :0]
-        with evaluating(self.flow):
-            mel = self.flow.generate(tokens, voice.tokens, voice.mel, voice.speaker, **options).cpu()
-        if not mel.isfinite().all():
-            raise UserError("the flow's output is not finite: its weights or the voice are damaged")
-        return mel
+        return Utterance(tokens, voice.tokens, voice.mel, voice.speaker)
+
+    def _ready_flow(self) -> Any:
+        return self._prepared("flow", functools.partial(for_inference, inside=("attn", "ff")))
+
+    def _prepared(self, name: str, prepare: Callable[[Any, str], Any]) -> Any:
+        """Put the LM or the flow into the precision of synthesis: once, unless the network is the caller's."""
+        network = getattr(self, name)
+        if network in self._borrowed or self._ready.get(name, (None,))[0] is not network:
+            precision = synthesis_precision(self._precision, next(network.parameters()).device)
+            self._ready[name] = network, prepare(network, precision)
+        return self._ready[name][1]
 
     @functools.cached_property
     def _flow_config(self) -> Any:
@@ -273,6 +325,26 @@ class Synthesizer:
         if not isinstance(voice, Voice) and len(voice) != count:
             raise UserError(f"there are {count} texts and {len(voice)} voices: give one voice, or one for each text")
         return [voice] * count if isinstance(voice, Voice) else voice
+
+
+def _rows(utterances: Iterable[Utterance], most_tokens: int) -> Iterator[list[Utterance]]:
+    """Group the utterances, in order, into rows of at most this many tokens. A longer one has a row of its own."""
+    row, filled = list[Utterance](), 0
+    for utterance in utterances:
+        size = len(utterance.prompt_tokens) + len(utterance.tokens)
+        if row and filled + size > most_tokens:
+            yield row
+            row, filled = [], 0
+        row.append(utterance)
+        filled += size
+    if row:
+        yield row
+
+
+def _to_host(mel: torch.Tensor) -> torch.Tensor:
+    if not (mel := mel.cpu()).isfinite().all():
+        raise UserError("the flow's output is not finite: its weights or the voice are damaged")
+    return mel
 
 
 def _check_speed(speed: float) -> None:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,14 +16,24 @@ from transformers.utils import ModelOutput
 
 from tunebook.data.packing import IGNORE, Segments
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.config.synthesis import FLOW_STEPS
 from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS, Clips, DiffusionTransformer, FlowConfig, Frames
+from tunebook.models.cosyvoice3.modeling.flow_stream import LaterFrames, Past
 
 FRAMES_PER_TOKEN = 2
 MAX_FRAMES = 15_000
 """The length of the fixed noise that synthesis starts from: 300 s, prompt included."""
-_STEPS = 10
 
 Values = torch.Tensor | np.ndarray | Sequence[Any]
+
+
+class Utterance(NamedTuple):
+    """The first four arguments of `Flow.generate`."""
+
+    tokens: Values
+    prompt_tokens: Values
+    prompt_mel: Values
+    speaker: Values
 
 
 @dataclass
@@ -125,7 +135,6 @@ class Flow(PreTrainedModel):
         loss = (errors * (labels[0] != IGNORE)).sum() / (num_items_in_batch or len(errors))
         return FlowOutput(loss=loss, velocity=velocity)
 
-    @torch.no_grad()
     def generate(
         self,
         tokens: Values,
@@ -135,33 +144,74 @@ class Flow(PreTrainedModel):
         *,
         chunked: bool = False,
         final: bool = True,
+        steps: int = FLOW_STEPS,
+        past: Past | None = None,
     ) -> torch.Tensor:
         """Make the log-mel [80, frames] of `tokens`, in fp32 on the device. `prompt_mel` is [frames, 80], and both
         prompts may be empty. `chunked` is the streaming mask. Unless `final`, the last few tokens are only looked at.
-        """
-        put = functools.partial(torch.as_tensor, device=self.device)
-        ids = torch.cat([put(part, dtype=torch.long).flatten() for part in (prompt_tokens, tokens)])
-        prompt = put(prompt_mel, dtype=torch.float32).reshape(-1, MEL_BINS)
-        count = len(ids) - (0 if final else self.config.lookahead)
-        length = FRAMES_PER_TOKEN * count
-        if length > MAX_FRAMES:
-            raise UserError(f"the flow makes at most {MAX_FRAMES // 50} s at a time, its prompt included")
-        if length <= len(prompt):
-            return prompt.new_zeros(MEL_BINS, 0)
 
-        known = pad(prompt, (0, 0, 0, FRAMES_PER_TOKEN * len(ids) - len(prompt)))
-        voice = put(speaker, dtype=torch.float32).reshape(1, -1)
-        conditions = self._conditions(ids, known, voice, Clips([len(ids)], self.device))[:length]
-        # Guidance needs the velocity with the conditions and without: a row of two clips.
+        A stream gives one `past` to all its chunked calls, each with more tokens. Earlier frames are then not redone.
+        """
+        utterance = Utterance(tokens, prompt_tokens, prompt_mel, speaker)
+        if past is None or not chunked:
+            return self.generate_batch([utterance], chunked=chunked, final=final, steps=steps)[0]
+        conditions, [(first, last)] = self._prepare([utterance], final)
+        mel, chunk = (
+            conditions.new_zeros(0, MEL_BINS).float() if past.mel is None else past.mel,
+            self.config.chunk_frames,
+        )
+        if last > max(first, len(mel)):
+            # A frame is settled once its chunk is whole.
+            keep = not final and not last % chunk and last * steps * self._bytes_kept() <= past.max_bytes
+            frames = LaterFrames(past, len(mel), last, chunk, keep, self.decoder.estimator.rotary_embed, self.device)
+            mel = torch.cat([mel, self._solve(conditions[len(mel) :], frames, steps)])
+            past.mel = mel if keep else past.mel
+        return mel[first:last].T.contiguous()
+
+    def generate_batch(
+        self, utterances: Sequence[Utterance], *, chunked: bool = False, final: bool = True, steps: int = FLOW_STEPS
+    ) -> list[torch.Tensor]:
+        """Do what `generate` does for several utterances, side by side in one row."""
+        conditions, bounds = self._prepare(utterances, final)
+        lengths, mel = [last for _, last in bounds], conditions[:, :MEL_BINS].float()
+        if counts := [length // FRAMES_PER_TOKEN for length in lengths if length]:
+            mel = self._solve(conditions, self._frames(counts * 2, [chunked] * 2 * len(counts)), steps)
+        return [part[first:].T.contiguous() for part, (first, _) in zip(mel.split(lengths), bounds, strict=True)]
+
+    @torch.no_grad()
+    def _prepare(self, utterances: Sequence[Utterance], final: bool) -> tuple[torch.Tensor, list[tuple[int, int]]]:
+        """Join the conditions of the frames to be made. Also give the frames of each utterance's prompt, and of it all:
+        none if nothing follows the prompt."""
+        host = functools.partial(torch.as_tensor, device="cpu")
+        ids, known, speakers, bounds = [], [], [], []
+        for tokens, prompt_tokens, prompt_mel, speaker in utterances:
+            ids.append(torch.cat([host(part, dtype=torch.long).flatten() for part in (prompt_tokens, tokens)]))
+            prompt = host(prompt_mel, dtype=torch.float32).reshape(-1, MEL_BINS)
+            length = FRAMES_PER_TOKEN * (len(ids[-1]) - (0 if final else self.config.lookahead))
+            if length > MAX_FRAMES:
+                raise UserError(f"the flow makes at most {MAX_FRAMES // 50} s at a time, its prompt included")
+            known.append(pad(prompt, (0, 0, 0, FRAMES_PER_TOKEN * len(ids[-1]) - len(prompt))))
+            speakers.append(host(speaker, dtype=torch.float32).reshape(1, -1))
+            bounds.append((len(prompt), length if length > len(prompt) else 0))
+        if not any(last for _, last in bounds):
+            return torch.zeros(0, 3 * MEL_BINS, device=self.device), bounds
+        clips = Clips([len(part) for part in ids], self.device)
+        conditions = self._conditions(*(clips.put(torch.cat(parts).numpy()) for parts in (ids, known, speakers)), clips)
+        parts = conditions.split([len(part) for part in known])
+        return torch.cat([part[:last] for part, (_, last) in zip(parts, bounds, strict=True)]), bounds
+
+    @torch.no_grad()
+    def _solve(self, conditions: torch.Tensor, frames: Frames, steps: int) -> torch.Tensor:
+        """Take Euler steps from the fixed noise to a mel. Guidance needs the velocity with the conditions and without,
+        so `frames` holds all the clips twice."""
+        x, guidance = frames.put(_fixed_noise().numpy()[frames.positions[: len(conditions)]]), self.config.guidance
         conditions = torch.cat([conditions, torch.zeros_like(conditions)])
-        frames, guidance = self._frames([count] * 2, [chunked] * 2), self.config.guidance
-        x = _fixed_noise()[:length].to(self.device)
-        grid = 1 - torch.cos(torch.linspace(0, 1, _STEPS + 1) * 0.5 * math.pi)
+        grid = 1 - torch.cos(torch.linspace(0, 1, steps + 1) * 0.5 * math.pi)
         for now, then in itertools.pairwise(grid.tolist()):
-            velocity = self.decoder.estimator(x.repeat(2, 1), conditions, x.new_full((2,), now), frames)
+            velocity = self.decoder.estimator(x.repeat(2, 1), conditions, x.new_full((1,), now), frames)
             guided, free = velocity.float().chunk(2)
             x = x + (then - now) * ((1 + guidance) * guided - guidance * free)
-        return x[len(prompt) :].T.contiguous()
+        return x
 
     def get_input_embeddings(self) -> nn.Module:
         return self.input_embedding
@@ -177,6 +227,11 @@ class Flow(PreTrainedModel):
         lengths = [FRAMES_PER_TOKEN * count for count in token_counts]
         chunks = [self.config.chunk_frames * flag for flag in chunked]
         return Frames(lengths, chunks, self.decoder.estimator.rotary_embed, self.device)
+
+    def _bytes_kept(self) -> int:
+        """Count the bytes of a frame's keys and values at one Euler step, with the conditions and without."""
+        size = next(self.decoder.estimator.transformer_blocks[0].attn.to_k.parameters()).element_size()
+        return 4 * self.config.num_hidden_layers * self.config.num_attention_heads * self.config.head_dim * size
 
     def _init_weights(self, module: nn.Module) -> None:
         """Do nothing, as weights always come from a file; `write_random_flow` makes one to start from."""

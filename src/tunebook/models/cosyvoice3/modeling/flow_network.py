@@ -5,7 +5,7 @@ Clips lie side by side in one row of frames, and convolution and attention stay 
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,8 @@ class Clips:
 
     def spread(self, values: torch.Tensor) -> torch.Tensor:
         """Expand [clips, n] to [frames, n]. A matmul's gradient is quick, and summed in fp32 in a fixed order."""
+        if len(values) == 1 and not torch.is_grad_enabled():  # in synthesis, all clips are at one time
+            return values.expand(len(self.owners), -1)
         if self._membership is None or self._membership.dtype != values.dtype:
             self._membership = self.put(self.owners[:, None] == np.arange(len(self.lengths))).to(values.dtype)
         return self._membership @ values
@@ -116,9 +118,12 @@ class ClipAttention:
 class Frames(Clips):
     """A row of clips with what every block needs to know of it."""
 
-    def __init__(self, lengths: Sequence[int], chunks: Sequence[int], rotary: "Rotary", device: torch.device) -> None:
+    def __init__(
+        self, lengths: Sequence[int], chunks: Sequence[int], rotary: "Rotary", device: torch.device, start: int = 0
+    ) -> None:
         super().__init__(lengths, device)
-        self.attend = ClipAttention(self, chunks)
+        self.positions += start
+        self.attend: Callable[..., torch.Tensor] = ClipAttention(self, chunks)
         angles = self.put(self.positions.astype(np.float32))[:, None] * self.put(rotary.frequencies)
         self.cos, self.sin = angles.cos(), angles.sin()
 
@@ -228,7 +233,8 @@ class DiffusionTransformer(nn.Module):
         self.proj_out = nn.Linear(config.hidden_size, MEL_BINS)
 
     def forward(self, x: torch.Tensor, conditions: torch.Tensor, time: torch.Tensor, frames: Frames) -> torch.Tensor:
-        """Predict the velocity [frames, 80] at `x`, from the known mel, tokens and speaker. `time` is per clip."""
+        """Predict the velocity [frames, 80] at `x`, from the known mel, tokens and speaker. `time` is per clip, or
+        with no gradients one for all."""
         time = self.time_embed(time, conditions.dtype)
         hidden = self.input_embed(torch.cat([x.to(conditions.dtype), conditions], dim=1), frames)
         for block in self.transformer_blocks:

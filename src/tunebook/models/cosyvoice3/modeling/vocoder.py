@@ -1,8 +1,10 @@
 """The causal HiFT vocoder: a source signal from the pitch, shaped by convolutions into a spectrum."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,9 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import weight_norm
 
-_PITCH_LOOKAHEAD = 3
+_PITCH_LOOKAHEAD, _PITCH_HISTORY = 3, 8
+_FRAME_MULTIPLE = 32
+"""An accelerator plans each convolution anew for each length, so its inputs are padded to a multiple of this."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,19 @@ class VocoderConfig:
     def frame_samples(self) -> int:
         return math.prod(self.upsample_rates) * self.hop_len
 
+    @property
+    def history(self) -> int:
+        """Bound the number of earlier frames that a sample depends on, given the source."""
+
+        def reach(kernel: int, dilations: Sequence[int]) -> int:
+            return (kernel - 1) * (sum(dilations) + len(dilations))
+
+        blocks = max(map(reach, self.resblock_kernel_sizes, self.resblock_dilation_sizes))
+        sources = map(reach, self.source_resblock_kernel_sizes, self.source_resblock_dilation_sizes)
+        stages = zip(self.upsample_kernel_sizes, sources, itertools.accumulate(self.upsample_rates, mul), strict=False)
+        # One more frame covers the transforms and the last convolution.
+        return 1 + math.ceil(sum((max(kernel, source + 1) + blocks) / rate for kernel, source, rate in stages))
+
 
 class _Conv(nn.Conv1d):
     """A convolution padded on one side only: by default the left, by as much as keeps the length."""
@@ -50,9 +67,8 @@ class _Conv(nn.Conv1d):
         super().__init__(*sizes, **options)  # type: ignore[arg-type]
         self.sides = ((self.kernel_size[0] - 1) * self.dilation[0] - right if left is None else left, right)
 
-    def forward(self, x: torch.Tensor, final: bool = True) -> torch.Tensor:
-        """Convolve `x`. Unless it is `final`, its last steps stand in for the padding on the right."""
-        return super().forward(functional.pad(x, (self.sides[0], self.sides[1] if final else 0)))
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(functional.pad(x, self.sides))
 
 
 class _Snake(nn.Module):
@@ -89,20 +105,22 @@ class _Pitch(nn.Module):
         self.classifier = nn.Linear(width, 1)
 
     def forward(self, mel: torch.Tensor, final: bool = True) -> torch.Tensor:
-        """Predict each frame's pitch in Hz."""
-        x = self.condnet[1:](self.condnet[0](mel.to(self.classifier.weight), final))
-        return self.classifier(x.T)[:, 0].abs().float()
+        """Predict each frame's pitch in Hz. Unless `final`, the last few frames are only looked at."""
+        count, mel = mel.shape[1] - (0 if final else _PITCH_LOOKAHEAD), mel.to(self.classifier.weight)
+        x = self.condnet(functional.pad(mel, (0, _padding(mel))))
+        return self.classifier(x.T)[:count, 0].abs().float()
 
 
 class Vocoder(nn.Module):
-    """HiFT, with the keys of hift.pt. Only `spectrum` runs on the accelerator: NPUs lack float64, FFTs and complex
-    numbers, which the rest needs."""
+    """HiFT, with the keys of hift.pt. An NPU runs only `spectrum`: it lacks float64, FFTs and complex numbers, which
+    the rest needs."""
 
     def __init__(self, config: VocoderConfig) -> None:
         super().__init__()
         self.config = config
         self.noise: torch.Tensor | None = None
         """[samples, harmonics], in place of the fixed table that the source is mixed with."""
+        self._table = torch.zeros(0, device="cpu")
         width, bins, ahead = config.base_channels, config.n_fft + 2, config.conv_pre_look_right
         self.f0_predictor = _Pitch(config.in_channels, config.cond_channels)
         self.m_source = nn.ModuleDict({"l_linear": nn.Linear(config.nb_harmonics + 1, 1)})
@@ -122,49 +140,66 @@ class Vocoder(nn.Module):
         self.conv_post = weight_norm(_Conv(width, bins, 7))
 
     def place(self, device: torch.device) -> "Vocoder":
-        """Move to `device`, in place of `to`. The pitch stays on the CPU in float64: its errors add up in the phase."""
+        """Move to `device`, in place of `to`. The pitch is in float64, as its errors add up in the phase."""
         for module in self.children():
-            if module is self.f0_predictor:
-                module.double()
-            elif module is not self.m_source:
+            if device.type == "cuda" or module not in (self.f0_predictor, self.m_source):
                 module.to(device)
+        self.f0_predictor.double()
         return self.eval().requires_grad_(False)
 
-    def forward(self, mel: torch.Tensor, final: bool = True, known: torch.Tensor | None = None) -> torch.Tensor:
-        """Turn a log-mel [bins, frames] into a wave. Unless `final`, give only the samples that later frames cannot
-        change, so those that are `known` from an earlier call come out the same by themselves."""
-        mel = mel.cpu()
-        return self.decode(mel, self.source(self.f0_predictor(mel, final)), final)
+    def forward(
+        self,
+        mel: torch.Tensor,
+        final: bool = True,
+        known: torch.Tensor | None = None,
+        pitches: list[torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """Turn a log-mel [bins, frames] into a wave on the host. Unless `final`, give only the samples that later
+        frames cannot change. A stream passes the mel so far, its last result as `known`, and one list for the `pitches`
+        of its pieces. Only the new frames and their short history are then computed."""
+        known, pitches = torch.zeros(0) if known is None else known, [] if pitches is None else pitches
+        samples, done = self.config.frame_samples, sum(map(len, pitches))
+        if not final and mel.shape[1] <= _PITCH_LOOKAHEAD + self.config.conv_pre_look_right + 1:
+            return known
+        start = max(0, done - _PITCH_HISTORY)
+        pitches.append(self.f0_predictor(mel[:, start:], final)[done - start :].cpu())
+        start = max(0, len(known) // samples - self.config.history)
+        wave = self.decode(mel[:, start:], self.source(torch.cat(pitches), start), final).cpu()
+        return torch.cat([known, wave[len(known) - start * samples :]])
 
-    def source(self, pitch: torch.Tensor) -> torch.Tensor:
-        config, samples = self.config, self.config.frame_samples
+    def source(self, pitch: torch.Tensor, start: int = 0) -> torch.Tensor:
+        """Make the source signal from frame `start` on. The phases are summed on the host: there are only a few for
+        each frame, and another device's rounding would shift them."""
+        config, samples, pitch = self.config, self.config.frame_samples, pitch.cpu()
+        mix, device = self.m_source["l_linear"], next(self.m_source.parameters()).device
         turns = (pitch[:, None] * torch.arange(1, config.nb_harmonics + 2) / config.sampling_rate) % 1
         # The published model was trained with this staircase of a phase, rounded in this order.
-        sines = config.nsf_alpha * (turns.cumsum(0) * 2 * math.pi * samples).sin()
-        voiced = (pitch > config.nsf_voiced_threshold)[:, None, None]
-        shape = len(pitch), samples, config.nb_harmonics + 1
-        if self.noise is None:
-            noise = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
-        else:
-            noise = self.noise[: len(pitch) * samples].view(shape)
-        mixed = torch.where(voiced, sines[:, None] + config.nsf_sigma * noise, config.nsf_alpha / 3 * noise)
-        return self.m_source["l_linear"](mixed).tanh().flatten()
+        sines = (config.nsf_alpha * (turns.cumsum(0) * 2 * math.pi * samples).sin())[start:, None].to(device)
+        voiced = (pitch > config.nsf_voiced_threshold)[start:, None, None].to(device)
+        if self.noise is None and len(self._table) < len(pitch) * samples:  # a longer table starts as the shorter did
+            shape = 2 * len(pitch) * samples, config.nb_harmonics + 1
+            self._table = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32)).to(device)
+        table = self._table if self.noise is None else self.noise
+        noise = table[start * samples : len(pitch) * samples].to(device).unflatten(0, (-1, samples))
+        return mix(torch.where(voiced, sines + config.nsf_sigma * noise, config.nsf_alpha / 3 * noise)).tanh().flatten()
 
     def decode(self, mel: torch.Tensor, source: torch.Tensor, final: bool = True) -> torch.Tensor:
         config, device = self.config, next(self.conv_pre.parameters()).device
-        transform = config.n_fft, config.hop_len, config.n_fft, torch.hann_window(config.n_fft)
+        source, rate = source.to(next(self.m_source.parameters()).device), math.prod(config.upsample_rates)
+        transform = config.n_fft, config.hop_len, config.n_fft, torch.hann_window(config.n_fft, device=source.device)
         excitation = torch.stft(source, *transform, return_complex=True)
-        excitation = torch.cat([excitation.real, excitation.imag])
-        if not final:
-            mel = mel[:, :-_PITCH_LOOKAHEAD]
-            excitation = excitation[:, : -config.conv_pre_look_right * math.prod(config.upsample_rates)]
-        level, angle = self.spectrum(mel.to(device), excitation.to(device), final).float().cpu().chunk(2)
+        excitation, mel = torch.cat([excitation.real, excitation.imag]).to(device), mel.to(device)
+        count = mel.shape[1] - (0 if final else _PITCH_LOOKAHEAD + config.conv_pre_look_right)
+        # Zeros on the right are what the first convolution pads with, and the later ones are causal.
+        mel = functional.pad(mel, (0, _padding(mel)))
+        excitation = functional.pad(excitation, (0, rate * mel.shape[1] + 1 - excitation.shape[1]))
+        level, angle = self.spectrum(mel, excitation)[:, : rate * count + 1].float().to(source.device).chunk(2)
         wave = torch.istft(torch.polar(level.exp().clamp(max=100), angle.sin()), *transform)
         return (wave if final else wave[: -config.frame_samples]).clamp(-config.audio_limit, config.audio_limit)
 
-    def spectrum(self, mel: torch.Tensor, excitation: torch.Tensor, final: bool = True) -> torch.Tensor:
+    def spectrum(self, mel: torch.Tensor, excitation: torch.Tensor) -> torch.Tensor:
         """Predict log-magnitudes stacked on angles. `excitation` is the source's STFT, real parts first."""
-        x, count = self.conv_pre(mel, final), len(self.config.resblock_kernel_sizes)
+        x, count = self.conv_pre(mel), len(self.config.resblock_kernel_sizes)
         for stage, factor in enumerate(self.config.upsample_rates):
             x = self.ups[stage](functional.leaky_relu(x, self.config.lrelu_slope).repeat_interleave(factor, 1))
             if stage == len(self.ups) - 1:
@@ -172,3 +207,7 @@ class Vocoder(nn.Module):
             x = x + self.source_resblocks[stage](self.source_downs[stage](excitation))
             x = sum(self.resblocks[stage * count + index](x) for index in range(count)) / count
         return self.conv_post(functional.leaky_relu(x))
+
+
+def _padding(mel: torch.Tensor) -> int:
+    return 0 if mel.is_cpu else -mel.shape[1] % _FRAME_MULTIPLE

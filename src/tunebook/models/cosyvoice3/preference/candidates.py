@@ -5,6 +5,7 @@ Decoding and scoring go through shard caches, so the ranks share the work and no
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.pairs import PairsSettings
+from tunebook.models.cosyvoice3.config.synthesis import synthesis_precision
 from tunebook.models.cosyvoice3.data import extract
 from tunebook.models.cosyvoice3.data.filters import advice
 from tunebook.models.cosyvoice3.data.store import SCHEMA, SHORTEST_SECONDS, TOKENS_PER_SECOND, cache_folder
@@ -31,7 +33,7 @@ from tunebook.models.cosyvoice3.evaluation.generate import folder_identity, spea
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference import decoding
-from tunebook.models.cosyvoice3.inference.decoding import Sampling, folder_sampling
+from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import Voice
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
@@ -74,7 +76,10 @@ def make_candidates(
     """Sample and score the readings of each text. Every rank must call this, and each gets all results."""
     languages = scorer.languages([text.example for text in texts])
     sampling = settings.sampling.applied_to(folder_sampling(folder))
-    cache, model = cache_folder(settings.data), hash_key(tunebook.__version__, folder_identity(folder))
+    precision, steps = synthesis_precision(settings.precision, device), settings.flow_steps
+    cache, model = cache_folder(settings.data), hash_key(tunebook.__version__, folder_identity(folder), precision)
+    # Each half gets a synthesizer of its own, so that the LM is freed before the flow loads.
+    new_synthesizer = functools.partial(Synthesizer, folder, device=device, precision=precision, flow_steps=steps)
     # Texts of similar length fill their batches, and the longest show at once whether the memory is enough.
     order = sorted(range(len(texts)), key=lambda index: -len(texts[index].text_ids))
     owners, draws = np.repeat(order, settings.candidates), itertools.cycle(range(settings.candidates))
@@ -84,9 +89,7 @@ def make_candidates(
     shard_rows = max(ShardCache.shard_rows, _BATCHES_IN_A_SHARD * settings.batch_size)
     shards = ShardCache(cache / f"readings-{hash_key(model, dataclasses.asdict(sampling))}", _DECODED, shard_rows)
     rows = pa.table({KEY: keys, "text": owners})
-    decoded = shards.map(
-        _decoding_step(texts, Synthesizer(folder, device=device), sampling, settings), rows, "sampling"
-    )
+    decoded = shards.map(_decoding_step(texts, new_synthesizer(), sampling, settings), rows, "sampling")
     tokens = [cell.values.to_numpy() for cell in decoded["speech_tokens"]]
     unfinished = decoded["unfinished"].to_pylist()
 
@@ -95,9 +98,9 @@ def make_candidates(
         None if stopped else hash_key(speech.tobytes(), voices[owner], languages[owner])
         for owner, speech, stopped in zip(owners, tokens, unfinished, strict=True)
     ]
-    shards = ShardCache(cache / f"hearings-{hash_key(model, scorer.key, extract.VERSION)}", _SCORED)
+    shards = ShardCache(cache / f"hearings-{hash_key(model, steps, scorer.key, extract.VERSION)}", _SCORED)
     rows = pa.table({KEY: pa.array(sounds, pa.string()), "text": owners, "tokens": decoded["speech_tokens"]})
-    scoring_step = _scoring_step(texts, languages, Synthesizer(folder, device=device), scorer)
+    scoring_step = _scoring_step(texts, languages, new_synthesizer(), scorer)
     results = shards.map(scoring_step, rows, "scoring").to_pylist()
 
     found: list[list[Candidate]] = [[] for _ in texts]
@@ -133,7 +136,7 @@ def _decoding_step(
 
     def decode(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         requests = [request(texts[row["text"]], row[KEY]) for row in rows]
-        for result in decoding.decode(synthesizer.lm, requests, sampling, settings.batch_size):
+        for result in decoding.decode(synthesizer.decoder, requests, sampling, settings.batch_size):
             yield {"speech_tokens": result.tokens, "unfinished": result.stop_id is None}
 
     return decode
@@ -147,9 +150,9 @@ def _scoring_step(
     def score(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         results = [{"heard": "", "similarity": 0.0, "seconds": 0.0} for _ in rows]
         clips: dict[str, list[tuple[dict[str, Any], Audio]]] = {}
-        for row, result in zip(rows, results, strict=True):
-            voice = texts[row["text"]].voice
-            wave = np.nan_to_num(synthesizer.render(row["tokens"], voice))
+        voices = [texts[row["text"]].voice for row in rows]
+        waves = map(np.nan_to_num, synthesizer.render_batch([row["tokens"] for row in rows], voices))
+        for row, result, voice, wave in zip(rows, results, voices, waves, strict=True):
             if (seconds := len(wave) / synthesizer.rate) >= SHORTEST_SECONDS:
                 audio = Audio(wave[None], synthesizer.rate)
                 similarity = cosine_similarity(speaker_vector(frontend, audio), np.asarray(voice.speaker))
