@@ -5,6 +5,8 @@
 # shellcheck shell=bash
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+VENV=$ROOT/.venv
+REQUIREMENTS=requirements.txt
 
 fail() {
     echo "error: $*" >&2
@@ -13,7 +15,7 @@ fail() {
 
 # Usage: set_up [further requirement files]
 set_up() {
-    local files=(requirements.txt "$@")
+    local files=("$REQUIREMENTS" "$@")
     if is_ascend; then
         load_cann
         files=(requirements-npu.txt "${files[@]}") # first, or pip would fetch torch's CUDA build
@@ -23,8 +25,8 @@ set_up() {
         "$PYTHON" -c 'import tunebook' 2>/dev/null ||
             fail "tunebook is not installed for $PYTHON: run '$PYTHON -m pip install -e $ROOT'"
     else
-        PYTHON=$ROOT/.venv/bin/python
-        [[ -x $ROOT/.venv/bin/pip ]] || make_venv
+        PYTHON=$VENV/bin/python
+        [[ -x $VENV/bin/pip ]] || make_venv
         for file in "${files[@]}"; do install "$file"; done
     fi
     PATH=$(dirname "$PYTHON"):$PATH
@@ -66,7 +68,7 @@ source_leniently() {
 make_venv() {
     for python in python3 python3.11 python3.12 python3.13; do
         if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-            "$python" -m venv "$ROOT/.venv" || fail "could not make $ROOT/.venv; on Debian, install python3-venv"
+            "$python" -m venv "$VENV" || fail "could not make $VENV; on Debian, install python3-venv"
             return
         fi
     done
@@ -75,10 +77,10 @@ make_venv() {
 
 # Usage: install FILE [pip flags]. Installs again only when the requirements have changed.
 install() {
-    local stamp=$ROOT/.venv/installed-$1 wanted
+    local stamp=$VENV/installed-$1 wanted
     wanted=$(cat "$ROOT/$1" "$ROOT/pyproject.toml" | cksum)
     [[ $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && return
-    echo "Installing $1 into $ROOT/.venv; the first time, this takes a few minutes." >&2
+    echo "Installing $1 into $VENV; the first time, this takes a few minutes." >&2
     (cd "$ROOT" && "$PYTHON" -m pip install --quiet --requirement "$1" "${@:2}" >&2) || fail "pip could not install $1"
     echo "$wanted" >"$stamp"
 }

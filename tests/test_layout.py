@@ -10,9 +10,11 @@ from importlib.util import resolve_name
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from tests.ranks import ROOT
 from tunebook.cli import RECIPES
+from tunebook.device.versions import LOWEST
 
 PACKAGE = ROOT / "src/tunebook"
 MODULES = {
@@ -117,6 +119,7 @@ def test_every_dependency_has_a_pin_inside_its_range():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for file, ranges in (
         ("requirements.txt", project["dependencies"]),
+        ("requirements-lowest.txt", project["dependencies"]),
         ("requirements-dev.txt", project["optional-dependencies"]["dev"]),
         ("requirements-float8.txt", project["optional-dependencies"]["float8"]),
     ):
@@ -124,3 +127,11 @@ def test_every_dependency_has_a_pin_inside_its_range():
         wanted = {requirement.name: requirement.specifier for requirement in map(Requirement, ranges)}
         assert pins.keys() == wanted.keys()
         assert all(pins[name] in specifier for name, specifier in wanted.items())
+
+
+def test_the_lowest_versions_are_those_that_are_allowed_and_not_refused():
+    needs = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    floors = {need.name: Version(part.version) for need in needs for part in need.specifier if part.operator == ">="}
+    pins = re.findall(r"^([\w-]+)==(\S+)", (ROOT / "requirements-lowest.txt").read_text(), re.MULTILINE)
+    assert {name: Version(version) for name, version in pins} == floors
+    assert {name: Version(version) for name, version in LOWEST.items()}.items() <= floors.items()

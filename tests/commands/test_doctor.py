@@ -17,7 +17,7 @@ def examine(monkeypatch, capsys, tmp_path):
     """The doctor's status and words, without the checks that start another interpreter."""
     monkeypatch.setattr(doctor, "_try_import", lambda: "")
     monkeypatch.setattr(doctor, "RECIPES", {})
-    monkeypatch.setattr(doctor, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(doctor.runtime, "DEVICE_FILES", tmp_path)
 
     def run(device="cpu"):
         try:

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,3 +53,17 @@ def test_muon_takes_the_layers_matrices_and_adamw_the_rest(model, rule, scale):
 
     for name in "llm_decoder.weight", "speech_embedding.weight", "model.embed_tokens.weight", "model.norm.weight":
         assert (parameters[name] - before[name]).abs().median().item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_on_an_npu_the_fp16_scaler_unscales_and_skips_for_fused_adamw(model, monkeypatch):
+    """torch_npu's scaler calls `step(grad_scaler=...)` on an optimizer that offers to do both by itself."""
+    monkeypatch.setattr("tunebook.training.optimizers._has_fused_adamw", lambda _: True)
+    optimizer, scaler = build_optimizer(OptimizerConfig(), model, SimpleNamespace(type="npu")), torch.GradScaler("cpu")
+    weight, seen = next(model.parameters()), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(weight.grad.max().item()))
+    for factor in 3, torch.inf:
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert optimizer.defaults["fused"] and seen == [3]

@@ -20,6 +20,7 @@ from tunebook import cli
 from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.constants import PINNED_COMMITS
 from tunebook.models.cosyvoice3.demo import demo_model
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.text.config import Preparation
@@ -140,6 +141,15 @@ def test_a_dry_run_does_not_cost_the_cached_model(server, monkeypatch, how):
     assert [open_folder("owner/name", purpose).root.name for purpose in ("inspect", "train")] == [first, first]
     with pytest.raises(UserError, match=r"no whole copy is cached, and (HF_HUB_OFFLINE is set|.* does not answer)"):
         open_folder("owner/other")
+
+
+def test_the_published_model_keeps_its_commit(server, monkeypatch):
+    first = server.commit(files := files_of(demo_model()))
+    server.commit(files | {"README.md": b"new"})
+    monkeypatch.setitem(PINNED_COMMITS, "owner/name", first)
+    assert open_folder("owner/name").root.name == first
+    go_offline(server, monkeypatch, "network")
+    assert open_folder("owner/name").root.name == first
 
 
 def point_at(url, cache):

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ import torch
 from tunebook.audio.decode import Audio
 from tunebook.audio.features import WHISPER_RATE, resample
 from tunebook.config.base import flag
-from tunebook.device.runtime import best_device
+from tunebook.device.runtime import current_device
 from tunebook.errors import UserError, first_line
 from tunebook.utils.files import digest
 from tunebook.utils.hub import fetching
 
 _LEAST_LOG_PROBABILITY = -1.0  # per token; below it, Whisper's authors count a decoding as failed
+_OTHER_CODES = {"cmn": "zh", "fil": "tl", "iw": "he", "jv": "jw", "nb": "no"}  # standard ones, and Whisper's
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -53,7 +55,8 @@ def language_code(name: str, language: str | None, section: str = "data") -> str
 
     if not language:
         return None
-    code, language_flag = TO_LANGUAGE_CODE.get(language.lower(), language.lower()), flag(section, "language")
+    plain = re.sub(r"([-_]([a-z]{2}|[a-z]{4}|\d{3}))+$", "", language.lower())  # no region or script, as in zh-CN
+    code, language_flag = (TO_LANGUAGE_CODE | _OTHER_CODES).get(plain, plain), flag(section, "language")
     if code not in LANGUAGES:
         raise UserError(f"{language_flag} {language} is not one of Whisper's; examples are en, zh, ja and de")
     if code == "en":
@@ -89,7 +92,7 @@ class Transcriber:
 
         logging.getLogger("transformers.generation.utils").addFilter(_is_worth_logging)
         code = language_code(name, language, section)
-        device = device or best_device()
+        device = device or current_device()
         self.batch_size, self._only_speech = 4 if device.type == "cpu" else 16, only_speech
         with _loading(name, section) as (path, options):
             kind = AutoConfig.from_pretrained(path, trust_remote_code=False, **options).model_type

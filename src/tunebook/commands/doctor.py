@@ -27,13 +27,12 @@ from tunebook.errors import UserError, first_line
 if TYPE_CHECKING:
     import torch
 
-_DEVICE_FILES = Path("/dev")
-_DRIVERS = {"npu": "davinci[0-9]*", "cuda": "nvidia[0-9]*"}
 _REINSTALL = "install the tested versions: pip install -r requirements.txt (on Ascend, requirements-npu.txt)"
 _UNSEEN = {
     "npu": "pip install -r requirements-npu.txt, source CANN's set_env.sh, and see that `npu-smi info` works for "
     "this user and that ASCEND_RT_VISIBLE_DEVICES hides nothing",
-    "cuda": "install a CUDA build of torch, and see that `nvidia-smi` works and CUDA_VISIBLE_DEVICES hides nothing",
+    "cuda": "install a build of torch for the CUDA version that `nvidia-smi` shows, or an older one (PyPI's needs "
+    "driver 580), and see that CUDA_VISIBLE_DEVICES hides nothing",
 }
 _LIBRARIES = "use the driver and the CANN or CUDA release that this torch and torch_npu were built for"
 _TIMEOUT_SECONDS = 900
@@ -80,9 +79,8 @@ def main(argv: list[str]) -> None:
 
 
 def _check_machine(findings: Findings, wanted: DeviceName) -> None:
-    for kind, pattern in _DRIVERS.items():
-        # A card that torch does not see would leave `auto` training on the CPU.
-        if wanted == kind or (wanted == "auto" and (runtime.device_count(kind) or any(_DEVICE_FILES.glob(pattern)))):
+    for kind in _UNSEEN:
+        if wanted == kind or (wanted == "auto" and (runtime.device_count(kind) or runtime.has_card(kind))):
             seen = findings.check(kind, functools.partial(_describe, kind), _UNSEEN[kind])
             if not seen and wanted == kind:
                 return
@@ -125,7 +123,7 @@ def _describe(kind: str) -> str:
 
 
 def _start_device(wanted: DeviceName) -> str:
-    device = runtime.set_up_device(TrainingConfig(device=wanted))
+    device = runtime.set_up_device(TrainingConfig(device=wanted), "--device")
     return f"{device}, {runtime.resolve_precision('auto', device)} by default, {runtime.available_cores()} host cores"
 
 

@@ -55,7 +55,7 @@ def train(recipe: str, argv: list[str]) -> None:
         if not options["config_file"].is_file():
             raise UserError(f"--config-file {launch.config_file} does not exist")
     if launch.num_processes is None and (launch.num_machines is not None or not launch.config_file):
-        options["num_processes"] = (launch.num_machines or 1) * _default_ranks()
+        options["num_processes"] = (launch.num_machines or 1) * _default_ranks(recipe, flags)
     _check_topology(options)
     if not launch.config_file and options["num_processes"] == 1:
         _replace_process(script)
@@ -111,9 +111,9 @@ def _read_settings(recipe: str, flags: list[str]) -> RecipeConfig:
         raise
 
 
-def _default_ranks() -> int:
+def _default_ranks(recipe: str, flags: list[str]) -> int:
     """Count the accelerators, or else the CPU sockets. torch is slow to import, so it is used only with a driver."""
-    kind = best_device().type if has_driver() else "cpu"
+    kind = best_device(_read_settings(recipe, flags).training.device).type if has_driver() else "cpu"
     return cores.machine().default_ranks() if kind == "cpu" else device_count(kind)
 
 

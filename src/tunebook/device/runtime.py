@@ -3,12 +3,14 @@
 import contextlib
 import importlib.util
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunebook.config.launcher import Ranks, is_set
 from tunebook.config.sections import RecipeConfig, TrainingConfig
 from tunebook.device.cpu import cores
+from tunebook.device.versions import check_versions
 from tunebook.errors import UserError, first_line
 from tunebook.utils.console import warn
 
@@ -16,6 +18,10 @@ if TYPE_CHECKING:
     import torch
 
 BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
+DEVICE_FILES = Path("/dev")
+_CARDS = {"npu": ("davinci[0-9]*", "ASCEND_RT_VISIBLE_DEVICES"), "cuda": ("nvidia[0-9]*", "CUDA_VISIBLE_DEVICES")}
+_WSL_DRIVER = Path("/usr/lib/wsl/lib/nvidia-smi")  # there a card has no file of its own
+_TRAINING_FLAG = "--training.device"
 _ISAS_WITHOUT_BF16 = "SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI"
 _OTHER_NAMES = {
     "PYTORCH_NPU_ALLOC_CONF": "PYTORCH_ALLOC_CONF",  # torch_npu refuses to have both
@@ -23,6 +29,7 @@ _OTHER_NAMES = {
     "TORCH_FR_BUFFER_SIZE": "TORCH_NCCL_TRACE_BUFFER_SIZE",
     "TORCH_FR_DUMP_TEMP_FILE": "TORCH_NCCL_DEBUG_INFO_TEMP_FILE",
 }
+_chosen: "torch.device | None" = None
 
 
 def available_cores() -> int:
@@ -33,7 +40,12 @@ def available_cores() -> int:
 
 def has_driver() -> bool:
     """Tell whether there may be an accelerator, as far as can be told without torch."""
-    return any(any(Path("/dev").glob(pattern)) for pattern in ("nvidia*", "davinci*", "dxg", "kfd"))
+    return any(any(DEVICE_FILES.glob(pattern)) for pattern in ("nvidia*", "davinci*", "dxg", "kfd"))
+
+
+def has_card(kind: str) -> bool:
+    """Tell whether the machine has such a card, whether or not torch can use it."""
+    return any(DEVICE_FILES.glob(_CARDS[kind][0])) or (kind == "cuda" and _WSL_DRIVER.exists())
 
 
 def has_torch_npu() -> bool:
@@ -42,6 +54,7 @@ def has_torch_npu() -> bool:
 
 def import_torch() -> Any:
     """Import torch, with `torch.npu` where torch_npu is installed. torch loads that by itself, and fails with it."""
+    check_versions("torch", "transformers")
     if not has_torch_npu():
         return importlib.import_module("torch")
     try:
@@ -64,8 +77,8 @@ def device_count(kind: str) -> int:
     return module.device_count() if module and module.is_available() else 0
 
 
-def best_device(wanted: str = "auto", flag: str = "--training.device") -> "torch.device":
-    """Choose this rank's device. `flag` is how the user asked for it."""
+def best_device(wanted: str = "auto", flag: str = _TRAINING_FLAG) -> "torch.device":
+    """Find this rank's device. `flag` is how the user asked for it."""
     torch = import_torch()
     if wanted == "auto":
         kinds = ["cpu"] if is_set("ACCELERATE_USE_CPU") else BACKENDS
@@ -103,26 +116,73 @@ def dtype_of(precision: str) -> "torch.dtype":
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
-def set_up_device(config: TrainingConfig, flag: str = "--training.device") -> "torch.device":
-    """Make this rank's device current, and apply the settings for its arithmetic."""
-    torch = import_torch()
-    device = best_device(config.device, flag)
+def choose_device(wanted: str = "auto", flag: str = _TRAINING_FLAG) -> "torch.device":
+    """Make this rank's device current, and the one for every model that the command loads from here on."""
+    global _chosen
+    torch, device = import_torch(), best_device(wanted, flag)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+    elif wanted == "auto" and not is_set("ACCELERATE_USE_CPU"):
+        _check_no_card_is_unused(flag)
+    # Either would compile or plan its operators anew for each new shape, and every batch has one.
+    if device.type == "npu":
+        torch.get_device_module("npu").set_compile_mode(jit_compile=False)
+    elif device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    _chosen = device
+    return device
+
+
+def current_device() -> "torch.device":
+    """Return the device that the command has chosen, or else the best one."""
+    return _chosen or best_device()
+
+
+def _check_no_card_is_unused(flag: str) -> None:
+    """Refuse to train on the CPU beside a card that the user has not hidden. Other commands are short, and go on."""
+    for kind, (_, variable) in _CARDS.items():
+        if has_card(kind) and os.environ.get(variable) not in ("", "-1"):
+            problem = f"this machine has a card that torch cannot use ({kind}); `tunebook doctor` says why"
+            if flag == _TRAINING_FLAG:
+                raise UserError(f"{problem}. To train on the CPU, give {flag} cpu")
+            warn(f"{problem}. Running on the CPU")
+
+
+def set_up_device(config: TrainingConfig, flag: str = _TRAINING_FLAG) -> "torch.device":
+    """Choose this rank's device, and apply the settings for its arithmetic."""
+    torch, device = import_torch(), choose_device(config.device, flag)
     if device.type == "cpu":
         if config.flight_recorder:
             raise UserError("--training.flight-recorder records HCCL or NCCL calls, and a run on CPU makes none")
+        if config.allow_tf32:
+            raise UserError("--training.allow-tf32 has no effect on CPU")
         torch.set_num_threads(cores.threads())
-    else:
-        torch.get_device_module(device).set_device(device)
-    if device.type == "cuda":
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.allow_tf32
-    elif device.type == "npu":
-        npu = torch.get_device_module("npu")
-        npu.matmul.allow_hf32 = npu.conv.allow_hf32 = config.allow_tf32
-        npu.set_compile_mode(jit_compile=False)  # or each new batch length would compile its operators anew
-    elif config.allow_tf32:
-        raise UserError("--training.allow-tf32 has no effect on CPU")
+    for owner, name in _tf32_switches(device):
+        setattr(owner, name, config.allow_tf32)
     torch.use_deterministic_algorithms(config.deterministic)
     return device
+
+
+@contextlib.contextmanager
+def full_precision(device: "torch.device") -> Iterator[None]:
+    """Compute in true fp32 inside the block, whatever the command has set."""
+    import torch
+
+    with contextlib.ExitStack() as stack, torch.autocast(device.type, enabled=False):
+        for owner, name in _tf32_switches(device):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, False)
+        yield
+
+
+def _tf32_switches(device: "torch.device") -> list[tuple[Any, str]]:
+    """List the attributes that allow TF32, or on an NPU HF32, in matmuls and convolutions."""
+    import torch
+
+    if device.type == "npu":
+        npu = torch.get_device_module("npu")
+        return [(npu.matmul, "allow_hf32"), (npu.conv, "allow_hf32")]
+    return [(torch.backends.cuda.matmul, "allow_tf32"), (torch.backends.cudnn, "allow_tf32")] * (device.type == "cuda")
 
 
 def cpu_has_bf16() -> bool:
@@ -136,6 +196,7 @@ def cpu_has_bf16() -> bool:
 def prepare_environment(config: RecipeConfig) -> None:
     """Set the device's variables, and bind a CPU rank to its cores. Call this before torch is imported, as the
     libraries read them once. A value that the user has set always stays."""
+    check_versions("torch", "transformers")
     training = config.training
     ascend = has_torch_npu()  # it runs only beside a torch without CUDA
     if training.device == "cpu" or not (ascend or has_driver()):

@@ -28,7 +28,11 @@ def build_optimizer(
         return torch.optim.SGD(zero_groups(parameters), **shared)
     adam: dict[str, Any] = shared | {"betas": config.betas, "eps": config.eps, "fused": fused}
     if config.name == "adamw":
-        return (SwappedAdamW if swap else torch.optim.AdamW)(zero_groups(parameters), **adam)
+        optimizer = (SwappedAdamW if swap else torch.optim.AdamW)(zero_groups(parameters), **adam)
+        if device.type == "npu":
+            # The fp16 scaler must unscale and skip by itself: torch_npu's would pass `step` a keyword that it lacks.
+            optimizer._step_supports_amp_scaling = False
+        return optimizer
     muon = shared | {"momentum": config.muon_momentum, "adjust_lr_fn": config.muon_adjust_lr_fn}
     if config.muon_lr is not None:
         muon["lr"] = config.muon_lr

@@ -24,6 +24,7 @@ from tunebook.config.sections import RecipeConfig
 from tunebook.config.values import override
 from tunebook.device.cpu import cores
 from tunebook.device.runtime import BACKENDS, available_cores, prepare_environment, resolve_precision, set_up_device
+from tunebook.device.versions import check_versions
 from tunebook.errors import UserError, disk_full_reason, first_line, nearest
 from tunebook.training.context import MEMORY_ADVICE, Run, Sketch, StopRequest, StopRun
 from tunebook.utils import hub
@@ -247,6 +248,7 @@ def _check_trackers(names: Sequence[str]) -> None:
 
 def check_deepspeed_json(document: dict[str, Any], name: str | None) -> None:
     """Let DeepSpeed parse the JSON now. It would pass over an unknown top-level key without a word."""
+    check_versions("deepspeed")
     from deepspeed import DeepSpeedConfig
     from pydantic import ValidationError
 

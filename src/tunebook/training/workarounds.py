@@ -12,10 +12,10 @@ def start_deepspeed(backend: str) -> None:
     minutes and a compiler, and hangs every later run if it is interrupted."""
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
-    if backend == "gloo":
+    if backend == "gloo":  # reading this table probes the compiler of every operator, which other devices can skip
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.runtime.utils.all_gather_into_tensor_dp_groups = _share_in_place
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
 def _share_in_place(groups_flat: Any, partitions: list[list[torch.Tensor]], groups: list[Any]) -> None:

@@ -68,8 +68,9 @@ def use_revisions_of(run: Path) -> None:
 
 
 @contextlib.contextmanager
-def fetching(name: str, needed: Sequence[str] = _MODEL_FILES) -> Iterator[dict[str, Any]]:
+def fetching(name: str, needed: Sequence[str] = _MODEL_FILES, pinned: str | None = None) -> Iterator[dict[str, Any]]:
     """Yield the keywords with which the hub's client or transformers should load the model `name`; none for a path.
+    They name the commit in use, or else the `pinned` one.
 
     Without the hub they name the cached commit that has most of the `needed` files. The client would take the newest,
     of which a dry run fetches only the settings, and would retry for half a minute on each file that it lacks."""
@@ -82,7 +83,7 @@ def fetching(name: str, needed: Sequence[str] = _MODEL_FILES) -> Iterator[dict[s
         return
     newest, unreachable = ask_hub(name)
     options: dict[str, Any] = {"local_files_only": True} if unreachable else {}
-    if commit := _best_cached(name, needed) if unreachable else revisions.get(name):
+    if commit := _best_cached(name, needed) if unreachable else revisions.get(name, pinned):
         options["revision"] = commit
     with explain_download_errors(unreachable):
         yield options

@@ -218,7 +218,8 @@ def test_what_whisper_invents_is_dropped(tmp_path, prompts_en, monkeypatch):
 
 def test_a_language_that_the_model_lacks_is_refused_before_its_weights_load(tmp_path, monkeypatch):
     (tmp_path / "generation_config.json").write_text('{"is_multilingual": true, "lang_to_id": {"<|zh|>": 50260}}')
-    assert transcribe.language_code(str(tmp_path), "Chinese") == "zh"
+    for name in "Chinese", "zh-CN", "zh_Hant_TW", "cmn":
+        assert transcribe.language_code(str(tmp_path), name) == "zh"
     monkeypatch.setenv("HOME", str(tmp_path.parent))
     assert transcribe.language_code(f"~/{tmp_path.name}", "zh") == "zh"
     with pytest.raises(UserError, match=r"--data.language is yue, .* does not know Cantonese: give --data.whisper"):

@@ -12,6 +12,7 @@ from tunebook.models.cosyvoice3.constants import (
     FLOW_WEIGHTS,
     HUB_CONFIGS,
     LM_WEIGHTS,
+    PINNED_COMMITS,
     PUBLISHED_MODEL,
     SETTINGS,
     SPEAKER_ENCODER,
@@ -122,7 +123,7 @@ def _download(repository: str, weights: str, purpose: Purpose, flag: str) -> Pat
 
     needed = (*_PREPARE, weights, FLOW_WEIGHTS, VOCODER_WEIGHTS, *(() if purpose == "synthesize" else SYNTHESIS_FILES))
     try:
-        with fetching(repository, needed) as options:
+        with fetching(repository, needed, PINNED_COMMITS.get(repository)) as options:
             return Path(snapshot_download(repository, allow_patterns=_used_files(purpose, weights), **options))
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(

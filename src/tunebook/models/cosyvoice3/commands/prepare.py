@@ -7,6 +7,7 @@ from tunebook.config.base import Settings
 from tunebook.config.launcher import Ranks, check_process_count
 from tunebook.config.parse import parse_flags
 from tunebook.config.sections import ModelSource
+from tunebook.device.runtime import choose_device
 from tunebook.models.cosyvoice3.checks import check_data
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
@@ -39,6 +40,7 @@ def main(argv: list[str]) -> None:
     check_data(config.data)
     check_writable(output := Path(config.output).expanduser(), "--output")
     folder = open_folder(config.model.path, "prepare")
+    choose_device(config.data.extract_on, "--data.extract-on")
 
     from tunebook.models.cosyvoice3.data.mels import write_mels
     from tunebook.models.cosyvoice3.data.parquet import write_parquet
