@@ -46,11 +46,11 @@ class Square:
         return collections.Counter(number for number, _ in self.calls())
 
 
-def squares(folder, function, numbers, processes=1, start_method="fork"):
+def squares(folder, function, numbers, processes=1):
     keys = pa.array([None if number is None else str(number) for number in numbers], pa.string())
     rows = pa.table({"key": keys, "number": pa.array(numbers, pa.int64())})
     cache = ShardCache(folder / "cache", pa.schema({"square": pa.int64()}), shard_rows=4)
-    found = cache.map(function, rows, "squaring", processes, start_method)["square"].to_pylist()
+    found = cache.map(function, rows, "squaring", processes)["square"].to_pylist()
     assert found == [None if number is None else number**2 for number in numbers]
 
 

@@ -74,15 +74,13 @@ class ShardCache:
     shard_rows: int = 128
     """The most rows in a shard, and so the most that a killed process loses."""
 
-    def map(
-        self, function: ShardFunction, rows: pa.Table, description: str, processes: int = 1, start_method: str = "fork"
-    ) -> pa.Table:
+    def map(self, function: ShardFunction, rows: pa.Table, description: str, processes: int = 1) -> pa.Table:
         """Return the results for `rows`, in order. `function` gets one row for each new value in their `key` column.
 
         A row with no key gets nulls. Each process gets its own copy of `function`, which should load what is
         heavy on its first call.
         """
-        self.fill(function, rows, description, processes, start_method)
+        self.fill(function, rows, description, processes)
         keys = rows[KEY].cast(pa.string())
         stored = self.stored(keys)
         places = pc.index_in(keys, stored[KEY])
@@ -92,9 +90,7 @@ class ShardCache:
         stored, starts = stored.drop_columns(KEY).combine_chunks(), range(0, max(1, len(places)), _TAKEN_ROWS)
         return pa.concat_tables(stored.take(places.slice(start, _TAKEN_ROWS)) for start in starts)
 
-    def fill(
-        self, function: ShardFunction, rows: pa.Table, description: str, processes: int = 1, start_method: str = "fork"
-    ) -> None:
+    def fill(self, function: ShardFunction, rows: pa.Table, description: str, processes: int = 1) -> None:
         """Store the results that `rows` lack, without gathering them in memory."""
         keys = rows[KEY].combine_chunks().cast(pa.string())
         if shards := self._plan(keys):
@@ -102,7 +98,7 @@ class ShardCache:
             writer, done = _ShardWriter(function, rows, self._stored_schema), total - sum(map(len, shards.values()))
             with (
                 console.progress(description, total, "clip", initial=done) as bar,
-                process_pool(writer, min(processes, len(shards)), start_method) as run,
+                process_pool(writer, min(processes, len(shards))) as run,
             ):
                 while shards:
                     for (path, _), exists in run(list(shards.items())):

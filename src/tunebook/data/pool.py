@@ -26,7 +26,6 @@ _function: Callable[[Any], Any]
 def process_pool(
     function: Callable[[T], R],
     processes: int,
-    start_method: str = "fork",
     initializer: Callable[[], None] | None = None,
 ) -> Iterator[Callable[[Iterable[T]], Iterator[tuple[T, R]]]]:
     """Yield a function that gives each job with `function`'s result, in order, and reads only a few jobs ahead.
@@ -46,7 +45,7 @@ def process_pool(
         while pending:
             yield pending[0][0], pending.popleft()[1].result()
 
-    context = multiprocessing.get_context(start_method)
+    context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(processes, context, _start_worker, (function, initializer, os.getpid()))
     try:
         yield run

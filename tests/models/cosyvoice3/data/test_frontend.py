@@ -1,8 +1,5 @@
-from types import SimpleNamespace
-
 import numpy as np
 import onnx.parser
-import onnxruntime
 import pytest
 import torch
 
@@ -10,20 +7,6 @@ from tunebook.audio.features import kaldi_fbank
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER, SPEECH_TOKENIZER
 from tunebook.models.cosyvoice3.modeling import frontend
-
-
-@pytest.mark.parametrize(("kind", "name"), [("cuda", "CUDAExecutionProvider"), ("npu", "CANNExecutionProvider")])
-def test_the_provider_follows_the_device_and_local_rank(monkeypatch, capsys, kind, name):
-    monkeypatch.setattr(frontend, "best_device", lambda *_: SimpleNamespace(type=kind, index=3))
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [name, "CPUExecutionProvider"])
-    found, options = frontend.choose_provider()
-    assert (found, options["device_id"]) == (name, 3)
-
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    assert frontend.choose_provider() == frontend.CPU
-    assert "install onnxruntime-" in capsys.readouterr().err
-    with pytest.raises(UserError, match=f"--data.extract-on is {kind}"):
-        frontend.choose_provider(kind)
 
 
 @pytest.mark.parametrize("processes", [1, 2])

@@ -90,10 +90,10 @@ class SpeechDataConfig(CorpusConfig):
     cache_dir: str | None = None
     """The folder for extracted tokens. By default, $TUNEBOOK_CACHE if it is set, or else ~/.cache/tunebook."""
     processes: Annotated[int, Field(ge=1, le=256)] | None = None
-    """The number of processes per rank that extract tokens. By default, one per CPU core up to 8, or one on an
-    accelerator."""
+    """The number of processes per rank that decode audio and, on CPU, extract tokens. By default, one per CPU core, up
+    to 8 on CPU and 32 beside an accelerator."""
     extract_on: DeviceName = "auto"
-    """The device that extracts tokens. auto uses this rank's accelerator if onnxruntime supports it."""
+    """The device that extracts tokens. auto is the one that trains. In `prepare`, it is Whisper's device too."""
 
     @property
     def needs_whisper(self) -> bool:

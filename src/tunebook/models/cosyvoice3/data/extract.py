@@ -6,7 +6,8 @@ kept under that digest, so they survive an edited transcript, a touched file and
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,13 @@ import xxhash
 from datasets import Dataset
 
 from tunebook.audio import decode
-from tunebook.audio.features import WHISPER_RATE, WHISPER_SECONDS, resample
+from tunebook.audio.features import WHISPER_RATE, WHISPER_SECONDS, resample, whisper_log_mel
 from tunebook.audio.transcribe import Transcriber, whisper_identity
 from tunebook.config.launcher import Ranks
 from tunebook.data.cache import KEY, ShardCache, ShardFunction, as_dataset, hash_key
-from tunebook.device.runtime import available_cores
+from tunebook.data.pool import process_pool
+from tunebook.device.memory import release_memory
+from tunebook.device.runtime import available_cores, best_device, current_device
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.data import store
@@ -38,13 +41,15 @@ from tunebook.models.cosyvoice3.data.store import (
     with_columns,
 )
 from tunebook.models.cosyvoice3.folder import ModelFolder
-from tunebook.models.cosyvoice3.modeling.frontend import CPU, Frontend, choose_provider
+from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.utils import files
 
 VERSION = 2
 """Raise it when the same audio would give other results."""
 
 _MOST_PROCESSES = 8  # each holds the published tokenizer, 1 GB
+_MOST_DECODERS = 32
+_BATCH_CLIPS = 32
 _HEADER_SCHEMA = pa.schema([*map(SCHEMA.field, ("problem", "seconds", "sample_rate")), ("digest", pa.string())])
 _MEASURED = "problem", "seconds", "clipping", "silence", "sound_hash", "speech_tokens"
 _TOKEN_SCHEMA = pa.schema([*map(SCHEMA.field, _MEASURED), ("speaker_vector", VECTOR)])
@@ -59,7 +64,6 @@ def map_audio(
     keys: pa.ChunkedArray,
     inputs: dict[str, Any] | None = None,
     processes: int = 1,
-    start_method: str = "fork",
 ) -> Dataset:
     """Fill the columns of `cache.schema`, calling `function` only for the clips whose key the cache lacks.
 
@@ -68,7 +72,7 @@ def map_audio(
     """
     table = store.with_missing_columns(clips[:], cache.schema)
     rows = with_columns(table.select([*REFERENCE, "file_key"]), {KEY: keys, **(inputs or {})})
-    results = cache.map(functools.partial(_call_if_unchanged, function), rows, description, processes, start_method)
+    results = cache.map(functools.partial(_call_if_unchanged, function), rows, description, processes)
     columns = {name: results[name] for name in results.column_names}
     # Only where there are earlier values, as coalescing copies all tokens and vectors.
     for name in (name for name in results.column_names if table[name].null_count < len(table)):
@@ -87,19 +91,50 @@ def read_headers(clips: Dataset, config: SpeechDataConfig) -> Dataset:
 
 def extract_tokens(clips: Dataset, config: SpeechDataConfig, folder: ModelFolder, digests: dict[str, str]) -> Dataset:
     """Add the speech tokens and speaker vectors that the corpus lacks, and measure the decoded sound."""
-    provider = choose_provider(config.extract_on)
-    processes = cpu_processes(config) if provider == CPU else config.processes or 1
-    # A forked process cannot use an accelerator that its parent has opened.
-    start_method = "fork" if provider == CPU else "spawn"
-    frontend = Frontend(folder, provider, threads=max(1, _cores_per_rank() // processes))
-    extractor = functools.partial(map, functools.partial(_extract_clip, frontend))
-
     needs = {"need_tokens": clips["speech_tokens"].is_null(), "need_vector": clips["speaker_vector"].is_null()}
     keys = pc.binary_join_element_wise(_usable_digests(clips), *(n.cast(pa.string()) for n in needs.values()), "-")
     models = hash_key(VERSION, digests["speech tokenizer"], digests["speaker encoder"])
     cache = ShardCache(store.cache_folder(config) / f"tokens-{models}", _TOKEN_SCHEMA)
-    with one_torch_thread():
-        return map_audio(clips, extractor, cache, "extracting tokens", keys, needs, processes, start_method)
+    wanted = config.extract_on
+    device = current_device() if wanted == "auto" else best_device(wanted, "--data.extract-on")
+    with one_torch_thread(), extractor(config, folder, device) as (function, processes):
+        clips = map_audio(clips, function, cache, "extracting tokens", keys, needs, processes)
+    if device.type != "cpu":
+        del function
+        release_memory(device)
+    return clips
+
+
+@contextlib.contextmanager
+def extractor(
+    config: SpeechDataConfig, folder: ModelFolder, device: torch.device
+) -> Iterator[tuple[ShardFunction, int]]:
+    """Yield the function that extracts a shard, and how many processes should call it.
+
+    On CPU each process does a whole shard. An accelerator belongs to this process, and workers on the CPU feed it.
+    """
+    cores = _cores_per_rank()
+    frontend = Frontend(folder, device, cores, insist=config.extract_on != "auto")
+    processes = (config.processes or min(cores, _MOST_DECODERS)) if frontend.is_accelerated else cpu_processes(config)
+    on_cpu = Frontend(folder, threads=max(1, cores // processes))
+    extract = functools.partial(_extract_clip, on_cpu, frontend.is_accelerated)
+    if not frontend.is_accelerated:
+        yield functools.partial(map, extract), processes
+        return
+    with process_pool(extract, processes) as run:
+        yield functools.partial(_tokenize_in_batches, frontend, run), 1
+
+
+def _tokenize_in_batches(
+    frontend: Frontend, run: Callable[[Any], Iterable[tuple[Any, dict[str, Any]]]], rows: list[dict[str, Any]]
+) -> Iterator[dict[str, Any]]:
+    """Replace each result's `mel` by its tokens. Meanwhile the workers go on with the next clips."""
+    results = (result for _, result in run(rows))
+    while batch := list(itertools.islice(results, _BATCH_CLIPS)):
+        waiting = [result for result in batch if "mel" in result]
+        for result, tokens in zip(waiting, frontend.tokenize([result.pop("mel") for result in waiting]), strict=True):
+            result["speech_tokens"] = tokens
+        yield from batch
 
 
 def whisper_key(config: SpeechDataConfig) -> str:
@@ -161,8 +196,8 @@ def _read_header(row: dict[str, Any]) -> dict[str, Any]:
     return {"seconds": seconds, "sample_rate": rate, "digest": digest}
 
 
-def _extract_clip(frontend: Frontend, row: dict[str, Any]) -> dict[str, Any]:
-    """Extract one clip on its own: padding to a batch changes the tokens."""
+def _extract_clip(frontend: Frontend, for_batch: bool, row: dict[str, Any]) -> dict[str, Any]:
+    """Decode, measure and encode a clip. `for_batch` gives the tokenizer's input, as `mel`, in place of the tokens."""
     try:
         audio = decode.load(audio_ref(row))
     except decode.AudioError as error:
@@ -181,7 +216,9 @@ def _extract_clip(frontend: Frontend, row: dict[str, Any]) -> dict[str, Any]:
     }
     if row["need_tokens"] or row["need_vector"]:
         wave = resample(torch.from_numpy(mono[: LONGEST_SECONDS * audio.rate]), audio.rate, WHISPER_RATE)
-        if row["need_tokens"]:
+        if row["need_tokens"] and for_batch:
+            found["mel"] = whisper_log_mel(wave).numpy()
+        elif row["need_tokens"]:
             found["speech_tokens"] = frontend.speech_tokens(wave)
         if row["need_vector"]:
             found["speaker_vector"] = frontend.speaker_vector(wave)

@@ -318,7 +318,7 @@ class Synthesizer:
 
     @functools.cached_property
     def _frontend(self) -> Frontend:
-        return Frontend(self.folder, threads=torch.get_num_threads())
+        return Frontend(self.folder, self.device, torch.get_num_threads())
 
     @staticmethod
     def _per_text(voice: Voice | Sequence[Voice], count: int) -> Sequence[Voice]:

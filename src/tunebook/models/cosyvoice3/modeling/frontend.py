@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,60 +10,98 @@ import numpy as np
 import torch
 
 from tunebook.audio.features import kaldi_fbank, whisper_log_mel
-from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER, SPEECH_TOKENIZER
 from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.modeling.speech_tokenizer import SpeechTokenizer
 from tunebook.utils import console
 
 Provider = tuple[str, dict[str, Any]]
 
-CPU: Provider = ("CPUExecutionProvider", {})
-_ACCELERATED: dict[str, tuple[str, dict[str, Any], str]] = {
+ACCELERATORS: tuple[str, ...] = "cuda", "npu"
+CHECKED_CLIPS = 4
+"""The first clips go through the file's own graph, on the CPU. A device must reproduce them before it gets any."""
+
+_CPU: Provider = ("CPUExecutionProvider", {})
+_PROVIDERS: dict[str, tuple[str, dict[str, Any], str]] = {
     # Reduced precision flips tokens. Every clip has a new shape, so a search for the best kernel never pays.
     "cuda": ("CUDAExecutionProvider", {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}, "onnxruntime-gpu"),
     "npu": ("CANNExecutionProvider", {"precision_mode": "must_keep_origin_dtype"}, "onnxruntime-cann"),
 }
-
-
-def choose_provider(wanted: str = "auto") -> Provider:
-    """Choose onnxruntime's provider for this rank's device. With `auto`, the CPU stands in for a missing one."""
-    import onnxruntime
-
-    device = best_device(wanted, "--data.extract-on")
-    if device.type == "cpu":
-        return CPU
-    name, options, package = _ACCELERATED[device.type]
-    if name in onnxruntime.get_available_providers():
-        return name, {"device_id": device.index, **options}
-    remedy = f"this onnxruntime cannot use the {device.type} device; install {package} in its place"
-    if wanted != "auto":
-        raise UserError(f"--data.extract-on is {wanted}, but {remedy}")
-    console.warn(f"speech tokens are extracted on the CPU: {remedy}")
-    return CPU
+_SMALL_BYTES = 50_000_000  # a tokenizer under this size gains nothing from a device
 
 
 class Frontend:
-    """The speech tokenizer and the speaker encoder. Each loads on first use, so a new instance can be pickled."""
+    """The speech tokenizer and the speaker encoder. Each loads on first use, so a new instance can be forked."""
 
-    def __init__(self, folder: ModelFolder, provider: Provider = CPU, threads: int = 1) -> None:
-        self._token_size = folder.speech_token_size
-        self._tokenizer = _OnnxModel(folder.root / SPEECH_TOKENIZER, provider, threads, os.fspath)
+    def __init__(
+        self, folder: ModelFolder, device: torch.device | None = None, threads: int = 1, insist: bool = False
+    ) -> None:
+        """Tokenize on `device` where that is possible. With `insist`, it is an error if it is not."""
+        self._token_size, self._threads, self._insist = folder.speech_token_size, threads, insist
+        self._device = device or torch.device("cpu")
+        self._graph = _OnnxModel(folder.root / SPEECH_TOKENIZER, _CPU, threads, os.fspath)
         # CosyVoice runs this one on the CPU too. Other providers may pool in their own way.
-        self._encoder = _OnnxModel(folder.root / SPEAKER_ENCODER, CPU, threads, _pad_segment_pooling)
+        self._encoder = _OnnxModel(folder.root / SPEAKER_ENCODER, _CPU, threads, _pad_segment_pooling)
+        self._checked: list[tuple[np.ndarray, np.ndarray]] = []
+
+    @property
+    def is_accelerated(self) -> bool:
+        return self._device.type in ACCELERATORS
 
     def speech_tokens(self, wave: torch.Tensor) -> np.ndarray:
         """Tokenize at most 30 s of speech, at 25 tokens a second."""
-        mel = whisper_log_mel(wave).numpy()
-        tokens = self._tokenizer(mel[None], np.array([mel.shape[1]], np.int32))
-        if tokens.dtype.kind not in "iu" or not tokens.size or tokens.min() < 0 or tokens.max() >= self._token_size:
-            raise UserError(f"{self._tokenizer.path} does not give this model's {self._token_size} speech tokens")
-        return tokens.astype(np.int32)
+        return self.tokenize([whisper_log_mel(wave).numpy()])[0]
+
+    def tokenize(self, mels: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Tokenize the Whisper log-mels of several clips: on an accelerator, as one batch."""
+        if not self.is_accelerated:
+            return list(map(self._run_graph, mels))
+        count = CHECKED_CLIPS - len(self._checked)
+        first, rest = [(mel, self._run_graph(mel)) for mel in mels[:count]], mels[count:]
+        self._checked += first
+        later = self._network(rest) if rest and self._network else map(self._run_graph, rest)
+        return [*(tokens for _, tokens in first), *later]
 
     def speaker_vector(self, wave: torch.Tensor) -> np.ndarray:
         """Encode the speaker. The vector is not normalised to unit length."""
         fbank = kaldi_fbank(wave)
         return self._encoder((fbank - fbank.mean(0))[None].numpy()).astype(np.float32)
+
+    def _run_graph(self, mel: np.ndarray) -> np.ndarray:
+        tokens = self._graph(mel[None], np.array([mel.shape[1]], np.int32))
+        if tokens.dtype.kind not in "iu" or not tokens.size or tokens.min() < 0 or tokens.max() >= self._token_size:
+            raise UserError(f"{self._graph.path} does not give this model's {self._token_size} speech tokens")
+        return tokens.astype(np.int32)
+
+    @functools.cached_property
+    def _network(self) -> SpeechTokenizer | None:
+        """Load the tokenizer into torch. If that does not equal the graph, the graph goes on, one clip at a time."""
+        path = self._graph.path
+        try:
+            network = SpeechTokenizer(path, self._device)
+            if not network.reproduces(*zip(*self._checked, strict=True)):
+                raise ValueError("torch gives other tokens than its graph")
+        except (ValueError, KeyError, RuntimeError) as error:  # other nodes or shapes, or no room on the device
+            if self._insist or path.stat().st_size > _SMALL_BYTES:
+                self._move_graph(f"{path} cannot run in batches ({first_line(error)})")
+            return None
+        self._graph = _OnnxModel(path, _CPU, self._threads, os.fspath)  # which frees the session's gigabyte
+        return network
+
+    def _move_graph(self, problem: str) -> None:
+        """Give the graph to onnxruntime's provider for the device, if that is installed."""
+        import onnxruntime
+
+        name, options, package = _PROVIDERS[self._device.type]
+        if name in onnxruntime.get_available_providers():
+            provider = name, {"device_id": self._device.index, **options}
+            self._graph = _OnnxModel(self._graph.path, provider, self._threads, os.fspath)
+            console.warn(f"{problem}, so onnxruntime takes one clip at a time")
+        elif self._insist:
+            raise UserError(f"--data.extract-on is {self._device.type}, but {problem}: install {package}")
+        else:
+            console.warn(f"speech tokens are extracted on the CPU, as {problem}: install {package}")
 
 
 def _pad_segment_pooling(path: Path) -> bytes:
@@ -109,8 +147,8 @@ class _OnnxModel:
                 self._read(self.path), options, [self._provider], enable_fallback=False
             )
         except Exception as error:
-            cause = "is damaged" if self._provider == CPU else f"is damaged, or {self._provider[0]} cannot run it"
+            cause = "is damaged" if self._provider == _CPU else f"is damaged, or {self._provider[0]} cannot run it"
             raise UserError(f"{self.path} {cause}: {first_line(error)}") from error
         if self._provider[0] not in session.get_providers():
-            raise UserError(f"{self._provider[0]} did not start: check its libraries, or give --data.extract-on cpu")
+            raise UserError(f"{self._provider[0]} did not start: check its libraries, or use onnxruntime's CPU build")
         return session
