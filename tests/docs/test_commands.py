@@ -166,7 +166,7 @@ def test_a_command(checkout, command):
         ("```bash\nscripts/run_train.sh --dry-run | less\n```", "cannot run here"),
         ("```bash\nscripts/run_train.sh --lora.rnak 8  # needs a GPU\n```", "there is no flag"),
         ("```bash\n# needs patience\nscripts/run_train.sh\n```", "no reason"),
-        ("`python -m benchmarks.decode`", "long benchmark"),
+        ("`python -m benchmarks.synthesis`", "long benchmark"),
         ("```python\nfrom tunebook.report import Nothing\n```", "ImportError"),
         ("```python\nimport tunebook\n```", "nothing was written"),
     ],

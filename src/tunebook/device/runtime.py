@@ -124,13 +124,18 @@ def choose_device(wanted: str = "auto", flag: str = _TRAINING_FLAG) -> "torch.de
         torch.get_device_module(device).set_device(device)
     elif wanted == "auto" and not is_set("ACCELERATE_USE_CPU"):
         _check_no_card_is_unused(flag)
-    # Either would compile or plan its operators anew for each new shape, and every batch has one.
+    expect_changing_shapes(device)
+    _chosen = device
+    return device
+
+
+def expect_changing_shapes(device: "torch.device") -> None:
+    """Turn off what would compile or plan its operators anew for each new shape, as every batch has one."""
+    torch = import_torch()
     if device.type == "npu":
         torch.get_device_module("npu").set_compile_mode(jit_compile=False)
     elif device.type == "cuda":
         torch.backends.cuda.enable_cudnn_sdp(False)
-    _chosen = device
-    return device
 
 
 def current_device() -> "torch.device":

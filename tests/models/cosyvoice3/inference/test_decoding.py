@@ -7,6 +7,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tests.dispatch_guard import Guard, Recorder
 from tests.models.cosyvoice3.stock import StockLM
@@ -108,11 +109,31 @@ def captures(monkeypatch):
 
 
 def test_a_captured_step_gives_the_same_tokens_and_is_captured_once(lm, captures):
-    requests = [request(clip, most=4 + 3 * index, seed=index) for index, clip in enumerate(CLIPS * 2)]
+    requests = [request(clip, most=4 + 3 * index, seed=index) for index, clip in enumerate([*CLIPS, CLIPS[0]])]
     decoder = Decoder(lm, static=True)
-    ours = [*decode(decoder, requests[:5], Sampling(), batch_size=3), *decode(decoder, requests[5:], Sampling())]
+    ours = [*decode(decoder, requests[:3], Sampling()), *decode(decoder, requests[3:], Sampling())]
     assert len(captures) == 1
     assert ours == decode(Decoder(lm), requests, Sampling(), batch_size=1)
+
+
+def test_a_callers_modes_change_nothing(lm):
+    decoder, requests = Decoder(lm, static=True), [request(CLIPS[0], 8, 8)]
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        first = decode(decoder, requests, GREEDY)
+    assert decode(decoder, requests, GREEDY) == first
+
+
+def test_a_step_in_bf16_reads_no_value_and_no_tensor_of_the_host(lm, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it refuses the meta device
+    decoder = Decoder(copy.deepcopy(lm).to("meta"), "bf16")
+    batch = decoder.acquire(decoder.shape(3, 20), Sampling())
+    batch.start([request(clip) for clip in CLIPS])
+    with Recorder() as recorder:
+        batch._step()
+    assert {value.device.type for value in tree_leaves(recorder.calls) if torch.is_tensor(value)} == {"meta"}
+    assert {decoder.shape(rows, length) for rows in range(1, 33) for length in range(2000)} == {
+        (32, span) for span in (512, 1024, 2048)
+    }
 
 
 def test_two_streams_can_take_turns(lm, short_spans):

@@ -13,12 +13,15 @@ from tests.dispatch_guard import Guard
 from tunebook.audio import decode
 from tunebook.audio.features import MEL_RATE, log_mel_24k, resample
 from tunebook.audio.griffin_lim import griffin_lim
+from tunebook.device.inference import for_inference
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import Sampling, Synthesizer, Voice, open_folder
 from tunebook.models.cosyvoice3.config.synthesis import synthesis_precision
 from tunebook.models.cosyvoice3.inference import decoding, synthesizer
 from tunebook.models.cosyvoice3.inference.synthesizer import Prompter
 from tunebook.models.cosyvoice3.inference.voices import read_prompt, read_voices, write_voices
+from tunebook.models.cosyvoice3.modeling.flow import Utterance
+from tunebook.models.cosyvoice3.modeling.flow_stream import Past
 from tunebook.models.cosyvoice3.modeling.vocoder import Vocoder, VocoderConfig
 
 BRIEF = Sampling(max_ratio=3)
@@ -133,6 +136,17 @@ def test_segments_share_rows_of_the_flow_in_any_precision(demo, clip, precision,
     together, alone = np.concatenate(together), np.concatenate(list(map(exact.render, tokens, voices)))
     assert np.linalg.norm(together - alone) < error * np.linalg.norm(alone)
     assert precision == "fp32" or not np.allclose(together, alone, atol=1e-5, rtol=0)
+
+
+def test_the_flow_stays_on_its_device_in_bf16(demo):
+    flow = for_inference(copy.deepcopy(demo.flow).to("meta"), "bf16", ("attn", "ff"))
+    utterances, past = [Utterance([7] * count, [], [], np.ones(192)) for count in (28, 53)], Past(1 << 30)
+    mels = flow.generate_batch(utterances, steps=1)
+    mels += [flow.generate(*each, chunked=True, final=False, steps=1, past=past) for each in utterances]
+    assert [(mel.is_meta, mel.dtype, mel.shape[1]) for mel in mels] == [
+        (True, torch.float32, n) for n in (56, 106, 50, 100)
+    ]
+    assert {tensor.dtype for tensor in past.tensors if tensor.ndim == 4} == {torch.bfloat16}
 
 
 def test_a_network_that_was_passed_in_speaks_with_its_newest_weights(demo):

@@ -1,5 +1,7 @@
 """The LM's forward pass for decoding, over a key-value cache of a fixed size."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,13 +36,13 @@ class CachedLM:
             self.network.embed(input_ids[None], is_speech[None]),
             torch.arange(len(input_ids), device=self.device),
         )
-        with few_rows(x):
+        with _arithmetic_for(x):
             self._run_layers(x, positions[None], cache[..., : len(input_ids), :])
 
     def scores(self, tokens: torch.Tensor, positions: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
         """Add a speech token to each row of `cache`, and score the next. `tokens` and `positions` are [rows, 1]."""
         x = self.network.speech_embedding(tokens)
-        with few_rows(x):
+        with _arithmetic_for(x):
             x = self._run_layers(x, positions, cache)
             return self.network.llm_decoder(_norm(self.network.model.norm, x[:, 0]))
 
@@ -68,6 +70,13 @@ class CachedLM:
             normal = _norm(layer.post_attention_layernorm, x).to(self._dtype)
             x = x + mlp.down_proj(mlp.act_fn(mlp.gate_proj(normal)) * mlp.up_proj(normal))
         return x
+
+
+@contextlib.contextmanager
+def _arithmetic_for(x: torch.Tensor) -> Iterator[None]:
+    """Choose the CPU's matmul, and keep a caller's autocast from changing the precision."""
+    with few_rows(x), torch.autocast(x.device.type, enabled=False):
+        yield
 
 
 def _norm(module: Any, x: torch.Tensor) -> torch.Tensor:

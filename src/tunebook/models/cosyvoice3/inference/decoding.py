@@ -56,6 +56,7 @@ class Batch:
     """The state of some sequences, in tensors of a fixed shape that a step changes in place. So a step can be captured
     once, and the host need not wait for it. Rows beyond the sequences compute something that nobody reads."""
 
+    @torch.inference_mode(False)  # its tensors outlive the caller's mode
     def __init__(self, lm: CachedLM, sampling: Sampling, rows: int, span: int) -> None:
         self.lm, self.sampling, self.shape = lm, sampling, (rows, span)
         self.cache = lm.new_cache(rows, span)

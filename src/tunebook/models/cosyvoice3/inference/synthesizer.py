@@ -15,7 +15,8 @@ from tunebook.audio.features import MEL_RATE
 from tunebook.audio.griffin_lim import griffin_lim
 from tunebook.config.base import validate
 from tunebook.device.inference import for_inference
-from tunebook.device.runtime import best_device
+from tunebook.device.memory import free_memory
+from tunebook.device.runtime import best_device, expect_changing_shapes
 from tunebook.errors import UserError, nearest
 from tunebook.models.cosyvoice3.config.synthesis import FLOW_STEPS, FlowSteps, synthesis_precision
 from tunebook.models.cosyvoice3.constants import SETTINGS, VOCODER_WEIGHTS, VOICES
@@ -87,6 +88,7 @@ class Synthesizer:
     ) -> None:
         self.folder = folder
         self.device = best_device(device) if device in ("auto", "npu", "cuda", "cpu") else torch.device(device)
+        expect_changing_shapes(self.device)
         synthesis_precision(precision, self.device)  # refuses before any network loads
         self._precision, self.flow_steps = precision, validate(flow_steps, FlowSteps, "--flow-steps")
         self._row_tokens = 0 if self.device.type == "cpu" else _ROW_TOKENS
@@ -266,7 +268,8 @@ class Synthesizer:
         hop, due = chunk, chunk + -len(voice.tokens) % chunk
         tokens, ready = thin_silence(tokens), list[int]()
         mel, wave, final = voice.mel.T[:, :0], torch.zeros(0), False
-        flow, past, vocode = None, Past(), self.vocoder
+        flow, vocode = self._ready_flow(), self.vocoder
+        past = Past(max_bytes=free_memory(flow.device, local_ranks=1) // 2)
         if isinstance(vocode, Vocoder):
             vocode = functools.partial(vocode, pitches=[])
         while not final:
@@ -274,8 +277,8 @@ class Synthesizer:
             final, emitted = len(ready) < due + lookahead, len(wave)
             if ready:
                 # As in CosyVoice, the last piece is made with no mask, so it alone goes over the whole segment.
-                flow, options = flow or self._ready_flow(), {"chunked": not final, "final": final, "past": past}
-                whole = flow.generate(*self._utterance(ready, voice), steps=self.flow_steps, **options)
+                utterance = self._utterance(ready, voice)
+                whole = flow.generate(*utterance, chunked=not final, final=final, steps=self.flow_steps, past=past)
                 mel = torch.cat([mel, _to_host(whole[:, mel.shape[1] :])], 1)
                 wave = vocode(mel, final=final, known=wave)
             yield wave[emitted:].numpy().copy(), final

@@ -15,7 +15,7 @@ class Past:
     """What one stream keeps. Every Euler step has keys and values of its own, so this grows fast: 180 MB for a second
     at the published size, in fp32 with 10 steps. Frames that would take it beyond `max_bytes` are redone each time."""
 
-    def __init__(self, max_bytes: int = 4 << 30) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.mel: torch.Tensor | None = None
         """[frames, 80], for the frames that are kept, those of the prompt included."""
