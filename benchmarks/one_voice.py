@@ -22,7 +22,7 @@ STARTS = {
     "transcribe": "with the voice, and the report",
     "check": "The transcripts of",
     "train": " of speech: ",
-    "judge": "Validation loss: base",
+    "judge": "Choosing the networks to keep",
     "export": "The speech and every score",
     "end": "Listen to it",
 }
@@ -65,7 +65,6 @@ def main() -> None:
 
     starts = {stage: next(at for at, line in lines if words in line) for stage, words in STARTS.items()}
     taken = {stage: starts[after] - starts[stage] for stage, after in itertools.pairwise(starts)}
-    steps = max(json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines())
     print(
         f"\n{len(wave) / originals[0].rate:.0f} s of audio. The first stage began after {starts['transcribe']:.0f} s."
     )
@@ -73,7 +72,9 @@ def main() -> None:
     for stage, seconds in taken.items():
         print(f"| {stage} | {seconds:.0f} s |")
     print(f"| all | {starts['end'] - starts['transcribe']:.0f} s |")
-    print(f"Training took {steps} of {json.loads((run / 'run.json').read_text())['total_steps']} steps.")
+    for network, folder in ("LM", run), ("flow", run / "flow"):
+        steps = max(json.loads(line)["step"] for line in (folder / "metrics.jsonl").read_text().splitlines())
+        print(f"The {network} took {steps} of {json.loads((folder / 'run.json').read_text())['total_steps']} steps.")
     print(f"The same command again took {again[-1][0]:.0f} s.")
     print(f"The printed command spoke for {soundfile.info(args.output / 'hello.wav').duration:.1f} s.")
 

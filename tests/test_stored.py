@@ -109,6 +109,7 @@ def test_a_stopped_voice_is_finished_from_its_checkpoint(stored):
     flags = "--merge-speakers", "--lora.rank", 1, "--lora.target-modules", "v_proj", "--checkpoint.keep", 1
     assert voice(stored / "voice", stored / "prepared", *flags, *SILENT, name="ada").run["resumed_from_step"] == 3
     assert list(read_voices(stored / "voice/export/spk2info.pt")) == ["ada"]
+    assert not (stored / "voice/flow").exists()
 
 
 def test_the_voices_open(stored):

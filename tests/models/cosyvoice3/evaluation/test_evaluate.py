@@ -14,7 +14,7 @@ from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation.comparison import Comparison, compare
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
-from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, EvalContext
+from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, EvalContext, load_audio, speaker_vector
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.evaluation.seed_tts import read_seed_tts
 from tunebook.models.cosyvoice3.inference.decoding import Decoded
@@ -76,6 +76,22 @@ def test_models_get_their_true_scores_and_nothing_is_paid_twice(models, evaluate
     assert (whisper.calls, len(models.asked)) == (0, 1)
     evaluate(*flags[:2], *flags[-2:], "--evaluation.max-clips", 1, "--evaluation.seed", 1)
     assert (whisper.calls, len(models.asked)) == (1, 2)
+
+
+def test_similarity_is_to_the_speakers_other_recordings_and_not_to_the_prompt(tmp_path):
+    refs = [AudioRef(str(path)) for path, *_ in recordings().values()][:5]
+    prompt = Prompt("", "", refs[0])
+    examples = [
+        EvalExample(id="", source="s", text="", prompt=prompt, real=ref, speaker=speaker)
+        for ref, speaker in zip(refs, "aaaab", strict=True)
+    ]
+    context = EvalContext(ScoringConfig(), open_folder(DEMO), tmp_path)
+    vectors = np.array([speaker_vector(context.frontend, load_audio(ref)) for ref in refs])
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    targets = [vectors[others].mean(0) for others in ([1, 2, 3], [2, 3], [1, 3], [1, 2], [0])]
+    expected = [vector @ target / np.linalg.norm(target) for vector, target in zip(vectors, targets, strict=True)]
+    found = context.similarities("real", examples, list(map(context.recording, examples)))
+    assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_recording_saved_over_the_speech_is_neither_replaced_nor_scored(models, evaluate, tmp_path):

@@ -60,8 +60,12 @@ if fault == "interrupt in training":
         "on_step_begin",
         lambda _self, _args, state, *_: send(signal.SIGINT, state.global_step == 2),
     )
+if fault == "interrupt in the flow":
+    before(StepCallback, "on_step_begin", lambda _self, args, *_: send(signal.SIGINT, args.output_dir.endswith("flow")))
+if fault == "broken Whisper":
+    hearing.install_one_that_breaks()
 if fault == "kill in export":
-    before(writer, "verify_network", lambda *_: send(signal.SIGKILL))
+    before(writer, "_complete_folder", lambda *_: send(signal.SIGKILL))
 if megabytes := os.environ.get("MEGABYTES"):
     estimate.held_memory = auto_batch.held_memory = lambda device: 0
     estimate._HOST_LIBRARIES = 0

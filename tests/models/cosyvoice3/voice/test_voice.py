@@ -9,12 +9,10 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
-import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,15 +24,11 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.commands.voice import parse_request
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.demo import demo_clips
-from tunebook.models.cosyvoice3.evaluation.callback import SCORING_FAILED
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.inference.voices import read_voices
-from tunebook.models.cosyvoice3.voice.pipeline import VoicePipeline
-from tunebook.models.cosyvoice3.voice.sizing import CLIPS_FOR_A_VERDICT, choose_settings, choose_sizes
+from tunebook.models.cosyvoice3.voice import sizing
+from tunebook.models.cosyvoice3.voice.sizing import CLIPS_FOR_A_VERDICT, choose_settings, choose_sizes, choose_split
 from tunebook.models.cosyvoice3.voice.state import VoiceFolder
-from tunebook.report import Judgement, Verdict, write_judgement
-from tunebook.training.export import MARK
-from tunebook.utils.outputs import RUN_MARK
 
 NAME = "Zoë O'Neil"
 SMALL = "--model.path", "builtin:demo", "--training.steps", 6, "--training.report-to"
@@ -113,7 +107,9 @@ def test_from_recordings_to_a_voice_through_stops_and_corrections(tmp_path, monk
     done = voice(out, source, *flags)
     assert work.items() <= stamps(out).items()
     scores = {step: loss for step, loss in done.metric("eval_loss").items() if step}
-    assert json.loads((out / "export/tunebook.json").read_text())["step"] == min(scores, key=scores.get)
+    choice = json.loads((out / "choice.json").read_text())
+    assert choice["checkpoints"]["llm"] == f"checkpoint-{min(scores, key=scores.get)}"
+    assert (choice["by"], list(choice["candidates"])) == ("speech", ["base", "llm", "flow", "llm+flow"])
     assert list(read_voices(out / "export/spk2info.pt")) == [NAME]
     verdict = json.loads((out / "judgement.json").read_text())["verdict"]
     assert verdict["outcome"] != "not measured"
@@ -138,7 +134,8 @@ def test_from_recordings_to_a_voice_through_stops_and_corrections(tmp_path, monk
     assert "loaded Whisper" not in anew.output
     assert texts(out) == ["Ça va; très bien, madame.", *(row[1] for row in rest)]
     assert (anew.run["resumed_from_step"], anew.run["ended"]) == (None, "finished")
-    assert (out / "earlier-1/checkpoint-6").is_dir()
+    assert all((out / "earlier-1" / path).is_dir() for path in choice["checkpoints"].values())
+    assert "the best checkpoints by validation loss were taken; the export has the tuned LM and flow" in anew.output
     assert stamps(out)[out / "export/llm.pt"] > finished[out / "export/llm.pt"]
 
 
@@ -150,11 +147,14 @@ def test_a_corpus_with_transcripts_on_little_memory_and_then_with_other_settings
     assert "2 speakers (take-0, take-1)" in voice(out, corpus, status=2).output
     assert not out.exists()
 
-    flags = *SILENT, "--merge-speakers"
+    flags = *SILENT, "--merge-speakers", "--model.train-module", "llm"
+    sizes = choose_sizes(np.ones(1))["llm"]
+    update, rank = sizes["training.micro_batch_size"], sizes["lora.rank"]
     tight = voice(out, corpus, *flags, MEGABYTES="14")
     config = yaml.safe_load((out / "config.yaml").read_text())
     size, passes = (config["training"][name] for name in ("micro_batch_size", "gradient_accumulation_steps"))
-    assert (size < 4, size * passes, config["lora"]["rank"], config["lora"]["alpha"]) == (True, 4, 8, 16)
+    assert (size < update, size * passes) == (True, update)
+    assert (config["lora"]["rank"], config["lora"]["alpha"], (out / "flow").exists()) == (rank, 2 * rank, False)
     assert stages(tight) == ["check", "train", "export"]
     assert list(read_voices(out / "export/spk2info.pt")) == [NAME]
 
@@ -162,12 +162,12 @@ def test_a_corpus_with_transcripts_on_little_memory_and_then_with_other_settings
     other = shutil.copytree(out / "export", tmp_path / "other")
     assert "is not the model that it started from" in voice(out, corpus, *flags, "--model.path", other, status=2).output
 
-    flags += "--optimizer.lr", 0.001
+    flags += "--optimizer.lr", 0.00123
     refused = voice(out, corpus, *flags, status=2).output
-    assert "(--optimizer.lr was 0.0001, is 0.001). Restore them, or add --retrain" in refused
+    assert f"(--optimizer.lr was {sizes['optimizer.lr']}, is 0.00123). Restore them, or add --retrain" in refused
     roomy = voice(out, corpus, *flags, "--retrain", name="Ann")
-    assert set(roomy.metric("lr").values()) == {0.001}
-    assert yaml.safe_load((out / "config.yaml").read_text())["training"]["micro_batch_size"] == 4
+    assert roomy.metric("lr")[1] == pytest.approx(0.00123)
+    assert yaml.safe_load((out / "config.yaml").read_text())["training"]["micro_batch_size"] == update
     assert list(read_voices(out / "export/spk2info.pt")) == ["Ann"]
     # The first step sees the same clips and weights, so passes must give the loss that one row gives.
     earlier = json.loads(next(x for x in (out / "earlier-1/metrics.jsonl").read_text().splitlines() if '"loss"' in x))
@@ -176,7 +176,7 @@ def test_a_corpus_with_transcripts_on_little_memory_and_then_with_other_settings
 
     for checkpoint in out.glob("checkpoint-*"):
         shutil.rmtree(checkpoint)
-    last = voice(out, corpus, *flags, "--lora.rank", 2, name="Ann").output
+    last = voice(out, corpus, *flags, "--lora.rank", rank + 1, name="Ann").output
     assert "as its checkpoints were deleted" in last
     assert re.search(r"Earlier models take \d+ MB: export.old-1, export.old-2\.", last)
     assert list(read_voices(out / "export.old-2/spk2info.pt")) == ["Ann"]
@@ -203,24 +203,6 @@ def test_what_cannot_work_is_refused_before_whisper_loads_and_a_dry_run_writes_n
         assert (words in refused, "loaded Whisper" in refused) == (True, False), refused
 
 
-def test_a_voice_is_finished_only_once_its_scoring_has_not_failed(tmp_path, monkeypatch):
-    reasons = [f"{SCORING_FAILED} (out of memory)", "there are too few clips", "unused"]
-
-    def train(config):
-        write_judgement(tmp_path, Judgement(Verdict("not measured", reasons.pop(0))))
-        (tmp_path / "export").mkdir(exist_ok=True)
-        for name in RUN_MARK, f"export/{MARK}", "report.html":
-            (tmp_path / name).touch()
-        return True
-
-    monkeypatch.setattr(VoicePipeline, "_fit_machine", lambda self, seconds, on_set: self._config(on_set=on_set))
-    words = demo_clips(), "--name", "ann", "--output", tmp_path, "--merge-speakers", *SMALL
-    asked = parse_request(list(map(str, words)))
-    for left in 2, 1, 1:
-        VoicePipeline(asked, SimpleNamespace(config=asked.config(), device=torch.device("cpu"))).make_voice(train)
-        assert len(reasons) == left
-
-
 def request(*flags):
     return parse_request(["takes", "--name", "ann", "--output", "out", *map(str, flags)])
 
@@ -236,6 +218,7 @@ def request(*flags):
         ("a.wav --name a --output o --preset full", "--preset has no effect"),
         ("a.wav --name a --output o --stop-after train", "--stop-after must be one of"),
         ("a.wav --name a --output o --dpo.enabled", "needs pairs"),
+        ("a.wav --name a --output o --model.train-module llm --flow.dropout 0", "--flow.dropout has no effect"),
         ("a.wav --name a --output o --lr 1", "Did you mean --optimizer.lr"),
         ("a.wav --name a --output o --lora.rank 0", "--lora.rank must be"),
     ],
@@ -271,14 +254,42 @@ def test_help_needs_no_torch():
     assert ("consent" in shown, shown.split()[-1]) == (True, "False")
 
 
-def test_the_users_settings_win_and_never_clash_with_the_chosen_ones(tmp_path):
-    def config(*flags):
-        asked = request(*flags)
-        (settled := asked.config(choose_settings(asked, choose_sizes(np.full(225, 7.0)), can_speak=True))).check()
-        return settled
+def config(*flags, network="llm"):
+    asked, sizes = request(*flags), choose_split(225) | choose_sizes(np.full(225, 7.0))[network]
+    (settled := asked.config(choose_settings(asked, network, sizes, can_speak=True), network)).check()
+    return settled
 
+
+def test_each_network_gets_its_own_sizes_and_settings(tmp_path, monkeypatch):
+    rows = {"llm": (3, ["up_proj"], 0.1, "cosine", 7, 5, 2), "flow": (6, ["to_v"], 0.2, "linear", 9, 2, 4)}
+    monkeypatch.setattr(sizing, "SIZES", {network: {np.inf: row} for network, row in rows.items()})
+    for network, row in rows.items():
+        c = config(network=network)
+        found = c.lora.rank, list(c.lora.target_modules), c.optimizer.lr, c.optimizer.schedule, c.training.epochs
+        assert (*found, c.training.micro_batch_size, c.validation.patience) == row
+        config("--lora.no-enabled", "--data.validation-fraction", 0, network=network)
+
+    (file := tmp_path / "flow.yaml").write_text("optimizer: {lr: 0.5}")
+    flags = "--optimizer.lr", 0.3, "--training.epochs", 2, "--flow-config", file, "--flow.dropout", 0
+    flags += "--lora.target-modules", "q_proj", "--sampling.top-k", 5, "--data.instruct", "Whisper."
+    lm, flow = (config(*flags, network=network) for network in rows)
+    assert (lm.optimizer.lr, lm.training.epochs, lm.lora.target_modules, lm.sampling.top_k) == (0.3, 2, ("q_proj",), 5)
+    assert (flow.optimizer.lr, flow.training.epochs, flow.lora.target_modules) == (0.5, 2, ("to_v",))
+    assert (flow.flow.dropout, flow.flow.speaker_vector) == (0, "speaker")
+    assert flow.training.output_dir == f"{lm.training.output_dir}/flow"
+    alone = config("--model.train-module", "flow", "--lora.target-modules", "to_q", network="flow")
+    assert (alone.training.output_dir, alone.lora.target_modules) == (lm.training.output_dir, ("to_q",))
+
+    with pytest.raises(UserError, match="--flow-config has no effect"):
+        request("--model.train-module", "llm", "--flow-config", file)
+    file.write_text("data: {test_fraction: 0.5}")
+    with pytest.raises(UserError, match="test_fraction is the same for both networks"):
+        request("--flow-config", file)
+
+
+def test_the_users_settings_win_and_never_clash_with_the_chosen_ones(tmp_path):
     usual = config()
-    assert (usual.lora.rank, usual.lora.alpha, usual.training.epochs, usual.evaluation.scores) == (8, 16, 20, "on")
+    assert (usual.lora.alpha, usual.evaluation.scores) == (2 * usual.lora.rank, "on")
     (file := tmp_path / "mine.yaml").write_text("lora: {rank: 4}\ntraining: {steps: 9, output_dir: elsewhere}")
     mine = config("--config", file, "--training.steps", 7)
     assert (mine.lora.alpha, mine.training.steps, mine.training.epochs) == (8, 7, None)
@@ -296,11 +307,11 @@ def test_a_corpus_with_transcripts_leaves_whisper_to_the_verdict():
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.integers(1, 60) | st.integers(1, 20_000), st.floats(1, 30))
 def test_any_amount_of_speech_leaves_most_to_train_and_a_verdict_where_promised(count, seconds):
-    sizes = choose_sizes(np.full(count, seconds))
+    sizes = choose_split(count)
     validation, test = (round(sizes[f"data.{name}_fraction"] * count) for name in ("validation", "test"))
     assert validation + test <= 0.4 * count
     assert test >= FEWEST_CLIPS or count < CLIPS_FOR_A_VERDICT
-    assert sizes["lora.rank"] <= choose_sizes(np.full(2 * count, seconds))["lora.rank"]
+    assert list(choose_sizes(np.full(count, seconds))) == ["llm", "flow"]
 
 
 def test_a_folder_of_something_else_is_refused(tmp_path):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tunebook.config.base import Section, Settings
 from tunebook.config.parse import parse_flags, read_saved
 from tunebook.config.sections import DeviceName, TrainingConfig
+from tunebook.config.values import override
 from tunebook.device.runtime import set_up_device
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_data
@@ -17,6 +18,7 @@ from tunebook.models.cosyvoice3.config.evaluation import USUAL_CLIPS, ScoringCon
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.config.sampling import EvalSampling
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.export.choice import CHOICE, Choice, read_choice
 from tunebook.models.cosyvoice3.locate import check_local_folder, open_folder
 from tunebook.utils.console import log_info
 from tunebook.utils.files import check_writable
@@ -47,7 +49,8 @@ class EvaluateSettings(Settings):
     """Score speech by its errors, its likeness to the speaker, and how often it runs away or is cut off."""
 
     run: str | None = None
-    """A run's output folder: compare its best checkpoint with its base, on its test clips."""
+    """A run's output folder: compare its best checkpoint with its base, on its test clips. For a folder of `voice`,
+    the networks that it chose are compared, in the stored voice."""
     checkpoints: Literal["best", "all"] = "best"
     """With --run: all also scores every checkpoint that was kept. The verdict is still about the one that validation
     chose."""
@@ -109,7 +112,10 @@ def main(argv: list[str]) -> None:
 def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> None:
     if not (file := output / "config.yaml").is_file() or not any(output.glob("checkpoint-*")):
         raise UserError(f"--run {settings.run} is not the output folder of a run that has saved a checkpoint")
-    config = trained = read_saved(CosyVoice3Config(), file)
+    config = read_saved(CosyVoice3Config(), file)
+    if choice := read_choice(output):
+        config = override(config, choice.settings, str(output / CHOICE))
+    trained = config
     # The flags again, this time over the run's own settings.
     sections = {
         name: _copy_fields(getattr(settings, name), getattr(config, name))
@@ -122,27 +128,56 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
     )
     device = set_up_device(TrainingConfig(device=settings.device), "--device")
 
-    from tunebook.models.cosyvoice3.evaluation.run_models import NothingToJudge, RunEvaluator
-    from tunebook.models.cosyvoice3.export.model_card import update_card
-    from tunebook.models.cosyvoice3.export.sources import ExportSource
-    from tunebook.training.checkpoints import Checkpoint, best_checkpoint, list_checkpoints, newest_whole
+    from tunebook.models.cosyvoice3.evaluation.run_models import NothingToJudge
     from tunebook.training.output import claim_output
 
     with contextlib.ExitStack() as stack:
         claim_output(output, stack, "--run")  # a run that is still training could delete a checkpoint
-        if (newest := newest_whole(output)) is None:
-            raise UserError(f"--run {settings.run} holds no checkpoint")
-        best = best_checkpoint(output, newest.progress)
-        paths = list_checkpoints(output).values() if settings.checkpoints == "all" else ()
-        use_revisions_of(output)
-        folder = open_folder([*settings.model.path, config.model.path][0], "synthesize")
-        others = [Checkpoint.open(path) for path in paths if path != best.path]
         try:
-            RunEvaluator(config, folder, output, device).evaluate(best, others)
+            if choice:
+                _judge_choice(settings, config, choice, output, device)
+            else:
+                _judge_best(settings, config, trained, output, device)
         except NothingToJudge as error:
             advice = "Score its export on other clips, with --model.path, --base and --data.path"
             raise UserError(f"{error}. {advice}") from error
-        update_card(output / "export", ExportSource([best], trained, trained.model.path, folder))
+
+
+def _judge_best(
+    settings: EvaluateSettings, config: CosyVoice3Config, trained: CosyVoice3Config, output: Path, device: Any
+) -> None:
+    from tunebook.models.cosyvoice3.evaluation.run_models import RunEvaluator
+    from tunebook.models.cosyvoice3.export.model_card import update_card
+    from tunebook.models.cosyvoice3.export.sources import ExportSource
+    from tunebook.training.checkpoints import Checkpoint, best_checkpoint, list_checkpoints, newest_whole
+
+    if (newest := newest_whole(output)) is None:
+        raise UserError(f"--run {settings.run} holds no checkpoint")
+    best = best_checkpoint(output, newest.progress)
+    paths = list_checkpoints(output).values() if settings.checkpoints == "all" else ()
+    use_revisions_of(output)
+    folder = open_folder([*settings.model.path, config.model.path][0], "synthesize")
+    others = [Checkpoint.open(path) for path in paths if path != best.path]
+    RunEvaluator(config, folder, output, device).evaluate(best, others)
+    update_card(output / "export", [ExportSource([best], trained, trained.model.path, folder)])
+
+
+def _judge_choice(
+    settings: EvaluateSettings, config: CosyVoice3Config, choice: Choice, output: Path, device: Any
+) -> None:
+    """Judge again what `voice` chose. Its export keeps its weights, whatever the verdict."""
+    from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
+    from tunebook.models.cosyvoice3.evaluation.voice_models import VoiceEvaluator, check_prompt
+    from tunebook.models.cosyvoice3.export.model_card import joint_judgement, update_card
+    from tunebook.models.cosyvoice3.export.sources import open_chosen_sources
+
+    check_prompt(config)
+    sources = open_chosen_sources(output, choice, *settings.model.path)
+    open_folder(sources[0].base_name, "synthesize")  # refuses a base that cannot speak
+    evaluator = VoiceEvaluator(config, sources, device)
+    scorer = SpeechScorer(evaluator.scoring, device)
+    evaluator.write(choice, *evaluator.judge(choice, scorer, every_checkpoint=settings.checkpoints == "all"))
+    update_card(output / "export", sources, joint_judgement(output))
 
 
 def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:

@@ -14,6 +14,7 @@ from tunebook.models.cosyvoice3.config.presets import voice_name_problems
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
 from tunebook.models.cosyvoice3.folder import best_of, in_folder, weights_file
 from tunebook.training.export import export_targets
+from tunebook.utils.console import log_info
 from tunebook.utils.files import check_writable
 
 
@@ -22,9 +23,9 @@ class ExportSettings(Settings):
     """Write checkpoints as a complete model folder."""
 
     checkpoint: tuple[str, ...] = ()
-    """A checkpoint, or a run's output folder to take its best one. An LM checkpoint and a flow checkpoint are combined.
-    Several from one run are averaged. For a checkpoint of CosyVoice's own trainer, give its base model as
-    --model.path."""
+    """A checkpoint, or a run's output folder to take its best one; a folder of `voice` gives what that command
+    chose. An LM checkpoint and a flow checkpoint are combined. Several from one run are averaged. For a checkpoint of
+    CosyVoice's own trainer, give its base model as --model.path."""
     output: str | None = None
     """The folder to write; a LoRA adapter goes beside it, with -adapter added to the name.
     For one checkpoint, the default is export/ and adapter/ in the run's output folder."""
@@ -57,16 +58,23 @@ def main(argv: list[str]) -> None:
         _export_cosyvoice(settings, [path.absolute() for path in paths.values()])
         return
 
-    from tunebook.models.cosyvoice3.export.sources import open_export_sources
+    from tunebook.models.cosyvoice3.export.choice import CHOICE, read_choice
+    from tunebook.models.cosyvoice3.export.sources import open_chosen_sources, open_export_sources
     from tunebook.models.cosyvoice3.export.writer import write_export
     from tunebook.training.checkpoints import find_checkpoints
 
-    found = [one for path in paths.values() for one in find_checkpoints(path.resolve(), settings.average_best)]
-    if len(found) > 1 and not settings.output:
-        raise UserError("--output is needed to combine or average checkpoints")
-    sources = open_export_sources(found, settings.model.path)
+    run, *others = runs = [path.resolve() for path in paths.values()]
+    if choice := None if others or settings.average_best else read_choice(run):
+        sources = open_chosen_sources(run, choice, settings.model.path)
+    else:
+        for path in (path for path in runs if (path / CHOICE).exists()):
+            log_info(f"Of {path}, only its own checkpoints are taken, whichever networks `voice` kept.")
+        found = [one for path in runs for one in find_checkpoints(path, settings.average_best)]
+        if len(found) > 1 and not settings.output:
+            raise UserError("--output is needed to combine or average checkpoints")
+        sources = open_export_sources(found, settings.model.path)
     output, adapter = export_targets(sources[0].run, settings.output)
-    write_export(sources, output, adapter, settings.voice_name, settings.vllm)
+    write_export(sources, output, adapter, settings.voice_name, settings.vllm, choice)
 
 
 def _export_cosyvoice(settings: ExportSettings, paths: list[Path]) -> None:

@@ -1,10 +1,8 @@
 """`tunebook cosyvoice3 voice`: from one person's recordings to a model that speaks in their voice."""
 
-import importlib.util
 import itertools
 import shlex
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -16,18 +14,18 @@ from tunebook.config.values import convert
 from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_inputs
-from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, lora, voice_name_problems
-from tunebook.models.cosyvoice3.voice.request import PROGRAM, VoiceRequest
+from tunebook.models.cosyvoice3.config.presets import lora, voice_name_problems
+from tunebook.models.cosyvoice3.voice.request import PROGRAM, Documents, VoiceRequest
 from tunebook.training.setup import checked_run
 from tunebook.utils.console import log_info
-from tunebook.utils.files import bundled_root
 
 _USAGE = f"{PROGRAM} RECORDINGS --name NAME --output OUT"
 _ABOUT = f"""\
 {_USAGE} [options] [training flags]
 
-Make one voice: cut and transcribe the recordings, check the clips, train LoRA, judge the best checkpoint against
-the base, and export it. The same command again goes on where it stopped. You need the speaker's consent.
+Make one voice: cut and transcribe the recordings, check the clips, train LoRA on the LM and on the flow, keep those
+that make the speech better, and export them. The same command again goes on where it stopped. You need the speaker's
+consent.
 
 RECORDINGS is one audio or video file, a folder of them, or a corpus that has transcripts.
 
@@ -36,7 +34,8 @@ Every flag of `tunebook cosyvoice3 train --help` works too, and wins over what t
   --data.language en          the language that Whisper hears
   --data.whisper-model NAME   openai/whisper-small is quicker on a CPU
   --training.epochs N         the most passes over the clips
-  --evaluation.scores off     no verdict, only audio samples
+  --model.train-module flow   train only this network, or only the llm
+  --evaluation.scores off     no scores: export the best checkpoints by loss, with audio samples
   --dry-run                   list the stages and the settings, and stop"""
 
 
@@ -46,7 +45,7 @@ class VoiceFlags(Settings):
 
     # Training's names for the same things, which its messages use.
     ALIASES: ClassVar = {"--export.voice-name": "--name", "--training.output-dir": "--output"}
-    REPEATED = ("config",)  # RECORDINGS may follow it
+    REPEATED = ("config", "llm_config", "flow_config")  # RECORDINGS may follow them
 
     name: str = ""
     """The voice's name in the exported model."""
@@ -60,6 +59,10 @@ class VoiceFlags(Settings):
     """If the settings have changed, train again. The earlier run is kept under another name."""
     config: tuple[str, ...] = ()
     """A YAML or JSON file of training settings. Repeat the flag for more files."""
+    llm_config: tuple[str, ...] = ()
+    """Such a file for the LM's run alone. It wins over the flags."""
+    flow_config: tuple[str, ...] = ()
+    """Such a file for the flow's run alone. It wins over the flags."""
 
 
 def main(argv: list[str]) -> None:
@@ -73,19 +76,10 @@ def main(argv: list[str]) -> None:
         if run.config.dry_run:
             pipeline.dry_run()
         else:
-            pipeline.make_voice(_import_train())
+            pipeline.make_voice()
     except KeyboardInterrupt:
         log_info(f"\nStopped. To go on from here:\n  {request.resume_command}")
         raise
-
-
-def _import_train() -> Callable[[CosyVoice3Config], bool]:
-    """Import `train` from the recipe's train.py. That file is for users to copy, so it lies outside any package."""
-    spec = importlib.util.spec_from_file_location("train", bundled_root() / "recipes/cosyvoice3/train.py")
-    assert spec and spec.loader
-    recipe = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(recipe)
-    return recipe.train
 
 
 def parse_request(argv: list[str]) -> VoiceRequest:
@@ -113,14 +107,20 @@ def parse_request(argv: list[str]) -> VoiceRequest:
         stop_after=own.stop_after,
         merge_speakers=own.merge_speakers,
         retrain=own.retrain,
-        documents=[(name, read_document(Path(name).expanduser())) for name in own.config],
+        documents=_read_documents(own.config),
+        network_documents={"llm": _read_documents(own.llm_config), "flow": _read_documents(own.flow_config)},
         flags=flags,
         resume_command=f"{PROGRAM} {shlex.join(_without_stops(argv))}",
     )
-    if (config := request.config()).dpo.enabled:
+    request = replace(request, networks=request.asked_networks())
+    if request.config().dpo.enabled:
         raise UserError("preference training needs pairs: make the voice, then see `tunebook cosyvoice3 pairs --help`")
-    config.check()
+    request.check()
     return request
+
+
+def _read_documents(names: tuple[str, ...]) -> Documents:
+    return [(name, read_document(Path(name).expanduser())) for name in names]
 
 
 def _parse_name(name: str) -> str:

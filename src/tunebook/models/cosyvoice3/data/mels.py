@@ -97,6 +97,16 @@ def write_mels(source: LoadedSplits, folder: ModelFolder, output: Path) -> None:
     _fill_cache(store, clips, source, folder, keep=True)
 
 
+def has_audio(source: LoadedSplits) -> bool:
+    """Tell whether the flow can learn from the source's training and validation clips."""
+    rows = np.union1d(source.selection.train, source.selection.validation)
+    try:
+        _uncached_clips(_clips_with_keys(source, rows), ShardCache(source.prepared.mel_folder, _SCHEMA), source)
+    except UserError:
+        return False
+    return True
+
+
 def _clips_with_keys(source: LoadedSplits, rows: np.ndarray) -> pa.Table:
     """Take the clips, each with its number of tokens and a key for its sound."""
     clips = source.clips.select([*REFERENCE, "origin", "seconds", "sound_hash", "reused", "speech_tokens"]).take(rows)

@@ -171,8 +171,7 @@ class Judge(TrainerCallback):
             if 0 < (count := self._count_test_clips()) < FEWEST_CLIPS:
                 reason += f", though a verdict needs {FEWEST_CLIPS} test clips and this run has {count}"
         elif failure := self._try(lambda: self._evaluator.evaluate(best)):
-            is_final = failure in (NO_TEST_CLIPS, ALL_SEEN)
-            reason = failure if is_final else f"{SCORING_FAILED} ({failure}); {command} tries again"
+            reason = failure_reason(failure, command)
         else:
             return
         verdict = report.Verdict("not measured", reason)
@@ -202,23 +201,30 @@ class Judge(TrainerCallback):
         return same
 
     def _write_samples(self, best: Checkpoint, verdict: report.Verdict) -> None:
-        evaluator, count, notes = self._evaluator, self._settings.samples, []
-        if not (examples := evaluator.test_examples(count)):
-            examples = evaluator.draw_examples(lambda source: source.selection.train, count)
-            notes = ["These clips were trained on, so they may sound better than new texts will."]
-        if not examples:
-            raise UserError("no clip has another of its speaker to prompt with")
-        context = evaluator.context(evaluator.output / FOLDER)
-        result = compare(context, [evaluator.base, evaluator.checkpoint_model(best)], examples[:count], None)
-        write_results(evaluator.output, result, best.path.name, verdict, notes, best.progress.step)
+        evaluator = self._evaluator
+        context, models = (
+            evaluator.context(evaluator.output / FOLDER),
+            [evaluator.base, evaluator.checkpoint_model(best)],
+        )
+        result = compare(context, models, evaluator.sample_examples(), None)
+        write_results(evaluator.output, result, best.path.name, verdict, evaluator.sample_notes, best.progress.step)
 
     def _try(self, action: Callable[[], T]) -> T | str:
-        """Return an action's result, or the reason why it failed. No failure here may cost the run or its export."""
-        try:
-            with outside_zero3():
-                return action()
-        except Exception as error:
-            return str(error).rstrip(".") if isinstance(error, UserError) else first_line(error)
-        finally:
-            if (device := self._run.device).type != "cpu":
-                release_memory(device)
+        return attempt(action, self._run.device)
+
+
+def attempt(action: Callable[[], T], device: torch.device) -> T | str:
+    """Return an evaluation's result, or the reason why it failed. No such failure may cost a run or its export."""
+    try:
+        with outside_zero3():
+            return action()
+    except Exception as error:
+        return str(error).rstrip(".") if isinstance(error, UserError) else first_line(error)
+    finally:
+        if device.type != "cpu":
+            release_memory(device)
+
+
+def failure_reason(failure: str, command: str) -> str:
+    """Word the reason of a verdict that is missing. `command` tries again, where that can help."""
+    return failure if failure in (NO_TEST_CLIPS, ALL_SEEN) else f"{SCORING_FAILED} ({failure}); {command} tries again"

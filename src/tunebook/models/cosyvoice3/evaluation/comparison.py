@@ -21,13 +21,18 @@ from tunebook.models.cosyvoice3.evaluation.generate import (
     load_audio,
 )
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
-from tunebook.models.cosyvoice3.evaluation.verdict import CRITERIA, decide_verdict, estimate_change, estimate_metric
+from tunebook.models.cosyvoice3.evaluation.verdict import (
+    CRITERIA,
+    MOSTLY_WRONG,
+    decide_verdict,
+    estimate_change,
+    estimate_metric,
+)
 from tunebook.report import Verdict
 from tunebook.report.judgement import to_json
 from tunebook.utils.console import log_info
 from tunebook.utils.files import write_json
 
-_MOSTLY_WRONG = 0.5
 FORMAT = 1
 FOLDER, SCORES = "evaluation", "scores.json"
 
@@ -45,6 +50,8 @@ class Comparison:
     """Empty if the speech was not scored."""
     seen: int = 0
     """How many of the examples a model has trained or validated on."""
+    base: str = BASE
+    """The model that the others are compared with."""
 
     @property
     def sources(self) -> list[str]:
@@ -56,20 +63,21 @@ class Comparison:
 
     def verdict(self, model: str) -> Verdict:
         """Decide over all sources, and name any that got worse, as an old language may when a new one is learned."""
-        if BASE not in self.scores:
+        if self.base not in self.scores:
             return Verdict("not measured", "there is no base to compare with; give one with --base")
         if self.seen:
             return Verdict("not measured", f"a model has trained or validated on {self.seen:,} of these clips")
-        overall = decide_verdict(self.clips(model), self.clips(BASE))
+        overall = decide_verdict(self.clips(model), self.clips(self.base))
         outcome, reason = overall.outcome, overall.reason
         if outcome != "worse" and len(sources := self.sources) > 1:
             verdicts = {
-                name: decide_verdict(self.clips(model, name), self.clips(BASE, name), len(sources)) for name in sources
+                name: decide_verdict(self.clips(model, name), self.clips(self.base, name), len(sources))
+                for name in sources
             }
             if worse := [name for name, verdict in verdicts.items() if verdict.outcome == "worse"]:
                 reason += f"; but it is worse on {', '.join(worse)}"
-        if (aggregate(self.clips(model), "error_rate") or 0) > _MOSTLY_WRONG:  # silence, say, beats endless babble
-            if REAL in self.scores and (aggregate(self.clips(REAL), "error_rate") or 0) > _MOSTLY_WRONG:
+        if (aggregate(self.clips(model), "error_rate") or 0) > MOSTLY_WRONG:  # silence, say, beats endless babble
+            if REAL in self.scores and (aggregate(self.clips(REAL), "error_rate") or 0) > MOSTLY_WRONG:
                 reason += "; Whisper gets most words wrong in the real recordings too, so the error rate says little"
             elif outcome == "better":
                 reason += "; its speech is still mostly not understood"
@@ -105,12 +113,13 @@ def write_results(
     notes: Sequence[str] = (),
     step: int | None = None,
     seed_tts: bool = False,
+    more_tables: Sequence[report.ScoreTable] = (),
 ) -> None:
     """Write scores.json and judgement.json, and print the tables. The verdict is about the model `judged`. With
     `seed_tts`, the tables also have that benchmark's error rate."""
     summaries = {source: _summarize(result, source) for source in (None, *result.sources)} if result.scores else {}
     shown = summaries if len(result.sources) > 1 else list(summaries)[1:]
-    tables = [_score_table(result, source, summaries[source], seed_tts) for source in shown]
+    tables = [_score_table(result, source, summaries[source], seed_tts) for source in shown] + [*more_tables]
     notes = [*notes, *_describe_method(result)]
     write_json(output / FOLDER / SCORES, to_json(_scores_json(result, summaries, judged, verdict)))
     judgement = report.Judgement(verdict, tables, _examples(result, judged), notes=notes, step=step)
@@ -128,8 +137,8 @@ def _summarize(result: Comparison, source: str | None) -> dict[str, Any]:
     for name in result.scores:
         clips = result.clips(name, source)
         models[name] = {"clips": len(clips)} | {metric: estimate_metric(clips, metric) for metric in METRICS}
-        if name not in (BASE, REAL) and BASE in result.scores:
-            base = result.clips(BASE, source)
+        if name not in (result.base, REAL) and result.base in result.scores:
+            base = result.clips(result.base, source)
             models[name]["change"] = {metric: estimate_change(clips, base, metric, comparisons) for metric in CRITERIA}
     return models
 
@@ -145,12 +154,13 @@ def _scores_json(result: Comparison, summaries: dict[Any, Any], judged: str, ver
                 score = result.scores[name][index] if result.scores else None
                 yield name, entry | {"seconds": generation.seconds} | (score.to_json() if score else {})
 
-    compared = [name for name in result.identities if name != BASE and BASE in result.scores]
+    compared = [name for name in result.identities if name != result.base and result.base in result.scores]
     return {
         "format": FORMAT,
         "settings": {field.name: getattr(context.config, field.name) for field in dataclasses.fields(ScoringConfig)}
         | {"sampling": context.sampling},
         "identities": result.identities,
+        "base": result.base,
         "verdict": {"system": judged, **vars(verdict)},
         "verdicts": {name: result.verdict(name) for name in compared},
         "systems": summaries.get(None, {}),
@@ -195,7 +205,9 @@ def _score_table(result: Comparison, source: str | None, summary: dict[str, Any]
 
     count = max(found["clips"] for found in summary.values())
     rows = [row(n if f["clips"] == count else f"{n} ({f['clips']:,} clips)", f) for n, f in summary.items()]
-    rows += [row(f"{name} minus base", found["change"]) for name, found in summary.items() if "change" in found]
+    rows += [
+        row(f"{name} minus {result.base}", found["change"]) for name, found in summary.items() if "change" in found
+    ]
     title = f"{source or 'All sources'}: {count:,} {'clip' if count == 1 else 'clips'} ({', '.join(languages)})"
     return report.ScoreTable(title, list(columns.values()), rows)
 
@@ -220,7 +232,7 @@ def _examples(result: Comparison, judged: str) -> list[report.Example]:
             note = f"Errors {score.errors} of {score.units}, similarity {score.similarity:.2f}{faults}"
         return report.Take.of_audio(name, audio.mono(), audio.rate, hypothesis, note)
 
-    names = [name for name in (BASE, judged, REAL) if name in result.generations]
+    names = [name for name in (result.base, judged, REAL) if name in result.generations]
     return [
         report.Example(example.id, example.text, [take(name, index) for name in names], example.source)
         for index, example in enumerate(result.examples[: result.context.config.samples])
@@ -250,7 +262,8 @@ def _describe_method(result: Comparison) -> Iterator[str]:
     if result.scores:
         yield (
             f"Errors are counted in the transcripts of {context.config.whisper_model}. Similarity is the cosine "
-            "between the speaker vectors of the speech and of the voice that was asked for. "
+            "between the speaker vector of the speech and the mean of those of the speaker's other recordings in this "
+            "test; without any, that of the voice that was asked for. "
             "Ranges are 95% bootstrap intervals."
         )
     if BASE in result.scores:

@@ -47,6 +47,8 @@ class EvalExample:
     real: AudioRef | None
     row: int | None = None
     """Its row in the source's prepared set."""
+    speaker: str | None = None
+    """None in a list that does not tell which clips are of one speaker."""
 
 
 def has_words(text: str) -> bool:
@@ -86,7 +88,7 @@ def _source_examples(
             instruction = prompt_for(source.config, row["instruct"], row["speaker"])
             real = _readable_audio(row, decode.probe)
             known = {"id": row["id"], "source": source.name, "text": row["text"], "row": int(index)}
-            yield EvalExample(**known, instruction=instruction, prompt=prompt, real=real)
+            yield EvalExample(**known, instruction=instruction, prompt=prompt, real=real, speaker=row["speaker"] or "")
     if ids := prompts.unprompted_ids:
         warn(f"{len(ids)} clips are not judged, as their speaker has no other to prompt with: {first_few(ids)}")
 

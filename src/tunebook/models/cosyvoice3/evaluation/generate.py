@@ -1,11 +1,12 @@
 """One model's speech for a set of examples, cached on disk so that nothing is synthesized or transcribed twice."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import tunebook
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.features import WHISPER_RATE, resample
+from tunebook.audio.metrics import cosine_similarity
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
@@ -31,9 +33,10 @@ from tunebook.models.cosyvoice3.constants import (
     VOCODER_WEIGHTS,
 )
 from tunebook.models.cosyvoice3.data import extract
+from tunebook.models.cosyvoice3.data.store import SHORTEST_SECONDS
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt
 from tunebook.models.cosyvoice3.folder import ModelFolder
-from tunebook.models.cosyvoice3.inference.adapters import Adapter
+from tunebook.models.cosyvoice3.inference.adapters import open_adapters
 from tunebook.models.cosyvoice3.inference.output import is_replaceable, write_audio
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import Voice
@@ -58,6 +61,8 @@ class EvalModel:
     identity: str
     """Changes whenever its weights do."""
     load: Callable[[], Synthesizer]
+    voice: Voice | None = None
+    """Takes the place of the context's voice."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,11 @@ class GeneratedAudio:
     seconds: float
     hit_limit: bool = False
 
+    @property
+    def sound(self) -> AudioRef | None:
+        """Give the audio, if it is long enough to be scored."""
+        return self.audio if self.seconds >= SHORTEST_SECONDS else None
+
 
 def folder_identity(folder: ModelFolder) -> str:
     """Hash every file of a model that its speech depends on."""
@@ -82,7 +92,7 @@ def folder_identity(folder: ModelFolder) -> str:
 def open_model(
     name: str, path: str, adapters: Sequence[str], device: torch.device, flag: str = "--model.path"
 ) -> EvalModel:
-    parts = [file for adapter in adapters for file in sorted(Adapter.open(adapter).root.glob("adapter_*"))]
+    parts = [file for adapter in open_adapters(adapters) for file in sorted(adapter.root.glob("adapter_*"))]
     identity = hash_key(folder_identity(open_folder(path, "synthesize", flag)), files.digest(*parts))
     return EvalModel(name, identity, lambda: Synthesizer.load(path, adapters, device.type))
 
@@ -148,7 +158,7 @@ class EvalContext:
         self.frontend = Frontend(self.folder, threads=torch.get_num_threads())
         self.encoder_key = hash_key(files.digest(self.folder.root / SPEAKER_ENCODER), extract.VERSION)
         self._sound_key = functools.cache(_sound_key)
-        self.target_vector = functools.cache(self._target_vector)
+        self._vector_of = functools.cache(lambda ref: speaker_vector(self.frontend, load_audio(ref)))
 
     def speak(self, model: EvalModel, examples: Sequence[EvalExample]) -> list[GeneratedAudio]:
         """Synthesize each example that is not on disk yet. The model is loaded only if there is one."""
@@ -181,19 +191,49 @@ class EvalContext:
             return None
         return GeneratedAudio(self._sound_key(example.real), example.real, decode.probe(example.real)[0])
 
-    def prompt_key(self, prompt: Prompt | None) -> str:
-        if prompt is None:
-            voice: Any = self.voice
-            return hash_key(voice.speaker.tolist(), voice.prompt, voice.tokens)
-        return hash_key(prompt.text, prompt.audio and self._sound_key(prompt.audio), prompt.vector, self.encoder_key)
+    def similarities(
+        self, name: str, examples: Sequence[EvalExample], generations: Sequence[GeneratedAudio | None]
+    ) -> list[float]:
+        """Measure how like the speaker each clip of a model's speech sounds. Empty speech scores 0."""
+        index, values = AudioIndex(self.root / name), []
+        known = len(index.entries)
+        for generation, target in zip(generations, self._targets(examples), strict=True):
+            key = hash_key(self.encoder_key, generation and generation.key, target.tolist())
+            if generation and generation.sound and key not in index.entries:
+                vector = speaker_vector(self.frontend, load_audio(generation.sound))
+                index.entries[key] = {"similarity": cosine_similarity(vector, target)}
+            values.append(index.entries.get(key, {}).get("similarity", 0.0))
+        if len(index.entries) > known:
+            index.save()
+        return values
 
-    def _target_vector(self, prompt: Prompt | None) -> np.ndarray:
-        """Compute the speaker vector of the voice that the models were asked to speak in."""
+    def _targets(self, examples: Sequence[EvalExample]) -> Iterator[np.ndarray]:
+        """Yield for each example the mean vector of its speaker's other recordings among these.
+
+        The prompt is left out, as it would favour a model that copies it. It stands in only where there is no other."""
+        own = collections.defaultdict[tuple[str, str | None], dict[AudioRef | None, np.ndarray]](dict)
+        for example in examples:
+            if example.real and example.speaker is not None:
+                vector = self._vector_of(example.real)
+                own[example.source, example.speaker][example.real] = vector / (np.linalg.norm(vector) or 1)
+        totals = {speaker: np.sum(list(vectors.values()), axis=0) for speaker, vectors in own.items()}
+        for example in examples:
+            vectors = own[speaker := (example.source, example.speaker)]
+            refs = dict.fromkeys([example.real, example.prompt and example.prompt.audio])
+            left_out = [vectors[ref] for ref in refs if ref in vectors]
+            yield totals[speaker] - sum(left_out) if len(vectors) > len(left_out) else self._asked_for(example.prompt)
+
+    def _asked_for(self, prompt: Prompt | None) -> np.ndarray:
+        """Give the speaker vector of the voice that the models were asked to speak in."""
         if prompt is None:
             return np.asarray(self.voice and self.voice.speaker, np.float32)
-        if prompt.audio is None:
-            return np.array(prompt.vector, np.float32)
-        return speaker_vector(self.frontend, load_audio(prompt.audio))
+        return self._vector_of(prompt.audio) if prompt.audio else np.array(prompt.vector, np.float32)
+
+    def _prompt_key(self, model: EvalModel, prompt: Prompt | None) -> str:
+        if prompt is None:
+            voice: Any = model.voice or self.voice
+            return hash_key(voice.speaker.tolist(), voice.prompt, voice.tokens)
+        return hash_key(prompt.text, prompt.audio and self._sound_key(prompt.audio), prompt.vector, self.encoder_key)
 
     def _prompt_mode(self, model: EvalModel) -> str:
         if self.config.prompt == "mixed":
@@ -203,14 +243,15 @@ class EvalContext:
     def _request(self, model: EvalModel, example: EvalExample, clone: Callable[..., Voice]) -> tuple[str, Any]:
         prompt = example.prompt
         if prompt is None:
-            return example.text, self.voice
+            return example.text, model.voice or self.voice
         if self._prompt_mode(model) == "clip" and prompt.audio:
             return example.text, clone(prompt.audio, example.instruction + prompt.text)
-        return example.instruction + example.text, Voice(speaker=torch.from_numpy(self.target_vector(prompt)))
+        return example.instruction + example.text, Voice(speaker=torch.from_numpy(self._asked_for(prompt)))
 
     def _key(self, model: EvalModel, example: EvalExample) -> str:
         conditions = tunebook.__version__, self._prompt_mode(model), self.config.seed, self.sampling
-        return hash_key(model.identity, conditions, example.instruction, example.text, self.prompt_key(example.prompt))
+        prompt = self._prompt_key(model, example.prompt)
+        return hash_key(model.identity, conditions, example.instruction, example.text, prompt)
 
 
 def speaker_vector(frontend: Frontend, audio: decode.Audio) -> np.ndarray:

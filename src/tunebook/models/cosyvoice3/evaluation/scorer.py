@@ -10,21 +10,14 @@ import torch
 
 from tunebook.audio.decode import Audio
 from tunebook.audio.features import WHISPER_SECONDS
-from tunebook.audio.metrics import ClipScore, cosine_similarity, counts_characters, language_by_script, score_clip
+from tunebook.audio.metrics import ClipScore, counts_characters, language_by_script, score_clip
 from tunebook.audio.transcribe import Transcriber, whisper_identity
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
-from tunebook.models.cosyvoice3.data.store import SHORTEST_SECONDS
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
-from tunebook.models.cosyvoice3.evaluation.generate import (
-    AudioIndex,
-    EvalContext,
-    GeneratedAudio,
-    load_audio,
-    speaker_vector,
-)
+from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, EvalContext, GeneratedAudio, load_audio
 from tunebook.utils import console
 
 _CLIPS_TO_DETECT = 4
@@ -63,11 +56,10 @@ class SpeechScorer:
     ) -> list[ClipScore | None]:
         """Score one model's speech. Only clips that are not in its index are transcribed."""
         index, keys, pending = AudioIndex(context.root / name), [], []
-        for i, (example, language, generation) in enumerate(zip(examples, languages, generations, strict=True)):
-            target = context.encoder_key, context.prompt_key(example.prompt)
-            keys.append(key := hash_key(self.key, language, *target, generation and generation.key))
-            if generation and generation.audio and generation.seconds >= SHORTEST_SECONDS and key not in index.entries:
-                pending.append((i, generation.audio))
+        for i, (language, generation) in enumerate(zip(languages, generations, strict=True)):
+            keys.append(key := hash_key(self.key, language, generation and generation.key))
+            if generation and generation.sound and key not in index.entries:
+                pending.append((i, generation.sound))
         if pending:
             pending.sort(key=lambda item: languages[item[0]])
             size = self._whisper.batch_size
@@ -75,21 +67,20 @@ class SpeechScorer:
                 for language, group in itertools.groupby(pending, lambda item: languages[item[0]]):
                     while batch := [(i, load_audio(ref)) for i, ref in itertools.islice(group, size)]:
                         hypotheses = self.transcribe([audio for _, audio in batch], language)
-                        for (i, audio), words in zip(batch, hypotheses, strict=True):
-                            vectors = speaker_vector(context.frontend, audio), context.target_vector(examples[i].prompt)
-                            index.entries[keys[i]] = {"heard": words, "similarity": cosine_similarity(*vectors)}
+                        for (i, _), words in zip(batch, hypotheses, strict=True):
+                            index.entries[keys[i]] = {"heard": words}
                         index.save()
                         bar.update(len(batch))
         scores: list[ClipScore | None] = [None] * len(examples)
+        similarities = context.similarities(name, examples, generations)
         for i, (example, generation) in enumerate(zip(examples, generations, strict=True)):
             if generation:
-                entry = index.entries.get(keys[i], {"heard": "", "similarity": 0.0})
                 scores[i] = score_clip(
                     without_tags(example.text),
-                    entry["heard"],
+                    index.entries.get(keys[i], {}).get("heard", ""),
                     languages[i],
                     seconds=generation.seconds if keys[i] in index.entries else 0,
-                    similarity=entry["similarity"],
+                    similarity=similarities[i],
                     hit_limit=generation.hit_limit,
                     real_seconds=real.seconds if (real := context.recording(example)) else None,
                     spellings=self.spellings,

@@ -10,6 +10,8 @@ from tunebook.audio.metrics import ClipScore, aggregate, format_metric, ratio_te
 from tunebook.report import Score, Verdict
 from tunebook.report.stats import ALPHA, bootstrap_interval, permutation_p_value
 
+MOSTLY_WRONG = 0.5
+"""Above this error rate, speech is not understood."""
 _NOTABLE_LOSS = 0.01
 """A more important score that is this much worse is named beside a win, even if the loss is not significant."""
 

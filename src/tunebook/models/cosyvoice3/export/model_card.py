@@ -34,11 +34,19 @@ def judgement_of(source: ExportSource) -> Judgement:
     return Judgement(_NOT_SCORED)
 
 
-def history_entry(source: ExportSource, judgement: Judgement) -> dict[str, Any]:
+def joint_judgement(run: Path) -> Judgement:
+    """Read the judgement of `voice`. It is about all networks in the stored voice, and so names no step."""
+    with contextlib.suppress(UserError):  # judgement_of warns of it
+        if (found := read_judgement(run)) and found.step is None:
+            return found
+    return Judgement(_NOT_SCORED)
+
+
+def history_entry(source: ExportSource, judgement: Judgement, is_kept: bool = True) -> dict[str, Any]:
     return {
         "module": source.module,
         "base_model": source.base_name,
-        "steps": source.steps,
+        "steps": source.steps if is_kept else [],
         "lora": source.config.lora.enabled,
         "verdict": judgement.verdict.sentence,
     } | ({"dpo": True} if source.config.dpo.enabled else {})
@@ -59,22 +67,22 @@ def weight_digests(sources: Sequence[ExportSource]) -> list[str]:
     return [checkpoint.files[file_name(WEIGHT)] for source in sources for checkpoint in source.checkpoints]
 
 
-def update_card(export: Path, source: ExportSource) -> None:
-    """Put the run's newest scores into the card of its export, if that holds exactly these weights."""
+def update_card(export: Path, sources: Sequence[ExportSource], joint: Judgement | None = None) -> None:
+    """Put the newest scores into the card of a run's export, if that holds exactly these weights."""
     if not export.is_dir():
         return
-    judgement, updated = judgement_of(source), False
+    judged, updated = [(source, judgement_of(source)) for source in sources], False
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         mark = read_mark(export)
-        if (card := mark["card"])["weights"] == weight_digests([source]):
-            mark["history"][-1]["verdict"] = judgement.verdict.sentence
-            facts = mark["history"], card["voices"], card["remarks"]
-            text = card_text(export, export.name, [(source, judgement)], *facts)
+        if (card := mark["card"])["weights"] == weight_digests(sources):
+            for entry, (_, own) in zip(mark["history"][-len(sources) :], judged, strict=True):
+                entry["verdict"] = (joint or own).verdict.sentence
+            text = card_text(export, export.name, judged, mark["history"], card["voices"], card["remarks"], joint)
             updated = revise_export(export, CARD, text, mark)
     if updated:
         log_info(f"The model card, {export / CARD}, has these scores now")
     else:
-        command = shlex.join(["tunebook", "cosyvoice3", "export", "--checkpoint", str(source.run)])
+        command = shlex.join(["tunebook", "cosyvoice3", "export", "--checkpoint", str(sources[0].run)])
         log_info(f"{export / CARD} was edited or is about other weights, so it stays. `{command}` exports these anew.")
 
 
@@ -82,10 +90,11 @@ def missing_files(export: Path) -> list[str]:
     return [name for name in SYNTHESIS_FILES if not (export / name).is_file()]
 
 
-def speaking_command(model: str, voices: Sequence[str]) -> str:
+def speaking_command(model: str, voices: Sequence[str], reference: bool = False) -> str:
     command = ["tunebook", "cosyvoice3", "synthesize", "--model.path", model]
     if voices:
         command += [f"--voice={voices[0]}"] if voices[0].startswith("-") else ["--voice", voices[0]]
+        command += ["--reference"] * reference
     else:
         command += ["--prompt-audio", "reference.wav", "--prompt-text", "What the reference says."]
     return shlex.join([*command, "--text", "Hello there.", "--output", "hello.wav"])
@@ -98,15 +107,19 @@ def card_text(
     history: Sequence[Mapping[str, Any]],
     voices: Sequence[str],
     remarks: Sequence[str],
+    joint: Judgement | None = None,
 ) -> str:
-    """Compose the card of a folder that will have this name. Nothing is `judged` for CosyVoice's own checkpoints."""
+    """Compose the card of a folder that will have this name. Nothing is `judged` for CosyVoice's own checkpoints.
+    A `joint` judgement is about the whole model."""
     history = shareable(history)
     origin = history[0]["base_model"]
     front = ["pipeline_tag: text-to-speech", "tags: [cosyvoice3, tunebook]"]
     if hub := HUB_NAME.fullmatch(origin):
         front.append(f"base_model: {hub[1]}")
     verdict = judged[0][1].verdict if judged else _NOT_SCORED
-    if len(judged) > 1:
+    if joint:
+        verdict = joint.verdict
+    elif len(judged) > 1:
         verdict = Verdict("not measured", "the two networks were trained apart, and have not been scored together")
     layout = "The folder has the layout that CosyVoice loads."
     if missing := missing_files(folder):
@@ -126,13 +139,15 @@ def card_text(
         _table([["Network", "From", "Step", "Verdict"], *map(_history_row, history)]),
         "\n".join(f"- {_escape(remark)}" for remark in remarks),
     ]
+    if joint and joint.tables:
+        blocks += ["## Scores", *_score_blocks(joint)]
     for source, judgement in judged:
         blocks += _run_blocks(source, judgement)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _history_row(entry: Mapping[str, Any]) -> list[str]:
-    steps = ", ".join(map(str, entry["steps"]))
+    steps = ", ".join(map(str, entry["steps"])) or "not kept"
     network = _NETWORKS[entry["module"]] + (", LoRA" if entry["lora"] else "") + (", DPO" if entry.get("dpo") else "")
     return [network, entry["base_model"], f"mean of {steps}" if len(entry["steps"]) > 1 else steps, entry["verdict"]]
 
@@ -147,12 +162,16 @@ def _run_blocks(source: ExportSource, judgement: Judgement) -> Iterator[str]:
     )
     if listed := ", ".join(losses):
         yield f"{'Preference loss on held-out pairs' if source.config.dpo.enabled else 'Validation loss'}: {listed}."
-    for table in judgement.tables:
-        yield from (f"### {_escape(table.title)}", _table(table.as_text()), _escape(table.note))
-    yield from map(_escape, judgement.notes)
+    yield from _score_blocks(judgement)
     yield from _settings_blocks(source.checkpoints[-1])
     if names := _data_steps(source.run):
         yield f"The data was also edited by steps of the training script: {', '.join(map(_escape, names))}."
+
+
+def _score_blocks(judgement: Judgement) -> Iterator[str]:
+    for table in judgement.tables:
+        yield from (f"### {_escape(table.title)}", _table(table.as_text()), _escape(table.note))
+    yield from map(_escape, judgement.notes)
 
 
 def _data_steps(run: Path) -> list[str]:

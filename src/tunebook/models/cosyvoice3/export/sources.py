@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunebook.config.parse import read_saved
+from tunebook.config.values import override
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data.store import model_digests
+from tunebook.models.cosyvoice3.export.choice import CHOICE, Choice
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.training.checkpoints import CONFIG, Checkpoint
@@ -63,6 +65,18 @@ def open_export_sources(
         name = absolute_model_name(model_path or own.model.path)  # an adapter finds its base by this name
         use_revisions_of(group[0].path.parent)
         sources.append(ExportSource(group, own, name, open_folder(name)))
+    return sources
+
+
+def open_chosen_sources(run: Path, choice: Choice, model_path: str = "") -> list[ExportSource]:
+    """Open the networks that `voice` has trained in this folder, whether it kept them or not."""
+    sources = []
+    for path in map(run.joinpath, choice.checkpoints.values()):
+        if not path.is_dir():
+            raise UserError(f"{path}, which {CHOICE} names, has gone: give the `voice` command again")
+        checkpoint = Checkpoint.open(path)
+        config = override(read_saved(CosyVoice3Config(), path / CONFIG), choice.settings, str(run / CHOICE))
+        sources += open_export_sources([checkpoint], model_path, config)
     return sources
 
 

@@ -27,6 +27,7 @@ from tunebook.models.cosyvoice3.constants import (
 )
 from tunebook.models.cosyvoice3.data.held_out import seen_by_model
 from tunebook.models.cosyvoice3.export import model_card
+from tunebook.models.cosyvoice3.export.choice import Choice, describe_networks
 from tunebook.models.cosyvoice3.export.sources import ExportSource, common_base, open_export_sources
 from tunebook.models.cosyvoice3.export.voices import collect_voices
 from tunebook.models.cosyvoice3.export.weights import (
@@ -45,12 +46,13 @@ from tunebook.models.cosyvoice3.export.weights import (
     write_vllm,
 )
 from tunebook.models.cosyvoice3.folder import ModelFolder, module_of, weights_file
-from tunebook.models.cosyvoice3.inference.adapters import note_base
+from tunebook.models.cosyvoice3.inference.adapters import FLOW_ADAPTER, note_base
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, write_voices
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import load_trained
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.export import check_target, describe, new_export, save_adapter
+from tunebook.training.lora import add_lora
 from tunebook.utils.console import log_info, warn
 from tunebook.utils.files import digest, write_text
 from tunebook.utils.hub import absolute_model_name
@@ -60,6 +62,7 @@ _COPIED = f"{BACKBONE}/*", f"{VLLM}/*", "*.onnx", "*.plan", *FILES.values(), VOC
 """Listed by name, so that other LM weights, and whatever else lies in the base, stay behind."""
 _DERIVED = {"llm": (f"{VLLM}/*",), "flow": ("flow.*.onnx", "*.plan")}
 """Files made from a network's weights. CosyVoice would silently go on using them in place of the new weights."""
+_UNTRAINED = {"step": 0, "eval_loss": None}
 
 
 def export_checkpoint(
@@ -71,45 +74,71 @@ def export_checkpoint(
 
 
 def write_export(
-    sources: Sequence[ExportSource], output: Path, adapter: Path, voice_name: str | None = None, vllm: bool = False
+    sources: Sequence[ExportSource],
+    output: Path,
+    adapter: Path,
+    voice_name: str | None = None,
+    vllm: bool = False,
+    choice: Choice | None = None,
 ) -> None:
-    """Write one model folder from the trained networks and their base, and each LoRA adapter beside it."""
+    """Write one model folder from the trained networks and their base, and each LoRA adapter beside it.
+
+    With the `choice` of `voice`, the networks that it did not keep stay the base's, and one adapter's folder gives the
+    whole model."""
     main = common_base(sources)
     base, first = main.base, sources[0]
+    kept = [source for source in sources if not choice or source.module in choice.kept]
     adapters = {s.module: adapter if s is first else Path(f"{output}-flow-adapter") for s in sources if s.has_adapter}
+    if choice:
+        adapters = {first.module: adapter} if all(source.has_adapter for source in (first, *kept)) else {}
     jobs = sorted({checkpoint.job for source in sources for checkpoint in source.checkpoints})
     for target in output, *adapters.values():
         for source in sources:
-            check_target(target, {"base model": source.base.root, "checkpoint": source.checkpoints[0].path}, jobs)
+            inputs = {"base model": source.base.root, "checkpoint": source.checkpoints[0].path}
+            check_target(target, inputs, jobs if source is first else ())
 
     voices = collect_voices(sources, base, voice_name)
     names = list(dict.fromkeys([*voices, *read_voices(base.root / VOICES)]))
     judged = [(source, model_card.judgement_of(source)) for source in sources]
-    history = [*model_card.earlier_history(base.root), *(model_card.history_entry(*pair) for pair in judged)]
+    joint = model_card.joint_judgement(first.run) if choice else None
+    entries = (model_card.history_entry(source, joint or own, source in kept) for source, own in judged)
+    history = [*model_card.earlier_history(base.root), *entries]
     description = describe(first.checkpoints[-1], main.base_name) | {"jobs": jobs, "history": history}
     if len(first.checkpoints) > 1:
         description["eval_loss"] = None
+    if first not in kept:
+        description |= _UNTRAINED
 
     # The adapters wait for the check too, so that they never belong to another step than the export.
     with contextlib.ExitStack() as pending, new_export(output, description) as folder:
         folder.mkdir()
-        networks = []
+        networks, beside = [], None
         for source in sources:
-            beside = None
-            if source.has_adapter:
-                beside = pending.enter_context(new_export(adapters[source.module], _describe_adapter(source)))
+            target = adapters.get(source.module)
+            if choice and beside and source in kept:
+                target = beside / FLOW_ADAPTER
+            beside = target and pending.enter_context(new_export(target, _describe_adapter(source, source in kept)))
+            if beside:
                 beside.mkdir()
                 _write_voices_and_seen(beside, voices, base, [source])
-            networks.append(_write_trained(source, folder, beside))
+            if source in kept:
+                networks.append(_write_trained(source, folder, beside))
+            elif beside:  # a new adapter changes nothing, and still carries the voice
+                blank = add_lora(load_network(base, source.module), source.config.lora)
+                save_adapter(blank, beside, source.base_name)
         write_text(folder / SETTINGS, settings_text(base, *(source.config for source in reversed(sources))))
         _write_voices_and_seen(folder, voices, base, sources)
         vllm = vllm or any(source.config.export.vllm for source in sources)
         remarks = _complete_folder(folder, output, base, networks, names, vllm)
         description["card"] = {"weights": model_card.weight_digests(sources), "voices": names, "remarks": remarks}
-        write_text(folder / model_card.CARD, model_card.card_text(folder, output.name, judged, history, names, remarks))
+        card = model_card.card_text(folder, output.name, judged, history, names, remarks, joint)
+        write_text(folder / model_card.CARD, card)
 
-    also = "".join(f", and {'its' if len(sources) == 1 else 'an'} adapter to {path}" for path in adapters.values())
-    log_info(f"Exported {' and '.join(map(_describe_checkpoints, sources))} to {output}{also}")
+    also = "".join(
+        f", and {'its' if len(sources) == 1 or choice else 'an'} adapter to {path}" for path in adapters.values()
+    )
+    content = " and ".join(map(_describe_checkpoints, kept)) or describe_networks(())
+    log_info(f"Exported {content} to {output}{also}")
     for line in [*remarks, *([f"Voices: {first_few(names)}"] if names else [])]:
         log_info(f"  {line}")
     if history[0]["base_model"] == DEMO:
@@ -206,10 +235,11 @@ def _write_voices_and_seen(
         write_seen(folder, parts)
 
 
-def _describe_adapter(source: ExportSource) -> dict[str, Any]:
+def _describe_adapter(source: ExportSource, is_kept: bool) -> dict[str, Any]:
     [checkpoint] = source.checkpoints
     base = {"base_fingerprint": checkpoint.identity.get("model weights"), "base_key": note_base(source.base_name)}
-    return describe(checkpoint, source.base_name) | {"module": source.module, **base}
+    description = describe(checkpoint, source.base_name) | {"module": source.module, **base}
+    return description if is_kept else description | _UNTRAINED
 
 
 def _describe_checkpoints(source: ExportSource) -> str:

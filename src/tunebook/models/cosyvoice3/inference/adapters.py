@@ -28,6 +28,8 @@ from tunebook.utils.manifest import check_format
 
 _SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MODULES = {"CosyVoice3LM": "llm", "Flow": "flow"}
+FLOW_ADAPTER = "flow"
+"""`voice` puts the flow's adapter into this folder of the LM's."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,14 @@ class Adapter:
             warn(f"{complaint}, and is too old to tell whether {base_name} is the same: export it again to be sure")
         peft.set_peft_model_state_dict(network, weights)
         return network.merge_and_unload().eval()
+
+
+def open_adapters(paths: Sequence[str | Path]) -> list[Adapter]:
+    """Open adapters. The LM's brings the flow's that it holds, unless another is given for the flow."""
+    adapters = [Adapter.open(path) for path in paths]
+    if [adapter.module for adapter in adapters] == ["llm"] and (inner := adapters[0].root / FLOW_ADAPTER).is_dir():
+        adapters.append(Adapter.open(inner))
+    return adapters
 
 
 def base_of(adapters: Sequence[Adapter]) -> str:

@@ -23,7 +23,7 @@ from tunebook.models.cosyvoice3.constants import SETTINGS, VOCODER_WEIGHTS, VOIC
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.models.cosyvoice3.inference import decoding
-from tunebook.models.cosyvoice3.inference.adapters import Adapter
+from tunebook.models.cosyvoice3.inference.adapters import Adapter, open_adapters
 from tunebook.models.cosyvoice3.inference.decoding import Decoded, Decoder, Request, thin_silence
 from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
 from tunebook.models.cosyvoice3.inference.segmentation import segments
@@ -113,7 +113,7 @@ class Synthesizer:
         flow_steps: int = FLOW_STEPS,
     ) -> "Synthesizer":
         """Open a model as `--model.path` does. `adapter` is the folder of a LoRA adapter, or one for each network."""
-        adapters = [Adapter.open(item) for item in ([adapter] if isinstance(adapter, str | Path) else adapter or ())]
+        adapters = open_adapters([adapter] if isinstance(adapter, str | Path) else adapter or ())
         if len({item.module for item in adapters}) < len(adapters):
             raise UserError("--adapter takes at most one adapter of the LM and one of the flow")
         synthesizer = cls(

@@ -16,38 +16,63 @@ from tunebook.training.memory.auto_batch import OOM_REFUSAL_RATIO, USABLE_SHARE,
 from tunebook.training.memory.dry_run import Estimate, estimate
 from tunebook.training.memory.estimate import CannotEstimate
 
-# Up to so many minutes: the rank, the clips in an update, and the most epochs. They follow public reports.
-_BY_MINUTES = {10: (8, 4, 20), 30: (8, 8, 20), 180: (16, 8, 10), np.inf: (32, 16, 5)}
+_LM_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_FLOW_ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+_COLUMNS = (
+    *("lora.rank", "lora.target_modules", "optimizer.lr", "optimizer.schedule"),
+    *("training.epochs", "training.micro_batch_size", "validation.patience"),
+)
+SIZES: dict[str, dict[float, tuple[Any, ...]]] = {
+    "llm": {
+        10: (8, _LM_ATTENTION, 1e-4, "constant", 20, 4, 3),
+        30: (8, _LM_ATTENTION, 1e-4, "constant", 20, 8, 3),
+        180: (16, _LM_ATTENTION, 1e-4, "constant", 10, 8, 3),
+        np.inf: (32, _LM_ATTENTION, 1e-4, "constant", 5, 16, 3),
+    },
+    "flow": {
+        10: (8, _FLOW_ATTENTION, 1e-4, "constant", 20, 4, 3),
+        30: (8, _FLOW_ATTENTION, 1e-4, "constant", 20, 8, 3),
+        180: (16, _FLOW_ATTENTION, 1e-4, "constant", 10, 8, 3),
+        np.inf: (32, _FLOW_ATTENTION, 1e-4, "constant", 5, 16, 3),
+    },
+}
+"""For each network, and for up to so many minutes of speech, the values of `_COLUMNS`."""
+_FOR_THE_STORED_VOICE = {"flow.speaker_vector": "speaker", "flow.prompt_probability": 0.8}
+"""The stored voice gives the flow the speaker's mean vector and a clip. CosyVoice's `inference_sft` gives no clip."""
 CLIPS_FOR_A_VERDICT = 30
 """A smaller set cannot spare enough test clips for a verdict."""
 _STEPS_BETWEEN_SAVES = 25
 """An adapter is small, and on a CPU these steps can take ten minutes."""
 
 
-def choose_sizes(seconds: np.ndarray) -> dict[str, Any]:
-    """Choose the settings that suit clips of these lengths. The keys are dotted names."""
-    count, minutes = max(len(seconds), 1), seconds.sum() / 60
-    rank, update, epochs = next(row for limit, row in _BY_MINUTES.items() if minutes < limit)
+def choose_sizes(seconds: np.ndarray) -> dict[str, dict[str, Any]]:
+    """Choose each network's settings for clips of these lengths. Their keys are dotted names."""
+    sizes = {}
+    for network, rows in SIZES.items():
+        row = next(row for limit, row in rows.items() if seconds.sum() / 60 < limit)
+        sizes[network] = dict(zip(_COLUMNS, row, strict=True)) | (_FOR_THE_STORED_VOICE if network == "flow" else {})
+    return sizes
+
+
+def choose_split(clips: int) -> dict[str, float]:
+    """Choose the shares of the clips to hold out."""
+    count = max(clips, 1)
     share = round(0.05 * count)
     validation = min(max(share, 8), 100, count / 10)
     test = min(max(share, 12), 50, max(count // 5, FEWEST_CLIPS + 1)) if count >= CLIPS_FOR_A_VERDICT else count / 10
-    return {
-        "lora.rank": rank,
-        "training.micro_batch_size": update,
-        "training.epochs": epochs,
-        "data.validation_fraction": round(validation / count, 6),
-        "data.test_fraction": round(test / count, 6),
-    }
+    return {"data.validation_fraction": round(validation / count, 6), "data.test_fraction": round(test / count, 6)}
 
 
-def choose_settings(request: VoiceRequest, sizes: Mapping[str, Any], can_speak: bool) -> dict[str, Any]:
+def choose_settings(request: VoiceRequest, network: str, sizes: Mapping[str, Any], can_speak: bool) -> dict[str, Any]:
     """Add what follows from `sizes`, and leave out what the user's own settings would make ineffective."""
-    asked, chosen = request.config(sizes), dict(sizes)
+    asked, chosen = request.config(sizes, network), dict(sizes)
     if asked.lora.enabled:
         chosen |= {"lora.alpha": 2 * asked.lora.rank, "checkpoint.interval": _STEPS_BETWEEN_SAVES}
     else:
-        del chosen["lora.rank"]
+        chosen = {name: value for name, value in chosen.items() if not name.startswith("lora.")}
         chosen["optimizer.lr"] = full().optimizer.lr
+    if not asked.data.validation_fraction:
+        chosen.pop("validation.patience", None)
     if can_speak and asked.data.test_share:
         chosen["evaluation.scores"] = "on"
     return chosen
@@ -57,9 +82,11 @@ def fit_memory(
     request: VoiceRequest, chosen: Mapping[str, Any], run: Run[CosyVoice3Config], sketch: Sketch
 ) -> tuple[dict[str, Any], Estimate | None]:
     """Find the quickest batch layout that fits the memory, and its estimate. All layouts give the same update."""
+    network = run.config.model.train_module
     try:
-        for layout in _batch_layouts(request, chosen):
-            trial = replace(run, config=replace(run.config, training=request.config({**chosen, **layout}).training))
+        for layout in _batch_layouts(request, network, chosen):
+            training = request.config({**chosen, **layout}, network).training
+            trial = replace(run, config=replace(run.config, training=training))
             found = estimate(resolve_auto_batch_size(trial, sketch.model, sketch.data), sketch)
             if found.peak_bytes <= USABLE_SHARE * found.available_bytes:
                 break
@@ -71,10 +98,10 @@ def fit_memory(
     return layout, found
 
 
-def _batch_layouts(request: VoiceRequest, chosen: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _batch_layouts(request: VoiceRequest, network: str, chosen: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield overrides from the quickest to the smallest. Skip those that the user's settings would undo in part."""
     yield {}
-    training = request.config(chosen).training
+    training = request.config(chosen, network).training
     update, passes = training.samples_per_batch, training.gradient_accumulation_steps
     splits = [
         {"micro_batch_size": size, "gradient_accumulation_steps": passes * update // size}
@@ -84,7 +111,7 @@ def _batch_layouts(request: VoiceRequest, chosen: Mapping[str, Any]) -> Iterator
     recomputing = [] if training.recompute else [{"recompute": True} | split for split in ({}, *splits)]
     for values in *splits, *recomputing:
         layout = {f"training.{name}": value for name, value in values.items()}
-        if values.items() <= to_mapping(request.config({**chosen, **layout}).training).items():
+        if values.items() <= to_mapping(request.config({**chosen, **layout}, network).training).items():
             yield layout
 
 

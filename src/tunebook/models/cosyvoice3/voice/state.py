@@ -12,6 +12,8 @@ from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data.prepare_output import check_apart
 from tunebook.models.cosyvoice3.data.store import RECORDINGS
+from tunebook.models.cosyvoice3.export.choice import CHOICE
+from tunebook.models.cosyvoice3.voice.request import FLOW_RUN
 from tunebook.training.output import check_output, claim_output, run_files
 from tunebook.utils import files
 from tunebook.utils.console import log_info
@@ -36,6 +38,9 @@ class VoiceState:
     speech: str | None = None
     """A hash of the audio that `sizes` were chosen for."""
     sizes: dict[str, int | float] = field(default_factory=dict)
+    """The chosen settings that all runs share."""
+    networks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Those of each network. A folder that has only `sizes` is from when `voice` trained one network."""
     prepared: str | None = None
     """A hash of what the set in data/ was made from."""
     finished: str | None = None
@@ -51,7 +56,7 @@ class VoiceFolder:
         local = Path(recordings).expanduser()
         self._name, self._recordings = name, str(local.resolve()) if local.exists() else recordings
         check_output(root, "--output", CosyVoice3Config)
-        for own in self.data, *map(root.joinpath, (*_STAYING, "evaluation")):
+        for own in self.data, *map(root.joinpath, (*_STAYING, "evaluation", FLOW_RUN)):
             check_apart(own, [recordings])
         self.state = self._read()
 
@@ -101,23 +106,27 @@ class VoiceFolder:
                 )
 
     def set_aside(self, reason: str) -> None:
-        """Move the run to earlier-N/. The hidden folder marks the move, so that a kill cannot leave half a run."""
+        """Move the runs to earlier-N/. The hidden folder marks the move, so that a kill cannot leave half a run."""
         leaving = self.root / _LEAVING
         with contextlib.ExitStack() as stack:
             claim_output(self.root, stack, "--output", CosyVoice3Config)
             self.update(finished=None)
             leaving.mkdir(exist_ok=True)
-            for path in run_files(self.root, CosyVoice3Config):
+            for path in self._results():
                 if path.name not in _STAYING:
                     path.rename(leaving / path.name)
             names = (self.root / f"earlier-{number}" for number in itertools.count(1))
             aside = leaving.rename(next(name for name in names if not name.exists()))
         log_info(f"Training starts anew, as {reason}. The earlier run is now {aside}.")
 
+    def _results(self) -> list[Path]:
+        own = (path for path in (self.root / FLOW_RUN, self.root / CHOICE) if path.exists())
+        return [*run_files(self.root, CosyVoice3Config), *own]
+
     def _read(self) -> VoiceState:
         path = self.root / STATE
         if not path.exists():
-            ours = *run_files(self.root, CosyVoice3Config), self.data
+            ours = *self._results(), self.data
             if taken := [found.name for found in ours if found.exists()]:
                 raise UserError(f"--output {self.root} holds {first_few(taken)} of something else: use a new folder")
             return VoiceState()
