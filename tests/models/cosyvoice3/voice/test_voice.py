@@ -203,6 +203,16 @@ def test_what_cannot_work_is_refused_before_whisper_loads_and_a_dry_run_writes_n
         assert (words in refused, "loaded Whisper" in refused) == (True, False), refused
 
 
+@pytest.mark.launch
+def test_a_set_whose_audio_has_gone_trains_only_the_lm(tmp_path):
+    corpus, out = shutil.copytree(demo_clips(), tmp_path / "clips"), tmp_path / "out"
+    cli.main(["cosyvoice3", "prepare", *SMALL[:2], "--data.path", str(corpus), "--output", str(tmp_path / "set")])
+    shutil.rmtree(corpus)
+    result = voice(out, tmp_path / "set", "--merge-speakers", *SILENT, "--training.steps", 1)
+    assert "Only the LM is trained, as the flow learns from audio" in result.output
+    assert (json.loads((out / "choice.json").read_text())["kept"], (out / "flow").exists()) == (["llm"], False)
+
+
 def request(*flags):
     return parse_request(["takes", "--name", "ann", "--output", "out", *map(str, flags)])
 

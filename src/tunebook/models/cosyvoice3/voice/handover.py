@@ -21,7 +21,6 @@ from tunebook.models.cosyvoice3.export.writer import write_export
 from tunebook.report import Judgement, Verdict, write_judgement, write_report
 from tunebook.training.export import export_targets
 from tunebook.training.output import claim_output
-from tunebook.training.workarounds import outside_zero3
 from tunebook.utils.console import log_info, warn
 
 
@@ -29,7 +28,7 @@ def hand_over(config: CosyVoice3Config, best: Mapping[str, Path], device: torch.
     """Write the choice, the verdict, the export and the report into the folder of the run that has these settings.
     `best` has each network's best checkpoint."""
     root = Path(config.training.output_dir)
-    with contextlib.ExitStack() as stack, outside_zero3():
+    with contextlib.ExitStack() as stack:
         claim_output(root, stack, "--output", CosyVoice3Config)
         decision = _Decision(config, best, device)
         decision.make()

@@ -21,6 +21,7 @@ from tunebook.models.cosyvoice3.modeling.parallelize import adapt_model
 from tunebook.models.cosyvoice3.voice.request import VoiceRequest
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.jobs import changed_settings
+from tunebook.training.workarounds import outside_zero3
 
 _UPDATE = "optimizer.", "loss.", "loader.", "flow.", "training.max_grad_norm", "training.precision"
 _BATCH = tuple(f"training.{name}" for name in (*TrainingConfig.ALTERNATIVES[1], "gradient_accumulation_steps"))
@@ -48,9 +49,10 @@ def train_network(config: CosyVoice3Config) -> Path:
 @contextlib.contextmanager
 def _ready_for_another_run() -> Iterator[None]:
     """Undo what the libraries leave behind, as they expect one run in a process. accelerate leaves its options in the
-    environment, and DeepSpeed keeps a process group that has been destroyed."""
+    environment, transformers stays in ZeRO-3, and DeepSpeed keeps a process group that has been destroyed."""
     environment = dict(os.environ)
-    yield
+    with outside_zero3():  # for what it restores at its end
+        yield
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)
