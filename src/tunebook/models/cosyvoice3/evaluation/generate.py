@@ -219,7 +219,7 @@ class EvalContext:
         totals = {speaker: np.sum(list(vectors.values()), axis=0) for speaker, vectors in own.items()}
         for example in examples:
             vectors = own[speaker := (example.source, example.speaker)]
-            refs = dict.fromkeys([example.real, example.prompt and example.prompt.audio])
+            refs = dict.fromkeys([example.real, example.prompt.audio if example.prompt else None])
             left_out = [vectors[ref] for ref in refs if ref in vectors]
             yield totals[speaker] - sum(left_out) if len(vectors) > len(left_out) else self._asked_for(example.prompt)
 

@@ -112,12 +112,12 @@ def write_export(
     # The adapters wait for the check too, so that they never belong to another step than the export.
     with contextlib.ExitStack() as pending, new_export(output, description) as folder:
         folder.mkdir()
-        networks, beside = [], None
+        networks = []
+        beside: Path | None = None
         for source in sources:
-            target = adapters.get(source.module)
-            if choice and beside and source in kept:
-                target = beside / FLOW_ADAPTER
-            beside = target and pending.enter_context(new_export(target, _describe_adapter(source, source in kept)))
+            place = beside / FLOW_ADAPTER if choice and beside and source in kept else adapters.get(source.module)
+            mark = _describe_adapter(source, source in kept) if place else {}
+            beside = pending.enter_context(new_export(place, mark)) if place else None
             if beside:
                 beside.mkdir()
                 _write_voices_and_seen(beside, voices, base, [source])

@@ -110,9 +110,8 @@ class VoicePipeline:
             names = ", ".join(path.name for path in earlier)
             log_info(f"Earlier models take {_format_bytes(size)}: {names}. Delete those that you do not need.")
         log_info(f"Listen to it in {output.root / 'report.html'}. To speak in it, with the speaker's consent:")
-        log_info(
-            f"  {speaking_command(str(output.root / 'export'), [request.name], bool(choice and choice.reference))}"
-        )
+        command = speaking_command(str(output.root / "export"), [request.name], bool(choice and choice.reference))
+        log_info(f"  {command}")
 
     def dry_run(self) -> None:
         """List the stages and the settings that training would get. Write nothing."""
