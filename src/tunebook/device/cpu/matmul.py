@@ -1,7 +1,8 @@
 """Quicker fp32 matmuls on the CPU: large ones on AMD, and those of a decoding step's few rows.
 
-On AMD, torch's own MKL takes about half as long again as the oneDNN beside it. The choice goes by the CPU's maker and
-never by a timing, so that a resumed run rounds as the first did.
+torch's own MKL does not use AVX-512 on AMD, and the oneDNN beside it does. With AVX2 alone MKL is the quicker, as it
+needs no transposed copies. The choice goes by the CPU and never by a timing, so that a resumed run rounds as the first
+did.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ _STRIP, _FEW_ROWS = 64, 64
 def mkl_is_slow() -> bool:
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as file:
         has_both = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        return has_both and "AuthenticAMD" in file.read(200)
+        return has_both and torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in file.read(200)
     return False
 
 
