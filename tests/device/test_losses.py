@@ -68,6 +68,15 @@ def test_under_autocast_with_any_loss_scale(dtype, scale):
         assert 0 < (ours[name] - exact[name]).norm() < 2 * torch.finfo(dtype).eps * exact[name].norm(), name
 
 
+def test_16_bit_matmuls_get_a_padded_vocabulary():
+    with profile(record_shapes=True) as trace:
+        ours = outcome(linear_cross_entropy, "lora", 7, torch.bfloat16, smoothing=0.1)
+    products = [event.input_shapes for event in trace.events() if event.name in ("aten::mm", "aten::addmm_")]
+    assert sum(any(320 in shape for shape in shapes) for shapes in products) == 5  # two forward, and three backward
+    exact = outcome(stock, "lora", 7, smoothing=0.1)
+    assert all((ours[name] - exact[name]).norm() < 0.03 * exact[name].norm() for name in exact.keys() - {"correct"})
+
+
 def test_fp16_does_not_overflow_where_a_lower_loss_scale_could_not_help():
     head = nn.Linear(WIDTH, WORDS, bias=False).half()
     hidden = torch.zeros(7, WIDTH).half().index_fill(1, torch.tensor(0), 30_000)

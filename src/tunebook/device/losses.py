@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
 
 CHUNK_LOGITS = 1 << 27
 """The most logits at a time (512 MB). With a large vocabulary, fewer rows would make the matmuls wait for memory."""
 CHUNK_ROWS = 2048
+_ALIGNMENT = 64
+"""In 16 bits the vocabulary is padded to a multiple of this, as the fast matmul kernels need aligned rows."""
 
 Result = tuple[torch.Tensor, torch.Tensor]
 
@@ -76,14 +79,17 @@ class _Chunked(torch.autograd.Function):
         chunks = math.ceil(len(targets) / max(1, min(CHUNK_ROWS, CHUNK_LOGITS // vocabulary)))
         size = math.ceil(len(targets) / chunks) if chunks else 1
         ctx.boost = _fp16_boost(inputs, weights, size) if training and chunks and dtype == torch.float16 else None
-        buffer = torch.empty(size, vocabulary, dtype=dtype, device=device)
+        if spare := -vocabulary % _ALIGNMENT * (dtype.itemsize == 2):
+            weights = [pad(weight, (0, 0, 0, spare)) for weight in weights]
+        buffer = torch.empty(size, vocabulary + spare, dtype=dtype, device=device)
         loss, correct = torch.zeros((), device=device), torch.zeros((), dtype=torch.int64, device=device)
 
         with torch.autocast(device.type, enabled=False):
             for rows in (slice(start, start + size) for start in range(0, len(targets), size)):
-                logits = torch.mm(inputs[0][rows], weights[0].T, out=buffer[: len(targets[rows])])
+                padded = torch.mm(inputs[0][rows], weights[0].T, out=buffer[: len(targets[rows])])
                 for x, weight in zip(inputs[1:], weights[1:], strict=True):
-                    logits.addmm_(x[rows], weight.T)
+                    padded.addmm_(x[rows], weight.T)
+                logits = padded[:, :vocabulary]
                 if bias is not None:
                     logits += bias
                 logits = logits.float()
@@ -95,14 +101,15 @@ class _Chunked(torch.autograd.Function):
                     logits *= ctx.boost
                 if bias_gradient is not None:
                     bias_gradient += logits.sum(0)
-                grad = logits.to(dtype)
+                if logits.dtype != dtype:  # else they are the buffer's own; its padding is zero, like the weights'
+                    padded[:, :vocabulary] = logits
                 for x, weight, grad_x, grad_weight in zip(
                     inputs, weights, gradients[::2], gradients[1::2], strict=True
                 ):
                     if grad_x is not None:
-                        _add_matmul(grad_x[rows], grad, weight)
+                        _add_matmul(grad_x[rows], padded, weight)
                     if grad_weight is not None:
-                        _add_matmul(grad_weight, grad.T, x[rows])
+                        _add_matmul(grad_weight, padded.T, x[rows])
         ctx.mark_non_differentiable(correct)
         return loss, correct
 
@@ -142,7 +149,7 @@ def _add_matmul(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) ->
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:
-        total += left @ right
+        total += (left @ right)[: len(total)]
 
 
 def _fp16_boost(inputs: list[torch.Tensor], weights: list[torch.Tensor], size: int) -> torch.Tensor:
