@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tunebook.data.packing import Segments
-from tunebook.device.attention import SharedPrefixes, flash_varlen, packed_attention, per_sequence
+from tunebook.device.attention import SharedPrefixes, batched, flash_varlen, packed_attention, per_sequence
 
 
 def masked(q, k, v, segments, scale, causal=True):
@@ -29,8 +29,17 @@ def compare(kernel, lengths, shared_heads):
 
 @settings(derandomize=True, max_examples=30, deadline=None)
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=6), st.sampled_from([1, 2, 4]))
-def test_per_sequence_equals_masked_attention(lengths, shared_heads):
+def test_the_plain_kernels_equal_masked_attention(lengths, shared_heads):
     compare(per_sequence, lengths, shared_heads)
+    compare(batched, lengths, shared_heads)
+
+
+def test_batched_attention_makes_one_call_for_each_doubling_of_the_length():
+    x = torch.ones(sum(lengths := (9, 40, 15, 8, 33, 63, 12)), 2, 8)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        batched(x, x[:, :1], x[:, :1], Segments(lengths), 1)
+    calls = [event.input_shapes[:2] for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
+    assert calls == [[[4, 2, 15, 8]] * 2, [[3, 2, 63, 8]] * 2]
 
 
 def flash(q, k, v, q_bounds, k_bounds, max_q, max_k, dropout, causal, scale=None, **window):
@@ -66,6 +75,16 @@ def flash_on_cpu():
 def test_the_cuda_call_equals_masked_attention(flash_on_cpu, lengths, shared_heads):
     compare(flash_varlen, lengths, shared_heads)
     assert flash_on_cpu == ["forward", "backward"]
+
+
+def test_the_cuda_call_suits_a_torch_without_grouped_heads(monkeypatch):
+    def varlen_attn(q, k, v, q_bounds, k_bounds, max_q, max_k, *, return_aux=None, scale=None, window_size=(-1, -1)):
+        """The signature in torch 2.11."""
+        assert q.shape == k.shape == v.shape
+        return masked(q, k, v, Segments(tuple(q_bounds.diff().tolist())), scale, window_size == (-1, 0))
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+    compare(flash_varlen, [5, 1, 12], 2)
 
 
 def test_a_start_that_many_share_gets_its_whole_gradient_in_bf16():

@@ -1,6 +1,8 @@
 """Causal attention inside each sequence of a packed row, with no mask."""
 
 import functools
+import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,20 +34,44 @@ class SharedPrefixes(NamedTuple):
         if segments.origins is None:
             return None
         kept, spread = np.unique(segments.origins, return_inverse=True)
-        return cls(*(_send(torch.from_numpy(x), device) for x in (kept, spread))) if len(kept) < len(spread) else None
+        return cls(*(send(torch.from_numpy(x), device) for x in (kept, spread)))
+
+    def expand(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+        """Make the sequences whole. A shared key's gradient is a sum over all of them, which CUDA would round to 16
+        bits after every term."""
+        return [x.index_select(0, self.spread).to(v.dtype) for x in (q, k.float(), v.float())]
 
 
 def per_sequence(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
     pieces = zip(*(x[None].split(list(segments.lengths), dim=1) for x in (q, k, v)), strict=True)
-    attend = functools.partial(scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
-    return torch.cat([attend(*(x.transpose(1, 2) for x in piece)).transpose(1, 2) for piece in pieces], 1).squeeze(0)
+    causal = functools.partial(scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
+    return torch.cat([causal(*(x.transpose(1, 2) for x in piece)).transpose(1, 2) for piece in pieces], 1).squeeze(0)
+
+
+def batched(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
+    """Attend with one call for the sequences that are within a factor of two in length. They are padded at the end,
+    which causal attention never looks at. CUDA's kernel for fp32 and older cards takes no grouped heads."""
+    shapes, sources, places = _length_groups(segments, q.device)
+    sizes = [count * longest for count, longest in shapes]
+    pieces = [_repeat_heads(x.index_select(0, sources), q.shape[1]).split(sizes) for x in (q, k, v)]
+    outputs = []
+    for shape, *group in zip(shapes, *pieces, strict=True):
+        query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in group)
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, places)
 
 
 def flash_varlen(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+    if _takes_grouped_heads(varlen_attn):
+        options["enable_gqa"] = True
+    else:  # torch 2.11
+        k, v = (_repeat_heads(x, q.shape[1]) for x in (k, v))
     bounds, longest = _bounds(segments, q.device), max(segments.lengths)
-    output = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scale, window_size=(-1, 0), enable_gqa=True)
+    output = varlen_attn(q, k, v, bounds, bounds, longest, longest, **options)
     assert isinstance(output, torch.Tensor)
     return output
 
@@ -63,40 +89,79 @@ def packed_attention(
     sharing: SharedPrefixes | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Attend within each sequence. With `context_group`, each of its ranks holds one slice of the row (Ulysses)."""
+    """Attend within each sequence, as an attention function of transformers."""
     # Under autocast the rotation leaves query and key in fp32.
-    q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    if sharing is not None:
+        q, k, v = sharing.expand(q, k, v)
+    output = attend(module, q, k, v, segments, scaling, context_group)
+    return (output if sharing is None else output.index_select(0, sharing.kept))[None], None
+
+
+def attend(
+    module: torch.nn.Module,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    segments: Segments,
+    scale: float,
+    context_group: Any = None,
+) -> torch.Tensor:
+    """Call the module's `Kernel`. With `context_group`, each of its ranks holds one slice of the row (Ulysses)."""
     if context_group is not None:
         q, k, v = (_exchange(x, context_group, scatter=2, gather=1) for x in (q, k, v))
-    if sharing is not None:
-        # A shared key's gradient is a sum over all sequences, which CUDA would round to 16 bits after every term.
-        spread = (x.squeeze(0).index_select(0, sharing.spread)[None] for x in (q, k.float(), v.float()))
-        q, k, v = (x.to(value.dtype) for x in spread)
     if (size := v.shape[-1]) != q.shape[-1]:  # the fused kernels take one head size, and zeros change no result
         widest = max(size, q.shape[-1])
         q, k, v = (x if x.shape[-1] == widest else pad(x, (0, widest - x.shape[-1])) for x in (q, k, v))
     kernel: Kernel = getattr(module, "packed_kernel", None) or _default_kernel(q)
-    output = kernel(q.squeeze(0), k.squeeze(0), v.squeeze(0), segments, scaling)
+    output = kernel(q, k, v, segments, scale)
     output = output if output.shape[-1] == size else output[..., :size]
-    output = (output if sharing is None else output.index_select(0, sharing.kept))[None]
-    if context_group is not None:
-        output = _exchange(output, context_group, scatter=1, gather=2)
-    return output, None
+    return output if context_group is None else _exchange(output, context_group, scatter=1, gather=2)
+
+
+def send(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a tensor to the device through pinned memory, so that the host does not wait."""
+    return x if device.type == "cpu" else x.pin_memory().to(device, non_blocking=True)
 
 
 def _default_kernel(query: torch.Tensor) -> Kernel:
+    if query.is_cpu:
+        return per_sequence
     fits = query.is_cuda and query.dtype != torch.float32 and query.shape[-1] % 8 == 0
-    return flash_varlen if fits and torch.cuda.get_device_capability(query.device) >= (8, 0) else per_sequence
+    return flash_varlen if fits and torch.cuda.get_device_capability(query.device) >= (8, 0) else batched
+
+
+@functools.cache
+def _takes_grouped_heads(function: Callable[..., Any]) -> bool:
+    return "enable_gqa" in inspect.signature(function).parameters
+
+
+def _repeat_heads(x: torch.Tensor, heads: int) -> torch.Tensor:
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
 @functools.lru_cache(maxsize=1)  # every layer of a pass asks for the same one
 def _bounds(segments: Segments, device: torch.device) -> torch.Tensor:
-    return _send(torch.tensor([0, *segments.ends], dtype=torch.int32), device)
+    return send(torch.tensor([0, *segments.ends], dtype=torch.int32), device)
 
 
-def _send(x: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy a tensor to the device through pinned memory, so that the host does not wait."""
-    return x if device.type == "cpu" else x.pin_memory().to(device, non_blocking=True)
+@functools.lru_cache(maxsize=1)
+def _length_groups(
+    segments: Segments, device: torch.device
+) -> tuple[list[tuple[int, int]], torch.Tensor, torch.Tensor]:
+    """Plan `batched`. Give each group's count and padded length, the position of the row that each padded one is read
+    from, and the padded position that each of the row's is read from."""
+    lengths = np.array(segments.lengths)
+    starts, order = lengths.cumsum() - lengths, lengths.argsort(kind="stable")
+    groups = [list(group) for _, group in itertools.groupby(order, lambda n: segments.lengths[n].bit_length())]
+    shapes = [(len(group), segments.lengths[group[-1]]) for group in groups]
+    padded = [
+        starts[group, None] + np.minimum(np.arange(longest), lengths[group, None] - 1)
+        for group, (_, longest) in zip(groups, shapes, strict=True)
+    ]
+    sources = np.concatenate(padded, axis=None)
+    places = np.unique(sources, return_index=True)[1]  # the padding repeats a sequence's last position
+    return shapes, send(torch.from_numpy(sources), device), send(torch.from_numpy(places), device)
 
 
 def _exchange(x: torch.Tensor, group: Any, scatter: int, gather: int) -> torch.Tensor:
@@ -104,7 +169,7 @@ def _exchange(x: torch.Tensor, group: Any, scatter: int, gather: int) -> torch.T
     function too, but knows nothing of packed rows."""
     from deepspeed.sequence.layer import _SeqAllToAll
 
-    return _SeqAllToAll.apply(group, x, scatter, gather, 0)
+    return _SeqAllToAll.apply(group, x[None], scatter, gather, 0).squeeze(0)
 
 
 AttentionInterface.register(PACKED, packed_attention)
