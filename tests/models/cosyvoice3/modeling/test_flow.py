@@ -75,11 +75,24 @@ def test_attention_equals_one_mask_over_the_row(batched, seed):
     weights = (torch.einsum("ihd,jhd->hij", q, k) / 2).masked_fill(hidden, -torch.inf).softmax(2)
     expected = torch.einsum("hij,jhd->ihd", weights, v)
     with Guard():
-        attend = ClipAttention(Clips(lengths, CPU), chunks, batched)
+        attend = ClipAttention(Clips(lengths, CPU), torch.tensor(chunks) if seed % 2 else chunks, batched)
         output = attend(q, k, v)
         ours = torch.autograd.grad(output.square().sum(), (q, k, v))
     assert (len(attend.shapes) < len(lengths)) == batched
     torch.testing.assert_close((output, ours), (expected, torch.autograd.grad(expected.square().sum(), (q, k, v))))
+
+
+def test_a_pass_on_an_accelerator_gives_the_same_and_reads_no_value(flow, monkeypatch):
+    rng = np.random.default_rng(0)
+    row = [random_sample(rng, count, chunked) for count, chunked in [(40, True), (60, False), (70, False)]]
+    expected = gradients(flow, [row])
+    monkeypatch.setattr(flow_network, "ClipAttention", functools.partial(ClipAttention, batched=True))
+    with monkeypatch.context() as patch, Guard() as guard:
+        for name in "tolist", "numpy":
+            patch.setattr(torch.Tensor, name, None)
+        found = gradients(flow, [row])
+    assert not guard.seen & {"aten::_local_scalar_dense", "aten::nonzero"}
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_streamed_frames_do_not_change_when_more_tokens_come(flow):

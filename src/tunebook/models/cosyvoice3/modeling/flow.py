@@ -123,7 +123,7 @@ class Flow(PreTrainedModel):
         error of its two frames; their sum is divided by `num_items_in_batch`, or by the tokens."""
         clips = Clips(segments.lengths, labels.device)
         first = clips.put(clips.starts)
-        frames = self._frames(segments.lengths, chunked[0, first].tolist())
+        frames = self._frames(segments.lengths, chunked[0, first])
         mel, noise = (x.view(torch.float32).reshape(-1, MEL_BINS) for x in (mel, noise))
         speaker, time = speaker[0, first].view(torch.float32), time[0].view(torch.float32)
 
@@ -223,9 +223,10 @@ class Flow(PreTrainedModel):
         per_token = torch.cat([self.pre_lookahead_layer(embedded, clips), clips.spread(voice).to(embedded.dtype)], 1)
         return torch.cat([known.to(embedded.dtype), _per_frame(per_token)], dim=1)
 
-    def _frames(self, token_counts: Sequence[int], chunked: Sequence[bool]) -> Frames:
+    def _frames(self, token_counts: Sequence[int], chunked: Sequence[bool] | torch.Tensor) -> Frames:
         lengths = [FRAMES_PER_TOKEN * count for count in token_counts]
-        chunks = [self.config.chunk_frames * flag for flag in chunked]
+        size = self.config.chunk_frames
+        chunks = size * chunked if isinstance(chunked, torch.Tensor) else [size * flag for flag in chunked]
         return Frames(lengths, chunks, self.decoder.estimator.rotary_embed, self.device)
 
     def _bytes_kept(self) -> int:

@@ -15,10 +15,16 @@ from torch.nn.functional import layer_norm, mish, scaled_dot_product_attention, 
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tunebook.device.attention import send
+from tunebook.device.cpu.convolution import GroupedConv1d
+
 MEL_BINS = 80
 _TIME_WIDTH = 256
 _POSITION_KERNEL = 31
 POSITION_GROUPS = 16
+
+Chunks = Sequence[int] | torch.Tensor
+"""Each clip's chunk size in frames, or 0."""
 
 
 class FlowConfig(PreTrainedConfig):
@@ -55,7 +61,7 @@ class Clips:
         self._membership: torch.Tensor | None = None
 
     def put(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values).to(self.device, non_blocking=True)
+        return send(torch.from_numpy(values), self.device)
 
     def spread(self, values: torch.Tensor) -> torch.Tensor:
         """Expand [clips, n] to [frames, n]. A matmul's gradient is quick, and summed in fp32 in a fixed order."""
@@ -79,10 +85,13 @@ class ClipAttention:
     A CPU takes one clip at a time and wastes nothing. On an accelerator calls cost more than arithmetic, so clips
     within a factor of two in length are `batched` into one call, padded inside this operation only."""
 
-    def __init__(self, clips: Clips, chunks: Sequence[int], batched: bool | None = None) -> None:
-        """Plan the calls and their masks. `chunks` has each clip's chunk size in frames, or 0."""
+    def __init__(self, clips: Clips, chunks: Chunks, batched: bool | None = None) -> None:
+        """Plan the calls and their masks. Chunk sizes on an accelerator are not read, which would be a wait, so every
+        call then has a mask."""
         self.batched = clips.device.type != "cpu" if batched is None else batched
-        lengths, sizes = np.array(clips.lengths), np.array(chunks)
+        lengths = np.array(clips.lengths)
+        known = None if self.batched and isinstance(chunks, torch.Tensor) else torch.as_tensor(chunks).numpy()
+        sizes = torch.as_tensor(chunks) if known is None else clips.put(known)
         groups = [[clip] for clip in range(len(lengths))]
         if self.batched:
             order = np.argsort(lengths, kind="stable").tolist()
@@ -91,11 +100,9 @@ class ClipAttention:
         self.masks: list[torch.Tensor | None] = []
         sources, places, offset = [], np.empty(len(clips.owners), np.int64), 0
         for group, (count, longest) in zip(groups, self.shapes, strict=True):
-            frame, length, size = np.arange(longest), lengths[group, None], sizes[group, None]
-            size = np.where(size, size, longest)
-            seen = np.minimum((frame // size + 1) * size, length)
-            hides = seen.min() < longest
-            self.masks.append(clips.put(frame) < clips.put(seen)[:, None, :, None] if hides else None)
+            frame, length = np.arange(longest), lengths[group, None]
+            hides = known is None or length.min() < longest or any(0 < size < longest for size in known[group])
+            self.masks.append(_mask(sizes[clips.put(np.array(group))], clips.put(length), longest) if hides else None)
             source = clips.starts[group, None] + np.minimum(frame, length - 1)
             places[source[frame < length]] = offset + np.flatnonzero(frame < length)
             sources.append(source.ravel())
@@ -115,11 +122,17 @@ class ClipAttention:
         return joined.index_select(0, self.places) if self.batched else joined
 
 
+def _mask(sizes: torch.Tensor, lengths: torch.Tensor, longest: int) -> torch.Tensor:
+    """Tell which frames each frame sees, as [clips, 1, frames, frames]."""
+    frame, size = torch.arange(longest, device=sizes.device), sizes.masked_fill(sizes == 0, longest)[:, None]
+    return frame < torch.minimum((frame // size + 1) * size, lengths)[:, None, :, None]
+
+
 class Frames(Clips):
     """A row of clips with what every block needs to know of it."""
 
     def __init__(
-        self, lengths: Sequence[int], chunks: Sequence[int], rotary: "Rotary", device: torch.device, start: int = 0
+        self, lengths: Sequence[int], chunks: Chunks, rotary: "Rotary", device: torch.device, start: int = 0
     ) -> None:
         super().__init__(lengths, device)
         self.positions += start
@@ -166,8 +179,7 @@ class InputEmbedding(nn.Module):
         super().__init__()
         self.proj = nn.Linear(4 * MEL_BINS, width)
         convs = {
-            name: nn.Sequential(nn.Conv1d(width, width, _POSITION_KERNEL, groups=POSITION_GROUPS))
-            for name in ("conv1", "conv2")
+            name: nn.Sequential(GroupedConv1d(width, _POSITION_KERNEL, POSITION_GROUPS)) for name in ("conv1", "conv2")
         }
         self.conv_pos_embed = nn.ModuleDict(convs)
 
