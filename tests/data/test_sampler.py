@@ -49,6 +49,17 @@ def steps_of(plan, epochs, start=None):
 
 
 @quick
+@given(lengths, batching, st.integers(1, 3), st.integers(1, 5), st.integers(1, 5))
+def test_joining_leaves_each_rank_its_samples_of_each_step(sizes, batch, replicas, accumulation, passes):
+    plan = build_sampler(sizes, **batch, gradient_accumulation_steps=accumulation, options={"replicas": replicas})
+    passes = min(passes, accumulation)
+    for apart, joined in zip(steps_of(plan, 2), steps_of(plan.joined(passes), 2), strict=True):
+        assert len(joined) == passes * replicas
+        for rank in range(replicas):
+            assert sorted(itertools.chain(*joined[rank::replicas])) == sorted(itertools.chain(*apart[rank::replicas]))
+
+
+@quick
 @given(lengths, batching, st.integers(1, 4), st.integers(1, 3))
 def test_every_rank_has_the_same_steps_and_every_sample_comes_once(sizes, batch, replicas, accumulation):
     plan = build_sampler(sizes, **batch, gradient_accumulation_steps=accumulation, options={"replicas": replicas})

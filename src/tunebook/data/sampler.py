@@ -1,5 +1,6 @@
 """Which samples make up each step. Every rank works out the same steps, so none can run out before the others."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class GlobalBatchSampler:
         a step's micro-batches."""
         self.sources, self.training, self.loader = sources, training, loader
         self.replicas, self.balance = replicas, balance
+        self.passes = training.gradient_accumulation_steps
+        """The micro-batches of one replica in a step. There are fewer once they are `joined`."""
         self.lengths = np.concatenate([source.lengths for source in sources]).astype(np.int64)
         self.seconds = np.concatenate([source.seconds for source in sources])
         self._sizes = [len(source.lengths) for source in sources]
@@ -55,6 +58,12 @@ class GlobalBatchSampler:
         self._cached_order = (-1, np.empty(0, np.int64))
         for source in sources:
             check_budget(source, training)
+
+    def joined(self, passes: int) -> "GlobalBatchSampler":
+        """Make a sampler with the same steps, in which each replica's micro-batches are joined into this many."""
+        sampler = copy.copy(self)
+        sampler.passes = passes
+        return sampler
 
     def order(self, epoch: int) -> np.ndarray:
         """Give the epoch's samples, numbered through all sources."""
@@ -74,6 +83,10 @@ class GlobalBatchSampler:
             micro_batches += [np.arange(0)] * (self._slots - len(micro_batches))
             if self.balance and self.training.samples_per_batch:
                 micro_batches = self._balance_by_length(np.concatenate(micro_batches), epoch)
+            if self.passes < self.training.gradient_accumulation_steps:
+                # Of every `replicas` micro-batches in a row, each replica has one.
+                stride = self.passes * self.replicas
+                micro_batches = [np.concatenate(micro_batches[first::stride]) for first in range(stride)]
             yield Step(epoch, micro_batches, end)
 
     def count_steps(self, start: SamplerState, until_epochs: float) -> int:

@@ -1,8 +1,8 @@
 """A decoder's norm, rotation and SwiGLU in plain torch, with few passes over memory and little kept for backward.
 
 Each has a backward pass of its own, and all their arithmetic between matmuls is in the small functions of `Kernels`.
-Those are all that torch.compile sees. It meets no module, engine or sequence boundary, and the length of the row is a
-symbol to it, so each is compiled once.
+They can be compiled one by one, which works under any engine. Inside a larger graph, such as those of
+`compiled_layer`, each operator is plain arithmetic, and the compiler writes the backward pass.
 """
 
 import functools
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
 
 from tunebook.device.cpu import matmul
 from tunebook.errors import first_line
@@ -83,8 +84,15 @@ def compile_error(device: torch.device) -> str | None:
     return None
 
 
+def compile_once(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+    """Compile a function whose caller marks the length of the row as dynamic. Inductor would fuse a norm's two
+    backward sums only above some length, and compile again when a row crosses it."""
+    options: Any = {"triton.mix_order_reduction": False} if backend == "inductor" else None
+    return torch.compile(function, backend=backend, dynamic=False, options=options)
+
+
 def _for_any_length(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
-    fast = torch.compile(function, backend=backend, dynamic=False)
+    fast = compile_once(function, backend)
 
     def call(*arguments: Any) -> Any:
         if len(arguments[0]) < 2:  # torch would compile these lengths apart, and they have nothing to gain
@@ -105,17 +113,25 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, kernels: Kernels = EAGER
     which each later matmul would cast it."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    if torch.compiler.is_compiling():
+        x = x.float()
+        return (x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).to(dtype)
     return _Norm.apply(x, weight, epsilon, dtype, kernels)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels = EAGER) -> Tensor:
     """Apply RoPE to `x` of shape [rows, positions, heads, head size]. The tables have no heads."""
+    if torch.compiler.is_compiling():
+        first, second = x.chunk(2, -1)
+        return (x * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]).to(x.dtype)
     cos, sin = (table.expand(len(x), -1, -1).flatten(0, 1)[:, None] for table in (cos, sin))
     return _Rotation.apply(x.flatten(0, 1), cos, sin, kernels).view_as(x)
 
 
 def swiglu(gate: Tensor, up: Tensor, weight: Tensor | None = None, kernels: Kernels = EAGER) -> Tensor:
     """Compute silu(gate) x up, and then the linear layer `weight` if given. It keeps two wide tensors, not four."""
+    if torch.compiler.is_compiling() and weight is None:  # left to itself, the compiler would keep the product too
+        return checkpoint(lambda gate, up: silu(gate) * up, gate, up, use_reentrant=False)
     return _SwiGLU.apply(gate.flatten(0, -2), up.flatten(0, -2), weight, kernels).unflatten(0, gate.shape[:-1])
 
 

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import os
 import platform
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import torch
 from tunebook.device.cpu.cores import cgroup_folders
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+_WORTH_A_FILE = 1 << 26
 _CGROUP_FILES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 """In version 2 and 1: the limit, the usage, and the prefix in memory.stat."""
 
@@ -59,6 +62,20 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
+
+
+def move_to_file(table: torch.Tensor) -> None:
+    """Back a large table on the host with an unnamed temporary file, so that only the rows that are looked up take
+    memory. Reading all of it is then slow. With no room for the file, it stays as it is."""
+    if table.is_cpu and table.nbytes >= _WORTH_A_FILE:
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+            table.detach().view(torch.uint8).numpy().tofile(file)
+            # The kernel would map a row's cached neighbours too, and read ahead.
+            os.fdatasync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            mapping = mmap.mmap(file.fileno(), 0)
+            mapping.madvise(mmap.MADV_RANDOM)
+            table.data = torch.frombuffer(mapping, dtype=table.dtype).view_as(table)
 
 
 def release_freed_memory() -> None:

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from tunebook.config.accelerate_file import reshards_after_forward
 from tunebook.config.base import refuse
+from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.errors import UserError
 from tunebook.training import workarounds
 from tunebook.training.context import Run
@@ -48,15 +49,16 @@ _CHANGEABLE = {
 """The fields of `trainer.args` that a script may set before training. For the others, the run's settings decide."""
 
 
-def training_arguments(run: Run, total_steps: int, steps_per_epoch: int, validates: bool) -> TrainingArguments:
+def training_arguments(run: Run, total_steps: int, sampler: GlobalBatchSampler, validates: bool) -> TrainingArguments:
     training, optimizer = run.config.training, run.config.optimizer
+    steps_per_epoch = sampler.count_steps(SamplerState(), 1)
     os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run.output_dir / "tensorboard"))
     arguments = TrainingArguments(
         output_dir=str(run.output_dir),
         max_steps=total_steps,
         seed=training.seed,
         per_device_train_batch_size=training.samples_per_batch or 1,
-        gradient_accumulation_steps=training.gradient_accumulation_steps,
+        gradient_accumulation_steps=sampler.passes,
         max_grad_norm=_engine_clipping(run),
         learning_rate=optimizer.lr,
         # For trackers to record: the optimizer and the length of the run do not read these.
@@ -83,7 +85,7 @@ def training_arguments(run: Run, total_steps: int, steps_per_epoch: int, validat
         metric_for_best_model="loss",
         save_steps=run.config.checkpoint.interval,
         disable_tqdm=True,
-        **_engine_arguments(run),
+        **_engine_arguments(run, sampler.passes),
     )
     workarounds.forbid_data_parallel(arguments)
     if run.engine.name == "fsdp2" and run.device.type == "cpu":
@@ -135,11 +137,13 @@ def _engine_clipping(run: Run) -> float:
     return 0.0 if clips_by_hook(run) or splits_experts_under_ddp(run) else run.config.training.max_grad_norm
 
 
-def _engine_arguments(run: Run) -> dict[str, Any]:
+def _engine_arguments(run: Run, passes: int) -> dict[str, Any]:
     if (document := run.engine.deepspeed) is not None:
         # Trainer checks this key against a formula of its own, which does not know tensor parallelism.
         document = {key: value for key, value in document.items() if key != "train_batch_size"}
-        return {"deepspeed": document | {"gradient_clipping": _engine_clipping(run)}}
+        return {
+            "deepspeed": document | {"gradient_clipping": _engine_clipping(run), "gradient_accumulation_steps": passes}
+        }
     if run.engine.name == "fsdp2":
         shards = run.engine.shard_degree
         layout = ParallelismConfig(dp_shard_size=shards, dp_replicate_size=run.topology.world_size // shards)

@@ -1,7 +1,8 @@
 """Running a long micro-batch in chunks. Its loss is a sum over sequences, so the gradient is the same.
 
 A CPU's matmuls are at full speed from a few hundred tokens on. Beyond that a longer pass only takes more memory, and
-time to fault it in. A model asks for this with a `pass_tokens` attribute.
+time to fault it in. A model asks for this with a `pass_tokens` attribute. An accelerator waits for the host unless a
+pass is long, so there a model asks for the opposite with `joins_micro_batches`.
 """
 
 import math
@@ -16,7 +17,9 @@ from tunebook.config.sections import RecipeConfig
 from tunebook.data.packing import pack
 from tunebook.errors import UserError
 
-_LEAST_TOKENS, _TOKENS_PER_THREAD = 1024, 256
+_LEAST_TOKENS, _TOKENS_PER_THREAD = 768, 256
+_LEAST_TOKENS_WITH_LORA = 512
+"""Activations are then a larger part of the memory, and a further pass has no large gradients to add up."""
 
 
 def choose_pass_tokens(wanted: int | None, config: RecipeConfig, device: torch.device) -> int:
@@ -34,7 +37,14 @@ def choose_pass_tokens(wanted: int | None, config: RecipeConfig, device: torch.d
     # A sharding engine copies every gradient in every pass, which is cheap only for adapters.
     if device.type != "cpu" or in_step or (sharded and not config.lora.enabled):
         return 0
-    return max(_LEAST_TOKENS, _TOKENS_PER_THREAD * torch.get_num_threads())
+    least = _LEAST_TOKENS_WITH_LORA if config.lora.enabled else _LEAST_TOKENS
+    return max(least, _TOKENS_PER_THREAD * torch.get_num_threads())
+
+
+def joins_micro_batches(wanted: int | None, config: RecipeConfig, device: torch.device) -> bool:
+    """Tell whether a step's micro-batches should share passes, given `--model.pass-tokens`. A mean of means needs them
+    apart. How many are joined depends on the free memory, so a deterministic run could round differently."""
+    return wanted is None and device.type != "cpu" and not (config.loss.mean_of_means or config.training.deterministic)
 
 
 def split_into_chunks(model: Any, inputs: dict[str, Any]) -> list[dict[str, Any]]:

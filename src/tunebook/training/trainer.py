@@ -42,7 +42,7 @@ from tunebook.training.context import Run, StopRun
 from tunebook.training.distributed import expert_parallel
 from tunebook.training.distributed.state import gather_state
 from tunebook.training.jobs import check_job, checked_identity
-from tunebook.training.memory.auto_batch import check_host_memory, resolve_auto_batch_size
+from tunebook.training.memory.auto_batch import check_host_memory, join_micro_batches, resolve_auto_batch_size
 from tunebook.training.optimizers import build_optimizer, lr_factor
 from tunebook.utils.console import log_info, warn
 
@@ -81,8 +81,8 @@ class RecipeTrainer(Trainer):
         topology = run.topology
         identity = checked_identity(run, model_fingerprint, data)
         self.run = run = resolve_auto_batch_size(run, model, data)
-        sampler = build_sampler(run.config, data, topology.replicas)
         progress = copy.deepcopy(run.resume.progress) if run.resume else Progress()
+        sampler = join_micro_batches(run, model, build_sampler(run.config, data, topology.replicas), progress)
         steps = sampler.total_steps(progress.step, progress.position)
         self.data, self.loop = data, LoopState(run, sampler, progress, steps, identity)
         self._validation_samplers = {name: self._scoring_sampler(samples) for name, samples in data.validation.items()}
@@ -92,7 +92,7 @@ class RecipeTrainer(Trainer):
         check_host_memory(run, model, sampler, progress, steps)
         if topology.expert_degree > 1:
             expert_parallel.declare_experts(model, run.engine.name, topology)
-        arguments = training_arguments(run, steps, sampler.count_steps(SamplerState(), 1), bool(data.validation))
+        arguments = training_arguments(run, steps, sampler, bool(data.validation))
         own = [callback() if isinstance(callback, type) else callback for callback in callbacks or ()]
         super().__init__(
             model, arguments, eval_dataset=data.validation or None, processing_class=processing_class, callbacks=own

@@ -13,6 +13,7 @@ import torch
 import yaml
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.data.test_sampler import build_sampler
 from tests.ranks import assert_same_run, refusal, train, zero
 from tunebook.config.parse import parse_config
 from tunebook.data.packing import pack
@@ -21,7 +22,8 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import PRESETS, demo
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
-from tunebook.training.memory.auto_batch import largest_within
+from tunebook.training.checkpoints import Progress
+from tunebook.training.memory.auto_batch import fewest_passes, largest_within
 from tunebook.training.memory.estimate import Tracer, heaviest_batches
 
 RUN = ["--data.validation-fraction", 0]
@@ -77,6 +79,18 @@ def test_the_search_ends_just_under_the_limit_in_few_tries():
         assert found in tried and len(tried) <= 12
         best = max((size for size in range(1, most + 1) if need(size) <= 1000), default=1)
         assert 0.9 * best - 1 <= found <= best
+
+
+@pytest.mark.parametrize(
+    ("length", "memory", "passes"), [(100, 10**4, 1), (100, 1200, 2), (100, 600, 4), (100, 100, 8), (5000, 10**9, 3)]
+)
+def test_micro_batches_are_joined_within_the_memory_and_a_length(length, memory, passes):
+    sampler = build_sampler([length] * 64, micro_batch_size=2, gradient_accumulation_steps=8)
+    model = SimpleNamespace(joins_micro_batches=True)
+    byte_a_token = SimpleNamespace(model=model, peak=lambda _sampler, batches: length * len(batches[-1]))
+    assert fewest_passes(byte_a_token, sampler, Progress(), memory) == passes
+    model.joins_micro_batches = False
+    assert fewest_passes(byte_a_token, sampler, Progress(), memory) == 8
 
 
 def test_every_limit_above_a_process_counts_and_cached_files_do_not(tmp_path):

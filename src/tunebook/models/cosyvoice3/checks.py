@@ -68,15 +68,15 @@ def check_inputs(config: CosyVoice3Config) -> None:
             f"the tokenizer in {folder.root / BACKBONE} has {tokens} tokens, but the model only {rows} rows"
         )
     settings_text(folder, config)
+    device = best_device(config.training.device)
+    choose_pass_tokens(config.model.pass_tokens, config, device)
     if config.model.train_module == "flow":
         _check_flow(config, folder)
         return
     check_degrees(model.config, config.parallelism)
-    device = best_device(config.training.device)
     names = choose_converters(config.model.converters, device, model.config)
     if config.model.compile == "on":
         choose_kernels("on", device, names)
-    choose_pass_tokens(config.model.pass_tokens, config, device)
     check_targets(model, config.lora, config.lora.also_train)
 
 

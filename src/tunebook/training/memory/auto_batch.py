@@ -1,4 +1,5 @@
-"""Fitting a run into the available memory: the batch size `auto`, and the check before training on CPU."""
+"""Fitting a run into the available memory: the batch size `auto`, the joining of micro-batches on an accelerator, and
+the check before training on CPU."""
 
 import contextlib
 import functools
@@ -26,6 +27,9 @@ USABLE_SHARE = 0.85
 """The share of the available memory that `auto` plans to use. The rest is for the estimate's error."""
 STEPS_PER_EPOCH, SMALL_UPDATE = 32, 16
 """`auto` leaves an epoch this many steps, unless an update would then have fewer than this many samples."""
+JOINED_SHARE, JOINED_TOKENS = 0.7, 32_768
+"""Micro-batches are joined within this share of the memory, which is low as nobody asked for the risk. A pass of this
+many tokens keeps any card busy."""
 OOM_REFUSAL_RATIO = 1.25
 """A run is refused, not only warned, when its estimate is this many times the available memory."""
 
@@ -41,6 +45,40 @@ def resolve_auto_batch_size(run: Run, model: Any, data: TrainingData) -> Run:
     size, reason = run.topology.on_main(lambda: choose_batch_size(Estimator(run, model), data, name, available_bytes))
     log_info(reason)
     return with_batch_size(run, name, size)
+
+
+def join_micro_batches(run: Run, model: Any, sampler: GlobalBatchSampler, progress: Progress) -> GlobalBatchSampler:
+    """Join each step's micro-batches into as few passes as fit, if the model asks for that. All ranks get the same
+    number, as most engines need."""
+    if sampler.passes == 1 or not getattr(model, "joins_micro_batches", False):
+        return sampler
+    available_bytes = min(run.topology.all_gather_object(available_memory(run)))
+    passes = run.topology.on_main(lambda: fewest_passes(Estimator(run, model), sampler, progress, available_bytes))
+    if passes < sampler.passes:
+        log_info(
+            f"A step's {sampler.passes} micro-batches run as {passes} pass{'es' * (passes > 1)}, with the same update. "
+            "--model.pass-tokens 0 keeps them apart, in less memory."
+        )
+    return sampler.joined(passes)
+
+
+def fewest_passes(estimator: Estimator, sampler: GlobalBatchSampler, progress: Progress, available_bytes: int) -> int:
+    """Count the passes that a step's micro-batches can safely be joined into."""
+    count, limit = sampler.passes, JOINED_SHARE * available_bytes
+    if count == 1 or not getattr(estimator.model, "joins_micro_batches", False):
+        return count
+    longest = int(sampler.lengths[upcoming_batches(sampler, progress)[-1]].sum())
+    if (most := min(count, JOINED_TOKENS // longest)) < 2:
+        return count
+
+    @functools.cache
+    def peak_bytes(together: int) -> int:
+        candidate = sampler.joined(math.ceil(count / together))
+        return estimator.peak(candidate, upcoming_batches(candidate, progress))
+
+    with contextlib.suppress(CannotEstimate):
+        return math.ceil(count / (most if peak_bytes(most) <= limit else largest_within(peak_bytes, 1, most, limit)))
+    return count
 
 
 def check_host_memory(run: Run, model: Any, sampler: GlobalBatchSampler, progress: Progress, steps: int) -> None:

@@ -10,7 +10,13 @@ from tunebook.data.sampler import build_sampler
 from tunebook.data.samples import TrainingData
 from tunebook.training.checkpoints import Progress
 from tunebook.training.context import MEMORY_ADVICE, Run, Sketch
-from tunebook.training.memory.auto_batch import available_memory, choose_batch_size, describe_memory, with_batch_size
+from tunebook.training.memory.auto_batch import (
+    available_memory,
+    choose_batch_size,
+    describe_memory,
+    fewest_passes,
+    with_batch_size,
+)
 from tunebook.training.memory.estimate import CannotEstimate, Estimator, upcoming_batches
 
 
@@ -61,11 +67,13 @@ def estimate(run: Run, sketch: Sketch) -> Estimate:
 
 def _estimate(run: Run, estimator: Estimator, data: TrainingData, available_bytes: int) -> Estimate:
     sampler = build_sampler(run.config, data, run.topology.replicas)
+    sampler = sampler.joined(fewest_passes(estimator, sampler, Progress(), available_bytes))
     batches = upcoming_batches(sampler, Progress())
     tokens = np.array([sampler.lengths[batch].sum() for batch in batches])
     typical = int(np.abs(tokens - tokens.mean()).argmin())
     peak_bytes, cost = estimator.peak(sampler, batches), estimator.cost(sampler, batches[typical].tolist())
-    return Estimate(peak_bytes, available_bytes, int(tokens[-1]), estimator.step_seconds(cost), sampler.total_steps())
+    seconds = estimator.step_seconds(cost, sampler.passes)
+    return Estimate(peak_bytes, available_bytes, int(tokens[-1]), seconds, sampler.total_steps())
 
 
 def _planned_memory(run: Run, estimator: Estimator, data: TrainingData, kind: str) -> str:

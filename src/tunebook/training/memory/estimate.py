@@ -112,15 +112,16 @@ class Estimator:
         size += tokens * 16 * sum(len(p) * sum(p.shape[1:]) for p in self.model.parameters() if p.ndim == 3)
         return self.memory(PassCost(size, size + 4 * self.trained))
 
-    def step_seconds(self, cost: PassCost) -> float:
-        """Estimate a step's time from this cost and the device's present speed, without the traffic between ranks."""
-        run, training = self.run, self.run.config.training
+    def step_seconds(self, cost: PassCost, passes: int) -> float:
+        """Estimate the time of a step with `passes` of this cost, at the device's present speed and without the traffic
+        between ranks."""
+        run = self.run
         flop_rate, byte_rate = _measure_throughput(run.device, dtype_of(run.precision))
         working = (cost.flops / flop_rate + (cost.traffic + 12 * self.trained) / byte_rate) / run.topology.tensor_degree
         starting = cost.operations * _LAUNCH_SECONDS
         one_pass = working + starting if run.device.type == "cpu" else max(working, starting)
         update = 4 * self.trained * (6 + 2 * _MOMENTS[run.config.optimizer.name]) / byte_rate
-        return training.gradient_accumulation_steps * one_pass + update
+        return passes * one_pass + update
 
     def cost(self, sampler: GlobalBatchSampler, batch: Sequence[int]) -> PassCost:
         """Trace a forward and backward pass over these samples of the sampler."""
@@ -211,7 +212,8 @@ def upcoming_batches(sampler: GlobalBatchSampler, progress: Progress) -> list[np
         if number == _STEPS_LOOKED_AHEAD:
             if training.samples_per_batch and (sampler.loader.sort_window or not sampler.loader.shuffle):
                 # The longest samples may come together later.
-                batches.append(np.argsort(sampler.lengths)[-training.samples_per_batch :])
+                count = training.samples_per_batch * math.ceil(training.gradient_accumulation_steps / sampler.passes)
+                batches.append(np.argsort(sampler.lengths)[-count:])
             break
     return sorted(batches, key=lambda batch: sampler.lengths[batch].sum())
 

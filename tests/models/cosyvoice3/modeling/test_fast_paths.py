@@ -1,18 +1,31 @@
 """Each way of skipping or splitting work against the model that does it all at once."""
 
+import copy
+import functools
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.ranks import assert_same_run, assert_same_tensors, refusal, train, zero
+from tunebook.config.parse import parse_config
+from tunebook.config.sections import LoraConfig
 from tunebook.data.packing import pack
+from tunebook.device import fused
+from tunebook.device.compiled_layer import compile_layers
 from tunebook.device.converters import PORTABLE, convert
+from tunebook.device.memory import move_to_file
+from tunebook.models.cosyvoice3 import PRESETS
+from tunebook.models.cosyvoice3.modeling import parallelize
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
-from tunebook.training.chunked_forward import split_into_chunks
+from tunebook.training.chunked_forward import joins_micro_batches, split_into_chunks
+from tunebook.training.lora import add_lora
 from tunebook.training.subset_embedding import SubsetEmbedding
 
 TABLE = "model.embed_tokens.weight"
@@ -88,6 +101,56 @@ def test_a_narrowed_table_looks_up_every_id_and_never_trains_the_padding_row():
     assert narrowed(everything).equal(table(everything))
 
 
+def test_a_large_table_moves_to_a_file_with_its_values():
+    table = torch.nn.Parameter(torch.arange(2.0**24).view(-1, 64), requires_grad=False)
+    move_to_file(table)
+    mapping = next(x for x in Path("/proc/self/maps").read_text().splitlines() if x.startswith(f"{table.data_ptr():x}"))
+    assert mapping.endswith("(deleted)")
+    assert (table[2:4, 0].tolist(), table[-1, -1].item()) == ([128, 192], 2**24 - 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lora", "graphs"), [(False, 2), (True, 4)])  # with LoRA the first input needs no gradient
+def test_compiled_layers_equal_the_plain_ones_and_serve_every_row(lora, graphs):
+    """Through all of torch.compile but its code generator, which needs a compiler and a minute."""
+
+    def results(model, row):
+        model.zero_grad()
+        wide = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: wide.append(x) or x, lambda x: x):
+            output = model(**packed(row))
+        output.loss.backward()
+        wide = {
+            x.data_ptr() for x in wide if x.shape[-1:] == (24,) and x.numel() == 24 * packed(row)["segments"].computed
+        }
+        return len(wide), [output.logits, *(p.grad for p in model.parameters() if p.requires_grad)]
+
+    plain = add_lora(lm(), LoraConfig(enabled=lora, rank=2))
+    for name, parameter in plain.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.02)
+    model, backend = copy.deepcopy(plain), CompileCounterWithBackend("aot_eager_decomp_partition")
+    compile_layers(model, backend)
+    (model.get_base_model() if lora else model).shares_prefixes = True
+    rng = np.random.default_rng(0)
+    for lengths in [30], [3, 9, 1], [50] * 7, [0]:  # the first and the last share nothing
+        row = [([1, 1], rng.integers(9, size=3), rng.integers(5, size=n), False) for n in lengths]
+        (wide, found), (_, expected) = results(model, row), results(plain, row)
+        torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+        assert (backend.frame_count, wide) == (graphs, 2 * 2)
+    torch.compiler.reset()
+
+
+def test_micro_batches_are_joined_by_default_on_an_accelerator_alone():
+    def joins(device, *flags):
+        config = parse_config(PRESETS, list(flags))
+        return joins_micro_batches(config.model.pass_tokens, config, torch.device(device))
+
+    assert joins("cuda") and joins("cuda", "--model.train-module", "flow") and not joins("cpu")
+    assert not joins("cuda", "--model.pass-tokens", "0", "--model.train-module", "flow")
+    assert not joins("cuda", "--training.deterministic") and not joins("cuda", "--loss.mean-of-means")
+
+
 # Much of the key bias's gradient is only rounding, which Adam's default epsilon would magnify.
 SHORT = ["--optimizer.eps", 1e-5, "--training.steps", 3, "--training.micro-batch-size", 4, "--training.report-to"]
 PLAIN = ["--model.no-skip-work", "--model.pass-tokens", 0, "--model.converters"]
@@ -120,6 +183,30 @@ def test_a_run_and_its_whole_checkpoint_equal_the_plain_ones(tmp_path, plain, ra
     whole = f"pass with {len(plain.tensors()[TABLE])} rows"
     assert (plain.output.count(whole), result.output.count(whole)) == (3, 0)
     assert result.output.count("pass with") > 3 * ranks
+
+
+def as_on_cuda():
+    print_passes()
+    fused.compile_error = lambda _device: None
+    parallelize.compile_layers = functools.partial(compile_layers, backend="aot_eager")
+    parallelize.joins_micro_batches = lambda *_: True
+    torch._dynamo.config.recompile_limit = 2  # one graph to train with, and one to validate
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(
+    "engine",
+    [zero(2), ["--parallelism.data-parallel-shard-degree", -1, "--training.recompute"]],
+    ids=["zero2", "fsdp2"],
+)
+def test_joined_passes_through_compiled_layers_equal_the_plain_run(tmp_path, plain, engine):
+    flags = ["--training.micro-batch-size", 1, "--training.gradient-accumulation-steps", 2, "--model.compile", "on"]
+    result = train(tmp_path / "out", *SHORT, *flags, *engine, ranks=2, before=as_on_cuda)
+    assert_same_run(result, plain)
+    assert result.metric("eval_loss") == pytest.approx(plain.metric("eval_loss"), rel=1e-4)
+    assert "The layers are compiled" in result.output and "2 micro-batches run as 1 pass," in result.output
+    assert result.output.partition("run as 1 pass")[2].count("pass with") == 3 * 2
 
 
 @pytest.mark.launch

@@ -36,13 +36,14 @@ class SpeechModelConfig(ModelConfig):
     """The numbers of text tokens and of speech tokens in each such block. By default, those of the model folder: 5
     15."""
     compile: Literal["auto", "on", "off"] = "auto"
-    """Compile the LM's RMSNorm, rotary embedding and SwiGLU. auto does so on CUDA, if torch.compile works there."""
+    """Compile the LM's layers. auto does so on CUDA, if torch.compile works there."""
     skip_work: bool = True
     """Compute a prefix that samples share only once, and train only the rows of the text embedding that the data uses.
     The result is the same."""
     pass_tokens: Annotated[int, Field(ge=0)] | None = None
     """Split a longer micro-batch into forward passes of about this many tokens. The result is the same, with less
-    memory. 0 never splits. By default, 1,024 on a CPU with few cores and 0 on an accelerator."""
+    memory. 0 leaves micro-batches as they are. By default the LM's are split at 768 on a CPU with few cores, or at 512
+    with LoRA. On an accelerator, those of a step are joined as far as memory allows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +126,7 @@ class DpoConfig(Section):
 
 
 _LM_ONLY = {
-    "model": ("interleave_probability", "mix_ratio", "converters", "compile", "skip_work", "pass_tokens"),
+    "model": ("interleave_probability", "mix_ratio", "converters", "compile", "skip_work"),
     "data": PROMPT_FIELDS,
     "loss": ("label_smoothing",),
     "lora": ("train_speech_head", "train_speech_embedding"),
@@ -220,7 +221,7 @@ class CosyVoice3Config(RecipeConfig):
 
 
 def full() -> CosyVoice3Config:
-    """Train as the published recipe does, with validation and early stopping added."""
+    """Train all weights with CosyVoice's learning rate, accumulation and clipping, and stop early."""
     return CosyVoice3Config(
         training=TrainingConfig(epochs=5, micro_batch_size=16, gradient_accumulation_steps=2, max_grad_norm=5.0),
         optimizer=OptimizerConfig(lr=1e-5),

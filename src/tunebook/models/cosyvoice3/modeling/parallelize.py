@@ -7,10 +7,11 @@ import numpy as np
 from tunebook.config.sections import ParallelismConfig
 from tunebook.data.samples import TrainingData
 from tunebook.device import converters, fused
-from tunebook.device.memory import keep_freed_memory
+from tunebook.device.compiled_layer import compile_layers
+from tunebook.device.memory import keep_freed_memory, move_to_file
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
-from tunebook.training.chunked_forward import choose_pass_tokens
+from tunebook.training.chunked_forward import choose_pass_tokens, joins_micro_batches
 from tunebook.training.context import Run
 from tunebook.training.subset_embedding import SubsetEmbedding
 from tunebook.utils.console import log_info
@@ -39,11 +40,17 @@ def adapt_model(model: Any, run: Run[CosyVoice3Config], data: TrainingData | Non
     config = run.config
     if run.device.type == "cpu":
         keep_freed_memory()
+    model.joins_micro_batches = joins_micro_batches(config.model.pass_tokens, config, run.device)
     if config.model.train_module == "flow":
+        model.pass_tokens = choose_pass_tokens(config.model.pass_tokens or 0, config, run.device)
         return model
     names = converters.choose_converters(config.model.converters, run.device, model.config)
     kernels = converters.choose_kernels(config.model.compile, run.device, names)
-    if names:
+    talks_inside_layers = run.engine.name == "zero3" or run.topology.tensor_degree > 1
+    if kernels is not fused.EAGER and names == list(converters.PORTABLE) and not talks_inside_layers:
+        compile_layers(model)
+        log_info("The layers are compiled during the first step")
+    elif names:
         converters.convert(model, names, kernels)
         log_info(
             f"Converters: {', '.join(names)}{'' if kernels is fused.EAGER else ', compiled during the first step'}"
@@ -56,6 +63,9 @@ def adapt_model(model: Any, run: Run[CosyVoice3Config], data: TrainingData | Non
     trains_used_rows = config.model.skip_work and not config.lora.enabled and not config.optimizer.weight_decay
     if trains_used_rows and data and (ids := _text_ids(data)) is not None:
         model.model.embed_tokens = SubsetEmbedding(model.model.embed_tokens, ids)
+    # Other engines broadcast the whole table, and a full checkpoint holds it.
+    if config.model.skip_work and config.lora.enabled and (run.device.type, run.engine.name) == ("cpu", "single"):
+        move_to_file(model.model.embed_tokens.weight)
     return model
 
 
