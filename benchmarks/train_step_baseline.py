@@ -1,4 +1,4 @@
-"""The published recipe's training step, from stock parts. It uses none of our model or training code."""
+"""CosyVoice's training step, from stock parts. It uses none of our model or training code."""
 
 import torch
 from accelerate import init_empty_weights
@@ -60,7 +60,7 @@ def padded(batch: Batch) -> dict[str, torch.Tensor]:
 def train(job: Job, clock: Clock) -> None:
     model = load(job)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, weight_decay=0)
+    optimizer = torch.optim.Adam(parameters, lr=LEARNING_RATE)
     batches = [padded(batch) for batch in (*job.warm_up, *job.batches)]  # its loader costs it nothing
     losses, norms = [], []
     clock.start()

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from train_step_jobs import LEARNING_RATE, LORA_ALPHA, LORA_RANK, LORA_TARGETS, MAX_GRAD_NORM, Clock, Job, seed_adapters
-from train_step_work import TOKENS_PER_SECOND, Batch, Utterance
+from train_step_work import TOKENS_PER_SECOND, Batch, Utterance, tokens
 from transformers import TrainerCallback
 
 from tunebook import training
@@ -24,8 +24,9 @@ from tunebook.errors import exit_on_user_error
 from tunebook.models import cosyvoice3
 from tunebook.models.cosyvoice3.modeling.loading import empty_model
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import from_published, read_published
+from tunebook.training.checkpoints import Progress
 from tunebook.training.context import StopRun
-from tunebook.training.memory.estimate import CannotEstimate, Estimator
+from tunebook.training.memory.estimate import CannotEstimate, Estimator, upcoming_batches
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class GivenBatches(GlobalBatchSampler):
 
     def __init__(self, sampler: GlobalBatchSampler, batches: Sequence[Batch]) -> None:
         super().__init__(sampler.sources, sampler.training, sampler.loader, replicas=sampler.replicas, balance=False)
+        self.passes = sampler.passes
         self.ends = list(itertools.accumulate(map(len, batches)))
 
     def _batch_ends(self, epoch: int, offset: int) -> Iterator[int]:
@@ -107,6 +109,7 @@ def configure(job: Job, output: str) -> Any:
         "training.steps": steps,
         "training.device": job.device,
         "training.precision": job.precision,
+        "training.token_budget": max(tokens([batch]) for batch in (*job.warm_up, *job.batches)),
         "training.gradient_accumulation_steps": job.accumulation,
         "training.max_grad_norm": MAX_GRAD_NORM,
         "training.report_to": ["tensorboard"] if importlib.util.find_spec("tensorboard") else [],
@@ -120,8 +123,8 @@ def configure(job: Job, output: str) -> Any:
 
 def estimate(trainer: Any) -> int:
     """Estimate the peak that a dry run would give for these micro-batches."""
-    batches = [np.arange(*bounds) for bounds in itertools.pairwise([0, *trainer.loop.sampler.ends])]
-    return Estimator(trainer.run, trainer.model).peak(trainer.loop.sampler, batches)
+    sampler = trainer.loop.sampler
+    return Estimator(trainer.run, trainer.model).peak(sampler, upcoming_batches(sampler, Progress()))
 
 
 @exit_on_user_error

@@ -32,7 +32,9 @@ TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
 COMPARED_STEPS = 5
 """Of each turn. Over a hundred steps in bf16, rounding alone can take two equal runs apart."""
 ROW_TOKENS = 1024
-"""About a pass on a CPU. Two ranks with such rows fit in 24 GB."""
+"""Two ranks with such rows fit in 24 GB."""
+WARM_UP_TOKENS = 700
+"""About a pass on a CPU."""
 Figures = dict[str, Any]
 
 
@@ -62,7 +64,7 @@ class Bench:
             "device": f"{threads} CPU threads" if on_cpu else torch.get_device_module(self.device).get_device_name(),
             "precision": self.job.precision,
             "layers": self.sizes.num_hidden_layers,
-            "batch_size": options.batch_size,
+            "frames_per_batch": options.frames,
             "batches_per_step": options.accumulation,
             "prompts_en_lengths": "recorded" if work.SPEECH.is_dir() else "fitted",
             "torch": torch.__version__,
@@ -142,8 +144,8 @@ class Bench:
     def _job(self, workload: str, lora: bool = False) -> Job:
         options, on_cpu = self.options, self.device.type == "cpu"
         corpus = work.utterances(workload, self.sizes.vocab_size, options.seed)
-        population = work.sorted_batches(corpus, options.batch_size)
-        steps = options.steps or (100 if not on_cpu else 4 if workload == "prompts-en" else 2)
+        population = work.cosyvoice_batches(corpus, options.frames, options.seed)
+        steps = options.steps or (2 if on_cpu else 100)
         batches = work.sample(population, steps * options.accumulation, options.seed)
         # An accelerator meets every shape before it is timed.
         warm_up = _cpu_warm_up(population, options.accumulation) if on_cpu else batches
@@ -191,9 +193,8 @@ class Bench:
 def _cpu_warm_up(population: Sequence[work.Batch], accumulation: int) -> list[work.Batch]:
     """Choose one warm-up step, which makes the optimizer's state and grows the process to the size that it has for the
     rest of a run. Only its last batch needs to be long for that."""
-    fitting = [batch for batch in population if work.tokens([batch]) <= ROW_TOKENS] or population[:1]
-    longest = max(fitting, key=lambda batch: work.tokens([batch]))
-    return [*(population[0][: 2 + n] for n in range(accumulation - 1)), longest]
+    last = min(population, key=lambda batch: abs(work.tokens([batch]) - WARM_UP_TOKENS))
+    return [*(population[0][: 2 + n] for n in range(accumulation - 1)), last]
 
 
 def _typical_tokens(batches: Sequence[work.Batch]) -> int:

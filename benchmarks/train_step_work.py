@@ -21,9 +21,9 @@ SPEECH = Path(os.environ.get("TUNEBOOK_SPEECH") or Path(__file__).resolve().pare
 LAYOUT = Layout(6561)
 SPEECH_VOCABULARY = LAYOUT.speech_token_size + CONTROL_ROWS
 INSTRUCT_TOKENS, TOKENS_PER_WORD, TOKENS_PER_SECOND = 7, 1.3, 25
-BATCH, MAX_PADDED_TOKENS = 16, 3000
-MAX_SECONDS = 30
-"""The speech tokenizer takes no longer clip."""
+FRAMES_PER_TOKEN, SORT_WINDOW = 2, 500
+MIN_SECONDS, MAX_SECONDS = 1, 30
+"""CosyVoice trains on no shorter clip, and the speech tokenizer takes no longer one."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def utterances(workload: str, vocabulary: int, seed: int) -> list[Utterance]:
             bool(rng.random() < 0.5),
         )
         for length, count in zip(seconds, words, strict=True)
-        if length <= MAX_SECONDS
+        if MIN_SECONDS <= length <= MAX_SECONDS
     ]
 
 
@@ -101,27 +101,29 @@ def _flac_seconds(path: Path) -> float:
     return (fields & (2**36 - 1)) / (fields >> 44)
 
 
-def sorted_batches(corpus: Sequence[Utterance], size: int = BATCH) -> list[Batch]:
-    """Make the published recipe's batches. One that pads to over the limit, which grows with `size`, is split
-    evenly."""
-    ordered, batches = sorted(corpus, key=len), []
-    limit = MAX_PADDED_TOKENS * max(1, size / BATCH)
-    for first in range(0, len(ordered), size):
-        batch = ordered[first : first + size]
-        for parts in range(1, len(batch) + 1):
-            pieces = [batch[len(batch) * n // parts : len(batch) * (n + 1) // parts] for n in range(parts)]
-            if max(map(padded_tokens, pieces)) <= limit:
-                break
-        batches += pieces
+def cosyvoice_batches(corpus: Sequence[Utterance], frames: int, seed: int) -> list[Batch]:
+    """Batch an epoch as CosyVoice does: shuffle, sort each 500 clips by their audio, and end a batch before its mel
+    spectrograms, padded to the longest, would have over `frames`. Text does not count."""
+    order = np.random.default_rng(seed).permutation(len(corpus))
+    batches: list[Batch] = [[]]
+    for first in range(0, len(order), SORT_WINDOW):
+        for utterance in sorted((corpus[n] for n in order[first : first + SORT_WINDOW]), key=lambda x: len(x.speech)):
+            if batches[-1] and padded_frames([*batches[-1], utterance]) > frames:
+                batches.append([])
+            batches[-1].append(utterance)
     return batches
 
 
 def sample(batches: Sequence[Batch], count: int, seed: int) -> list[Batch]:
-    """Draw one batch from each of `count` equal ranges of size, so that a few stand for all, in a random order."""
-    rng = np.random.default_rng(seed)
-    by_size = sorted(batches, key=padded_tokens)
-    places = (np.arange(count) + rng.random(count)) / count * len(batches)
-    return [by_size[int(place)] for place in rng.permutation(places)]
+    """Order the batches by their longest clip, and take the middle one of each of `count` equal ranges, so that a few
+    stand for all. They come in a random order."""
+    ordered = sorted(batches, key=lambda batch: max(map(len, batch)))
+    places = (np.arange(count) + 0.5) / count * len(batches)
+    return [ordered[int(place)] for place in np.random.default_rng(seed).permutation(places)]
+
+
+def padded_frames(batch: Batch) -> int:
+    return len(batch) * FRAMES_PER_TOKEN * max(len(utterance.speech) for utterance in batch)
 
 
 def tokens(batches: Sequence[Batch]) -> int:

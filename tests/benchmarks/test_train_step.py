@@ -11,6 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import Qwen2Config, Qwen2Model
 
+from benchmarks import train_step_counts as counts
 from benchmarks import train_step_work as work
 from tests.ranks import ROOT
 
@@ -58,7 +59,18 @@ def test_the_recorded_lengths_are_read_without_an_audio_library(prompts_en, monk
     monkeypatch.setattr(work, "SPEECH", prompts_en)
     corpus = work.utterances("prompts-en", 1000, seed=0)
     assert len(corpus[0].speech) == np.ceil(25 * soundfile.info(prompts_en / "audio/activated.flac").duration)
-    batches = work.sorted_batches(corpus)
-    assert sum(map(len, batches)) == len(corpus)
-    assert max(map(work.padded_tokens, batches)) <= 3000
-    assert 3000 < max(map(work.padded_tokens, work.sorted_batches(corpus, 128))) <= 24000
+
+
+def test_the_counter_sees_operations_and_waits_but_no_views():
+    x, counter = torch.ones(4), counts.Counter()
+    with counter.counting():
+        (x.view(2, 2) + 1).tolist()
+        x.sum().item()
+    assert (counter.counts[counts.OUTSIDE], counter.counts[counts.WAITS]) == (3, 2)
+
+
+def test_a_batch_is_filled_to_1000_padded_speech_tokens_whatever_its_text():
+    counts = [100] * 12 + [250] * 3 + [251, 750, 1100]
+    corpus = [work.Utterance(np.arange(7), np.arange(90), np.arange(count), False) for count in counts]
+    batches = [[len(x.speech) for x in batch] for batch in work.cosyvoice_batches(corpus, 2000, seed=0)]
+    assert batches == [[100] * 10, [100, 100, 250, 250], [250, 251], [750], [1100]]
