@@ -94,6 +94,21 @@ def test_similarity_is_to_the_speakers_other_recordings_and_not_to_the_prompt(tm
     assert found == pytest.approx(expected, abs=1e-5)
 
 
+def test_other_steps_or_another_precision_speak_again(models, evaluate, monkeypatch):
+    flags, speak, used = ["--model.path", models("perfect"), "--data.path", DEMO], Synthesizer.speak, []
+
+    def note(self, *given, **options):
+        used.append((self.flow_steps, self._precision))
+        return speak(self, *given, **options)
+
+    monkeypatch.setattr(Synthesizer, "speak", note)
+    for steps, precision in (3, "fp32"), (2, "fp32"), (3, "int8"), (3, "fp32"):
+        evaluate(
+            *flags, "--evaluation.max-clips", 1, "--evaluation.flow-steps", steps, "--evaluation.precision", precision
+        )
+    assert used == [(3, "fp32"), (2, "fp32"), (3, "int8")]
+
+
 def test_a_recording_saved_over_the_speech_is_neither_replaced_nor_scored(models, evaluate, tmp_path):
     flags = ["--model.path", models("perfect"), "--data.path", DEMO, "--evaluation.max-clips", 1]
     first = evaluate(*flags)["clips"][0]["systems"]["perfect"]

@@ -203,15 +203,18 @@ def _evaluate_models(settings: EvaluateSettings, output: Path) -> None:
 
     check_output(output, "--output")
     scoring = settings.evaluation.following(settings.data)
+    options = scoring.synthesis_options(device)
     paths = settings.model.path or (PUBLISHED_MODEL,)
     if settings.seed_tts:
         examples = read_seed_tts(Path(settings.seed_tts).expanduser(), scoring.max_clips, settings.data.encoding)
     folder, names = open_folder(paths[0], "synthesize"), name_models(paths)
-    models = [open_model(name, path, settings.adapter, device) for name, path in zip(names, paths, strict=True)]
+    models = [
+        open_model(name, path, settings.adapter, device, options) for name, path in zip(names, paths, strict=True)
+    ]
     notes = [f"{name} is {' with '.join([path, *settings.adapter])}." for name, path in zip(names, paths, strict=True)]
     voice = models[0].load().voice(settings.voice) if settings.voice else None
     if base := settings.base or (paths[0] if settings.adapter else None):
-        models.insert(0, open_model(BASE, base, (), device, "--base"))
+        models.insert(0, open_model(BASE, base, (), device, options, "--base"))
         notes.append(f"The base is {base}, and the verdict is about {names[0]}.")
     scorer = SpeechScorer(scoring, device)
     seen = 0

@@ -1,12 +1,13 @@
 """The `--evaluation.*` settings, of training and of `evaluate`."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from tunebook.config.base import Count, Section, Seed
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.config.synthesis import FLOW_STEPS, FlowSteps, Precision, synthesis_precision
 
 USUAL_CLIPS = 250
 
@@ -33,6 +34,16 @@ class ScoringConfig(Section):
     """The random seed for sampling speech tokens."""
     batch_size: Count = 16
     """The number of texts that the LM decodes at once. The scores do not depend on it."""
+    flow_steps: FlowSteps = FLOW_STEPS
+    """The number of steps in which the flow makes a mel spectrogram. Its time is proportional to them."""
+    precision: Precision = "auto"
+    """The precision of the matmuls when the LM and the flow speak. auto is bf16 on an accelerator that supports it, and
+    fp32 elsewhere. int8 is for CPUs."""
+
+    def synthesis_options(self, device: Any) -> dict[str, Any]:
+        """Give the arguments of a `Synthesizer` on this device. They are part of a model's identity."""
+        precision = synthesis_precision(self.precision, device, "--evaluation.precision")
+        return {"precision": precision, "flow_steps": self.flow_steps}
 
     def following(self, data: SpeechDataConfig) -> Self:
         """Fill in the Whisper model and the language from the data's settings, where none is given here."""

@@ -37,7 +37,7 @@ T = TypeVar("T")
 _LOGGED = "error_rate", "similarity", "runaway_rate", "cut_off_rate"
 SCORING_FAILED = "scoring failed"
 """Opens the reason of a verdict that another try may still give."""
-SCORE_SETTINGS = "whisper_model", "language", "prompt", "seed", "validation_clips"
+SCORE_SETTINGS = "whisper_model", "language", "prompt", "seed", "validation_clips", "flow_steps", "precision"
 """The settings that change a validation score, so that those before and after could not be compared."""
 
 
@@ -101,6 +101,7 @@ class Judge(TrainerCallback):
 
     def _check(self) -> None:
         settings, resume = self._settings, self._run.resume
+        settings.synthesis_options(self._run.device)  # refuses a precision that the device lacks
         if self._cannot_speak and (settings.scores == "on" or settings.at_validation != "none"):
             raise UserError(
                 f"--evaluation.scores on and --evaluation.at-validation need speech, but {self._cannot_speak}"

@@ -59,7 +59,7 @@ class EvalModel:
     name: str
     """Also the name of its folder of audio."""
     identity: str
-    """Changes whenever its weights do."""
+    """Changes whenever its weights, its precision or its flow's steps do."""
     load: Callable[[], Synthesizer]
     voice: Voice | None = None
     """Takes the place of the context's voice."""
@@ -90,11 +90,16 @@ def folder_identity(folder: ModelFolder) -> str:
 
 
 def open_model(
-    name: str, path: str, adapters: Sequence[str], device: torch.device, flag: str = "--model.path"
+    name: str,
+    path: str,
+    adapters: Sequence[str],
+    device: torch.device,
+    options: dict[str, Any],
+    flag: str = "--model.path",
 ) -> EvalModel:
     parts = [file for adapter in open_adapters(adapters) for file in sorted(adapter.root.glob("adapter_*"))]
-    identity = hash_key(folder_identity(open_folder(path, "synthesize", flag)), files.digest(*parts))
-    return EvalModel(name, identity, lambda: Synthesizer.load(path, adapters, device.type))
+    identity = hash_key(folder_identity(open_folder(path, "synthesize", flag)), files.digest(*parts), options)
+    return EvalModel(name, identity, lambda: Synthesizer.load(path, adapters, device.type, **options))
 
 
 def name_models(paths: Sequence[str]) -> list[str]:

@@ -49,7 +49,8 @@ class RunEvaluator:
     def __init__(self, config: CosyVoice3Config, folder: ModelFolder, output: Path, device: torch.device) -> None:
         self.config, self.folder, self.output, self.device = config, folder, output, device
         self.scoring = config.evaluation.following(config.data)
-        self.base = EvalModel(BASE, folder_identity(folder), self._synthesizer)
+        self._options = self.scoring.synthesis_options(device)
+        self.base = EvalModel(BASE, hash_key(folder_identity(folder), self._options), self._synthesizer)
         self.voice: Voice | None = None
         """If set, every model speaks in it, and no example has a prompt."""
         self.sample_notes: list[str] = []
@@ -145,7 +146,8 @@ class RunEvaluator:
         return notes
 
     def _synthesizer(self, **trained: Any) -> Synthesizer:
-        synthesizer = Synthesizer(self.folder, device=self.device, **trained)
+        synthesizer = Synthesizer(self.folder, device=self.device, **self._options)
+        vars(synthesizer).update(trained)  # as its own networks, which it converts and captures only once
         if not (self.folder.root / VOCODER_WEIGHTS).is_file():
             synthesizer.vocoder = griffin_lim  # without a warning: the export and the report already say so
         return synthesizer
