@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from tunebook.device.cpu import matmul
+
 _WEIGHT_LEVELS, _INPUT_LEVELS = 63, 127
 """AVX2 adds pairs of products in 16 bits, which weights of 8 full bits would overflow."""
 _INPUT_ZERO = 128
@@ -34,6 +36,8 @@ def for_inference(network: Any, precision: str, inside: Collection[str]) -> Any:
         }
         if lower_this and precision != "fp32":
             clone.forward = (_bf16_linear if precision == "bf16" else _int8_linear)(clone.weight, clone.bias)
+        elif lower_this and matmul.mkl_is_slow():
+            clone.forward = functools.partial(matmul.linear_forward, copy.copy(clone))  # no cycle to keep it alive
         return clone
 
     # peft's adapters are inside the layers of the model that it wraps.

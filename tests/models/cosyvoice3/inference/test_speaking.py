@@ -138,7 +138,8 @@ def test_segments_share_rows_of_the_flow_in_any_precision(demo, clip, precision,
     assert precision == "fp32" or not np.allclose(together, alone, atol=1e-5, rtol=0)
 
 
-def test_the_flow_stays_on_its_device_in_bf16(demo):
+def test_the_flow_stays_on_its_device_in_bf16(demo, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     flow = for_inference(copy.deepcopy(demo.flow).to("meta"), "bf16", ("attn", "ff"))
     utterances, past = [Utterance([7] * count, [], [], np.ones(192)) for count in (28, 53)], Past(1 << 30)
     mels = flow.generate_batch(utterances, steps=1)

@@ -1,6 +1,5 @@
 """From prefixes to speech tokens: sampling from the LM in batches, with a key-value cache."""
 
-import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -184,20 +183,6 @@ def steps(decoder: Decoder, requests: Sequence[Request], sampling: Sampling) -> 
             del before  # or a CPU would hold two caches
         elif fewer:
             batch.take_over(batch, going)
-
-
-@contextlib.contextmanager
-def evaluating(network: torch.nn.Module) -> Iterator[None]:
-    """Turn off dropout and gradients, and afterwards restore each module's mode."""
-    training = [module for module in network.modules() if module.training] if network.training else []
-    for module in training:
-        module.training = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def thin_silence(tokens: Iterable[int]) -> Iterator[int]:

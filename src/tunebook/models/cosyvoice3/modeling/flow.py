@@ -156,12 +156,9 @@ class Flow(PreTrainedModel):
         if past is None or not chunked:
             return self.generate_batch([utterance], chunked=chunked, final=final, steps=steps)[0]
         conditions, [(first, last)] = self._prepare([utterance], final)
-        mel, chunk = (
-            conditions.new_zeros(0, MEL_BINS).float() if past.mel is None else past.mel,
-            self.config.chunk_frames,
-        )
+        mel = conditions.new_zeros(0, MEL_BINS).float() if past.mel is None else past.mel
         if last > max(first, len(mel)):
-            # A frame is settled once its chunk is whole.
+            chunk = self.config.chunk_frames  # a frame is settled once its chunk is whole
             keep = not final and not last % chunk and last * steps * self._bytes_kept() <= past.max_bytes
             frames = LaterFrames(past, len(mel), last, chunk, keep, self.decoder.estimator.rotary_embed, self.device)
             mel = torch.cat([mel, self._solve(conditions[len(mel) :], frames, steps)])

@@ -1,7 +1,7 @@
 """The pairs' log-probabilities under the model that a run starts from: computed once, and kept with the run."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.data.samples import TrainingData
 from tunebook.device.runtime import dtype_of
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.inference.decoding import evaluating
 from tunebook.training.context import Run
 from tunebook.training.jobs import checked_identity
 from tunebook.utils import console
@@ -59,7 +58,7 @@ def _compute(model: Any, run: Run, parts: list[Any]) -> np.ndarray:
     found = []
     model.to(device)
     with (
-        evaluating(model),
+        _evaluating(model),
         torch.autocast(device.type, dtype_of(run.precision), enabled=run.precision != "fp32"),
         console.progress("scoring the pairs with the starting model", steps, "row") as bar,
     ):
@@ -98,3 +97,17 @@ def _read(path: Path, key: str) -> np.ndarray | None:
 def _write(path: Path, key: str, values: np.ndarray) -> None:
     with atomic(path) as temporary:
         temporary.write_bytes(save({"log_probs": values}, _metadata(key, values)))
+
+
+@contextlib.contextmanager
+def _evaluating(network: torch.nn.Module) -> Iterator[None]:
+    """Turn off dropout and gradients, and afterwards restore each module's mode."""
+    training = [module for module in network.modules() if module.training] if network.training else []
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
