@@ -32,7 +32,7 @@ class Qwen2DecoderLayer(qwen2.Qwen2DecoderLayer):
 
     graphs: tuple[Callable[..., Any], Callable[..., Any]]
 
-    def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
         if "segments" not in options or options.get("use_cache"):  # generation
             return super().forward(hidden_states, *arguments, **options)
         (before, after), attention = self.graphs, self.self_attn
