@@ -154,6 +154,8 @@ def _check_kernels(findings: Findings, device: "torch.device") -> None:
 
     if device.type != "cpu":
         check("plain path against the CPU", plain, _LIBRARIES, lambda *_: plain(torch.device("cpu"), "fp32"))
+    if device.type == "cuda":
+        check("batched attention", functools.partial(trial, kernel=attention.batched), _LIBRARIES)
     if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
         fix = f"train with --training.precision fp32, which does without it, or {_LIBRARIES}"
         check("variable-length attention", functools.partial(trial, kernel=attention.flash_varlen), fix, only=half)
