@@ -93,7 +93,7 @@ def launched(monkeypatch):
     """The options that `tunebook cosyvoice3 train` gives to accelerate, on machines with 4 accelerators."""
     calls = []
     monkeypatch.setattr(launch, "_accelerate_launch", calls.append)
-    monkeypatch.setattr(launch, "_default_ranks", lambda: 4)
+    monkeypatch.setattr(launch, "_default_ranks", lambda *_: 4)
 
     def options(*argv):
         launch.train("cosyvoice3", list(argv))
