@@ -73,7 +73,8 @@ class MuonInFp32(torch.overrides.TorchFunctionMode):
     """torch's Muon always iterates in bf16, and a CPU without it takes many times as long for that as for the step."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.bfloat16:
+        # Newer versions of torch make the cast with `to`.
+        if func is torch.Tensor.bfloat16 or (func is torch.Tensor.to and (kwargs or {}).get("dtype") is torch.bfloat16):
             return args[0].to(torch.float32, copy=True)  # Muon scales the result in place
         return func(*args, **kwargs or {})
 
