@@ -1,10 +1,13 @@
+import gc
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 from tests.dispatch_guard import Recorder
 from tunebook.device.cpu import matmul
-from tunebook.device.inference import for_inference
+from tunebook.device.inference import capture, for_inference
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -32,3 +35,10 @@ def test_fp32_shares_the_weights_and_takes_the_quicker_matmul(network, monkeypat
     torch.testing.assert_close(output, network["inner"](x))
     assert any("mkldnn" in operator.name() for operator, *_ in recorder.calls)
     assert ours["inner"].weight.data_ptr() == network["inner"].weight.data_ptr() and network.training
+
+
+def test_no_garbage_is_collected_during_a_capture():
+    collecting = []
+    with mock.patch.object(torch, "cuda"):
+        capture(lambda: collecting.append(gc.isenabled()), torch.device("cuda"))
+    assert not collecting[-1] and gc.isenabled()

@@ -1,7 +1,9 @@
 """Running a network with no gradients: its weights in a lower precision, and a step of it as a captured graph."""
 
+import contextlib
 import copy
 import functools
+import gc
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -90,7 +92,10 @@ def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None
     # Deterministic indexing sorts and checks its indices, which torch does not promise to capture.
     if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         return None
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), contextlib.ExitStack() as stack:
+        if gc.isenabled():  # a collection could destroy an unused graph, and CUDA would then fail the capture
+            gc.disable()
+            stack.callback(gc.enable)
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
