@@ -42,7 +42,12 @@ from tunebook.training.context import Run, StopRun
 from tunebook.training.distributed import expert_parallel
 from tunebook.training.distributed.state import gather_state
 from tunebook.training.jobs import check_job, checked_identity
-from tunebook.training.memory.auto_batch import check_host_memory, join_micro_batches, resolve_auto_batch_size
+from tunebook.training.memory.auto_batch import (
+    check_host_memory,
+    explaining_joined_passes,
+    join_micro_batches,
+    resolve_auto_batch_size,
+)
 from tunebook.training.optimizers import build_optimizer, lr_factor
 from tunebook.utils.console import log_info, warn
 
@@ -137,7 +142,7 @@ class RecipeTrainer(Trainer):
             raise UserError("this run has trained already. Call fit(), which returns its best checkpoint.")
         for callback in self.callback_handler.callbacks:
             workarounds.upload_checkpoint_as_final_model(callback)
-        with self.run.stop_request.handling_signals():
+        with self.run.stop_request.handling_signals(), explaining_joined_passes(self.loop.sampler):
             output = super().train()
         return output._replace(training_loss=output.metrics["train_loss"])
 

@@ -23,7 +23,7 @@ from tunebook.models.cosyvoice3 import PRESETS, demo
 from tunebook.models.cosyvoice3.modeling.lm import CosyVoice3LM, CosyVoice3LMConfig
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.training.checkpoints import Progress
-from tunebook.training.memory.auto_batch import fewest_passes, largest_within
+from tunebook.training.memory.auto_batch import explaining_joined_passes, fewest_passes, largest_within
 from tunebook.training.memory.estimate import Tracer, heaviest_batches
 
 RUN = ["--data.validation-fraction", 0]
@@ -91,6 +91,14 @@ def test_micro_batches_are_joined_within_the_memory_and_a_length(length, memory,
     assert fewest_passes(byte_a_token, sampler, Progress(), memory) == passes
     model.joins_micro_batches = False
     assert fewest_passes(byte_a_token, sampler, Progress(), memory) == 8
+
+
+def test_a_joined_pass_that_does_not_fit_gets_a_remedy_that_works():
+    sampler = build_sampler([9] * 8, micro_batch_size=2, gradient_accumulation_steps=2)
+    with pytest.raises(UserError, match="pass-tokens 0"), explaining_joined_passes(sampler.joined(1)):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    with pytest.raises(torch.OutOfMemoryError), explaining_joined_passes(sampler):
+        raise torch.OutOfMemoryError("CUDA out of memory")
 
 
 def test_every_limit_above_a_process_counts_and_cached_files_do_not(tmp_path):

@@ -4,7 +4,7 @@ the check before training on CPU."""
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from tunebook.config.yaml_io import read_document
 from tunebook.data.sampler import GlobalBatchSampler, SamplerState, build_sampler
 from tunebook.data.samples import TrainingData
 from tunebook.device.memory import free_memory, held_memory
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_line
 from tunebook.training.checkpoints import CONFIG, Progress
 from tunebook.training.context import MEMORY_ADVICE, Run
 from tunebook.training.memory.estimate import CannotEstimate, Estimator, upcoming_batches
@@ -60,6 +60,20 @@ def join_micro_batches(run: Run, model: Any, sampler: GlobalBatchSampler, progre
             "--model.pass-tokens 0 keeps them apart, in less memory."
         )
     return sampler.joined(passes)
+
+
+@contextlib.contextmanager
+def explaining_joined_passes(sampler: GlobalBatchSampler) -> Iterator[None]:
+    """Give the remedy if joined micro-batches do not fit. The usual one fails, as smaller ones are joined again."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "out of memory" not in str(error) or sampler.passes == sampler.training.gradient_accumulation_steps:
+            raise
+        raise UserError(
+            f"the memory ran out ({first_line(error)}). This run joins a step's micro-batches: "
+            "add --model.pass-tokens 0 to keep them apart. The run resumes with it."
+        ) from error
 
 
 def fewest_passes(estimator: Estimator, sampler: GlobalBatchSampler, progress: Progress, available_bytes: int) -> int:
