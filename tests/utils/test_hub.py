@@ -146,8 +146,11 @@ def test_a_dry_run_does_not_cost_the_cached_model(server, monkeypatch, how):
 def test_the_published_model_keeps_its_commit(server, monkeypatch):
     first = server.commit(files := files_of(demo_model()))
     server.commit(files | {"README.md": b"new"})
+    assert open_folder("owner/name").root.name != first  # so the cache has the newest too
+    hub.revisions.clear()
     monkeypatch.setitem(PINNED_COMMITS, "owner/name", first)
     assert open_folder("owner/name").root.name == first
+    hub.revisions.clear()
     go_offline(server, monkeypatch, "network")
     assert open_folder("owner/name").root.name == first
 

@@ -83,7 +83,7 @@ def fetching(name: str, needed: Sequence[str] = _MODEL_FILES, pinned: str | None
         return
     newest, unreachable = ask_hub(name)
     options: dict[str, Any] = {"local_files_only": True} if unreachable else {}
-    if commit := _best_cached(name, needed) if unreachable else revisions.get(name, pinned):
+    if commit := _best_cached(name, needed, pinned) if unreachable else revisions.get(name, pinned):
         options["revision"] = commit
     with explain_download_errors(unreachable):
         yield options
@@ -121,17 +121,17 @@ def explain_download_errors(unreachable: str | None) -> Iterator[None]:
         raise
 
 
-def _best_cached(name: str, needed: Sequence[str]) -> str | None:
-    """Choose among the cached commits: the one in use, else the most complete, else the newest."""
+def _best_cached(name: str, needed: Sequence[str], pinned: str | None) -> str | None:
+    """Choose among the cached commits: the one in use, else the most complete, else the pinned, else the newest."""
     from huggingface_hub import constants
 
     home, main = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}", None
     with contextlib.suppress(OSError):
         main = (home / "refs/main").read_text().strip()
 
-    def rank(snapshot: Path) -> tuple[bool, int, bool, float]:
-        present = sum(any(snapshot.glob(pattern)) for pattern in needed)
-        return snapshot.name == revisions.get(name), present, snapshot.name == main, snapshot.stat().st_mtime
+    def rank(snapshot: Path) -> tuple[bool, int, bool, bool, float]:
+        commit, present = snapshot.name, sum(any(snapshot.glob(pattern)) for pattern in needed)
+        return commit == revisions.get(name), present, commit == pinned, commit == main, snapshot.stat().st_mtime
 
     best = max(home.glob("snapshots/*"), key=rank, default=None)
     return best.name if best else None
