@@ -69,11 +69,12 @@ def move_to_file(table: torch.Tensor) -> None:
     memory. Reading all of it is then slow. With no room for the file, it stays as it is."""
     if table.is_cpu and table.nbytes >= _WORTH_A_FILE:
         with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
-            table.detach().view(torch.uint8).numpy().tofile(file)
+            file.write(table.detach().view(torch.uint8).numpy().data)
+            file.flush()
             # The kernel would map a row's cached neighbours too, and read ahead.
             os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            mapping = mmap.mmap(file.fileno(), 0)
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # a forked process has its own
             mapping.madvise(mmap.MADV_RANDOM)
             table.data = torch.frombuffer(mapping, dtype=table.dtype).view_as(table)
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +108,15 @@ def test_a_large_table_moves_to_a_file_with_its_values():
     mapping = next(x for x in Path("/proc/self/maps").read_text().splitlines() if x.startswith(f"{table.data_ptr():x}"))
     assert mapping.endswith("(deleted)")
     assert (table[2:4, 0].tolist(), table[-1, -1].item()) == ([128, 192], 2**24 - 1)
+    assert mapping.split()[1] == "rw-p"  # private
+
+
+def test_the_table_stays_in_memory_if_the_disk_is_full(monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", functools.partial(open, "/dev/full", "w+b"))
+    table = torch.ones(2**18, 64)
+    address = table.data_ptr()
+    move_to_file(table)
+    assert table.data_ptr() == address and table.all()
 
 
 @pytest.mark.slow
