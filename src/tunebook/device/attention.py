@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,18 +48,45 @@ def per_sequence(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Se
     return torch.cat([causal(*(x.transpose(1, 2) for x in piece)).transpose(1, 2) for piece in pieces], 1).squeeze(0)
 
 
+class LengthGroups:
+    """Attention over a row's sequences, with one call for those within a factor of two in length. Inside that call they
+    are padded at the end, with copies of their last position. Unless `batched`, each has a call of its own."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device, batched: bool = True) -> None:
+        self.batched, self.groups = batched, [[number] for number in range(len(lengths))]
+        if batched:
+            order = sorted(range(len(lengths)), key=lengths.__getitem__)
+            self.groups = [list(group) for _, group in itertools.groupby(order, lambda n: lengths[n].bit_length())]
+        self.shapes = [(len(group), lengths[group[-1]]) for group in self.groups]
+        if batched:
+            sizes = np.array(lengths)
+            padded = [
+                (sizes.cumsum() - sizes)[group, None] + np.minimum(np.arange(longest), sizes[group, None] - 1)
+                for group, (_, longest) in zip(self.groups, self.shapes, strict=True)
+            ]
+            sources = np.concatenate(padded, axis=None)
+            places = np.unique(sources, return_index=True)[1]
+            self._sources, self._places = (send(torch.from_numpy(x), device) for x in (sources, places))
+
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, masks: Sequence[Any] = (), **options: Any
+    ) -> torch.Tensor:
+        """Attend with each group's mask, and torch's `options`. Tensors are [positions, heads, head size]. CUDA's
+        kernel for fp32, masks and older cards takes no grouped heads."""
+        sizes = [count * longest for count, longest in self.shapes]
+        padded = (x.index_select(0, self._sources) if self.batched else x for x in (q, k, v))
+        pieces, outputs = [_repeat_heads(x, q.shape[1]).split(sizes) for x in padded], []
+        for shape, mask, *group in zip(self.shapes, masks or [None] * len(sizes), *pieces, strict=True):
+            query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in group)
+            output = scaled_dot_product_attention(query, key, value, mask, **options)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        joined = torch.cat(outputs)
+        return joined.index_select(0, self._places) if self.batched else joined
+
+
 def batched(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
-    """Attend with one call for the sequences that are within a factor of two in length. They are padded at the end,
-    which causal attention never looks at. CUDA's kernel for fp32 and older cards takes no grouped heads."""
-    shapes, sources, places = _length_groups(segments, q.device)
-    sizes = [count * longest for count, longest in shapes]
-    pieces = [_repeat_heads(x.index_select(0, sources), q.shape[1]).split(sizes) for x in (q, k, v)]
-    outputs = []
-    for shape, *group in zip(shapes, *pieces, strict=True):
-        query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in group)
-        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs).index_select(0, places)
+    """Attend in groups. Causal attention never looks at their padding, so it needs no mask."""
+    return _length_groups(segments, q.device).attend(q, k, v, is_causal=True, scale=scale)
 
 
 def flash_varlen(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float) -> torch.Tensor:
@@ -146,22 +173,8 @@ def _bounds(segments: Segments, device: torch.device) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=1)
-def _length_groups(
-    segments: Segments, device: torch.device
-) -> tuple[list[tuple[int, int]], torch.Tensor, torch.Tensor]:
-    """Plan `batched`. Give each group's count and padded length, the position of the row that each padded one is read
-    from, and the padded position that each of the row's is read from."""
-    lengths = np.array(segments.lengths)
-    starts, order = lengths.cumsum() - lengths, lengths.argsort(kind="stable")
-    groups = [list(group) for _, group in itertools.groupby(order, lambda n: segments.lengths[n].bit_length())]
-    shapes = [(len(group), segments.lengths[group[-1]]) for group in groups]
-    padded = [
-        starts[group, None] + np.minimum(np.arange(longest), lengths[group, None] - 1)
-        for group, (_, longest) in zip(groups, shapes, strict=True)
-    ]
-    sources = np.concatenate(padded, axis=None)
-    places = np.unique(sources, return_index=True)[1]  # the padding repeats a sequence's last position
-    return shapes, send(torch.from_numpy(sources), device), send(torch.from_numpy(places), device)
+def _length_groups(segments: Segments, device: torch.device) -> LengthGroups:
+    return LengthGroups(segments.lengths, device)
 
 
 def _exchange(x: torch.Tensor, group: Any, scatter: int, gather: int) -> torch.Tensor:

@@ -3,7 +3,6 @@
 Clips lie side by side in one row of frames, and convolution and attention stay inside each clip.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import layer_norm, mish, scaled_dot_product_attention, silu
+from torch.nn.functional import layer_norm, mish, silu
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tunebook.device.attention import send
+from tunebook.device.attention import LengthGroups, send
 from tunebook.device.cpu.convolution import GroupedConv1d
 
 MEL_BINS = 80
@@ -79,47 +78,26 @@ class Clips:
         return conv(spaced.T[None])[0].T.index_select(0, places)
 
 
-class ClipAttention:
+class ClipAttention(LengthGroups):
     """Each frame sees its whole clip or, in a clip with a chunk size, no further than the end of its own chunk.
 
-    A CPU takes one clip at a time and wastes nothing. On an accelerator calls cost more than arithmetic, so clips
-    within a factor of two in length are `batched` into one call, padded inside this operation only."""
+    A CPU takes one clip at a time and wastes nothing. On an accelerator calls cost more than arithmetic, so clips are
+    `batched`."""
 
     def __init__(self, clips: Clips, chunks: Chunks, batched: bool | None = None) -> None:
         """Plan the calls and their masks. Chunk sizes on an accelerator are not read, which would be a wait, so every
         call then has a mask."""
-        self.batched = clips.device.type != "cpu" if batched is None else batched
-        lengths = np.array(clips.lengths)
+        super().__init__(clips.lengths, clips.device, clips.device.type != "cpu" if batched is None else batched)
         known = None if self.batched and isinstance(chunks, torch.Tensor) else torch.as_tensor(chunks).numpy()
         sizes = torch.as_tensor(chunks) if known is None else clips.put(known)
-        groups = [[clip] for clip in range(len(lengths))]
-        if self.batched:
-            order = np.argsort(lengths, kind="stable").tolist()
-            groups = [list(group) for _, group in itertools.groupby(order, lambda n: clips.lengths[n].bit_length())]
-        self.shapes = [(len(group), int(lengths[group].max())) for group in groups]
         self.masks: list[torch.Tensor | None] = []
-        sources, places, offset = [], np.empty(len(clips.owners), np.int64), 0
-        for group, (count, longest) in zip(groups, self.shapes, strict=True):
-            frame, length = np.arange(longest), lengths[group, None]
+        for group, (_, longest) in zip(self.groups, self.shapes, strict=True):
+            length = np.array(clips.lengths)[group, None]
             hides = known is None or length.min() < longest or any(0 < size < longest for size in known[group])
             self.masks.append(_mask(sizes[clips.put(np.array(group))], clips.put(length), longest) if hides else None)
-            source = clips.starts[group, None] + np.minimum(frame, length - 1)
-            places[source[frame < length]] = offset + np.flatnonzero(frame < length)
-            sources.append(source.ravel())
-            offset += count * longest
-        if self.batched:
-            self.sources, self.places = clips.put(np.concatenate(sources)), clips.put(places)
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        """Attend within each clip. The inputs and the result are [frames, heads, head size]."""
-        sizes = [count * longest for count, longest in self.shapes]
-        pieces = [(x.index_select(0, self.sources) if self.batched else x).split(sizes) for x in (q, k, v)]
-        outputs = []
-        for shape, mask, *group in zip(self.shapes, self.masks, *pieces, strict=True):
-            query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in group)
-            outputs.append(scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(0, 1))
-        joined = torch.cat(outputs)
-        return joined.index_select(0, self.places) if self.batched else joined
+        return self.attend(q, k, v, self.masks)
 
 
 def _mask(sizes: torch.Tensor, lengths: torch.Tensor, longest: int) -> torch.Tensor:
