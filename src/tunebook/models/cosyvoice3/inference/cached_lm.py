@@ -64,8 +64,8 @@ class CachedLM:
             turning = qkv[:, : heads + shared]
             turning.copy_((turning * cos).addcmul_(turning.roll(size // 2, -1), sin))
             stored.scatter_(2, places, qkv[:, heads:])
-            query = qkv[:, :heads].reshape(rows, shared, -1, size)
-            mixed = scaled_dot_product_attention(query, *stored.chunk(2, 1), mask).reshape(rows, heads, length, size)
+            query, (keys, values) = qkv[:, :heads].reshape(rows, shared, -1, size), stored.chunk(2, 1)
+            mixed = scaled_dot_product_attention(query, keys, values, mask).reshape(rows, heads, length, size)
             x = x + attention.o_proj(mixed.transpose(1, 2).flatten(2))
             normal = _norm(layer.post_attention_layernorm, x).to(self._dtype)
             x = x + mlp.down_proj(mlp.act_fn(mlp.gate_proj(normal)) * mlp.up_proj(normal))

@@ -193,8 +193,8 @@ class Flow(PreTrainedModel):
         if not any(last for _, last in bounds):
             return torch.zeros(0, 3 * MEL_BINS, device=self.device), bounds
         clips = Clips([len(part) for part in ids], self.device)
-        conditions = self._conditions(*(clips.put(torch.cat(parts).numpy()) for parts in (ids, known, speakers)), clips)
-        parts = conditions.split([len(part) for part in known])
+        row, mel, vectors = (clips.put(torch.cat(parts).numpy()) for parts in (ids, known, speakers))
+        parts = self._conditions(row, mel, vectors, clips).split([len(part) for part in known])
         return torch.cat([part[:last] for part, (_, last) in zip(parts, bounds, strict=True)]), bounds
 
     @torch.no_grad()

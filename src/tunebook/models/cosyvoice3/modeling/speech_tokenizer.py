@@ -66,8 +66,8 @@ class SpeechTokenizer:
         x = pad_sequence([torch.from_numpy(mel.T) for mel in mels], batch_first=True).mT.to(self._device)
         halves, real = (torch.arange(0, x.shape[2], stride) < frames[:, None] for stride in (2, _FRAMES_PER_TOKEN))
         with full_precision(self._device):
-            x = gelu(conv1d(x, *self._weights["/conv1/Conv"], stride=2, padding=1)) * halves[:, None].to(x)
-            x = gelu(conv1d(x, *self._weights["/conv2/Conv"], stride=2, padding=1))
+            x = self._halve(x, "/conv1") * halves[:, None].to(x)
+            x = self._halve(x, "/conv2")
             layout = _Layout(real, self._device)
             x = layout.pack(x.mT)
             for block in self._blocks:
@@ -76,6 +76,10 @@ class SpeechTokenizer:
                 x = x + self._linear(hidden, f"{block}/mlp/mlp.2")
             values = self._linear(x, "/quantizer/project_in").tanh() * 0.999
         return [part.numpy() for part in values.cpu().split(real.sum(1).tolist())]
+
+    def _halve(self, x: torch.Tensor, name: str) -> torch.Tensor:
+        kernel, bias = self._weights[f"{name}/Conv"]
+        return gelu(conv1d(x, kernel, bias, stride=2, padding=1))
 
     def _attend(self, x: torch.Tensor, name: str, layout: "_Layout") -> torch.Tensor:
         query, key, value = (layout.pad(self._linear(x, f"{name}/{part}")) for part in ("query", "key", "value"))

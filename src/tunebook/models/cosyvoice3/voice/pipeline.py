@@ -91,7 +91,7 @@ class VoicePipeline:
             else:
                 configs = self._plan_training(source)
                 output.update(finished=None)
-                best = {}
+                best: dict[str, Path] = {}
                 for config in configs:
                     release_memory(self.run.device)
                     best[config.model.train_module] = train_network(config)
