@@ -33,7 +33,7 @@ class ScoringConfig(Section):
     seed: Seed = 0
     """The random seed for sampling speech tokens."""
     batch_size: Count = 16
-    """The number of texts that the LM decodes at once. The scores do not depend on it."""
+    """The number of texts that the LM decodes at once. It changes the speech only by rounding."""
     flow_steps: FlowSteps = FLOW_STEPS
     """The number of steps in which the flow makes a mel spectrogram. Its time is proportional to them."""
     precision: Precision = "auto"
