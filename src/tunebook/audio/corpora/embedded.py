@@ -102,9 +102,10 @@ def _find_columns(file: ColumnarFile, path: Path, config: CorpusConfig) -> dict[
     holders = [i for i, kind in enumerate(file.schema.types) if {"bytes", "array"} & set(_fields(kind))]
     if len(holders) == 1 and config.audio_column is None:
         roles["audio"] = holders[0]
-    columns.require("audio", roles, names, path)
+    if "tokens" not in roles:  # the LM needs nothing else
+        columns.require("audio", roles, names, path)
     columns.require("text", roles, names, path)
-    kind = file.schema.types[roles["audio"]]
+    kind = file.schema.types[roles["audio"]] if "audio" in roles else pa.null()
     if _fields(kind) or _is_bytes(kind):  # embedded audio is cut already; times say where it came from
         roles = {role: index for role, index in roles.items() if role not in ("start", "end", "duration")}
     return {role: names[index] for role, index in roles.items()}
@@ -113,12 +114,12 @@ def _find_columns(file: ColumnarFile, path: Path, config: CorpusConfig) -> dict[
 def _clips(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Clip]:
     file = ColumnarFile(path)
     roles = _find_columns(file, path, config)
-    column = roles.pop("audio")
-    kind = file.schema.field(column).type
+    column = roles.pop("audio", "")
+    kind = file.schema.field(column).type if column else pa.null()
     fields = _fields(kind)
     # The audio itself is read only where it takes that to learn which rows have none.
     full = _is_bytes(kind) or "array" in fields or ("bytes" in fields and file.is_full(f"{column}.bytes"))
-    wanted = [column] if not full else [f"{column}.path"] if "path" in fields else []
+    wanted = [column] if column and not full else [f"{column}.path"] if "path" in fields else []
     row, location = 0, str(path)
     for batch in file.batches([*dict.fromkeys(roles.values()), *wanted], 1024 if full else 64):
         values = {role: _column_values(batch.column(name), role, path) for role, name in roles.items()}
@@ -129,9 +130,13 @@ def _clips(path: Path, config: CorpusConfig, folder: AudioFolder) -> Iterator[Cl
             inside = cells.field("bytes").is_valid().to_pylist() if "bytes" in fields and not full else inside
         for index, name in enumerate(names):
             name = name if isinstance(name, str) else columns.as_text(name)
-            found = (AudioRef(location, row, column), None) if inside[index] else folder.locate(name, path.parent)
-            row += 1
             cell = {role: items[index] for role, items in values.items()}
+            found: tuple[AudioRef | None, str | None] = AudioRef(location, row, column), None
+            if not column:
+                found = None, "no_speech_tokens" if cell["tokens"] is None else None
+            elif not inside[index]:
+                found = folder.locate(name, path.parent)
+            row += 1
             yield columns.make_clip(cell, name or f"{path.name}:{row}", f"{location}, row {row}", *found, config)
 
 

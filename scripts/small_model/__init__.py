@@ -1,0 +1,1 @@
+"""The build of `builtin:small`. `__main__.py` has its stages."""
