@@ -16,14 +16,17 @@ import pyarrow.parquet as pq
 
 from scripts.small_model import frontend
 from scripts.small_model.folder import SPEAKER_SIZE, write_untrained
+from scripts.small_model.package import write_clips, write_model
 from scripts.small_model.phones import to_tokens
 from scripts.small_model.readings import Rhythm, write_readings
-from scripts.small_model.recordings import BASE_VOICES, DEFAULT_SPEAKER, read_clips, record
+from scripts.small_model.recordings import BASE_VOICES, CORI, DEFAULT_SPEAKER, read_clips, record
 from scripts.small_model.texts import Texts, read_texts
 from tunebook.models.cosyvoice3 import constants as files
+from tunebook.models.cosyvoice3.demo import SMALL_FILES
 from tunebook.utils.files import atomic
 
 TRAIN = Path(__file__).parents[2] / "recipes/cosyvoice3/train.py"
+FIRST_RUN_SENTENCES = 200, 260
 LM_POSITIONS = 7_500_000
 SHARED = """--preset full --data.min-seconds 0 --data.validation-fraction 0 --evaluation.samples 0 --export.max-voices 0
     --training.gradient-accumulation-steps 1 --training.max-grad-norm 1 --training.log-interval 50
@@ -75,13 +78,19 @@ class Build:
         _once(table := self.work / "recordings.parquet", lambda path: pq.write_table(pa.Table.from_pylist(rows), path))
         self._train("flow", table, FLOW)
 
+    def package(self) -> None:
+        """Replace the shipped files."""
+        record(self.work / "cori", [CORI], self.texts.test[slice(*FIRST_RUN_SENTENCES)])
+        write_clips(SMALL_FILES / "clips", read_clips(self.work / "cori"))
+        write_model(SMALL_FILES / "model", self.untrained, self.work / "lm/export", self.work / "flow/export")
+
     def _train(self, name: str, data: Path, flags: str) -> None:
         paths = "--model.path", self.untrained, "--data.path", data, "--training.output-dir", self.work / name
         if status := subprocess.run([sys.executable, TRAIN, *paths, *SHARED.split(), *flags.split()]).returncode:
             sys.exit(status)
 
 
-STAGES = "recordings", "folder", "lm", "flow"
+STAGES = "recordings", "folder", "lm", "flow", "package"
 
 
 def _once(path: Path, write: Callable[[Path], None]) -> None:

@@ -7,7 +7,7 @@ from tunebook.device.runtime import best_device
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
-from tunebook.models.cosyvoice3.constants import BACKBONE, DEMO, FLOW_WEIGHTS, SYNTHESIS_FILES
+from tunebook.models.cosyvoice3.constants import BACKBONE, BUILTIN, FLOW_WEIGHTS, SYNTHESIS_FILES
 from tunebook.models.cosyvoice3.folder import ModelFolder, in_folder, weights_file
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.training.context import Run, Sketch
@@ -17,7 +17,7 @@ from tunebook.utils.hub import is_hub_name, split_model_name
 
 def check_data_paths(names: Sequence[str]) -> None:
     for name in names:
-        if name != DEMO and not Path(name).expanduser().exists() and not is_hub_name(name):
+        if name not in BUILTIN and not Path(name).expanduser().exists() and not is_hub_name(name):
             raise UserError(f"--data.path {name} does not exist")
 
 
@@ -28,7 +28,7 @@ def check_data(config: SpeechDataConfig) -> None:
     from tunebook.audio.corpora.reading import check_folder
     from tunebook.models.cosyvoice3.data.store import prepared_root
 
-    for path in (Path(name).expanduser().absolute() for name in config.path if name != DEMO):
+    for path in (Path(name).expanduser().absolute() for name in config.path if name not in BUILTIN):
         if path.is_dir() and not prepared_root(str(path)):
             check_folder(path, config)
         elif path.is_file() and not path.stat().st_size:

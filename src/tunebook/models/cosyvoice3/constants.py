@@ -3,8 +3,8 @@
 PUBLISHED_MODEL = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
 PINNED_COMMITS = {PUBLISHED_MODEL: "29e01c4e8d000f4bcd70751be16fa94bf3d85a18"}
 """So that a name means the same weights and tokenizers tomorrow."""
-DEMO = "builtin:demo"
-"""As `--model.path` or `--data.path`: the small model or the clips that ship with the package."""
+BUILTIN = SMALL, DEMO = "builtin:small", "builtin:demo"
+"""As `--model.path` or `--data.path`: a model or the clips that ship with the package."""
 
 SETTINGS = "cosyvoice3.yaml"
 BACKBONE = "CosyVoice-BlankEN"

@@ -1,14 +1,24 @@
-"""The demo's model and clips. The model is the real architecture, small and untrained."""
+"""The built-in models and clips. `builtin:small` speaks; `builtin:demo` is the same architecture, untrained."""
 
 import shutil
 from pathlib import Path
 
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.constants import LM_WEIGHTS
+from tunebook.models.cosyvoice3.constants import BUILTIN, DEMO, LM_WEIGHTS, SMALL
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.utils.files import atomic, cache_root, locked
 
 _SHIPPED = Path(__file__).parent / "demo_files"
+SMALL_FILES = Path(__file__).parent / "small_files"
+
+
+def builtin_model(name: str) -> Path:
+    return demo_model() if name == DEMO else SMALL_FILES / "model"
+
+
+def data_location(path: str) -> str:
+    """Give the folder of the built-in clips that a `--data.path` names, or else that path."""
+    return str(SMALL_FILES / "clips" if path == SMALL else demo_clips()) if path in BUILTIN else path
 
 
 def demo_clips() -> Path:

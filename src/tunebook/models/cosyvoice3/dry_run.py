@@ -16,7 +16,6 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import demo
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
-from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data import splits, store
 from tunebook.models.cosyvoice3.data.pair_dataset import pair_sample, reading_lengths
 from tunebook.models.cosyvoice3.data.sources import settings_for
@@ -109,7 +108,7 @@ def _read_sizes(
     path: str, config: SpeechDataConfig, folder: ModelFolder, tokenizer: Any, paired: bool
 ) -> _Sizes | None:
     """Measure a source. Return None for a set on the hub, for raw recordings, and for what a real run will refuse."""
-    source = demo.demo_clips() if path == DEMO else Path(path).expanduser()
+    source = Path(demo.data_location(path)).expanduser()
     root = store.prepared_root(str(source))
     with contextlib.suppress(UserError):
         if source.exists():

@@ -8,7 +8,7 @@ from typing import Literal
 from tunebook.errors import UserError, first_line
 from tunebook.models.cosyvoice3.constants import (
     BACKBONE,
-    DEMO,
+    BUILTIN,
     FLOW_WEIGHTS,
     HUB_CONFIGS,
     LM_WEIGHTS,
@@ -22,7 +22,7 @@ from tunebook.models.cosyvoice3.constants import (
     VOCODER_WEIGHTS,
     VOICES,
 )
-from tunebook.models.cosyvoice3.demo import demo_model
+from tunebook.models.cosyvoice3.demo import builtin_model
 from tunebook.models.cosyvoice3.folder import ModelFolder, in_folder, module_of, weights_file
 from tunebook.training.export import MARK
 from tunebook.utils.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name, split_model_name
@@ -48,8 +48,8 @@ def open_folder(path: str, purpose: Purpose = "train", flag: str = "--model.path
 def _open_base(path: str, purpose: Purpose, flag: str, replaced: set[str]) -> ModelFolder:
     """Open a folder, which need not hold the weights of the `replaced` networks."""
     local = Path(path).expanduser()
-    if path == DEMO:
-        root, weights = demo_model(), LM_WEIGHTS
+    if path in BUILTIN:
+        root, weights = builtin_model(path), LM_WEIGHTS
     elif weights_file(local) and not (local.parent / BACKBONE).is_dir():
         raise UserError(
             f"{flag} {path} holds only weights. Give the model that they were trained from too: {flag} BASE+{path}, "
@@ -79,7 +79,7 @@ def _open_base(path: str, purpose: Purpose, flag: str, replaced: set[str]) -> Mo
 
 def check_local_folder(path: str, flag: str = "--model.path") -> None:
     """Refuse a local model that cannot speak, before any download or slow import."""
-    if (base := split_model_name(path)[0]) != DEMO and not _match_hub_name(base):
+    if (base := split_model_name(path)[0]) not in BUILTIN and not _match_hub_name(base):
         open_folder(path, "synthesize", flag)
 
 

@@ -18,7 +18,7 @@ from tunebook.config.sections import (
 )
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import EvaluationConfig
-from tunebook.models.cosyvoice3.constants import DEMO, PUBLISHED_MODEL
+from tunebook.models.cosyvoice3.constants import DEMO, PUBLISHED_MODEL, SMALL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,6 +252,19 @@ def dpo() -> CosyVoice3Config:
     )
 
 
+def small() -> CosyVoice3Config:
+    """Teach the small built-in model a new voice in a minute, with no download: LoRA on its flow."""
+    return CosyVoice3Config(
+        model=SpeechModelConfig(path=SMALL, train_module="flow"),
+        data=SpeechDataConfig(path=(SMALL,), validation_fraction=0.08, test_fraction=0.2),
+        training=TrainingConfig(output_dir="out/small", epochs=None, steps=200, micro_batch_size=4, log_interval=20),
+        optimizer=OptimizerConfig(lr=5e-3, schedule="linear"),
+        lora=SpeechLoraConfig(enabled=True),
+        flow=FlowTrainingConfig(dropout=0.0),
+        evaluation=EvaluationConfig(prompt="vector"),
+    )
+
+
 def demo() -> CosyVoice3Config:
     """Train a small random model on a few synthetic clips, with no download."""
     return CosyVoice3Config(
@@ -264,4 +277,10 @@ def demo() -> CosyVoice3Config:
     )
 
 
-PRESETS: dict[str, Callable[[], CosyVoice3Config]] = {"demo": demo, "full": full, "lora": lora, "dpo": dpo}
+PRESETS: dict[str, Callable[[], CosyVoice3Config]] = {
+    "demo": demo,
+    "small": small,
+    "full": full,
+    "lora": lora,
+    "dpo": dpo,
+}

@@ -16,14 +16,14 @@ from tunebook.config.base import flag
 from tunebook.config.values import override
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
-from tunebook.models.cosyvoice3.constants import DEMO
+from tunebook.models.cosyvoice3.constants import BUILTIN
 from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.filters import require_usable
 from tunebook.models.cosyvoice3.data.pipeline import edit_prepared_set, prepare_dataset
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, select
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, instruct_tokens
 from tunebook.models.cosyvoice3.data.user_steps import Step
-from tunebook.models.cosyvoice3.demo import demo_clips
+from tunebook.models.cosyvoice3.demo import data_location
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 from tunebook.utils.console import warn
@@ -134,7 +134,7 @@ def _prepared_sets(
         raise UserError("--data.no-as-prepared has no effect, as no --data.path is a prepared set")
     for path, root in zip(config.path, roots, strict=True):
         if root is None:
-            name, place = ("demo", str(demo_clips())) if path == DEMO else (path, path)
+            name, place = path.removeprefix("builtin:") if path in BUILTIN else path, data_location(path)
             yield _unique_name(name, names), path, prepare_dataset(place, config, folder, digests, workdir, steps=steps)
             continue
         members = store.member_sets(root)

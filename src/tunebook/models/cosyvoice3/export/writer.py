@@ -22,6 +22,7 @@ from tunebook.models.cosyvoice3.constants import (
     HUB_CONFIGS,
     LM_WEIGHTS,
     SETTINGS,
+    SMALL,
     VOCODER_WEIGHTS,
     VOICES,
 )
@@ -143,7 +144,7 @@ def write_export(
         log_info(f"  {line}")
     if history[0]["base_model"] == DEMO:
         log_info("The demo model is tiny and starts from random weights, so it makes noise rather than speech.")
-    else:
+    elif history[0]["base_model"] != SMALL:  # which has no vocoder to add
         _warn_of_missing(output, base)
 
 

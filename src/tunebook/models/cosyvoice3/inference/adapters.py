@@ -15,7 +15,7 @@ from tunebook.config.values import override
 from tunebook.config.yaml_io import read_document
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
-from tunebook.models.cosyvoice3.constants import DEMO
+from tunebook.models.cosyvoice3.constants import BUILTIN
 from tunebook.models.cosyvoice3.folder import module_of, weights_file
 from tunebook.models.cosyvoice3.locate import HUB_NAME
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import check_keys
@@ -104,11 +104,11 @@ def base_of(adapters: Sequence[Adapter]) -> str:
     Where a run started from BASE+FILE, the network of its adapter gets that file."""
     bases = [(adapter, *_split_base(adapter)) for adapter in adapters]
     first, name, files = min(bases, key=lambda base: (Path(base[1]) / MARK).is_file())
-    if first.base_model != DEMO and "/" not in first.base_model:
+    if first.base_model not in BUILTIN and "/" not in first.base_model:
         raise UserError(
             f"--adapter {first.root} was made for the local model {first.base_model}: give that model as --model.path"
         )
-    if not (name == DEMO or HUB_NAME.fullmatch(name) or Path(name).exists()):
+    if not (name in BUILTIN or HUB_NAME.fullmatch(name) or Path(name).exists()):
         raise UserError(f"--adapter {first.root} was made for {name}, which has gone: give that model as --model.path")
     use_revisions_of(first.root.absolute().parent)
     files |= {adapter.module: own[adapter.module] for adapter, _, own in bases if adapter.module in own}

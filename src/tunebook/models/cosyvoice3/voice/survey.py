@@ -14,10 +14,9 @@ from tunebook.audio.corpora import read_corpus
 from tunebook.audio.corpora.reading import UntranscribedError
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
-from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.data.store import TOKENS_PER_SECOND, numbers, prepared_root
-from tunebook.models.cosyvoice3.demo import demo_clips
+from tunebook.models.cosyvoice3.demo import data_location
 from tunebook.models.cosyvoice3.locate import open_folder
 
 _PROBED_CLIPS = 500
@@ -43,7 +42,7 @@ def survey(config: SpeechDataConfig, model: str) -> Survey:
     if prepared_root(path):
         return _survey_set(config, model)
     try:
-        return _survey_clips(read_corpus(str(demo_clips()) if path == DEMO else path, config, transcribe=False).clips)
+        return _survey_clips(read_corpus(data_location(path), config, transcribe=False).clips)
     except UntranscribedError as raw:
         return _survey_recordings(raw.source, raw.recordings, config)
 
