@@ -20,7 +20,12 @@ from tunebook.utils.files import write_json
 
 Runs = Sequence[Sequence[ClipScore]]
 """The scores of the same sentences, for each seed."""
-_TITLES = {"error_rate": "Word error rate", "similarity": "Similarity", "cut_off_rate": "Cut off", "runaway_rate": "Runaway"}
+_TITLES = {
+    "error_rate": "Word error rate",
+    "similarity": "Similarity",
+    "cut_off_rate": "Cut off",
+    "runaway_rate": "Runaway",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,9 @@ class Exam:
                 score_clip(
                     *(text, heard, self.language),
                     seconds=len(wave) / WHISPER_RATE,
-                    similarity=0 if self.target is None else cosine_similarity(judges.speaker_encoder()(wave), self.target),
+                    similarity=0
+                    if self.target is None
+                    else cosine_similarity(judges.speaker_encoder()(wave), self.target),
                     hit_limit=speech.hit_limit,
                     spellings=judges.whisper(self.whisper).spellings,
                 )

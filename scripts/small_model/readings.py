@@ -39,13 +39,13 @@ class Rhythm:
         return [Phone(phone.name, phone.stressed, length) for phone, length in zip(phones, seconds, strict=True)]
 
 
-def write_readings(path: Path, texts: Texts, rhythm: Rhythm, positions: int) -> None:
-    """Write a curriculum of about this many positions, to be read in order.
+def write_readings(path: Path, texts: Texts, rhythm: Rhythm, positions: int, start: float = 0) -> None:
+    """Write a curriculum of about this many positions, to be read in order. `start` skips that share of it.
 
     It starts with a few words at one token a phone. From whole sentences at their real length, the LM takes many times
     as long to learn to follow the text. The texts are sentences; lists of words, in which the rarer ones get their
     share; and prompts followed by a sentence, as in cloning."""
-    rng, rows, written = random.Random(0), [], 0
+    rng, rows, written = random.Random(0), [], start * positions
     sentences, word_lists = itertools.cycle(texts.train), _word_lists(texts, rng)
     while (progress := written / positions) < 1:
         longest = round(np.interp(progress, [0, 0.1, 0.25, 0.5], [3, 12, 24, _LONGEST_WORDS]))
