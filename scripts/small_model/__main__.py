@@ -57,7 +57,7 @@ class Build:
     def folder(self) -> None:
         encoder, tokenizer = self.untrained / files.SPEAKER_ENCODER, self.untrained / files.SPEECH_TOKENIZER
         _once(self.untrained, lambda path: write_untrained(path, self.texts.train))
-        _once(tokenizer, lambda path: frontend.write_tokenizer(path, self.clips(), steps=2000))
+        _once(tokenizer, lambda path: frontend.write_tokenizer(path, self.clips(), steps=5000))
         _once(encoder, lambda path: frontend.write_speaker_encoder(path, self.clips(), steps=1000))
 
     def lm(self) -> None:

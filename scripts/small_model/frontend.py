@@ -27,15 +27,25 @@ def _layer(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: in
     return nn.Sequential(conv, nn.BatchNorm1d(outputs), nn.ReLU())
 
 
+def _layer_2d(inputs: int, outputs: int, kernel: tuple[int, int]) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride=2, padding=(kernel[0] // 2, kernel[1] // 2))
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
 class SpeechTokenizer(nn.Module):
-    def __init__(self, width: int = 192) -> None:
+    def __init__(self, width: int = 160) -> None:
         super().__init__()
-        self.stem = nn.Sequential(_layer(128, width, 3, stride=2), _layer(width, width, 5, stride=2))
-        self.blocks = nn.ModuleList(_layer(width, width, 3, dilation=dilation) for dilation in (1, 1, 2, 1))
+        # Convolving along the frequencies too carries over better to a new speaker.
+        self.stem = nn.Sequential(_layer_2d(1, 16, (7, 5)), _layer_2d(16, 32, (5, 3)))
+        self.project = _layer(32 * 16, width, 1)
+        self.blocks = nn.ModuleList(_layer(width, width, 3, dilation=dilation) for dilation in (1, 1, 2, 1, 2))
         self.head = nn.Conv1d(width, VOCABULARY, 1)
 
     def logits(self, mel: torch.Tensor) -> torch.Tensor:
-        x = self.stem(mel - mel.mean(2, keepdim=True))  # the mean is the microphone and the speaker
+        mel = mel.maximum(mel.amax((1, 2), keepdim=True) - 1.5)  # rooms differ below -60 dB
+        mel = (mel[:, ::2] + mel[:, 1::2]) / 2
+        mel = mel - mel.mean(2, keepdim=True)  # the mean is the microphone and the speaker
+        x = self.project(self.stem(mel[:, None]).flatten(1, 2))
         for block in self.blocks:
             x = x + block(x)
         return self.head(x)
@@ -63,16 +73,19 @@ def write_tokenizer(path: Path, clips: Sequence[dict[str, Any]], steps: int) -> 
         count = min(len(tokens), mel.shape[1] // _FRAMES_PER_TOKEN)
         mels.append(mel[:, : count * _FRAMES_PER_TOKEN])
         labels.append(tokens[:count])
-    usable = [index for index, tokens in enumerate(labels) if len(tokens) >= _CROP_TOKENS]
+    usable = [index for index, tokens in enumerate(labels) if len(tokens) >= 1.2 * _CROP_TOKENS]
     weights = np.cumsum([len(labels[index]) for index in usable]).tolist()
 
+    def crop(index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Take a random span, at a random tempo."""
+        places = torch.arange(_CROP_TOKENS * _FRAMES_PER_TOKEN) * rng.choice((1, rng.uniform(0.65, 1.2)))
+        start = _FRAMES_PER_TOKEN * rng.randint(0, len(labels[index]) - 1 - int(places[-1]) // _FRAMES_PER_TOKEN)
+        places = start + places.long()
+        return mels[index][:, places], labels[index][places[2::_FRAMES_PER_TOKEN] // _FRAMES_PER_TOKEN]
+
     def loss() -> torch.Tensor:
-        chosen = rng.choices(usable, cum_weights=weights, k=_BATCH)
-        spans = [(index, rng.randint(0, len(labels[index]) - _CROP_TOKENS)) for index in chosen]
-        mel = torch.stack(
-            [mels[i].narrow(1, at * _FRAMES_PER_TOKEN, _CROP_TOKENS * _FRAMES_PER_TOKEN) for i, at in spans]
-        )
-        targets = torch.stack([labels[i].narrow(0, at, _CROP_TOKENS) for i, at in spans])
+        crops = map(crop, rng.choices(usable, cum_weights=weights, k=_BATCH))
+        mel, targets = map(torch.stack, zip(*crops, strict=True))
         return functional.cross_entropy(model.logits(_distort(mel)), targets)
 
     _fit(model, loss, steps)
@@ -120,14 +133,16 @@ def _distort(mel: torch.Tensor) -> torch.Tensor:
 
     # Each bin becomes a blur of those around another one, which moves the formants and hides the pitch.
     places = torch.arange(bins).float()
-    sources = (places * uniform(0.94, 1.06) + 1.5 * curve(5)).clamp(0, bins - 1).mT
-    mel = (-((places - sources) / (0.5 + 3 * uniform(0, 1) ** 2)).square()).clamp(min=-30).softmax(2) @ mel
-    mel = mel + 0.07 * curve(6).mT + 0.05 * curve(6, frames)
-    echo = functional.pad(mel, (3, 0), "replicate")[:, :, :-3] - uniform(0.2, 1.2)
-    noise = mel.amax((1, 2), keepdim=True) - uniform(0.9, 2.2) + 0.1 * curve(4).mT + 0.08 * torch.randn(bins, frames)
+    sources = (places * uniform(0.92, 1.08) + 2 * curve(5)).clamp(0, bins - 1).mT
+    blur = (1 - (places - sources).abs() / (1 + 4 * uniform(0, 1) ** 2)).relu_()
+    mel = blur @ mel / blur.sum(2, keepdim=True)
+    mel = mel - uniform(-0.1, 0.4) * mel.amax(1, keepdim=True)  # a compressor
+    mel = mel * uniform(0.8, 1.2) + 0.08 * curve(6).mT + 0.05 * curve(6, frames) + 0.04 * torch.randn(bins, frames)
+    echo = functional.pad(mel, (3, 0), "replicate")[:, :, :-3] - uniform(0.25, 1.5)
+    noise = mel.amax((1, 2), keepdim=True) - uniform(1.0, 2.5) + 0.1 * curve(4).mT
     mel = mel.maximum(echo).maximum(noise)
-    hidden = (places[:, None] - uniform(0, bins)).abs() < uniform(0, 8)
-    return torch.where(hidden | (places[:, None] > uniform(100, 200)), 0, mel * uniform(0.8, 1.2))
+    hidden = ((places[:, None] - uniform(0, bins)).abs() < uniform(0, 6)) | (places[:, None] > uniform(105, 200))
+    return torch.where(hidden, mel.mean((1, 2), keepdim=True), mel)
 
 
 def _fit(model: nn.Module, loss: Callable[[], torch.Tensor], steps: int) -> None:
