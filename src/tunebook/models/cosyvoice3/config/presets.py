@@ -135,6 +135,8 @@ _LM_ONLY = {
 }
 _UNUSED = {"flow": _LM_ONLY, "llm": {"flow": tuple(field.name for field in fields(FlowTrainingConfig))}}
 _ATTENTION = {"llm": LoraConfig.target_modules, "flow": ("to_q", "to_k", "to_v", "to_out.0")}
+FLOW_VOICE_LAYERS = (*_ATTENTION["flow"], "ff.0.0", "ff.2", "proj", "proj_out")
+"""LoRA's targets for a new voice. Attention alone changes the timbre little."""
 
 
 def unused_settings(train_module: str) -> list[str]:
@@ -258,8 +260,8 @@ def small() -> CosyVoice3Config:
         model=SpeechModelConfig(path=SMALL, train_module="flow"),
         data=SpeechDataConfig(path=(SMALL,), validation_fraction=0.08, test_fraction=0.2),
         training=TrainingConfig(output_dir="out/small", epochs=None, steps=200, micro_batch_size=4, log_interval=20),
-        optimizer=OptimizerConfig(lr=5e-3, schedule="linear"),
-        lora=SpeechLoraConfig(enabled=True),
+        optimizer=OptimizerConfig(lr=2e-3, schedule="linear"),
+        lora=SpeechLoraConfig(enabled=True, target_modules=FLOW_VOICE_LAYERS),
         flow=FlowTrainingConfig(dropout=0.0),
         evaluation=EvaluationConfig(prompt="vector"),
     )

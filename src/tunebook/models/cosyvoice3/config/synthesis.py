@@ -10,7 +10,8 @@ from tunebook.errors import UserError
 if TYPE_CHECKING:
     import torch
 
-FLOW_STEPS = 10
+FLOW_STEPS = 4
+"""CosyVoice takes 10, which scores no better: see docs/small-model.md."""
 CPU_PRECISION = "fp32"
 """What `auto` means on a CPU."""
 

@@ -144,6 +144,7 @@ def write_export(
         log_info(f"  {line}")
     if history[0]["base_model"] == DEMO:
         log_info("The demo model is tiny and starts from random weights, so it makes noise rather than speech.")
+        log_info("To hear a model speak and learn a voice, give --preset small.")
     elif history[0]["base_model"] != SMALL:  # which has no vocoder to add
         _warn_of_missing(output, base)
 

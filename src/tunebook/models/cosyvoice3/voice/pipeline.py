@@ -120,7 +120,9 @@ class VoicePipeline:
         self._list_stages()
         if (source := self._last_check()) is None:
             log_info("If the check keeps every clip:")
-            self._choose(sizing.choose_split(len(seconds)), sizing.choose_sizes(seconds))
+            self._choose(
+                sizing.choose_split(len(seconds)), sizing.choose_sizes(seconds, sizing.network_widths(self.base))
+            )
             self._fit_machine(seconds, on_set=False)
             return
         log_info("If the clips and their text are as they were at the last check:")
@@ -204,7 +206,7 @@ class VoicePipeline:
         # A run that has begun keeps its sizes, though a later release may choose others.
         has_begun = output.state.sizes and (output.root / "run.json").exists()
         if output.state.speech != speech or not has_begun or self.request.retrain:
-            sizes = sizing.choose_sizes(numbers(source.clips, "seconds")[kept])
+            sizes = sizing.choose_sizes(numbers(source.clips, "seconds")[kept], sizing.network_widths(self.base))
             output.update(speech=speech, sizes=sizing.choose_split(len(kept)), networks=sizes)
         self._choose(output.state.sizes, output.state.networks)
         data = self._config().data

@@ -8,8 +8,10 @@ import numpy as np
 
 from tunebook.config.values import to_mapping
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, full
+from tunebook.models.cosyvoice3.config.presets import FLOW_VOICE_LAYERS, CosyVoice3Config
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
+from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.modeling.loading import empty_model, flow_config
 from tunebook.models.cosyvoice3.voice.request import VoiceRequest
 from tunebook.training.context import MEMORY_ADVICE, Run, Sketch
 from tunebook.training.memory.auto_batch import OOM_REFUSAL_RATIO, USABLE_SHARE, resolve_auto_batch_size
@@ -17,27 +19,30 @@ from tunebook.training.memory.dry_run import Estimate, estimate
 from tunebook.training.memory.estimate import CannotEstimate
 
 _LM_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
-_FLOW_ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 _COLUMNS = (
     *("lora.rank", "lora.target_modules", "optimizer.lr", "optimizer.schedule"),
     *("training.epochs", "training.micro_batch_size", "validation.patience"),
 )
 SIZES: dict[str, dict[float, tuple[Any, ...]]] = {
     "llm": {
-        10: (8, _LM_ATTENTION, 1e-4, "constant", 20, 4, 3),
-        30: (8, _LM_ATTENTION, 1e-4, "constant", 20, 8, 3),
-        180: (16, _LM_ATTENTION, 1e-4, "constant", 10, 8, 3),
-        np.inf: (32, _LM_ATTENTION, 1e-4, "constant", 5, 16, 3),
+        10: (8, _LM_ATTENTION, 1e-4, "constant", 10, 4, 3),
+        30: (8, _LM_ATTENTION, 1e-4, "constant", 6, 8, 3),
+        180: (16, _LM_ATTENTION, 1e-4, "constant", 5, 8, 3),
+        np.inf: (32, _LM_ATTENTION, 1e-4, "constant", 3, 16, 3),
     },
     "flow": {
-        10: (8, _FLOW_ATTENTION, 1e-4, "constant", 20, 4, 3),
-        30: (8, _FLOW_ATTENTION, 1e-4, "constant", 20, 8, 3),
-        180: (16, _FLOW_ATTENTION, 1e-4, "constant", 10, 8, 3),
-        np.inf: (32, _FLOW_ATTENTION, 1e-4, "constant", 5, 16, 3),
+        10: (8, list(FLOW_VOICE_LAYERS), 3e-4, "linear", 8, 4, 3),
+        30: (8, list(FLOW_VOICE_LAYERS), 3e-4, "linear", 4, 4, 3),
+        180: (16, list(FLOW_VOICE_LAYERS), 3e-4, "linear", 3, 8, 3),
+        np.inf: (32, list(FLOW_VOICE_LAYERS), 3e-4, "linear", 2, 16, 3),
     },
 }
 """For each network, and for up to so many minutes of speech, the values of `_COLUMNS`."""
-_FOR_THE_STORED_VOICE = {"flow.speaker_vector": "speaker", "flow.prompt_probability": 0.8}
+_PUBLISHED_WIDTHS = {"llm": 896, "flow": 1024}
+"""The learning rates are for these. Adam's step changes a layer's output in proportion to its width, so a narrower
+network gets a higher rate."""
+_FULL_RATE_SHARE = 0.1
+_FOR_THE_STORED_VOICE = {"flow.speaker_vector": "speaker", "flow.prompt_probability": 0.8, "flow.dropout": 0.0}
 """The stored voice gives the flow the speaker's mean vector and a clip. CosyVoice's `inference_sft` gives no clip."""
 CLIPS_FOR_A_VERDICT = 30
 """A smaller set cannot spare enough test clips for a verdict."""
@@ -45,12 +50,19 @@ _STEPS_BETWEEN_SAVES = 25
 """An adapter is small, and on a CPU these steps can take ten minutes."""
 
 
-def choose_sizes(seconds: np.ndarray) -> dict[str, dict[str, Any]]:
+def network_widths(folder: ModelFolder) -> dict[str, int]:
+    flow = {"flow": flow_config(folder).hidden_size} if folder.flow_weights.is_file() else {}
+    return _PUBLISHED_WIDTHS | {"llm": empty_model(folder).config.hidden_size} | flow
+
+
+def choose_sizes(seconds: np.ndarray, widths: Mapping[str, int] = _PUBLISHED_WIDTHS) -> dict[str, dict[str, Any]]:
     """Choose each network's settings for clips of these lengths. Their keys are dotted names."""
     sizes = {}
     for network, rows in SIZES.items():
         row = next(row for limit, row in rows.items() if seconds.sum() / 60 < limit)
         sizes[network] = dict(zip(_COLUMNS, row, strict=True)) | (_FOR_THE_STORED_VOICE if network == "flow" else {})
+        rate = sizes[network]["optimizer.lr"] * (_PUBLISHED_WIDTHS[network] / widths[network])
+        sizes[network]["optimizer.lr"] = float(f"{rate:.2g}")
     return sizes
 
 
@@ -70,7 +82,7 @@ def choose_settings(request: VoiceRequest, network: str, sizes: Mapping[str, Any
         chosen |= {"lora.alpha": 2 * asked.lora.rank, "checkpoint.interval": _STEPS_BETWEEN_SAVES}
     else:
         chosen = {name: value for name, value in chosen.items() if not name.startswith("lora.")}
-        chosen["optimizer.lr"] = full().optimizer.lr
+        chosen["optimizer.lr"] = float(f"{_FULL_RATE_SHARE * sizes['optimizer.lr']:.2g}")
     if not asked.data.validation_fraction:
         chosen.pop("validation.patience", None)
     if can_speak and asked.data.test_share:
