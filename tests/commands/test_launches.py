@@ -131,6 +131,8 @@ def test_a_wheel_trains_and_hands_out_its_recipe_outside_the_checkout(tmp_path, 
     assert Result(tmp_path / "out/demo", [0], "").run["engine"] == "zero1"
     run(*command, "copy", "mine", cwd=tmp_path)
     assert (tmp_path / "mine/recipes/cosyvoice3/train.py").read_text() == TRAIN.read_text()
+    shipped = (sorted(path.name for path in root.glob("tunebook/**/small_files/**/*")) for root in (site, ROOT / "src"))
+    assert next(shipped) == next(shipped) != []
     assert len(list(site.glob("tunebook/text/demo_files/text/*.txt"))) == 4
     run(command[0], "neuroflow", "copy", "text", cwd=tmp_path)
     assert (tmp_path / "text/recipes/neuroflow/accelerate.yaml").is_file()

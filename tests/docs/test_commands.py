@@ -107,7 +107,7 @@ def train_script_with(steps):
 def makers_for(command):
     """List the commands that first write the folders that a command names. One that stops halfway comes before the
     one that finishes its work."""
-    first = {("out/demo", True): Command("README.md", "scripts/run_train.sh")}
+    first = {("out/small", True): Command("README.md", "scripts/run_train.sh")}
     for maker in COMMANDS:
         match = re.search(r"--(?:training\.)?output(?:-dir)? (\w+/\S+)", maker.text)
         if match and not maker.is_python and not needs(maker):

@@ -1,0 +1,41 @@
+llm: !new:cosyvoice.llm.llm.CosyVoice3LM
+    llm_input_size: 128
+    llm_output_size: 128
+    speech_token_size: 48
+    mix_ratio: [5, 15]
+    sampling: !name:cosyvoice.utils.common.ras_sampling
+        top_p: 0.8
+        top_k: 25
+        win_size: 10
+        # A phone repeats its token for as long as it lasts, which the published 0.1 would forbid.
+        tau_r: 1.0
+flow: !new:cosyvoice.flow.flow.CausalMaskedDiffWithDiT
+    input_size: 80
+    output_size: 80
+    spk_embed_dim: 192
+    vocab_size: 48
+    token_mel_ratio: 2
+    pre_lookahead_len: 3
+    pre_lookahead_layer: !new:cosyvoice.transformer.upsample_encoder.PreLookaheadLayer
+        in_channels: 80
+        channels: 256
+        pre_lookahead_len: 3
+    decoder: !new:cosyvoice.flow.flow_matching.CausalConditionalCFM
+        in_channels: 240
+        cfm_params: !new:omegaconf.DictConfig
+            content:
+                sigma_min: 1e-06
+                solver: 'euler'
+                t_scheduler: 'cosine'
+                training_cfg_rate: 0.1
+                inference_cfg_rate: 0.7
+        estimator: !new:cosyvoice.flow.DiT.dit.DiT
+            dim: 192
+            depth: 3
+            heads: 2
+            dim_head: 48
+            ff_mult: 3
+            mel_dim: 80
+            mu_dim: 80
+            spk_dim: 80
+            static_chunk_size: 50
