@@ -35,6 +35,7 @@ def choose(**candidates):
         pytest.param(clips(0.7, [1], failures=2), False, id="two runaways"),
         pytest.param(clips(0.505, [2]), False, id="no gain to speak of, and one more error"),
         pytest.param(clips(0.52 + SWING, [2]), False, id="a gain that may be chance, and one more error"),
+        pytest.param(clips([0.56] * 9 + [0.3], [2]), True, id="a gain on all but an outlier, and one more error"),
         pytest.param(clips(0.495), True, id="as similar, with fewer errors"),
         pytest.param(clips(0.3), False, id="less similar"),
     ],

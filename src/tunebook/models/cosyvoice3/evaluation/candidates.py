@@ -13,6 +13,8 @@ T = TypeVar("T")
 _FAULTS = "error_rate", "failure_rate"
 _Z = 1.645
 """One-sided, at 5%."""
+_MOST_CLIPS = 0.75
+"""Among a few clips, the noisy vector of one short clip hides a real gain from any test of their sum."""
 _MOST_TOLERATED = 0.1
 """Few clips can hide a large loss in their noise. So no more is tolerated than this share of the words or clips."""
 
@@ -43,7 +45,8 @@ def choose_candidate(similarity: Mapping[T, Sequence[float]], score: Callable[[T
 
 def _is_more_similar(values: Sequence[float], others: Sequence[float]) -> bool:
     gains = np.subtract(values, others)
-    return bool(gains.mean() >= CRITERIA["similarity"].min_change and (_is_beyond_chance(gains) or gains.min() > 0))
+    is_steady = _is_beyond_chance(gains) or np.mean(gains > 0) >= _MOST_CLIPS
+    return bool(gains.mean() >= CRITERIA["similarity"].min_change and is_steady)
 
 
 def _is_worse(clips: Sequence[ClipScore], others: Sequence[ClipScore], metric: str, tolerant: bool) -> bool:
