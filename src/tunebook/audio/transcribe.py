@@ -20,6 +20,7 @@ from tunebook.errors import UserError, first_line
 from tunebook.utils.files import digest
 from tunebook.utils.hub import fetching
 
+_LONGEST_REPEAT = 4
 _LEAST_LOG_PROBABILITY = -1.0  # per token; below it, Whisper's authors count a decoding as failed
 _OTHER_CODES = {"cmn": "zh", "fil": "tl", "iw": "he", "jv": "jw", "nb": "no"}  # standard ones, and Whisper's
 
@@ -114,16 +115,23 @@ class Transcriber:
         per_second = 20 if (language or self.language) == "en" else 60
         limit = min(20 + max(per_second * clip.samples.shape[1] // clip.rate for clip in clips), 440)
         options = {"task": "transcribe", "language": language or self.language} if self.multilingual else {}
-        with torch.inference_mode():
-            encoded = self._model.get_encoder()(inputs.input_features)
+
+        def generate(rows: slice, **more: Any) -> torch.Tensor:
             # With a single call, the ids keep the prompt that they were decoded after.
-            ids = self._model.generate(
-                encoder_outputs=encoded,
-                attention_mask=inputs.attention_mask,
+            return self._model.generate(
+                encoder_outputs=type(encoded)(encoded.last_hidden_state[rows]),
+                attention_mask=inputs.attention_mask[rows],
                 max_length=limit,
                 force_unique_generate_call=True,
-                **options,
+                **options | more,
             )
+
+        with torch.inference_mode():
+            encoded = self._model.get_encoder()(inputs.input_features)
+            ids = list(generate(slice(None)))
+            for at, row in enumerate(ids):
+                if row[-1] != self._processor.tokenizer.eos_token_id:  # a loop, which would count as the speaker's
+                    [ids[at]] = generate(slice(at, at + 1), no_repeat_ngram_size=_LONGEST_REPEAT)
             pairs = zip(encoded.last_hidden_state, ids, strict=True)
             kept = [row[:0] if self._only_speech and self._is_invented(states, row) else row for states, row in pairs]
         decode = self._processor.tokenizer.decode

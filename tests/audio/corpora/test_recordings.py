@@ -202,6 +202,19 @@ def test_whisper_hears_a_real_recording(tmp_path, prompts_en, caplog, monkeypatc
 
 
 @pytest.mark.slow
+def test_a_loop_of_whispers_does_not_stay_in_the_transcript(prompts_en, monkeypatch):
+    said = decode.load(AudioRef(str(prompts_en / "audio/auth-thankyou.flac")))
+    clips, whisper = (
+        [decode.Audio(np.tile(said.samples, 12), said.rate), said],
+        transcribe.Transcriber("openai/whisper-tiny", "en"),
+    )
+    repeated, once = (text.split() for text in whisper(clips))
+    assert (2 <= len(repeated) <= 24, len(once)) == (True, 2)
+    monkeypatch.setattr(transcribe, "_LONGEST_REPEAT", 0)
+    assert len(whisper(clips[:1])[0].split()) > 48
+
+
+@pytest.mark.slow
 def test_what_whisper_invents_is_dropped(tmp_path, prompts_en, monkeypatch):
     """The detector is made to pass everything, as it sometimes passes music."""
     speech = decode.load(AudioRef(str(prompts_en / "audio/agent-alreadyon.flac")))
