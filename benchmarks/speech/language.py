@@ -6,16 +6,18 @@ python -m benchmarks.speech.language NLTK_DATA/corpora
 import functools
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.speech.common import Proof, make_parser, record, tunebook
-from benchmarks.speech.scores import Exam, as_speech, print_table
+from benchmarks.speech.scores import Exam, Runs, as_speech, print_table
 from scripts.small_model.readings import Rhythm, write_readings
 from scripts.small_model.recordings import BASE_VOICES, Speaker, read_clips
 from scripts.small_model.recordings import record as record_voices
 from scripts.small_model.synthesizers import espeak
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
+from tunebook.audio.metrics import ClipScore, count_errors
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import Voice
 from tunebook.utils.files import atomic
@@ -46,6 +48,15 @@ def old_data(proof: Proof) -> Path:
             rhythm = Rhythm(clip["phones"] for clip in read_clips(folder))
             write_readings(path, proof.texts, rhythm, positions=300_000, start=0.5)
     return table
+
+
+def by_letters(runs: Runs, exam: Exam) -> Runs:
+    def rescore(clip: ClipScore, text: str) -> ClipScore:
+        spaced = (" ".join(filter(str.isalpha, words)) for words in (text, clip.hypothesis))
+        errors, units, _ = count_errors(*spaced, exam.language)
+        return replace(clip, errors=errors, units=units)
+
+    return [list(map(rescore, clips, exam.texts)) for clips in runs]
 
 
 def main() -> None:
@@ -95,6 +106,9 @@ def main() -> None:
             rows["The recordings"] = [exam.score("language-es-real", lambda: list(map(as_speech, recordings)))]
         print(f"\nIn the language {exam.language}")
         print_table(rows, ["error_rate"], "Base")
+        if exam is spanish:  # Whisper gets half of eSpeak NG's own words wrong, so letters tell more
+            print("\nThe same, by letters")
+            print_table({name: by_letters(runs, exam) for name, runs in rows.items()}, ["error_rate"], "Base")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from tunebook.utils.files import write_json
 Runs = Sequence[Sequence[ClipScore]]
 """The scores of the same sentences, for each seed."""
 _TITLES = {
-    "error_rate": "Word error rate",
+    "error_rate": "Error rate",
     "similarity": "Similarity",
     "cut_off_rate": "Cut off",
     "runaway_rate": "Runaway",
@@ -81,10 +81,13 @@ def as_speech(audio: Audio) -> Speech:
 
 
 def estimate(runs: Runs, metric: str, base: Runs | None = None) -> Score:
-    """Average each sentence over the seeds, and resample the sentences. With `base`, estimate the paired change."""
+    """Average each sentence over the seeds, and resample the sentences. With `base`, estimate the paired change.
+
+    A sentence counts as at most all wrong, as Whisper can loop on it for hundreds of words."""
 
     def terms(own: Runs) -> np.ndarray:
-        return np.mean([ratio_terms(clips, metric) for clips in own], axis=0)
+        capped = ([dataclasses.replace(clip, errors=min(clip.errors, clip.units)) for clip in clips] for clips in own)
+        return np.mean([ratio_terms(clips, metric) for clips in capped], axis=0)
 
     numerators, denominators = terms(runs)
     return bootstrap_interval(numerators - (terms(base)[0] if base else 0), denominators)

@@ -32,6 +32,7 @@ def choose(**candidates):
         pytest.param(clips(0.7, [0, 2, 1], failures=1), True, id="more similar, with chance errors"),
         pytest.param(clips(0.7, [2, 1, 1, 1, 1]), False, id="a few more errors in many clips"),
         pytest.param(clips(0.7, [1, 10, 10]), False, id="two clips ruined"),
+        pytest.param(clips(0.7, [1, 200]), True, id="Whisper loops on one clip"),
         pytest.param(clips(0.7, [1], failures=2), False, id="two runaways"),
         pytest.param(clips(0.505, [2]), False, id="no gain to speak of, and one more error"),
         pytest.param(clips(0.52 + SWING, [2]), False, id="a gain that may be chance, and one more error"),

@@ -15,6 +15,7 @@ from tunebook.config.sections import (
     OptimizerConfig,
     RecipeConfig,
     TrainingConfig,
+    ValidationConfig,
 )
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import EvaluationConfig
@@ -259,7 +260,8 @@ def small() -> CosyVoice3Config:
     return CosyVoice3Config(
         model=SpeechModelConfig(path=SMALL, train_module="flow"),
         data=SpeechDataConfig(path=(SMALL,), validation_fraction=0.08, test_fraction=0.2),
-        training=TrainingConfig(output_dir="out/small", epochs=None, steps=200, micro_batch_size=4, log_interval=20),
+        training=TrainingConfig(output_dir="out/small", epochs=None, steps=200, micro_batch_size=4, log_interval=25),
+        validation=ValidationConfig(interval=25),
         optimizer=OptimizerConfig(lr=2e-3, schedule="linear"),
         lora=SpeechLoraConfig(enabled=True, target_modules=FLOW_VOICE_LAYERS),
         flow=FlowTrainingConfig(dropout=0.0),

@@ -1,6 +1,7 @@
 """The rule that chooses, by their speech on the same few clips, between a base and the models tuned from it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -19,12 +20,16 @@ _MOST_TOLERATED = 0.1
 """Few clips can hide a large loss in their noise. So no more is tolerated than this share of the words or clips."""
 
 
-def choose_candidate(similarity: Mapping[T, Sequence[float]], score: Callable[[T], Sequence[ClipScore]]) -> T:
+def choose_candidate(similarity: Mapping[T, Sequence[float]], transcribe: Callable[[T], Sequence[ClipScore]]) -> T:
     """Choose the most similar candidate that speaks no worse than the base. A near tie goes to the lower error rate.
 
     `similarity` has each candidate's value on each clip. The base comes first, and an exact tie goes to the earlier.
-    `score` transcribes a candidate, and is called only for those that could win."""
+    `transcribe` scores a candidate, and is called only for those that could win."""
     base, *_ = order = list(similarity)
+
+    def score(candidate: T) -> list[ClipScore]:
+        """Count a clip as at most all wrong, or one loop of Whisper's would outweigh all the other clips."""
+        return [replace(clip, errors=min(clip.errors, clip.units)) for clip in transcribe(candidate)]
 
     def is_eligible(candidate: T) -> bool:
         has_gained = _is_more_similar(similarity[candidate], similarity[base])
