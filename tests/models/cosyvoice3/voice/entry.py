@@ -12,7 +12,6 @@ from tunebook.audio import transcribe
 from tunebook.models.cosyvoice3.evaluation import run_models
 from tunebook.models.cosyvoice3.export import writer
 from tunebook.models.cosyvoice3.inference import synthesizer
-from tunebook.models.cosyvoice3.modeling import flow
 from tunebook.models.cosyvoice3.voice import sizing
 from tunebook.training.callbacks.loop import StepCallback
 from tunebook.training.memory import auto_batch, estimate
@@ -49,8 +48,7 @@ def send(number, condition=True):
 
 transcribe.Transcriber = Whisper
 hearing.install()
-# Griffin-Lim and the flow's ten steps would take most of these runs' time.
-flow._STEPS = 1
+# Griffin-Lim would take most of these runs' time.
 run_models.griffin_lim = synthesizer.griffin_lim = lambda mel: mel.T.repeat(1, 6).flatten().sin() / 2
 if fault == "kill in transcription":  # with eight clips in the journal, and more on the disk
     before(Whisper, "__call__", lambda *_: send(signal.SIGKILL, len([*Path(output).rglob("0*.flac")]) > 8))

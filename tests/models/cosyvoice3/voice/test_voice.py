@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.models.cosyvoice3.evaluation.hearing import recordings
-from tests.ranks import Job
+from tests.ranks import ROOT, Job
 from tunebook import cli
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.commands.voice import parse_request
@@ -26,6 +26,7 @@ from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.inference.voices import read_voices
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.voice import sizing
 from tunebook.models.cosyvoice3.voice.sizing import CLIPS_FOR_A_VERDICT, choose_settings, choose_sizes, choose_split
 from tunebook.models.cosyvoice3.voice.state import VoiceFolder
@@ -148,7 +149,7 @@ def test_a_corpus_with_transcripts_on_little_memory_and_then_with_other_settings
     assert not out.exists()
 
     flags = *SILENT, "--merge-speakers", "--model.train-module", "llm"
-    sizes = choose_sizes(np.ones(1))["llm"]
+    sizes = choose_sizes(np.ones(1), sizing.network_widths(open_folder(SMALL[1])))["llm"]
     update, rank = sizes["training.micro_batch_size"], sizes["lora.rank"]
     tight = voice(out, corpus, *flags, MEGABYTES="14")
     config = yaml.safe_load((out / "config.yaml").read_text())
@@ -280,12 +281,12 @@ def test_each_network_gets_its_own_sizes_and_settings(tmp_path, monkeypatch):
         config("--lora.no-enabled", "--data.validation-fraction", 0, network=network)
 
     (file := tmp_path / "flow.yaml").write_text("optimizer: {lr: 0.5}")
-    flags = "--optimizer.lr", 0.3, "--training.epochs", 2, "--flow-config", file, "--flow.dropout", 0
+    flags = "--optimizer.lr", 0.3, "--training.epochs", 2, "--flow-config", file, "--flow.dropout", 0.2
     flags += "--lora.target-modules", "q_proj", "--sampling.top-k", 5, "--data.instruct", "Whisper."
     lm, flow = (config(*flags, network=network) for network in rows)
     assert (lm.optimizer.lr, lm.training.epochs, lm.lora.target_modules, lm.sampling.top_k) == (0.3, 2, ("q_proj",), 5)
     assert (flow.optimizer.lr, flow.training.epochs, flow.lora.target_modules) == (0.5, 2, ("to_v",))
-    assert (flow.flow.dropout, flow.flow.speaker_vector) == (0, "speaker")
+    assert (flow.flow.dropout, flow.flow.speaker_vector) == (0.2, "speaker")
     assert flow.training.output_dir == f"{lm.training.output_dir}/flow"
     alone = config("--model.train-module", "flow", "--lora.target-modules", "to_q", network="flow")
     assert (alone.training.output_dir, alone.lora.target_modules) == (lm.training.output_dir, ("to_q",))
@@ -307,6 +308,11 @@ def test_the_users_settings_win_and_never_clash_with_the_chosen_ones(tmp_path):
     assert config("--lora.no-enabled").optimizer.lr == 1e-5
     assert config("--data.test-fraction", 0).evaluation.scores == "auto"
     assert config("--data.validation-fraction", 0).evaluation.scores == "on"
+
+
+def test_full_fine_tuning_that_an_earlier_release_began_keeps_its_rate():
+    sizes = json.loads((ROOT / "tests/stored/1/voice/voice.json").read_text())["sizes"]
+    assert choose_settings(request("--lora.no-enabled"), "llm", sizes, can_speak=True)["optimizer.lr"] == 1e-5
 
 
 def test_a_corpus_with_transcripts_leaves_whisper_to_the_verdict():

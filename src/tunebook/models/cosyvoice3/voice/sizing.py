@@ -8,7 +8,7 @@ import numpy as np
 
 from tunebook.config.values import to_mapping
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.config.presets import FLOW_VOICE_LAYERS, CosyVoice3Config
+from tunebook.models.cosyvoice3.config.presets import FLOW_VOICE_LAYERS, CosyVoice3Config, lora
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.loading import empty_model, flow_config
@@ -82,7 +82,8 @@ def choose_settings(request: VoiceRequest, network: str, sizes: Mapping[str, Any
         chosen |= {"lora.alpha": 2 * asked.lora.rank, "checkpoint.interval": _STEPS_BETWEEN_SAVES}
     else:
         chosen = {name: value for name, value in chosen.items() if not name.startswith("lora.")}
-        chosen["optimizer.lr"] = float(f"{_FULL_RATE_SHARE * sizes['optimizer.lr']:.2g}")
+        rate = sizes.get("optimizer.lr", lora().optimizer.lr)  # an earlier release stored none
+        chosen["optimizer.lr"] = float(f"{_FULL_RATE_SHARE * rate:.2g}")
     if not asked.data.validation_fraction:
         chosen.pop("validation.patience", None)
     if can_speak and asked.data.test_share:
