@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import torch
 
 FLOW_STEPS = 4
-"""CosyVoice takes 10, which scores no better: see docs/small-model.md."""
+"""CosyVoice takes 10, which scores no better: see docs/proofs.md."""
 CPU_PRECISION = "fp32"
 """What `auto` means on a CPU."""
 
