@@ -57,7 +57,7 @@ def network_widths(folder: ModelFolder) -> dict[str, int]:
 
 def choose_sizes(seconds: np.ndarray, widths: Mapping[str, int] = _PUBLISHED_WIDTHS) -> dict[str, dict[str, Any]]:
     """Choose each network's settings for clips of these lengths. Their keys are dotted names."""
-    sizes = {}
+    sizes: dict[str, dict[str, Any]] = {}
     for network, rows in SIZES.items():
         row = next(row for limit, row in rows.items() if seconds.sum() / 60 < limit)
         sizes[network] = dict(zip(_COLUMNS, row, strict=True)) | (_FOR_THE_STORED_VOICE if network == "flow" else {})
