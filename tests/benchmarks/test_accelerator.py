@@ -9,7 +9,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks import accelerator, accelerator_checks, accelerator_outputs
 from tunebook.device import attention
-from tunebook.models.cosyvoice3.modeling import flow_network
 
 CPU = torch.device("cpu")
 CHECK = """
@@ -61,8 +60,7 @@ def test_a_wrong_kernel_fails_its_rows_without_the_golden_folder(tmp_path, monke
         return scaled_dot_product_attention(query * (3 if query.dtype == torch.bfloat16 else 1), *arguments, **options)
 
     monkeypatch.setattr(accelerator_outputs, "GOLDEN", tmp_path / "absent")
-    for module in attention, flow_network:
-        monkeypatch.setattr(module, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
     rows = list(accelerator_checks.outputs(CPU, tiny=True))
     assert [row.status for row in rows if "against the CPU" in row.name] == ["ok"] * 8
     failed = {row.name.partition(":")[0] for row in rows if row.status == "FAIL"}

@@ -121,7 +121,7 @@ def count_layer_passes():
 
 
 def test_recomputation_runs_each_layer_twice_for_the_same_adapters(tmp_path):
-    flags = [*COMMON, *LORA[:3], *SGD, *split(6)]
+    flags = [*COMMON, *LORA[:3], *SGD, *split(6), "--model.pass-tokens", 0]
     plain = train(tmp_path / "plain", *flags, before=count_layer_passes)
     again = train(tmp_path / "again", *flags, "--training.recompute", before=count_layer_passes)
     assert (plain.output.count("layer pass"), again.output.count("layer pass")) == (6 * 2, 6 * 2 * 2)

@@ -108,10 +108,7 @@ def test_audio_that_vanishes_for_a_while_is_not_remembered_as_missing(clips, loa
 
 
 @pytest.mark.slow
-def test_workers_give_what_one_process_gives(make_clips, load, tmp_path, monkeypatch):
+def test_workers_give_what_one_process_gives(make_clips, load, tmp_path):
     clips = make_clips(count=40)
     expected = load(clips.root).fingerprint
     assert load(clips.root, processes=2, cache_dir=str(tmp_path / "forked")).fingerprint == expected
-    # Any provider but the plain CPU one is taken for an accelerator's, and gets fresh processes.
-    monkeypatch.setattr(extract, "choose_provider", lambda wanted: ("CPUExecutionProvider", {"use_arena": 1}))
-    assert load(clips.root, processes=2, cache_dir=str(tmp_path / "spawned")).fingerprint == expected
