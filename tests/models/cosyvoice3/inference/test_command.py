@@ -20,7 +20,7 @@ from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.data.sources import open_sources
 from tunebook.models.cosyvoice3.inference import decoding
-from tunebook.models.cosyvoice3.inference.synthesizer import Prompter
+from tunebook.models.cosyvoice3.inference.prompter import Prompter
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 
 LORA = "--preset", "demo", "--training.steps", 2, "--data.validation-fraction", 0, "--lora.enabled"

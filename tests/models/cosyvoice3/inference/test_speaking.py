@@ -18,7 +18,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import Sampling, Synthesizer, Voice, open_folder
 from tunebook.models.cosyvoice3.config.synthesis import synthesis_precision
 from tunebook.models.cosyvoice3.inference import decoding, synthesizer
-from tunebook.models.cosyvoice3.inference.synthesizer import Prompter
+from tunebook.models.cosyvoice3.inference.prompter import Prompter
 from tunebook.models.cosyvoice3.inference.voices import read_prompt, read_voices, write_voices
 from tunebook.models.cosyvoice3.modeling.flow import Utterance
 from tunebook.models.cosyvoice3.modeling.flow_stream import Past

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tunebook.audio.corpora.columns import as_text
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.transcripts import encode
+from tunebook.models.cosyvoice3.inference.prompter import Prompter
 from tunebook.models.cosyvoice3.inference.segmentation import segments
-from tunebook.models.cosyvoice3.inference.synthesizer import Prompter
 from tunebook.models.cosyvoice3.inference.text_file import file_name, read_lines
 
 TEXTS = ["Well, yes; it is.", 'She said "no".', "Déjà vu"]

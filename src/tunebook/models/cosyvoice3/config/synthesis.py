@@ -12,8 +12,6 @@ if TYPE_CHECKING:
 
 FLOW_STEPS = 4
 """CosyVoice takes 10, which scores no better: see docs/proofs.md."""
-CPU_PRECISION = "fp32"
-"""What `auto` means on a CPU."""
 
 FlowSteps = Annotated[int, Field(ge=1, le=100)]
 Precision = Literal["auto", "fp32", "bf16", "int8"]
@@ -24,12 +22,9 @@ def synthesis_precision(wanted: str, device: "torch.device", flag: str = "--prec
     if wanted not in get_args(Precision):
         raise UserError(f"{flag} must be one of {', '.join(get_args(Precision))}, not {wanted!r}")
     if device.type == "cpu":
-        precision = CPU_PRECISION if wanted == "auto" else wanted
-        if precision != "int8" or import_torch().backends.mkldnn.is_available():
-            return precision
-        if wanted == "auto":
-            return "fp32"
-        raise UserError(f"{flag} int8 needs a build of torch with oneDNN: use fp32")
+        if wanted == "int8" and not import_torch().backends.mkldnn.is_available():
+            raise UserError(f"{flag} int8 needs a build of torch with oneDNN: use fp32")
+        return "fp32" if wanted == "auto" else wanted
     best = resolve_precision("auto", device)
     if wanted not in ("auto", "fp32", best):
         raise UserError(f"{flag} {wanted} does not run on this {device.type} device: use {best}")

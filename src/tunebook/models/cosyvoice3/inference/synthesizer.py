@@ -25,16 +25,14 @@ from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.adapters import Adapter, open_adapters
 from tunebook.models.cosyvoice3.inference.decoding import Decoded, Decoder, Request, thin_silence
+from tunebook.models.cosyvoice3.inference.prompter import Prompter
 from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
-from tunebook.models.cosyvoice3.inference.segmentation import segments
 from tunebook.models.cosyvoice3.inference.voices import AudioSource, Voice, clone_voice, read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, Utterance
 from tunebook.models.cosyvoice3.modeling.flow_stream import Past
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.models.cosyvoice3.modeling.loading import flow_config, load_flow, load_model, load_vocoder
-from tunebook.models.cosyvoice3.modeling.sequence import DEFAULT_INSTRUCT, Layout, prompt_and_text
-from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
 from tunebook.models.cosyvoice3.modeling.vocoder import Vocoder
 from tunebook.utils.console import warn
 
@@ -42,8 +40,6 @@ _LONGEST_HOP = 4
 """The longest piece of a stream, in the flow's chunks."""
 _ROW_TOKENS = 4096
 """The most tokens, prompts included, that the flow takes at once on an accelerator. A CPU gains nothing by it."""
-LONGEST_TEXT = 1_000_000
-_LONGEST_PROMPT = 2000
 
 
 @dataclass(frozen=True)
@@ -358,58 +354,3 @@ def _check_speed(speed: float) -> None:
 @functools.cache
 def _mention_griffin_lim() -> None:
     warn(f"the model has no {VOCODER_WEIGHTS}, so Griffin-Lim stands in: add the published one for a cleaner sound")
-
-
-class Prompter:
-    """Builds what the LM is given for a text, a voice and perhaps an instruction."""
-
-    def __init__(self, folder: ModelFolder) -> None:
-        self.tokenizer: Any = load_tokenizer(folder)
-        self.marker: int = self.tokenizer.convert_tokens_to_ids(END_OF_PROMPT)
-        self._layout = Layout(folder.speech_token_size)
-
-    def requests(
-        self, text: str, voice: Voice, instruct: str | None, seed: int, sampling: Sampling, clean: bool
-    ) -> list[Request]:
-        """Build the LM's input for each segment of the text."""
-        if found := sampling.all_problems("sampling") + [f"--seed must be at least 0, not {seed}"] * (seed < 0):
-            raise UserError(found[0])
-        if len(text) > LONGEST_TEXT:
-            raise UserError(f"a text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}: divide it")
-        own, transcript = voice.parts(self.marker)
-        own = own or self._encode(DEFAULT_INSTRUCT + END_OF_PROMPT)
-        instruction = self._instruction(text, instruct, own)
-        # The clip was not spoken under another instruction, and the LM would follow the clip.
-        if instruction != own:
-            transcript = ()
-        speech = voice.tokens if transcript else ()
-        if (length := len(instruction + transcript)) > _LONGEST_PROMPT:
-            raise UserError(f"the instruction and the prompt's transcript have {length:,} tokens: shorten them")
-        known_text = all(0 <= token < len(self.tokenizer) for token in voice.prompt)
-        if not known_text or not all(0 <= token < self._layout.start for token in speech):
-            raise UserError("the voice holds tokens that this model does not have: it was made for another")
-
-        requests = []
-        _, words = prompt_and_text(text)
-        for number, segment in enumerate(segments(words, lambda part: len(self._encode(part)), clean)):
-            ids = self._encode(segment if transcript else segment.strip())
-            row = self._layout.build(instruction, transcript + ids, speech)
-            # As in CosyVoice, an instruction inside the text raises the limit. It must not raise the minimum too.
-            counted = len(ids) + len(instruction) * (END_OF_PROMPT in text)
-            least, most = sampling.length_limits(len(ids), counted)
-            requests.append(Request(row["input_ids"], row["is_speech"], least, most, seed=(seed, number, *ids)))
-        return requests
-
-    def _instruction(self, text: str, instruct: str | None, own: tuple[int, ...]) -> tuple[int, ...]:
-        """Tokenize the instruction. It follows `own`, unless it ends in the marker or opens like the default."""
-        instruct = (instruct or "").strip()
-        whole, _ = prompt_and_text(text, instruct, default="")
-        if whole == END_OF_PROMPT:
-            return own
-        if END_OF_PROMPT in instruct or text.partition(END_OF_PROMPT)[0].strip() not in ("", text.strip()):
-            return self._encode(whole)
-        opening = self.tokenizer.decode(own[:-1], clean_up_tokenization_spaces=False)
-        return self._encode(whole if whole.startswith((DEFAULT_INSTRUCT, opening)) else f"{opening} {whole}")
-
-    def _encode(self, text: str) -> tuple[int, ...]:
-        return tuple(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
