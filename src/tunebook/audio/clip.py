@@ -40,6 +40,10 @@ class Clip:
     """A speaker vector that the corpus already holds."""
     rejected_tokens: Sequence[int] | None = None
     """The tokens of a worse reading of the text, for preference training."""
+    confidence: float | None = None
+    """For a text that is Whisper's, the geometric mean of its tokens' probabilities."""
+    language: str | None = None
+    """Whisper's code for the language of the recording that it was cut from."""
     problem: str | None = None
     """Why the reader could not complete it: a reason for the data report, such as `missing_audio`."""
 
