@@ -21,7 +21,7 @@ MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
 }
-LAYERS = {"config": 1, "data": 2, "device": 2, "audio": 3, "text": 3, "report": 4, "training": 5, "models": 6}
+LAYERS = {"config": 1, "data": 2, "device": 2, "audio": 3, "text": 3, "report": 4, "web": 5, "training": 5, "models": 6}
 LAYERS |= dict.fromkeys(["cli", "commands", "__main__"], 7)
 
 
@@ -121,6 +121,7 @@ def test_every_dependency_has_a_pin_inside_its_range():
         ("requirements.txt", project["dependencies"]),
         ("requirements-lowest.txt", project["dependencies"]),
         ("requirements-dev.txt", project["optional-dependencies"]["dev"]),
+        ("requirements-serve.txt", project["optional-dependencies"]["serve"]),
         ("requirements-float8.txt", project["optional-dependencies"]["float8"]),
     ):
         pins = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / file).read_text(), re.MULTILINE))
