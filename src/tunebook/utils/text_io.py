@@ -41,7 +41,7 @@ def open_text(file: BinaryIO, encoding: str | None = None) -> io.TextIOWrapper:
     sample = next((block for block in blocks if not block.isascii()), head) + file.read(_SAMPLE)  # ASCII tells nothing
     file.seek(0)
     if not (name := _detect(sample, encoding)):
-        raise UserError("it is not a text file. Save a workbook as 'CSV UTF-8'.")
+        raise UserError("it is not a text file. Save a workbook as .xlsx or 'CSV UTF-8'.")
     return io.TextIOWrapper(file, name, _HANDLER)
 
 

@@ -15,19 +15,19 @@ from tunebook.audio.corpora.locate import AudioFolder, fold, is_audio_name, list
 from tunebook.audio.corpora.names import is_container, is_split, split_of
 from tunebook.audio.corpora.sidecars import TEXT_FOLDER
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.data import sets
+from tunebook.data import sets, workbooks
 from tunebook.errors import UserError, first_few
 from tunebook.utils.console import warn
 from tunebook.utils.text_io import open_text
 
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_WORKBOOKS = (".xls", ".ods", ".numbers")
 _SURE_TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".list")
 _TRANSCRIPTS = (
     *(".txt", ".text", ".lab", ".trn", ".wrd", ".srt", ".vtt", ".ass", ".ssa", ".lrc", ".textgrid", ".eaf", ".trs"),
     *(".cha", ".stm", ".ctm", ".mlf", ".data", ".transcription", ".docx", ".doc", ".odt", ".rtf"),
 )
 _TABLES = (*_SURE_TABLES, ".txt", ".data", ".transcription")
-_LISTINGS = (*_SURE_TABLES, *_TRANSCRIPTS, ".xml", ".yaml", ".yml")
+_LISTINGS = (*_SURE_TABLES, *_TRANSCRIPTS, *workbooks.SUFFIXES, ".xml", ".yaml", ".yml")
 _ABOUT = re.compile(r"(?i)readme|licen[cs]e|changelog|(md5|sha\d*|check)sum")
 _SENTENCE = re.compile(r'": *"[^"]*(?:(?:[^\W\d]+,? ){4}|[\u3040-\u9fff]{6})')
 _INDEXES = ("utt2", "spk2")  # look-up files beside parquet shards
@@ -89,7 +89,11 @@ def find_by_content(path: Path, config: CorpusConfig, folder: AudioFolder, depth
     if shards := [f for f in shards if f.suffix.lower() != ".tar" or _first_bytes(f).startswith(b"PAR1")]:
         return [Part(embedded.read_shard, file) for file in shards]
     inner = [Path(entry.path) for entry in entries if entry.is_dir()] if depth < _MAX_DEPTH else []
-    return [part for child in inner for part in find_by_content(child, config, folder, depth + 1)]
+    if parts := [part for child in inner for part in find_by_content(child, config, folder, depth + 1)]:
+        return parts
+    # Last, as a workbook beside another listing is mostly the original that it was saved from.
+    books = [f for f in files if workbooks.is_workbook(f) and metadata.sheet_tables(f, config, folder)]
+    return [Part(metadata.read, file) for file in _check_one_corpus(books)]
 
 
 def is_common_voice(path: Path) -> bool:
@@ -114,6 +118,8 @@ def _head(path: Path) -> str:
     """Read the start of a text file, to see its shape. A binary file gives "", and its reader reports that."""
     start = io.BytesIO(_first_bytes(path))
     try:
+        if workbooks.is_workbook(path):
+            return "\n".join(workbooks.read_sheets(path).values())[: 1 << 14]
         return open_text(start).read().encode(errors="replace").decode().replace("\ufeff", "")
     except (UserError, UnicodeError):
         return ""
@@ -142,6 +148,9 @@ def several_lists_error(files: list[Path]) -> UserError:
 
 def _check_one_corpus(files: list[Path]) -> list[Path]:
     """Accept lists that are splits, numbered parts, or each named after its folder of audio."""
+    for file in files:
+        if (book := file.with_suffix(".xlsx")).is_file() and book.stat().st_mtime > file.stat().st_mtime:
+            warn(f"{book} is newer than {file.name}, which is read. To read the workbook, move {file.name} away.")
     if len(files) > 1:
         unsplit = [file for file in files if split_of(file.name) is None]
         numbered = len({re.sub(r"\d+", "", file.name) for file in files}) == 1
@@ -168,12 +177,12 @@ def check_untranscribed(source: Path, folder: AudioFolder) -> None:
     for path in map(Path, folder.files):
         suffix, is_companion = path.suffix.lower(), _is_companion(path, stems)
         if suffix in _WORKBOOKS:
-            raise UserError(f"{path} is a workbook. If it has the transcripts, save it as metadata.csv (CSV UTF-8).")
+            raise UserError(f"{path} is a workbook. If it has the transcripts, save it as metadata.xlsx.")
         if suffix == ".json" and is_companion:  # recorders and downloaders leave one beside each file
             if fold(path.stem) in stems and _SENTENCE.search(_head(path)):
                 raise _unread(path, f"cannot tell which key of {path} holds the text. Name it with --data.text-column.")
             unread.append(path)
-        elif suffix in _SURE_TABLES:
+        elif suffix in (*_SURE_TABLES, *workbooks.SUFFIXES):
             raise _unread(
                 path, f"{path} names none of the audio in {source}. It needs a header such as file_name,text."
             )

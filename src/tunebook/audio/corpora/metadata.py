@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunebook.audio.clip import Clip, Corpus
+from tunebook.audio.clip import AudioRef, Clip, Corpus
 from tunebook.audio.corpora import columns
 from tunebook.audio.corpora.annotation import is_reading
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, name_shape
-from tunebook.audio.corpora.names import are_labels, is_named_after
+from tunebook.audio.corpora.names import are_labels, is_named_after, is_split, join_splits, split_of
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.data import json_records
+from tunebook.data import json_records, workbooks
 from tunebook.data.tables import (
     MAX_TABLE_BYTES,
     SAMPLE_LINES,
@@ -47,8 +47,41 @@ class _Entry(NamedTuple):
 
 def read(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     """Read a table of clips. Flags, its header or else its cells show what each column holds."""
+    if workbooks.is_workbook(path):
+        return _read_workbook(path, config, folder)
     text = read_text(path, MAX_TABLE_BYTES, config.encoding)
-    table = _parse(text, path, config, folder)
+    return _read_table(_parse(text, path, config, folder), text, path, config, folder)
+
+
+def sheet_tables(path: Path, config: CorpusConfig, folder: AudioFolder) -> dict[str, tuple[Table, str]]:
+    """Parse the sheets of a workbook that list clips. Give each with its text, by its name."""
+    return {
+        name: (dataclasses.replace(table, unit=f"sheet {name}, row"), text)
+        for name, text in workbooks.read_sheets(path).items()
+        if (table := _parse(text, path, config, folder))
+    }
+
+
+def _read_workbook(path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
+    """Join the sheets, whose names may be those of splits. They must not be versions of one list."""
+    if not (sheets := sheet_tables(path, config, folder)):
+        return _read_table(None, "\n".join(workbooks.read_sheets(path).values()), path, config, folder)
+    corpora = {name: _read_table(table, text, path, config, folder) for name, (table, text) in sheets.items()}
+    if config.split and (wanted := [name for name in corpora if is_split(name, config.split)]):
+        listings = [[dataclasses.replace(clip, split=config.split) for clip in corpora[name].clips] for name in wanted]
+    else:
+        listings = [list(corpus.clips) for corpus in corpora.values()]
+    first: dict[AudioRef, str] = {}
+    for name, clips in zip(corpora, listings, strict=False):
+        for clip in clips:
+            if clip.audio and (other := first.setdefault(clip.audio, name)) != name and not split_of(name):
+                raise UserError(f"{path} lists {clip.id} in the sheets {other} and {name}: hide the one not to read")
+    splits = [split_of(name) for name in corpora] if len(corpora) > 1 and not config.split else [None] * len(listings)
+    rows = join_splits(listings, splits, [""] * len(listings))
+    return Corpus("workbook", rows, [path], any(corpus.has_speakers for corpus in corpora.values()))
+
+
+def _read_table(table: Table | None, text: str, path: Path, config: CorpusConfig, folder: AudioFolder) -> Corpus:
     if table is None:
         raise UserError(
             f"{path} names no audio. It needs a header such as file_name,text and a row for each clip; "

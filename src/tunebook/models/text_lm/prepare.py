@@ -14,7 +14,7 @@ class PrepareConfig(Preparation, Settings):
     """Tokenise a corpus into OUTPUT/train.tok1. The same command again resumes, or does nothing if nothing changed."""
 
     corpus: str = ""
-    """A .txt, .md, .json, .jsonl, .csv or .tsv file, or a folder with any number of them at any depth; or a
+    """A .txt, .md, .json, .jsonl, .csv, .tsv or .xlsx file, or a folder with any number of them at any depth; or a
     `datasets` set."""
     output: str = ""
     """The folder for the result."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tunebook.data import json_records, tables
+from tunebook.data import json_records, tables, workbooks
 from tunebook.data.columnar import ColumnarFile
 from tunebook.data.tables import column_key
 from tunebook.errors import UserError, first_line
@@ -24,7 +24,7 @@ UNREADABLE, PARTLY_READ, NO_TEXT = "unreadable", "partly_read", "no_text"
 
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 _PROSE = (".txt", ".md")
-SUFFIXES = (*_PROSE, *json_records.SUFFIXES, ".csv", ".tsv")
+SUFFIXES = (*_PROSE, *json_records.SUFFIXES, ".csv", ".tsv", *workbooks.SUFFIXES)
 Documents = Iterator[list[str]]
 """The texts of each record."""
 _MAIN = ("text", "content", "body", "article", "正文", "内容", "文本")
@@ -72,8 +72,9 @@ class TextReader:
             with open(os.path.join(self.root, name), "rb") as file:  # noqa: PTH118, PTH123 (pathlib is slow per file)
                 suffix, encoding = suffix_of(name), "utf-8"
                 documents: Iterable[Iterable[str]]
-                if suffix == SHARD:
-                    documents = _read_columnar(Path(self.root, name), self.fields)
+                if suffix in (SHARD, *workbooks.SUFFIXES):
+                    read = _read_columnar if suffix == SHARD else _read_workbook
+                    documents = read(Path(self.root, name), self.fields)
                     if on_block:
                         on_block(file.seek(0, os.SEEK_END))
                 else:
@@ -229,6 +230,14 @@ def _read_csv(blocks: Iterator[str], fields: Fields, usual_separator: str) -> Do
                 yield [max(cells, key=len)]
     elif any(map(str.strip, head)):
         raise UserError(f"it has no column named {' or '.join(sorted(fields.names))}")
+
+
+def _read_workbook(path: Path, fields: Fields) -> Documents:
+    """Read every sheet; or, if some have a header that names a text, only those."""
+    sheets = list(workbooks.read_sheets(path).values())
+    named = [text for text in sheets if _find_header(text.split("\n")[: tables.SAMPLE_LINES], fields)]
+    for text in named or sheets:
+        yield from _read_csv(iter([text]), fields, "\t")
 
 
 def _read_columnar(path: Path, fields: Fields) -> Documents:

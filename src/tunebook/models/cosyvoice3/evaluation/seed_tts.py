@@ -8,11 +8,10 @@ from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.corpora.columns import as_text
 from tunebook.audio.corpora.locate import AUDIO_SUFFIXES
-from tunebook.data import tables
+from tunebook.data import tables, workbooks
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample, Prompt, has_words
 from tunebook.models.cosyvoice3.inference.voices import read_prompt
-from tunebook.utils.text_io import read_text
 
 MAX_BYTES = 32 * 2**20
 _LAYOUT = "id|prompt text|prompt wav|text, and perhaps |real wav"
@@ -22,7 +21,7 @@ _LINES_ABOVE = 20
 
 def read_seed_tts(path: Path, limit: int | None = None, encoding: str | None = None) -> list[EvalExample]:
     """Read the first `limit` rows. A published figure covers every row, so a bad one stops the command."""
-    lines = read_text(path, MAX_BYTES, encoding).split("\n")
+    lines = workbooks.read_table_text(path, MAX_BYTES, encoding).split("\n")
     first, separator = _find_first_row(lines, path)
     examples: dict[str, EvalExample] = {}
     check_prompt = functools.cache(lambda audio: read_prompt(audio)[1])

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunebook.audio.corpora.columns import NAMES, as_text, label
-from tunebook.data import tables
+from tunebook.data import tables, workbooks
 from tunebook.data.tables import Row, Table, column_key, is_filled, parse_table, unprotect
 from tunebook.errors import UserError
 from tunebook.utils.console import warn
-from tunebook.utils.text_io import read_text
 
 MAX_BYTES = 64 << 20
-_TABLE_SUFFIXES = ".csv", ".tsv", ".json", ".jsonl"
+_TABLE_SUFFIXES = ".csv", ".tsv", ".json", ".jsonl", *workbooks.SUFFIXES
 _NAMES = {"text": NAMES["text"], "id": [*NAMES["id"], *NAMES["audio"], "name"], "instruct": NAMES["instruct"]}
 _LONGEST_NAME = 200
 _AUDIO_SUFFIX = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a)$", re.IGNORECASE)
@@ -30,7 +29,7 @@ class Line(NamedTuple):
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[Line]:
-    content = read_text(path, MAX_BYTES, encoding)
+    content = workbooks.read_table_text(path, MAX_BYTES, encoding)
     rows = list(_rows(table) if (table := _find_table(content, path)) else _read_plain(content, path))
     if not rows:
         raise UserError(f"{path} holds no texts")
