@@ -50,6 +50,11 @@ REFERENCE = {
     "audio_start": pa.float64(),
     "audio_end": pa.float64(),
 }
+OPTIONAL = {
+    **dict.fromkeys(("background", "overall", "bandwidth", "loudness", "confidence"), pa.float32()),
+    **dict.fromkeys(("heard", "review", "original_text"), pa.large_string()),
+}
+"""The columns that a stored set may lack. They are then null."""
 SCHEMA = pa.schema(
     {
         **dict.fromkeys(("id", "origin", "problem", "text", "instruct", "speaker", "split"), pa.large_string()),
@@ -65,6 +70,7 @@ SCHEMA = pa.schema(
         "instruct_tokens": IDS,
         "text_tokens": IDS,
         "speech_tokens": pa.large_list(pa.uint16()),
+        **OPTIONAL,
     }
 )
 PAIR_SCHEMA = pa.schema(
@@ -273,8 +279,8 @@ def open_set(root: Path, folder: ModelFolder, digests: dict[str, str]) -> Prepar
             f"{root} was prepared with another {' and '.join(other)} than that of {folder.root}. "
             "Prepare the recordings again with this --model.path."
         )
-    clips = _checked_table(root, CLIPS, manifest)
-    if clips.schema != SCHEMA:
+    clips = with_missing_columns(_checked_table(root, CLIPS, manifest), pa.schema(OPTIONAL))
+    if set(clips.schema) != set(SCHEMA):
         raise _damaged_error(root, f"{CLIPS} has other columns than those of format {FORMAT}")
     text_size = manifest["text_token_size"]
     for name, size in {"instruct": text_size, "text": text_size, "speech": folder.speech_token_size}.items():
