@@ -1,10 +1,10 @@
 """`tunebook cosyvoice3 voice` for a forked job, with stand-ins for the slow networks, and the faults asked for."""
 
+import itertools
 import os
 import signal
 import sys
 import zlib
-from pathlib import Path
 
 from tests.models.cosyvoice3.evaluation import hearing
 from tunebook import cli
@@ -51,7 +51,8 @@ hearing.install()
 # Griffin-Lim would take most of these runs' time.
 run_models.griffin_lim = synthesizer.griffin_lim = lambda mel: mel.T.repeat(1, 6).flatten().sin() / 2
 if fault == "kill in transcription":  # with eight clips in the journal, and more on the disk
-    before(Whisper, "__call__", lambda *_: send(signal.SIGKILL, len([*Path(output).rglob("0*.flac")]) > 8))
+    calls = itertools.count()
+    before(Whisper, "__call__", lambda *_: send(signal.SIGKILL, next(calls) == 2))
 if fault == "interrupt in training":
     before(
         StepCallback,

@@ -74,7 +74,7 @@ def test_from_recordings_to_a_voice_through_stops_and_corrections(tmp_path, monk
 
     killed = voice(out, source, *flags, status=-signal.SIGKILL, FAULT="kill in transcription")
     assert stages(killed) == ["transcribe", "check", "train", "judge", "export"]
-    assert killed.output.index("5. export") < killed.output.index("cutting it at pauses")
+    assert killed.output.index("5. export") < killed.output.index("cutting a.flac")
     [journal] = out.rglob("journal")
     heard = [name for line in journal.read_text().split("\n")[1:] for name in json.loads(line)]
     begun = {path: stamp for path, stamp in stamps(journal.parent).items() if path.name in heard}

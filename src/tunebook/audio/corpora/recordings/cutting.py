@@ -1,0 +1,34 @@
+"""Cut a recording into the clips of its folder."""
+
+from pathlib import Path
+
+import soundfile
+
+from tunebook.audio.clip import AudioRef
+from tunebook.audio.corpora.recordings.folder import Recording, clip_name
+from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.audio.decode import Audio
+from tunebook.utils import files
+from tunebook.utils.console import progress
+
+
+def cut(recording: Recording, config: CorpusConfig) -> None:
+    """Write the clips that are missing. The mark `cut` says that none is."""
+    from tunebook.audio.slicing import slice_recording
+
+    if (mark := recording.folder / "cut").exists():
+        return
+    recording.folder.mkdir(parents=True, exist_ok=True)
+    files.remove_leftovers(recording.folder)
+    with progress(f"cutting {recording.path.name}", round(recording.seconds), "s") as bar:
+        for start, audio in slice_recording(AudioRef(str(recording.path)), *config.slice_seconds):
+            if not (path := recording.folder / clip_name(start)).exists():
+                write_clip(path, audio)
+            bar.update(int(start) - bar.n)
+        bar.update(bar.total - bar.n)
+    mark.touch()
+
+
+def write_clip(path: Path, audio: Audio) -> None:
+    with files.atomic(path) as temporary, temporary.open("wb") as file:
+        soundfile.write(file, audio.samples.T, audio.rate, "PCM_24", format="FLAC")

@@ -1,0 +1,133 @@
+"""The steps from raw recordings to the rows of metadata.csv: cut, label the speakers, list, and fill in the text.
+
+A recording's file `listed` marks that its rows went into the table, and names the clips whose text is still owed.
+"""
+
+import collections
+import dataclasses
+import functools
+from pathlib import Path
+
+from tunebook.audio.clip import AudioRef, Clip, Corpus
+from tunebook.audio.corpora import metadata
+from tunebook.audio.corpora.locate import AudioFolder
+from tunebook.audio.corpora.names import folder_speakers
+from tunebook.audio.corpora.recordings import table
+from tunebook.audio.corpora.recordings.cutting import cut
+from tunebook.audio.corpora.recordings.folder import Digests, Recording, clip_start, home_of, home_with_work, name_in
+from tunebook.audio.corpora.recordings.texts import Whisper, read_journal
+from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.audio.decode import AudioError, probe
+from tunebook.errors import UserError
+from tunebook.utils import files
+from tunebook.utils.console import log_info
+
+
+def read(source: Path, paths: list[str], config: CorpusConfig, workdir: Path | None) -> Corpus:
+    """Cut and transcribe the recordings that are new, and read the work folder's table."""
+    home = home_of(source, workdir)
+    try:
+        home = home_with_work(home, source, paths)
+        home.mkdir(parents=True, exist_ok=True)
+        with files.locked(home / ".lock"):
+            recordings, failed = _cut_recordings(home, source, paths, config)
+            _list_new(home, recordings, config)
+            _fill_texts(home, recordings, _current_rows(home, recordings, config), Whisper(source, config), config)
+            clips = _current_rows(home, recordings, config)
+    except OSError as error:
+        raise UserError(f"cannot work in {home}: {error.strerror or error}") from error
+    file = home / table.NAME
+    if clips:
+        log_info(f"The transcripts of {source} are in {file}. Correct or delete rows there; your edits are kept.")
+    return Corpus("raw recordings", iter([*clips, *failed]), [file] if file.exists() else [])
+
+
+def _cut_recordings(
+    home: Path, source: Path, paths: list[str], config: CorpusConfig
+) -> tuple[list[Recording], list[Clip]]:
+    """Cut what is new. Return the recordings, and a row for each file that gave no clip."""
+    digests, has_table = Digests(home, source, config), (home / table.NAME).exists()
+    if not has_table:  # deleting it gives Whisper's text back
+        for mark in home.glob("clips/*/listed"):
+            mark.unlink()
+    speakers = folder_speakers(name_in(source, Path(path)) for path in paths)
+    current: dict[Path, Recording] = {}
+    failed = []
+    for path in map(Path, paths):
+        name = name_in(source, path)
+        try:
+            recording = Recording(path, name, probe(AudioRef(str(path)))[0], speakers[name], digests.folder_of(path))
+            problem = "duplicate" if recording.folder in current else None
+            if not _is_listed(recording):
+                cut(recording, config)
+            current.setdefault(recording.folder, recording)
+            problem = problem or (None if recording.clips() else "no_speech")
+        except AudioError as error:
+            problem = error.reason
+        if problem:
+            failed.append(Clip(id=name, origin=str(path), audio=None, text="", problem=problem))
+    if has_table and (moved := digests.moved(list(current.values()))):
+        table.follow_moves(home / table.NAME, moved, config)
+    return list(current.values()), failed
+
+
+def _is_listed(recording: Recording) -> bool:
+    return (recording.folder / "listed").exists()
+
+
+def _list_new(home: Path, recordings: list[Recording], config: CorpusConfig) -> None:
+    """Add a row for each clip of the recordings that have none, with the text that the journal has."""
+    if not (new := [recording for recording in recordings if not _is_listed(recording)]):
+        return
+    rows: dict[str, list[table.Cells]] = collections.defaultdict(list)
+    owed: dict[Path, list[str]] = {}
+    for recording in new:
+        folder, known = recording.folder, read_journal(recording.folder)
+        owed[folder] = [name for name in recording.clips() if name not in known]
+        for name in recording.clips():
+            place: table.Cells = {"recording": recording.name, "at_seconds": int(clip_start(name))}
+            cells = {"file_name": f"clips/{folder.name}/{name}", "speaker": recording.speaker, **place}
+            rows[folder.name].append({**cells, **known.get(name, {})})
+    table.append(home / table.NAME, rows, config)
+    for folder, names in owed.items():
+        files.write_text(folder / "listed", "\n".join(names))
+
+
+def _fill_texts(
+    home: Path, recordings: list[Recording], rows: list[Clip], whisper: Whisper, config: CorpusConfig
+) -> None:
+    """Transcribe the usable rows whose text is owed. One that the user has emptied since stays empty."""
+    empty = {row.audio.path for row in rows if row.audio and not row.text and not row.problem}
+    texts: dict[tuple[str, ...], table.Cells] = {}
+    left: dict[Path, list[str]] = {}
+    for recording in recordings:
+        folder, owed = recording.folder, (recording.folder / "listed").read_text().split()
+        if wanted := [name for name in owed if str(folder / name) in empty]:
+            whisper.transcribe(recording, wanted)
+            journal = read_journal(folder)
+            texts |= {(folder.name, name): journal[name] for name in wanted}
+            left[folder] = [name for name in owed if (folder.name, name) not in texts]
+
+    def fill(row: dict[str, str]) -> table.Cells:
+        return {} if row["text"] else texts.get(Path(row["file_name"].replace("\\", "/")).parts[-2:], {})
+
+    if texts:
+        table.edit(home / table.NAME, fill, config)
+    for folder, names in left.items():
+        files.write_text(folder / "listed", "\n".join(names))
+
+
+def _current_rows(home: Path, recordings: list[Recording], config: CorpusConfig) -> list[Clip]:
+    """Read the table. Rows outside the recordings' folders get a problem, as do those with no speech."""
+    stale = {path.name for path in home.glob("clips/*")} - {recording.folder.name for recording in recordings}
+    file, journal = home / table.NAME, functools.cache(read_journal)
+
+    def with_problem(clip: Clip) -> Clip:
+        path = Path(clip.audio.path if clip.audio else "")
+        if path.parent.name in stale:
+            return dataclasses.replace(clip, problem="recording_changed")
+        if clip.audio and not clip.text and journal(path.parent).get(path.name, {}).get("text") == "":
+            return dataclasses.replace(clip, problem="no_speech")
+        return clip
+
+    return list(map(with_problem, metadata.read(file, config, AudioFolder(home)).clips if file.exists() else ()))
