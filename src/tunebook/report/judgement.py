@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Base64Bytes, BeforeValidator
 
+from tunebook.audio.encode import SYNTHETIC, encode
 from tunebook.utils.files import write_json
 from tunebook.utils.manifest import read_manifest
 
@@ -23,8 +23,6 @@ _OPENINGS = {
     "not distinguishable": "Not distinguishable from the base",
     "not measured": "Not measured",
 }
-_MP3_RATES = (16000, 22050, 24000, 32000, 44100, 48000)
-_MP3_BITS_PER_SECOND = 64000
 
 Number = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 """JSON has no NaN or infinity, so they are stored as null."""
@@ -116,9 +114,17 @@ class Take:
     mp3: Base64Bytes = b""
 
     @classmethod
-    def of_audio(cls, label: str, samples: np.ndarray, sample_rate: int, text: str = "", note: str = "") -> "Take":
-        """Make a take with an audio player from one channel of `samples`, from -1 to 1. Empty audio gets no player."""
-        return cls(label, text, note, _encode_mp3(samples, sample_rate) if samples.size else b"")
+    def of_audio(
+        cls, label: str, samples: np.ndarray, sample_rate: int, text: str = "", note: str = "", synthetic: bool = False
+    ) -> "Take":
+        """Make a take with an audio player from one channel of `samples`, from -1 to 1. Empty audio gets no player.
+        With `synthetic`, its tags say that it is synthetic speech."""
+        if not samples.size:
+            return cls(label, text, note)
+        mono = np.nan_to_num(samples.astype(np.float32), posinf=0, neginf=0).ravel()
+        mono /= np.abs(mono).max(initial=1)
+        # MP3 is the one compressed format that every browser plays.
+        return cls(label, text, note, encode(mono, sample_rate, "mp3", SYNTHETIC if synthetic else {}))
 
 
 @dataclass(frozen=True)
@@ -183,18 +189,3 @@ def to_json(value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _encode_mp3(samples: np.ndarray, sample_rate: int) -> bytes:
-    """Compress audio to MP3, the one compressed format that every browser plays."""
-    import av
-
-    mono = np.nan_to_num(samples.astype(np.float32), posinf=0, neginf=0).reshape(1, -1)
-    mono /= np.abs(mono).max(initial=1)
-    frame = av.AudioFrame.from_ndarray(mono, format="flt", layout="mono")
-    frame.sample_rate = sample_rate
-    rate = next((rate for rate in _MP3_RATES if rate >= sample_rate), _MP3_RATES[-1])
-    with av.open(buffer := io.BytesIO(), "w", format="mp3") as container:
-        stream: Any = container.add_stream("libmp3lame", rate=rate, layout="mono", bit_rate=_MP3_BITS_PER_SECOND)
-        container.mux([*stream.encode(frame), *stream.encode(None)])
-    return buffer.getvalue()

@@ -124,7 +124,7 @@ def test_a_stream_is_the_same_in_a_file_and_on_standard_output(tmp_path, capfdbi
     piped = capfdbinary.readouterr().out
     synthesize(*flags, "--output", tmp_path / "a.wav")
     wave, _ = soundfile.read(tmp_path / "a.wav")
-    assert len(wave) > 28 * 960 and len(piped) == 44 + 2 * len(wave)
+    assert len(wave) > 28 * 960 and piped.count(b"Synthetic speech") == 2
     assert np.array_equal(soundfile.read(io.BytesIO(piped))[0], wave)
 
 

@@ -22,8 +22,8 @@ from tunebook.models.cosyvoice3.inference.output import (
     OutputFolder,
     check_file,
     check_replaceable,
-    stream_audio,
     write_audio,
+    write_pieces,
 )
 from tunebook.models.cosyvoice3.inference.segmentation import is_speakable
 from tunebook.models.cosyvoice3.inference.text_file import read_lines
@@ -144,7 +144,7 @@ def _speak_text(settings: SynthesizeSettings, text: str, output: Path) -> None:
             yield piece.wave
 
     if settings.stream:
-        samples = stream_audio(output, waves(), synthesizer.rate)
+        samples = write_pieces(output, waves(), synthesizer.rate, live=True)
     else:
         [speech] = synthesizer.speak([text], voice, speed=settings.speed, batch_size=settings.batch_size, **options)
         samples, segments = len(speech.wave), speech.segments

@@ -230,7 +230,7 @@ def _examples(result: Comparison, judged: str) -> list[report.Example]:
             faults = ", runaway" * score.runaway + ", cut off" * score.cut_off
             hypothesis = score.hypothesis
             note = f"Errors {score.errors} of {score.units}, similarity {score.similarity:.2f}{faults}"
-        return report.Take.of_audio(name, audio.mono(), audio.rate, hypothesis, note)
+        return report.Take.of_audio(name, audio.mono(), audio.rate, hypothesis, note, synthetic=name != REAL)
 
     names = [name for name in (result.base, judged, REAL) if name in result.generations]
     return [

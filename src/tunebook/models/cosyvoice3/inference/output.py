@@ -1,22 +1,23 @@
 """Write speech to a file, a stream or a folder, and replace only speech that was synthesized.
 
-A file's comment tag holds a digest of its sound. A recording has no such tag, and an edit no longer matches it.
+A file's comment tag ends in a digest of its sound. A recording has no such tag, and an edit no longer matches it.
 """
 
 import contextlib
-import io
 import os
-import struct
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 import soundfile
 import xxhash
 
+from tunebook.audio.encode import SYNTHETIC, Encoder, encode_to, to_pcm
 from tunebook.errors import UserError
 from tunebook.utils.files import atomic, write_json
 from tunebook.utils.manifest import read_manifest
@@ -24,9 +25,6 @@ from tunebook.utils.manifest import read_manifest
 STANDARD_OUTPUT = Path("-")
 SUFFIXES = ".wav", ".flac", ".ogg", ".mp3"
 LISTING, FORMAT = "synthesized.json", 1
-_TAG = "tunebook "
-_UNKNOWN_SIZE = 0x7FFFF000
-"""What players take for a stream with no known end."""
 
 
 def is_pipe(path: Path) -> bool:
@@ -59,8 +57,12 @@ def is_replaceable(path: Path) -> bool:
     """Tell whether `path` holds nothing, or only speech as it was synthesized."""
     if path == STANDARD_OUTPUT or not path.is_file() or not path.stat().st_size:
         return True
-    with contextlib.suppress(soundfile.SoundFileError), soundfile.SoundFile(os.fsencode(path)) as sound:
-        return sound.comment.startswith(_TAG) and sound.comment == _tag(sound)
+    import av
+
+    with contextlib.suppress(av.FFmpegError, soundfile.SoundFileError, OSError, IndexError):
+        with path.open("rb") as file:
+            comment, digest = _read_comment_and_digest(file, path.suffix[1:].lower())
+        return comment == _comment(digest) or (comment.startswith("tunebook ") and comment == _first_comment(path))
     return False
 
 
@@ -73,29 +75,27 @@ def check_replaceable(path: Path) -> None:
 
 
 def write_audio(path: Path, wave: np.ndarray, rate: int) -> None:
-    if is_pipe(path):
-        with _open_output(path) as file:
-            file.write(_header(rate, 2 * len(wave)) + _pcm(wave).tobytes())
-    else:
-        _write_tagged(path, _pcm(wave), rate)
+    with _spool(path) as spool:
+        spool.write(to_pcm(wave).tobytes())
+        _write_tagged(path, spool, rate)
 
 
-def stream_audio(path: Path, waves: Iterable[np.ndarray], rate: int) -> int:
-    """Write a WAV piece by piece, so that a file is whole after each. Return the number of samples."""
-    size = 0
-    with contextlib.ExitStack() as stack:
+def write_pieces(path: Path, waves: Iterable[np.ndarray], rate: int, live: bool = False) -> int:
+    """Write the waves as one file, with only one of them in memory. Return the number of samples; with none, no file
+    is made. If `live`, the file is a WAV that can be played after each wave, and that Ctrl-C leaves whole."""
+    with _spool(path) as spool, contextlib.ExitStack() as stack:
         for wave in filter(len, waves):
-            if not size:
-                file = stack.enter_context(_open_output(path))
-                file.write(_header(rate, _UNKNOWN_SIZE))
+            if live and not spool.tell():
+                file, encoder = stack.enter_context(_open_output(path)), Encoder("wav", rate)
+                if not is_pipe(path):  # the length and the digest come last
+                    stack.callback(_write_tagged, path, spool, rate)
+            spool.write(to_pcm(wave).tobytes())
+            if live:
+                file.write(encoder.write(wave))
                 file.flush()
-                if not is_pipe(path):  # the tag comes last, also after Ctrl-C
-                    stack.callback(lambda: _write_tagged(path, *soundfile.read(os.fsencode(path), dtype="int16")))
-            size += file.write(_pcm(wave).tobytes())
-            file.flush()
-            if not is_pipe(path):
-                os.pwrite(file.fileno(), _header(rate, min(size, _UNKNOWN_SIZE)), 0)
-    return size // 2
+        if (samples := spool.tell() // 2) and not live:
+            _write_tagged(path, spool, rate)
+        return samples
 
 
 @dataclass(frozen=True)
@@ -145,27 +145,59 @@ class OutputFolder:
         check_replaceable(path)
 
 
-def _write_tagged(path: Path, pcm: np.ndarray, rate: int) -> None:
-    """Encode twice, as the digest is of the decoded sound, which a lossy format changes."""
-    kind = path.suffix[1:].upper()
-    with soundfile.SoundFile(io.BytesIO(_encode(pcm, rate, kind, _TAG))) as sound:
-        tag = _tag(sound)
-    with atomic(path) as temporary:
-        temporary.write_bytes(_encode(pcm, rate, kind, tag))
+def _write_tagged(path: Path, spool: IO[bytes], rate: int) -> None:
+    """Encode the spooled samples twice, as the digest is of the encoded sound and stands before it."""
+
+    def waves() -> Iterator[np.ndarray]:
+        spool.seek(0)
+        while block := spool.read(1 << 20):
+            yield np.frombuffer(block, "<i2") / 32767
+
+    kind = "wav" if is_pipe(path) else path.suffix[1:].lower()
+    with _spool(path) as draft:
+        encode_to(draft, waves(), rate, kind, SYNTHETIC)
+        draft.seek(0)
+        if is_pipe(path):
+            with _open_output(path) as pipe:
+                shutil.copyfileobj(draft, pipe)
+            return
+        _, digest = _read_comment_and_digest(draft, kind)
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        encode_to(file, waves(), rate, kind, {**SYNTHETIC, "comment": _comment(digest)})
 
 
-def _encode(pcm: np.ndarray, rate: int, kind: str, comment: str) -> bytes:
-    buffer = io.BytesIO()
-    with soundfile.SoundFile(buffer, "w", rate, 1, format=kind) as encoder:
-        encoder.comment = comment
-        for start in range(0, len(pcm), rate):  # the Vorbis encoder keeps a whole block on its stack
-            encoder.write(pcm[start : start + rate])
-    return buffer.getvalue()
+def _read_comment_and_digest(file: IO[bytes], kind: str) -> tuple[str, str]:
+    import av
+
+    with av.open(file, "r", format=kind, metadata_errors="replace") as container:
+        stream = container.streams.audio[0]
+        digest = xxhash.xxh3_64(seed=stream.rate)
+        for packet in container.demux(stream):
+            digest.update(bytes(packet))
+        tags = {name.lower(): value for name, value in (container.metadata | stream.metadata).items()}
+    return tags.get("comment", ""), digest.hexdigest()
 
 
-def _tag(sound: soundfile.SoundFile) -> str:
-    """Make a tag that fits the 28 characters of an MP3's comment."""
-    return _TAG + xxhash.xxh3_64_hexdigest(sound.read(sound.frames, dtype="int16").tobytes(), seed=sound.samplerate)
+def _comment(digest: str) -> str:
+    return f"{SYNTHETIC['comment']} ({digest})"
+
+
+def _first_comment(path: Path) -> str:
+    """Make the first version of the comment, whose digest is of the decoded samples."""
+    with soundfile.SoundFile(os.fsencode(path)) as sound:
+        samples = sound.read(sound.frames, dtype="int16").tobytes()
+        return f"tunebook {xxhash.xxh3_64_hexdigest(samples, seed=sound.samplerate)}"
+
+
+@contextlib.contextmanager
+def _spool(path: Path) -> Iterator[IO[bytes]]:
+    """Open a nameless file on the output's disk, as the temporary folder may lie in memory."""
+    folder = None if is_pipe(path) else next(folder for folder in path.absolute().parents if folder.exists())
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            yield file
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
 
 
 @contextlib.contextmanager
@@ -180,13 +212,3 @@ def _open_output(path: Path) -> Iterator[BinaryIO]:
         raise SystemExit(141) from None  # the player was closed
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
-
-
-def _pcm(wave: np.ndarray) -> np.ndarray:
-    return np.rint(wave * 32767).astype("<i2")
-
-
-def _header(rate: int, size: int) -> bytes:
-    """Build the WAV header of 16-bit mono, as soundfile cannot write a WAV to a pipe."""
-    layout = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
-    return b"RIFF" + struct.pack("<I", size + 36) + b"WAVEfmt " + layout + b"data" + struct.pack("<I", size)
