@@ -52,7 +52,7 @@ def finish(trained, tmp_path, monkeypatch):
             tuned = {name for name in ("lm", "flow") if name in vars(self)}
             for text, own in zip(lines, voices, strict=True):
                 finish.asked.append((tuned, text in tests, own))
-                likeness, is_clear = manner(tuned, bool(own.parts(self._prompter.marker)[1]), text in tests)
+                likeness, is_clear = manner(tuned, bool(own.parts(self.prompter.marker)[1]), text in tests)
                 wave = np.zeros(8000, np.float32)
                 wave[:2] = likeness, (texts.index(text) + 1) / 100 * is_clear
                 yield Speech(wave, 16000, [Decoded([], 6562)])

@@ -23,14 +23,19 @@ class Prompter:
         self.marker: int = self.tokenizer.convert_tokens_to_ids(END_OF_PROMPT)
         self._layout = Layout(folder.speech_token_size)
 
+    def segments(self, text: str, clean: bool = True) -> list[str]:
+        """Cut the text, without its instruction, into the parts that the LM is given."""
+        if len(text) > LONGEST_TEXT:
+            raise UserError(f"a text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}: divide it")
+        return segments(prompt_and_text(text)[1], lambda part: len(self._encode(part)), clean)
+
     def requests(
         self, text: str, voice: Voice, instruct: str | None, seed: int, sampling: Sampling, clean: bool
     ) -> list[Request]:
         """Build the LM's input for each segment of the text."""
         if found := sampling.all_problems("sampling") + [f"--seed must be at least 0, not {seed}"] * (seed < 0):
             raise UserError(found[0])
-        if len(text) > LONGEST_TEXT:
-            raise UserError(f"a text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}: divide it")
+        parts = self.segments(text, clean)
         own, transcript = voice.parts(self.marker)
         own = own or self._encode(DEFAULT_INSTRUCT + END_OF_PROMPT)
         instruction = self._instruction(text, instruct, own)
@@ -45,8 +50,7 @@ class Prompter:
             raise UserError("the voice holds tokens that this model does not have: it was made for another")
 
         requests = []
-        _, words = prompt_and_text(text)
-        for number, segment in enumerate(segments(words, lambda part: len(self._encode(part)), clean)):
+        for number, segment in enumerate(parts):
             ids = self._encode(segment if transcript else segment.strip())
             row = self._layout.build(instruction, transcript + ids, speech)
             # As in CosyVoice, an instruction inside the text raises the limit. It must not raise the minimum too.

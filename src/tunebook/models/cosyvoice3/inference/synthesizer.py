@@ -91,7 +91,7 @@ class Synthesizer:
         self._borrowed = lm, flow
         self._ready: dict[str, tuple[Any, Any]] = {}
         self.sampling = folder_sampling(folder)
-        self._prompter = Prompter(folder)
+        self.prompter = Prompter(folder)
         self._adapters: dict[str, Adapter] = {}
         if lm is not None:
             self.lm = lm
@@ -154,7 +154,7 @@ class Synthesizer:
 
     def clone(self, audio: AudioSource, text: str = "") -> Voice:
         """Copy the voice in a clip of at most 30 s. With its transcript, the manner of speaking is copied too."""
-        return clone_voice(audio, text, self._frontend, self._prompter.tokenizer)
+        return clone_voice(audio, text, self._frontend, self.prompter.tokenizer)
 
     def voice(self, name: str | None = None, reference: bool = False) -> Voice:
         """Get a stored voice: with no name the only one, or an arbitrary one if none is stored.
@@ -172,7 +172,7 @@ class Synthesizer:
         if reference and not voice.tokens:
             raise UserError("--reference: no clip is stored with this voice; give one with --prompt-audio")
         if voice.trained and not reference:  # with no transcript, the LM is not given the clip
-            return replace(voice, prompt=voice.parts(self._prompter.marker)[0])
+            return replace(voice, prompt=voice.parts(self.prompter.marker)[0])
         return voice
 
     def speak(
@@ -216,7 +216,7 @@ class Synthesizer:
             raise UserError(f"--batch-size must be at least 1, not {batch_size}")
         texts, sampling = [texts] if isinstance(texts, str) else texts, sampling or self.sampling
         pairs = zip(texts, self._per_text(voice, len(texts)), strict=True)
-        requests = [self._prompter.requests(text, own, instruct, seed, sampling, clean) for text, own in pairs]
+        requests = [self.prompter.requests(text, own, instruct, seed, sampling, clean) for text, own in pairs]
         every = list(itertools.chain.from_iterable(requests))
         results = iter(decoding.decode(self.decoder, every, sampling, batch_size) if every else ())
         return [list(itertools.islice(results, len(own))) for own in requests]
@@ -248,7 +248,7 @@ class Synthesizer:
     ) -> Iterator[Speech]:
         """Yield pieces of speech while the LM is still decoding. The last piece of a segment has it in `segments`."""
         sampling = sampling or self.sampling
-        for request in self._prompter.requests(text, voice, instruct, seed, sampling, clean):
+        for request in self.prompter.requests(text, voice, instruct, seed, sampling, clean):
             segment = Decoded()
             for wave, final in self._render_pieces(self._draw_tokens(request, sampling, segment), voice):
                 yield Speech(wave, self.rate, [segment] if final else [])
