@@ -15,7 +15,7 @@ from tunebook.config.sections import LoraConfig
 from tunebook.device.cpu.matmul import few_rows
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.inference import decoding
-from tunebook.models.cosyvoice3.inference.decoding import Decoder, Request, decode, steps
+from tunebook.models.cosyvoice3.inference.decoding import Decoded, Decoder, Request, RollingBatch, decode, steps
 from tunebook.models.cosyvoice3.inference.sampling import Sampling
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.training.lora import add_lora
@@ -80,6 +80,25 @@ def test_a_batch_equals_one_at_a_time(lm, short_spans, sampling, precision, stat
     assert decode(Decoder(lm, precision, static), requests, sampling, batch_size=4) == alone
     assert len({len(result.tokens) for result in alone}) > 1
     assert (alone[0].tokens[:8] == alone[3].tokens[:8]) == (sampling is GREEDY)
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("seed", range(3))
+def test_sequences_that_join_and_leave_do_not_change_the_others(lm, short_spans, static, seed):
+    rng, sampling = np.random.default_rng(seed), Sampling()
+    requests = [request(CLIPS[index % 3], most=int(rng.integers(5, 30)), seed=index) for index in range(8)]
+    batch, waiting = RollingBatch(Decoder(lm, static=static), sampling), list(enumerate(requests))
+    going, results, dropped = {}, [Decoded() for _ in requests], {2, 5}
+    while waiting or going:
+        while waiting and (not going or rng.random() < 0.4):
+            going.update([waiting.pop(0)])
+        for index, token, is_last in batch.step(going):
+            results[index].add(token, LAYOUT.start)
+            if is_last or (index in dropped and len(results[index].tokens) > 2):
+                going.pop(index, None)
+    for index, (one, result) in enumerate(zip(requests, results, strict=True)):
+        [alone] = decode(Decoder(lm), [one], sampling)
+        assert result.tokens == alone.tokens[: max(3, len(result.tokens)) if index in dropped else None]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])

@@ -1,7 +1,7 @@
 """From prefixes to speech tokens: sampling from the LM in batches, with a key-value cache."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,8 +68,9 @@ class Batch:
         self._blocked = blocked.to(lm.device)
         self._replay = capture(self._step, lm.device)
 
-    def start(self, requests: Sequence[Request]) -> None:
+    def start(self, requests: Sequence[Request], first_row: int = 0) -> None:
         """Run each prefix but for its last token, which the first step takes. Equal prefixes are run once."""
+        cache = self.cache[:, first_row:]
         state, done = np.full((len(requests), self.state.shape[1]), _NO_TOKEN), dict[bytes, int]()
         for row, request in enumerate(requests):
             last = len(request.input_ids) - 1
@@ -77,10 +78,10 @@ class Batch:
             first = done.setdefault(request.input_ids.tobytes() + request.is_speech.tobytes(), row)
             if first == row:
                 prefix = self._put(request.input_ids[:last]), self._put(request.is_speech[:last])
-                self.lm.prefill(*prefix, self.cache[:, row : row + 1])
+                self.lm.prefill(*prefix, cache[:, row : row + 1])
             else:
-                self.cache[:, row] = self.cache[:, first]
-        self.state[: len(requests)] = self._put(state)
+                cache[:, row] = cache[:, first]
+        self.state[first_row : first_row + len(requests)] = self._put(state)
 
     def take_over(self, other: "Batch", rows: Sequence[int]) -> None:
         """Go on with these rows of a batch, which may be this one, as the first rows."""
@@ -142,6 +143,63 @@ class Decoder:
             self._idle[batch.shape] = batch
 
 
+@dataclass
+class _Row:
+    key: Any
+    request: Request
+    generator: np.random.Generator
+    drawn: int = 0
+
+
+class RollingBatch:
+    """A batch that sequences join and leave between its steps (continuous batching)."""
+
+    def __init__(self, decoder: Decoder, sampling: Sampling) -> None:
+        self._decoder, self._sampling = decoder, sampling
+        self._batch: Batch | None = None
+        self._rows: list[_Row] = []
+
+    def step(self, requests: Mapping[Any, Request]) -> list[tuple[Any, int, bool]]:
+        """Take a burst of steps for these requests: those under a new key start, and those left out are dropped.
+
+        List the ids drawn, each behind its key, and with whether it is the last. The caller then leaves that key out.
+        """
+        batch, drawn = self._arrange(requests), []
+        bursts = batch.draw([row.generator for row in self._rows], self._decoder.burst)
+        for row, tokens in zip(self._rows, bursts, strict=True):
+            for token in tokens:
+                if token == _NO_TOKEN:
+                    raise UserError("the LM's scores are not finite: its weights are damaged, or its training diverged")
+                row.drawn += 1
+                is_last = token >= self._decoder.lm.config.speech_token_size or row.drawn >= row.request.max_tokens
+                drawn.append((row.key, token, is_last))
+                if is_last:
+                    break
+        return drawn
+
+    def release(self) -> None:
+        if self._batch:
+            self._decoder.release(self._batch)
+        self._batch, self._rows = None, []
+
+    def _arrange(self, requests: Mapping[Any, Request]) -> Batch:
+        """Move the rows that go on to the front of a batch of the right shape, and start the new ones behind them."""
+        places = [place for place, row in enumerate(self._rows) if row.key in requests]
+        known = {row.key for row in self._rows}
+        new = [_Row(key, one, np.random.default_rng(one.seed)) for key, one in requests.items() if key not in known]
+        rows, before = [self._rows[place] for place in places] + new, self._batch
+        shape = self._decoder.shape(len(rows), max(len(row.request.input_ids) + row.drawn for row in rows))
+        batch = before if before and before.shape == shape else self._decoder.acquire(shape, self._sampling)
+        if before and places and (batch is not before or len(places) < len(self._rows)):
+            batch.take_over(before, places)
+        if before and batch is not before:
+            self._decoder.release(before)
+        self._batch, self._rows = batch, rows
+        if new:
+            batch.start([row.request for row in new], len(places))
+        return batch
+
+
 def decode(decoder: Decoder, requests: Sequence[Request], sampling: Sampling, batch_size: int = 16) -> list[Decoded]:
     """Decode the requests in batches."""
     results = [Decoded() for _ in requests]
@@ -156,33 +214,13 @@ def decode(decoder: Decoder, requests: Sequence[Request], sampling: Sampling, ba
 
 def steps(decoder: Decoder, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, int]]:
     """Decode one batch. Yield a request's index and its next id as soon as the host has it, stop ids included."""
-    generators = [np.random.default_rng(request.seed) for request in requests]
-    lengths, rows, done = [len(request.input_ids) for request in requests], list(range(len(requests))), 0
-    batch = decoder.acquire(decoder.shape(len(rows), max(lengths)), sampling)
-    batch.start(requests)
-    while True:
-        going = []
-        for place, tokens in enumerate(batch.draw([generators[row] for row in rows], decoder.burst)):
-            for count, token in enumerate(tokens, done + 1):
-                if token == _NO_TOKEN:
-                    raise UserError("the LM's scores are not finite: its weights are damaged, or its training diverged")
-                yield rows[place], token
-                if token >= decoder.lm.config.speech_token_size or count >= requests[rows[place]].max_tokens:
-                    break
-            else:
-                going.append(place)
-        if not going:
-            decoder.release(batch)
-            return
-        fewer, rows, done = len(going) < len(rows), [rows[place] for place in going], done + decoder.burst
-        shape = decoder.shape(len(rows), max(lengths[row] for row in rows) + done)
-        if shape != batch.shape:
-            before, batch = batch, decoder.acquire(shape, sampling)
-            batch.take_over(before, going)
-            decoder.release(before)
-            del before  # or a CPU would hold two caches
-        elif fewer:
-            batch.take_over(batch, going)
+    batch, going = RollingBatch(decoder, sampling), dict(enumerate(requests))
+    while going:
+        for index, token, is_last in batch.step(going):
+            yield index, token
+            if is_last:
+                del going[index]
+    batch.release()
 
 
 def thin_silence(tokens: Iterable[int]) -> Iterator[int]:

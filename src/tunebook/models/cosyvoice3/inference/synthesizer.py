@@ -24,20 +24,18 @@ from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.adapters import Adapter, open_adapters
-from tunebook.models.cosyvoice3.inference.decoding import Decoded, Decoder, Request, thin_silence
+from tunebook.models.cosyvoice3.inference.decoding import Decoded, Decoder, thin_silence
 from tunebook.models.cosyvoice3.inference.prompter import Prompter
 from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
+from tunebook.models.cosyvoice3.inference.streaming import PieceRenderer
 from tunebook.models.cosyvoice3.inference.voices import AudioSource, Voice, clone_voice, read_voices
 from tunebook.models.cosyvoice3.locate import open_folder
-from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, Utterance
+from tunebook.models.cosyvoice3.modeling.flow import Utterance
 from tunebook.models.cosyvoice3.modeling.flow_stream import Past
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.models.cosyvoice3.modeling.loading import flow_config, load_flow, load_model, load_vocoder
-from tunebook.models.cosyvoice3.modeling.vocoder import Vocoder
 from tunebook.utils.console import warn
 
-_LONGEST_HOP = 4
-"""The longest piece of a stream, in the flow's chunks."""
 _ROW_TOKENS = 4096
 """The most tokens, prompts included, that the flow takes at once on an accelerator. A CPU gains nothing by it."""
 
@@ -249,37 +247,24 @@ class Synthesizer:
         """Yield pieces of speech while the LM is still decoding. The last piece of a segment has it in `segments`."""
         sampling = sampling or self.sampling
         for request in self.prompter.requests(text, voice, instruct, seed, sampling, clean):
-            segment = Decoded()
-            for wave, final in self._render_pieces(self._draw_tokens(request, sampling, segment), voice):
-                yield Speech(wave, self.rate, [segment] if final else [])
+            segment, pieces = Decoded(), self.piece_renderer(voice)
+            for _, token in decoding.steps(self.decoder, [request], sampling):
+                segment.add(token, self.lm.config.speech_token_size)
+                if pieces.is_due(segment.tokens):
+                    yield Speech(pieces.render(segment.tokens), self.rate, [])
+            yield Speech(pieces.render(segment.tokens), self.rate, [segment])
 
-    def _draw_tokens(self, request: Request, sampling: Sampling, segment: Decoded) -> Iterator[int]:
-        for _, token in decoding.steps(self.decoder, [request], sampling):
-            if segment.add(token, self.lm.config.speech_token_size):
-                yield token
+    def piece_renderer(self, voice: Voice, streams: int = 1) -> PieceRenderer:
+        """Begin to stream one segment. So many `streams` share half of the free memory."""
+        flow = self._ready_flow()
+        past = Past(max_bytes=free_memory(flow.device, local_ranks=1) // (2 * streams))
 
-    def _render_pieces(self, tokens: Iterable[int], voice: Voice) -> Iterator[tuple[np.ndarray, bool]]:
-        """Render pieces that end where a chunk of the flow ends, so that later tokens cannot change them."""
-        chunk, lookahead = max(1, self._flow_config.chunk_frames // FRAMES_PER_TOKEN), self._flow_config.lookahead
-        hop, due = chunk, chunk + -len(voice.tokens) % chunk
-        tokens, ready = thin_silence(tokens), list[int]()
-        mel, wave, final = voice.mel.T[:, :0], torch.zeros(0), False
-        flow, vocode = self._ready_flow(), self.vocoder
-        past = Past(max_bytes=free_memory(flow.device, local_ranks=1) // 2)
-        if isinstance(vocode, Vocoder):
-            vocode = functools.partial(vocode, pitches=[])
-        while not final:
-            ready += itertools.islice(tokens, due + lookahead - len(ready))
-            final, emitted = len(ready) < due + lookahead, len(wave)
-            if ready:
-                # As in CosyVoice, the last piece is made with no mask, so it alone goes over the whole segment.
-                utterance = self._utterance(ready, voice)
-                whole = flow.generate(*utterance, chunked=not final, final=final, steps=self.flow_steps, past=past)
-                mel = torch.cat([mel, _to_host(whole[:, mel.shape[1] :])], 1)
-                wave = vocode(mel, final=final, known=wave)
-            yield wave[emitted:].numpy().copy(), final
-            hop = min(2 * hop, _LONGEST_HOP * chunk)
-            due += hop
+        def make_mel(tokens: list[int], final: bool) -> torch.Tensor:
+            # As in CosyVoice, the last piece is made with no mask, so it alone goes over the whole segment.
+            utterance = self._utterance(tokens, voice)
+            return _to_host(flow.generate(*utterance, chunked=not final, final=final, steps=self.flow_steps, past=past))
+
+        return PieceRenderer(make_mel, self.vocoder, self._flow_config, voice)
 
     def _mels(self, tokens: Sequence[Sequence[int]], voices: Sequence[Voice], speed: float) -> Iterator[torch.Tensor]:
         _check_speed(speed)
