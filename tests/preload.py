@@ -11,13 +11,13 @@ os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 import tunebook
 from tunebook.audio.features import import_torchaudio
+from tunebook.text.languages import identifier
 
 # The libraries that a run imports late.
 LIBRARIES = (
     "accelerate.commands.launch",
     "av",
     "chardet",
-    "cn2an",
     "datasets",
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.zero.muon.muon_optimizer",
@@ -41,6 +41,7 @@ def import_everything():
         if name != "tunebook.__main__":
             importlib.import_module(name)
     import_torchaudio()
+    identifier()
 
 
 def probe_the_machine():

@@ -5,10 +5,10 @@ from tunebook.audio.metrics import (
     aggregate,
     cosine_similarity,
     count_errors,
-    language_by_script,
     score_clip,
     seed_tts_error_rate,
 )
+from tunebook.text.languages import language_by_script
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,9 @@ from tunebook.audio.metrics import (
         ("ar", "مَرْحَبًا أنا", "مرحبا انا", 0, 2),
         ("ru", "Ещё за́мок мой", "еще замок мои", 1, 3),
         ("tr", "İstanbul IŞIK", "istanbul ışık", 0, 2),
+        ("de", "Um drei Uhr für zwölf Euro fünfzig", "um 3:00 Uhr für 12,50 €", 0, 7),
+        ("de", "Es sind zwölf", "es sind 13", 1, 3),
+        ("en", "five kilometers on May third", "5 km on May 3", 0, 5),
         ("de", "1.000 Euro", "1000 Euro", 0, 2),
         ("de", "Die Straße ist schön.", "die STRASSE ist schon", 1, 4),
     ],

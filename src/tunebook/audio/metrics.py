@@ -4,7 +4,6 @@ import functools
 import re
 import string
 import unicodedata
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,13 +12,10 @@ import jiwer
 import numpy as np
 import regex
 
-_UNSPACED = regex.compile(
-    r"(?=[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Myanmar}\p{Khmer}\p{Tibetan}])\X"
-)
-"""Korean has spaces, but writers differ on where they go."""
+from tunebook.text.languages import SCRIPTS, UNSPACED
+from tunebook.text.normalization import normalize
+
 _CHINESE = ("zh", "yue")
-_SCRIPTS = {"ja": r"[\p{Hiragana}\p{Katakana}]", "ko": r"\p{Hangul}", "th": r"\p{Thai}", "lo": r"\p{Lao}"}
-_SCRIPTS |= {"my": r"\p{Myanmar}", "km": r"\p{Khmer}", "bo": r"\p{Tibetan}", "zh": r"\p{Han}"}
 _DIGITS = str.maketrans("0123456789〇两幺", "零一二三四五六七八九零二一")
 _UNWRITTEN = regex.compile(
     r"['\u02bc\p{Cf}\u0640\u093c]"  # apostrophes, joiners, Arabic's stretching stroke and Devanagari's nukta
@@ -118,16 +114,8 @@ class Errors(NamedTuple):
     """How many of the last units are missing from the hypothesis."""
 
 
-def language_by_script(text: str) -> str | None:
-    """Find Whisper's code for the language, if the script settles it. One quoted word in such a script does not."""
-    rest, letters = _UNSPACED.subn(" ", text)
-    if letters <= len(regex.findall(r"\p{L}[\p{L}\p{M}]*", rest)):
-        return None
-    return next((code for code, script in _SCRIPTS.items() if regex.search(script, text)), None)
-
-
 def counts_characters(language: str) -> bool:
-    return language in (*_SCRIPTS, *_CHINESE)
+    return language in (*SCRIPTS, *_CHINESE)
 
 
 def count_errors(text: str, hypothesis: str, language: str, spellings: Mapping[str, str] | None = None) -> Errors:
@@ -142,21 +130,23 @@ def count_errors(text: str, hypothesis: str, language: str, spellings: Mapping[s
 
 
 def _tokenize_readings(text: str, language: str, spellings: Mapping[str, str] | None) -> list[list[str]]:
-    """Split a text into units, with numbers as amounts and, in English, Chinese and Japanese, also digit by digit."""
+    """Split a text into units, once for each way of reading its numbers."""
     text = re.sub(r"\[[^\]]*\]", " ", unicodedata.normalize("NFKC", text).replace("’", "'"))
+    spoken = normalize(text, language)
     text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)  # of any script
     text = re.sub(
         r"(?<=\d)[,.](?=\d{3}\b)" if language not in ("en", "ja", *_CHINESE) else r"(?<=\d),(?=\d{3})", "", text
     )
     if language == "en":
-        text = _normalize_english(text, spellings)
-        readings = [text, re.sub(r"\d", r" \g<0> ", re.sub(r"\bone\b", "1", text))]
+        forms = [_normalize_english(form, spellings) for form in (text, spoken)]  # which turns words into digits
+        readings = [forms[0], *(re.sub(r"\d", r" \g<0> ", re.sub(r"\bone\b", "1", form)) for form in forms)]
     elif language in ("ja", *_CHINESE):
-        text = _simplifier().convert(text) if language in _CHINESE else text
-        readings = [_normalize_basic(form.translate(_DIGITS)) for form in (_spell_numbers(text, language), text)]
+        forms = [_simplifier().convert(form) if language in _CHINESE else form for form in (spoken, text)]
+        readings = [_normalize_basic(form.translate(_DIGITS)) for form in forms]
     else:
-        readings = [_normalize_basic(text.replace("I", "ı") if language in ("tr", "az") else text)]
-    return [_UNSPACED.sub(r" \g<0> ", reading).split() for reading in readings]
+        dotless = "ı" if language in ("tr", "az") else "I"
+        readings = [_normalize_basic(form.replace("I", dotless)) for form in (spoken, text)]
+    return [UNSPACED.sub(r" \g<0> ", reading).split() for reading in readings]
 
 
 def _normalize_english(text: str, spellings: Mapping[str, str] | None) -> str:
@@ -196,18 +186,6 @@ def _align(reference: list[str], hypothesis: list[str]) -> Errors:
     reference_end, hypothesis_end = (right[-1].ref_end_idx, right[-1].hyp_end_idx) if right else (0, 0)
     missing = max(0, (len(reference) - reference_end) - (len(hypothesis) - hypothesis_end))
     return Errors(result.substitutions + result.deletions + result.insertions, len(reference), missing)
-
-
-def _spell_numbers(text: str, language: str) -> str:
-    import cn2an
-
-    def japanese(number: re.Match[str]) -> str:
-        return re.sub("一(?=[十百千])|(?<=.)零", "", cn2an.an2cn(int(number[0]))).replace("亿", "億")
-
-    if language == "ja":
-        return re.sub(r"\d{1,12}", japanese, text)
-    with warnings.catch_warnings(action="ignore"):  # about a number that is too long, which stays digits
-        return cn2an.transform(text, "an2cn")
 
 
 @functools.cache

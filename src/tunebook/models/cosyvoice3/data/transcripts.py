@@ -9,14 +9,16 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tunebook.audio.metrics import count_errors, language_by_script
+from tunebook.audio.metrics import count_errors
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.data.store import IDS, SCHEMA, ragged
 from tunebook.models.cosyvoice3.modeling.sequence import DEFAULT_INSTRUCT, prompt_and_text
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT
+from tunebook.text.languages import detect_language
+from tunebook.text.normalization import TAG
 
-_TAG = re.compile(r"\[[^\[\]]{1,100}\]|<[^<>\s]{1,40}>")
+_TAG = re.compile(TAG)
 _NOT_A_WORD = re.compile(r"[\W_]+")
 _BATCH = 4096
 
@@ -92,8 +94,7 @@ def word_error_rate(text: str, hypothesis: str, language: str | None = None) -> 
     """Count errors as evaluation does. Return None if the transcript has no words."""
     text = without_tags(text)
     # The language picks only how both sides are normalised, so a wrong guess changes no word that is trained on.
-    is_ascii = all(letter.isascii() for letter in text if letter.isalpha())
-    counts = count_errors(text, hypothesis, language or language_by_script(text) or ("en" if is_ascii else ""))
+    counts = count_errors(text, hypothesis, language or detect_language(text) or "")
     return counts.errors / counts.units if counts.units else None
 
 

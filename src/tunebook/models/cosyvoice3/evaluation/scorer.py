@@ -10,14 +10,15 @@ import torch
 
 from tunebook.audio.decode import Audio
 from tunebook.audio.features import WHISPER_SECONDS
-from tunebook.audio.metrics import ClipScore, counts_characters, language_by_script, score_clip
-from tunebook.audio.transcribe import Transcriber, whisper_identity
+from tunebook.audio.metrics import ClipScore, counts_characters, score_clip
+from tunebook.audio.transcribe import Transcriber, language_code, whisper_identity
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, EvalContext, GeneratedAudio, load_audio
+from tunebook.text.languages import detect_language, language_by_script
 from tunebook.utils import console
 
 _CLIPS_TO_DETECT = 4
@@ -111,7 +112,8 @@ class SpeechScorer:
             clips = list(map(load_audio, refs))
             return self._whisper.detect_language(clips, ruled_out=lambda code: spaced and counts_characters(code))
         if all(map(str.isascii, letters)):
-            return "en"
+            found = detect_language(" ".join(example.text for example in examples))
+            return language_code(self.name, found, "evaluation") or "en"
         raise UserError(
             f"there is no recording that shows the language of {examples[0].source}: give --evaluation.language"
         )
