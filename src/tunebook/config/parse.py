@@ -157,6 +157,7 @@ def with_document(settings: S, values: Mapping[str, Any], source: str) -> S:
 def read_saved(default: C, file: Path) -> C:
     """Read the settings that a run of `default`'s recipe has saved."""
     values = read_document(file)
+    default = override(default, dict(default.FORMER_DEFAULTS), file.name, given=False)  # for what an older file lacks
     try:
         return with_document(default, values, file.name)
     except UserError as error:

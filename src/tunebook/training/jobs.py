@@ -83,7 +83,12 @@ def kept_defaults(config: RecipeConfig, folder: Path, resume: Checkpoint | None)
     """Find the former defaults of the run that is resumed or repeated, so that its command gives the same weights."""
     if not resume and not (finished_exports(config, folder) and (folder / CONFIG).exists()):
         return {}
-    return _former_defaults(config, _flatten(read_document((resume.path if resume else folder) / CONFIG)))
+    return defaults_of_run(config, resume.path if resume else folder)
+
+
+def defaults_of_run(config: RecipeConfig, folder: Path) -> dict[str, float]:
+    """Find the former defaults that a saved config has, or implies by being older than the setting."""
+    return _former_defaults(config, _flatten(read_document(folder / CONFIG)))
 
 
 def _check_resume(config: RecipeConfig, checkpoint: Checkpoint, folder: Path) -> Checkpoint:
@@ -180,7 +185,8 @@ def _differences(config: RecipeConfig, file: Path) -> dict[str, tuple[Any, Any]]
 
 
 def _former_defaults(config: RecipeConfig, then: Mapping[str, Any]) -> dict[str, float]:
-    return {key: value for key, value in config.FORMER_DEFAULTS if then.get(key) == value and not config.given(key)}
+    kept = ((key, value) for key, value in config.FORMER_DEFAULTS if then.get(key, value) == value)
+    return {key: value for key, value in kept if not config.given(key)}
 
 
 def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:

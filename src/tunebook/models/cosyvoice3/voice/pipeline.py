@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from tunebook.audio.corpora import read_corpus
 from tunebook.config.parse import dump_config
+from tunebook.config.values import override
 from tunebook.data.cache import hash_key
 from tunebook.device.memory import release_memory
 from tunebook.errors import UserError, first_few
@@ -40,10 +41,10 @@ from tunebook.models.cosyvoice3.voice.runs import resume_conflicts, train_networ
 from tunebook.models.cosyvoice3.voice.state import VoiceFolder
 from tunebook.models.cosyvoice3.voice.survey import survey
 from tunebook.report import Verdict, read_judgement
-from tunebook.training.checkpoints import list_checkpoints, newest_whole
+from tunebook.training.checkpoints import CONFIG, list_checkpoints, newest_whole
 from tunebook.training.context import Run
 from tunebook.training.export import MARK
-from tunebook.training.jobs import finished_exports
+from tunebook.training.jobs import defaults_of_run, finished_exports
 from tunebook.utils.console import log_info, warn
 
 
@@ -55,6 +56,8 @@ class VoicePipeline:
         self.run, self.output = run, VoiceFolder(request.output, request.recordings, request.name)
         self.output.check_table()
         check_prompt(run.config)
+        has_begun = (request.output / CONFIG).is_file() and not request.retrain
+        self._former_defaults = defaults_of_run(run.config, request.output) if has_begun else {}
         data = replace(request, transcribed=bool(prepared_root(request.recordings))).config().data
         is_read_again = Path(request.recordings).expanduser().exists() and not run.config.dry_run
         with _silence() if is_read_again else contextlib.nullcontext():
@@ -159,6 +162,7 @@ class VoicePipeline:
         """Build the settings so far. Training reads the prepared set, and the earlier stages the recordings."""
         network = network or self.request.networks[0]
         config = self.request.config(self.chosen.get(network, {}) | (batch_layout or {}), network)
+        config = override(config, self._former_defaults, str(self.output.root))
         config.check()
         model = replace(config.model, path=self.run.config.model.path)  # made absolute
         data = replace(config.data, path=(str(self.output.data),)) if on_set else config.data
