@@ -32,6 +32,11 @@ def is_pipe(path: Path) -> bool:
     return path == STANDARD_OUTPUT or (path.exists() and not path.is_file() and not path.is_dir())
 
 
+def is_one_file(path: Path) -> bool:
+    """Tell whether `path` is meant as audio, even in a format that is not written, and not as a folder."""
+    return is_pipe(path) or (not path.is_dir() and path.suffix.lower() in (*SUFFIXES, ".aac", ".m4a", ".m4b", ".opus"))
+
+
 def check_file(path: Path, inputs: Iterable[Path]) -> None:
     """Refuse an output that cannot be written as audio, or that is one of the inputs."""
     if path == STANDARD_OUTPUT:
@@ -107,8 +112,8 @@ class OutputFolder:
     """A folder with a file for each text, and a listing of them."""
 
     def __init__(self, root: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
-        if root == STANDARD_OUTPUT or (not root.is_dir() and (root.exists() or root.suffix.lower() in SUFFIXES)):
-            raise UserError(f"--output {root} must be a folder, as --text-file gives a file for each text")
+        if root.exists() and not root.is_dir():
+            raise UserError(f"--output {root} must be a folder, or a file that ends in one of {', '.join(SUFFIXES)}")
         self.root, self._files = root, dict[str, dict[str, Any]]()
         if (listing := root / LISTING).exists():
             self._files = read_manifest(listing, _Listing, version=FORMAT, advice="Choose another --output.").files

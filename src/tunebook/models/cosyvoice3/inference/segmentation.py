@@ -6,10 +6,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 
-from tunebook.models.cosyvoice3.modeling.tokenizer import added_tokens
+from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, added_tokens
 
 Length = Callable[[str], int]
 
+PARAGRAPH_PAUSE = 0.6
+"""In seconds, beside the silence with which speech starts and ends."""
 _FULL, _ENOUGH, _SHORT = 80, 60, 20
 _LONGEST_SENTENCE = 120
 _HEADING_COLUMNS = 50  # prose is wrapped at 60 or more
@@ -27,7 +29,7 @@ def segments(text: str, count_tokens: Length, clean: bool = True) -> list[str]:
 
     The segments add up to the text with single spaces, as in training. `clean` acts only on line breaks.
     """
-    text = " ".join((_join_lines(text) if clean else text).split())
+    text = " ".join(("".join(_joinable(_lines(text))) if clean else text).split())
     length = len if 2 * len(_HAN.findall(text)) > sum(map(str.isalpha, text)) else count_tokens
     found, current = [], ""
     for piece in (piece for sentence in _sentences(text) for piece in _pieces(sentence, length)):
@@ -40,23 +42,56 @@ def segments(text: str, count_tokens: Length, clean: bool = True) -> list[str]:
     return [part for part in (*found, current) if is_speakable(part)]
 
 
+def paragraphs(text: str, clean: bool = True) -> list[str]:
+    """Cut at empty lines, and at the line breaks that end a sentence and do not just wrap prose.
+
+    Each paragraph is one line, behind the text's instruction if it has one. Without `clean`, the text is not cut.
+    """
+    if not clean:
+        return [text]
+    instruction, marker, words = text.rpartition(END_OF_PROMPT)
+    lines = _lines(words)
+    full = [line for line, following in itertools.pairwise(lines) if following and not _is_short(line)]
+    is_wrapped = 2 * sum(map(_has_stop, full)) < len(full)
+    found: list[list[str]] = [[]]
+    for line, part, following in zip(lines, _joinable(lines), [*lines[1:], ""], strict=False):
+        found[-1].append(part)
+        if not following or (_has_stop(part) and not following[0].islower() and (_is_short(line) or not is_wrapped)):
+            found.append([])
+    return [instruction + marker + joined for joined in map("".join, found) if is_speakable(joined)]
+
+
 def is_speakable(text: str) -> bool:
     return any(unicodedata.category(character)[0] in "LN" for character in text)
 
 
-def _join_lines(text: str) -> str:
-    """Put a stop after a heading or an item of a list, so that the voice pauses, and undo the wrapping of prose."""
-    lines, parts = [line.strip() for line in text.strip().splitlines()], []
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.strip().splitlines()]
+
+
+def _joinable(lines: list[str]) -> Iterator[str]:
+    """End each line as it joins the next: a heading or an item of a list gets a stop, so that the voice pauses."""
     for line, following in itertools.pairwise(lines):
-        words = _tags().sub("", line).rstrip(_CLOSERS + "*_ ")
+        words = _words(line)
         unspaced = bool(_UNSPACED.match(words[-1:]))
         is_open = is_speakable(words) and (words[-1] in "%]" or unicodedata.category(words[-1])[0] != "P")
-        is_short = len(line) + len(_UNSPACED.findall(line)) < _HEADING_COLUMNS
-        if is_open and (not following or (is_short and not following[0].islower())):
-            parts += [line, "。" if unspaced else ". "]
-        elif line:
-            parts += [line, "" if unspaced else " "]
-    return "".join(parts + lines[-1:])
+        if is_open and (not following or (_is_short(line) and not following[0].islower())):
+            yield line + ("。" if unspaced else ". ")
+        else:
+            yield line + ("" if unspaced or not line else " ")
+    yield from lines[-1:]
+
+
+def _words(line: str) -> str:
+    return _tags().sub("", line).rstrip(_CLOSERS + "*_ ")
+
+
+def _is_short(line: str) -> bool:
+    return len(line) + len(_UNSPACED.findall(line)) < _HEADING_COLUMNS
+
+
+def _has_stop(line: str) -> bool:
+    return (last := _words(line)[-1:]) == "…" or bool(_END.match(last))
 
 
 def _sentences(text: str) -> Iterator[str]:

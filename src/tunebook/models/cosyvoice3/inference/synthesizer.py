@@ -25,6 +25,7 @@ from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.adapters import Adapter, open_adapters
 from tunebook.models.cosyvoice3.inference.decoding import Decoded, Decoder, thin_silence
+from tunebook.models.cosyvoice3.inference.output import check_file, write_audio
 from tunebook.models.cosyvoice3.inference.prompter import Prompter
 from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
 from tunebook.models.cosyvoice3.inference.streaming import PieceRenderer
@@ -62,6 +63,11 @@ class Speech:
     def hit_limit(self) -> bool:
         """Tell whether the LM had to be stopped: the speech ran away, or is cut off."""
         return any(segment.stop_id is None for segment in self.segments)
+
+    def save(self, path: str | Path) -> None:
+        """Write a .wav, .flac, .ogg or .mp3 file that is tagged as synthetic speech."""
+        check_file(Path(path), [])
+        write_audio(Path(path), self.wave, self.rate)
 
 
 class Synthesizer:

@@ -1,4 +1,4 @@
-"""A file of texts to speak: one on each line, or a table with ids."""
+"""A file to speak: an article, a text on each line, or a table with ids."""
 
 import re
 import unicodedata
@@ -11,9 +11,11 @@ from tunebook.data import tables, workbooks
 from tunebook.data.tables import Row, Table, column_key, is_filled, parse_table, unprotect
 from tunebook.errors import UserError
 from tunebook.utils.console import warn
+from tunebook.utils.text_io import read_text
 
-MAX_BYTES = 64 << 20
+MAX_BYTES, MAX_ARTICLE_BYTES = 64 << 20, 4 << 20
 _TABLE_SUFFIXES = ".csv", ".tsv", ".json", ".jsonl", *workbooks.SUFFIXES
+_DOCUMENT_SUFFIXES = ".doc", ".docx", ".epub", ".htm", ".html", ".odt", ".pdf", ".rtf"
 _NAMES = {"text": NAMES["text"], "id": [*NAMES["id"], *NAMES["audio"], "name"], "instruct": NAMES["instruct"]}
 _LONGEST_NAME = 200
 _AUDIO_SUFFIX = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a)$", re.IGNORECASE)
@@ -26,6 +28,20 @@ class Line(NamedTuple):
     text: str
     origin: str
     instruct: str = ""
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _TABLE_SUFFIXES
+
+
+def read_article(path: Path, encoding: str | None = None) -> Line:
+    """Read the whole file as one text."""
+    if is_table(path):
+        raise UserError(f"{path} is a table, which gives an audio file for each row: name a folder as --output")
+    if path.suffix.lower() in _DOCUMENT_SUFFIXES:
+        raise UserError(f"{path} is not plain text: save it as a .txt file")
+    lines = unicodedata.normalize("NFC", read_text(path, MAX_ARTICLE_BYTES, encoding)).splitlines()
+    return Line("", "\n".join(map(as_text, lines)), str(path))
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[Line]:
@@ -56,13 +72,13 @@ def _read_plain(content: str, path: Path) -> Iterator[Line]:
 
 def _unquote(line: str, path: Path) -> str:
     """Remove the quotes that a spreadsheet of one column puts around some of its lines."""
-    quoted = path.suffix.lower() in _TABLE_SUFFIXES and re.fullmatch(r'"((?:[^"]|"")*+)"[,;\s]*', line)
+    quoted = is_table(path) and re.fullmatch(r'"((?:[^"]|"")*+)"[,;\s]*', line)
     return quoted[1].replace('""', '"') if quoted else line
 
 
 def _find_table(content: str, path: Path) -> Table | None:
     """Read the file as a table if it has a header, or an id on every line. Commas alone may be prose."""
-    tabular = path.suffix.lower() in _TABLE_SUFFIXES
+    tabular = is_table(path)
     lines = [line for line in content.split("\n") if is_filled(line)]
 
     def is_header(cells: Sequence[str]) -> bool:
