@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 
+from tests.audio.stand_in import SureOfEnglish
 from tests.models.cosyvoice3.evaluation import hearing
 from tests.ranks import ROOT
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
@@ -76,10 +77,10 @@ def _text(folder):
     (folder / "config.json").write_text(json.dumps(sizes))
 
 
-class Whisper(hearing.Whisper):
+class Whisper(hearing.Whisper, SureOfEnglish):
     """Hears the corpora's sentence, more or less."""
 
-    def __init__(self, name, language=None, section=None, device=None, only_speech=False):
+    def __init__(self, name, language=None, section=None, device=None):
         self.language = language
 
     def __call__(self, clips, language=None):

@@ -30,9 +30,12 @@ class CorpusConfig(DataConfig):
     whisper_model: str = "openai/whisper-large-v3-turbo"
     """The Whisper model that transcribes: a folder or a hub name."""
     language: str | None = None
-    """The language of the speech for Whisper, such as en or zh. By default it is detected for each clip."""
+    """The language of the speech for Whisper, such as en or zh. By default it is detected for each raw recording, or
+    for each clip that is checked."""
     slice_seconds: tuple[float, float] = (3.0, 20.0)
-    """The shortest and the longest clip to cut from recordings that have no transcript, in seconds."""
+    """The shortest and the longest clip to cut from raw recordings, in seconds."""
+    check_subtitles: bool = True
+    """Have Whisper hear a sample of a recording's subtitles. Turn it off for a language that Whisper does not know."""
 
     def problems(self) -> list[str]:
         found = super().problems()

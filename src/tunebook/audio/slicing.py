@@ -1,6 +1,7 @@
 """Cut a long recording at its pauses, which Silero VAD finds."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -47,6 +48,22 @@ def slice_recording(ref: AudioRef, shortest: float, longest: float) -> Iterator[
         if piece is None:
             return
         held, count, offset = [wave[:, done:]], count - done, offset + done
+
+
+def speech_of(ref: AudioRef, longest: float) -> list[Span]:
+    """List the spans of speech in a recording of any length."""
+    spans: list[Span] = []
+    held: list[Waveform] = []
+    count = offset = rate = 0
+    for piece in itertools.chain(decode.stream(ref), [None]):
+        if piece:
+            held.append(piece.samples)
+            count, rate = count + piece.samples.shape[1], piece.rate
+        if count and (piece is None or count * len(piece.samples) >= _WINDOW * rate):
+            found = _find_speech(_mix_down(np.concatenate(held, axis=1), rate), rate, longest)
+            spans += [(offset / rate + start, offset / rate + end) for start, end in found]
+            held, count, offset = [], 0, offset + count
+    return spans
 
 
 def plan_clips(speech: list[Span], length: float, shortest: float, longest: float) -> list[Span]:

@@ -130,56 +130,13 @@ def test_a_long_recording_is_cut_at_its_labels(read):
     assert [(c.text, c.audio.start, c.audio.end) for c in found] == [("One.", 1.5, 4), ("Two.", 40, 44.5)]
 
 
-def subtitles(*cues, seconds=10):
-    """An SRT file with a cue every 10 s, from the first minute on."""
-    return "".join(
-        f"{n + 1}\n00:01:{10 * n:02},000 --> 00:01:{10 * n + seconds:02},000\n{cue}\n\n" for n, cue in enumerate(cues)
-    )
-
-
 @pytest.mark.parametrize(
-    ("cue", "expected"),
-    [
-        ('{\\an8}<font color="red"><i>The ferry</i></font>\nleaves at 9:30.', "The ferry leaves at 9:30."),
-        ("<v.loud Ann>Salt<00:01:11.000><c.red> &amp;</c> <lang fr>pepper</lang>", "Salt & pepper"),
-        ("<ruby>港<rt>みなと</rt></ruby>を\n出ます", "港を出ます"),
-        *[(cue, "It left.") for cue in (">> It left.", "&gt;&gt; It left.", "- It left.", "It\\Nleft.", " \nIt left.")],
-        *[(cue, "no_speech") for cue in ("[Music]", "(door slams)", "（笑）", "♪ ♪", "*sighs*", "[door\nslams]")],
-        *[
-            (cue, "annotated_subtitle")
-            for cue in (
-                *("[laughs] It left.", "It left. (sighs)", "♪ Row the boat ♪", "DOOR SLAMS", "# Row the boat #"),
-                *("ANN: It left.", "Dr. Ann Lee: It left.", "小明：船走了", "Gone. BOB: Really?"),
-                *("- It left.\n- When?", "- It left. - When?", "It left. >> When?", "<v Ann>It left.\n<v Bob>When?"),
-            )
-        ],
-    ],
+    ("first", "expected"),
+    [("[Music]", "Hello."), ("♪ Row the boat ♪", "annotated_subtitle"), ("BOB: Hi.", "annotated_subtitle")],
 )
-def test_a_subtitle_is_trained_on_only_if_it_is_plain_words(read, cue, expected):
-    assert texts(read({"a1.srt": subtitles("One.", cue, "Two.")}, ["a1.wav"])) == ["One.", expected, "Two."]
-
-
-def test_a_short_clip_with_an_annotated_subtitle_is_dropped(read):
-    content = "00:00.000 --> 00:01.000\n[Music]\n\n00:01.000 --> 00:03.000\nHello."
-    assert texts(read({"a1.vtt": content}, ["a1.wav"])) == ["annotated_subtitle"]
-
-
-def test_the_number_of_a_cue_is_not_a_word(read):
-    assert texts(read({"a1.srt": subtitles("One.", "Two.").replace("\n\n", "\n")}, ["a1.wav"])) == ["One.", "Two."]
-
-
-@pytest.mark.parametrize(
-    ("content", "fault"),
-    [
-        (subtitles(" \nthe ferry", "the ferry\nleaves at", "leaves at\nnoon"), "repeat"),
-        (subtitles("the ferry", "the ferry leaves", "the ferry leaves at noon"), "repeat"),
-        (subtitles("the ferry", "leaves at", "noon", seconds=15), "overlap"),
-        (subtitles("Ann Lee: It left.", "Bob: When?", "Ann Lee: At noon."), "name speakers"),
-    ],
-)
-def test_rolling_or_labelled_captions_stop_with_the_choice(read, content, fault):
-    with pytest.raises(UserError, match=f"a1.srt cannot serve as a transcript.*{fault}.*transcribed"):
-        read({"a1.srt": content}, ["a1.wav"])
+def test_a_short_clip_takes_the_words_of_its_subtitles_if_they_are_one_speakers(read, first, expected):
+    content = f"00:00.000 --> 00:01.000\n{first}\n\n00:01.000 --> 00:03.000\nANN: Hello."
+    assert texts(read({"a1.vtt": content}, ["a1.wav"])) == [expected]
 
 
 def test_a_list_of_texts_wins_over_phone_labels(read):
@@ -313,7 +270,7 @@ def test_test_is_left_out_with_no_folder_named_train(read, listed):
     ("files", "at", "message"),
     [
         ({"wavs/a1.TextGrid": 'File type = "ooTextFile"'}, "", "(?s)seems to hold transcripts.*ooTextFile"),
-        ({"wavs/a1.en.srt": "1"}, "", "seems to hold transcripts"),
+        ({"wavs/a1.en.lrc": "1"}, "", "seems to hold transcripts"),
         ({"all.xml": '<u id="a1">Hi</u><u id="b2">Ho</u>'}, "", "seems to hold transcripts"),
         ({"script.txt": "One.\nTwo.\nThree."}, "", "seems to hold transcripts"),
         ({"wavs/a1.json": '{"asr": "We counted the boats twice."}'}, "", "--data.text-column"),

@@ -11,6 +11,7 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.audio.stand_in import SureOfEnglish
 from tunebook.audio import decode, slicing, transcribe
 from tunebook.audio.clip import AudioRef
 from tunebook.audio.corpora import read_corpus
@@ -53,7 +54,7 @@ def test_windows_lose_and_repeat_nothing(bursts):
 def test_resume_edits_and_changed_recordings(tmp_path, bursts, monkeypatch):
     calls = itertools.count()
 
-    class Whisper:
+    class Whisper(SureOfEnglish):
         batch_size = 1
 
         def __call__(self, clips):
@@ -84,7 +85,7 @@ def read(tmp_path, monkeypatch):
     """Reads a folder with a Whisper that numbers what it hears. Gives the table and the clips."""
     calls = itertools.count()
 
-    class Whisper:
+    class Whisper(SureOfEnglish):
         batch_size = 1
 
         def __call__(self, clips):
@@ -162,7 +163,7 @@ def test_two_ranks_transcribe_once(tmp_path, bursts, monkeypatch):
     context = multiprocessing.get_context("fork")
     together, calls = context.Barrier(2), context.Value("i", 0)
 
-    class Whisper:
+    class Whisper(SureOfEnglish):
         batch_size = 1
 
         def __call__(self, clips):

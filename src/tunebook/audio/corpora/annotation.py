@@ -1,6 +1,5 @@
 """Separate a transcript's words from what corpora write among them: times, readings, prosody marks and lost letters."""
 
-import html
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -8,7 +7,6 @@ from typing import NamedTuple
 
 MAX_CHARACTERS = 20_000
 """No clip says more. A longer cell is not processed, as that takes a hundred times its size in memory."""
-ANNOTATED, OVERLAPPING = "annotated_subtitle", "overlapping_subtitle"
 
 _HAN = "[\u3007\u3005\u3400-\u9fff\U00020000-\U0003134f]"
 _PINYIN = "[a-zü:]{1,7}[1-6]"
@@ -20,17 +18,7 @@ _RUBY = re.compile(rf"(?<={_HAN})(?:[(（《](?:[ぁ-ゖー]+|{_PINYIN}(?: {_PIN
 _KANA_READING = re.compile(r"(?<=[。？！?!」]),[ァ-ヺー、。？！?!・「」 ]+$")
 _WRITTEN_AND_SPOKEN = re.compile(r"\([^()]+\)/\(([^()]*[가-힣][^()]*)\)")
 
-# Subtitles.
-_CLOCK = r"(?:\d+:)?\d+:\d\d(?:[.,]\d+)?"
-_TIME_RANGE = re.compile(rf"\[?({_CLOCK}) *--?> *({_CLOCK})(?:\] *(.*)|.*)")
-_OVERLAP_SECONDS = 0.2
-_RUBY_TAG = re.compile(r"<(rt|rp)\b[^<>]*>[^<>]*")
-_STYLING = re.compile(r"</?[A-Za-z\d][^<>]*>|\{\\[^{}]*\}|[\u200e\u200f\u202a-\u202e]")
-_VOICE = re.compile(r"<v[ .]([^<>]*)>")
-_TURN = re.compile(r"^(?:>>+|[-‐–—](?!\d)) *")
-_SOUND = re.compile(r"[\[(（【〔][^\[\]()（）【】〔〕]*[\])）】〕]|\*[^*]*\*|[♪♫♬♩]")
-# Any colon but a time's may end a speaker's name, and a dash after a sentence starts another speaker's turn.
-_ANNOTATION = re.compile(r"[\[\]()（）【】〔〕<>{}♪♫♬♩*\\：]|#(?!\w)|(?<!\d):|:(?!\d)|[.!?。！？] *[-‐–—]")
+CLOCK = r"(?:\d+:)?\d+:\d\d(?:[.,]\d+)?"
 
 # The labels of aligners and audio editors.
 _SILENCES = {"sil", "silb", "sile", "sp", "spn", "pau", "h#", "epi", "ssil", "<sil>", "<eps>", "<s>", "</s>", "!sil"}
@@ -39,7 +27,7 @@ _PHONE = re.compile(
     r"(?i)(?:[a-z]|a[aehowxy]|ax-h|axr|[cdhjstz]h|dx|e[hlmnry]|eng|hv|i[hxy]|n[gx]|o[wy]|u[hwx]|[bdgkpt]?cl|"
     rf"ts|[bghkmnpr]y)[0-2]?|{_PINYIN}|\S+-\S+\+\S+"
 )
-_STAMP = re.compile(rf"^(?:\[{_CLOCK}\] *)+")
+_STAMP = re.compile(rf"^(?:\[{CLOCK}\] *)+")
 _NUMBER = r"\d{1,15}(?:[.,]\d+)?"
 _LABEL = re.compile(rf"({_NUMBER})(\s+)({_NUMBER})(?:\s+(.*))?")
 _TWO_TIMES = re.compile(r'"?\d+[.,]\d+"?(?:\s+|[,;|])"?\d+[.,]\d+"?(?:\t|[,;|]\S|$)')
@@ -58,14 +46,6 @@ class Cue(NamedTuple):
     text: str
     start: float | None = None
     end: float | None = None
-    problem: str | None = None
-
-
-class _Caption(NamedTuple):
-    start: float
-    end: float
-    lines: list[str]
-    voices: int
 
 
 def strip_annotations(text: str) -> str:
@@ -107,10 +87,8 @@ def with_lost_letters(texts: Sequence[str]) -> list[int]:
 
 
 def read_cues(text: str) -> list[Cue] | str:
-    """Read a sidecar: plain text, subtitles, or the labels of Audacity, TIMIT or HTK. Or name its problem."""
+    """Read a sidecar: plain text, or the labels of Audacity, TIMIT or HTK. Or name its problem."""
     lines = [line for line in map(str.strip, text.split("\n")) if line]
-    if any(_TIME_RANGE.match(line) for line in lines[:20]):
-        return _read_subtitles(text)
     # Festival's labels follow a header that ends with #.
     if "#" in lines[:5] and (labels := _parse_labels(lines[lines.index("#") + 1 :], ordered=False)):
         return _spoken_labels([Cue(label.text) for label in labels])
@@ -149,29 +127,6 @@ def _spoken_labels(labels: list[Cue]) -> list[Cue] | str:
     return "phonetic_labels" if len(words) > 1 and phones >= 0.8 * len(words) else words
 
 
-def _read_subtitles(text: str) -> list[Cue]:
-    """List the cues of SRT or WebVTT. They are written for viewers, so a cue must plainly be one voice's words."""
-    captions = [caption for caption in _parse_captions(text) if caption.lines]
-    overlapping = {
-        index + side for index, pair in enumerate(itertools.pairwise(captions)) if _overlap(*pair) for side in (0, 1)
-    }
-    # Some broadcasters describe sounds in capitals; others write everything so.
-    has_lower_case = not all(line.isupper() for caption in captions for line in caption.lines)
-    cues = []
-    for index, (start, end, lines, voices) in enumerate(captions):
-        lines = [_TURN.sub("", lines[0]), *lines[1:]]
-        said = join_lines(lines)
-        problem = None
-        if not re.search(r"\w", _SOUND.sub("", said)):
-            problem = "no_speech"
-        elif index in overlapping:
-            problem = OVERLAPPING
-        elif voices > 1 or any(_is_annotated(line, has_lower_case) for line in lines):
-            problem = ANNOTATED
-        cues.append(Cue(said, start, end, problem))
-    return cues
-
-
 def join_lines(lines: Iterable[str]) -> str:
     """Join with spaces, but for Chinese and Japanese, which are written without."""
     return re.sub(r"(?<=[\u3000-\u9fff，！？])\n(?=[\u3000-\u9fff])", "", "\n".join(lines)).replace("\n", " ")
@@ -180,37 +135,3 @@ def join_lines(lines: Iterable[str]) -> str:
 def clock_seconds(text: str) -> float:
     """Convert a time such as 75.5, 75,5 or 1:15.5."""
     return sum(float(part) * 60**place for place, part in enumerate(reversed(text.replace(",", ".").split(":"))))
-
-
-def _parse_captions(text: str) -> list[_Caption]:
-    blocks: list[tuple[re.Match[str], list[str]]] = []
-    is_open = False
-    for line, following in itertools.pairwise([*text.split("\n"), ""]):
-        if times := _TIME_RANGE.match(line.strip()):
-            blocks.append((times, [times[3]] if times[3] else []))
-            is_open = True
-        elif is_open and line.strip():
-            if not (line.strip().isdecimal() and _TIME_RANGE.match(following.strip())):  # the next cue's number
-                blocks[-1][1].append(line)
-        elif is_open:
-            is_open = bool(line) and not blocks[-1][1]  # YouTube starts a cue with a line of one space
-    return [_without_styling(times, "\n".join(lines)) for times, lines in blocks]
-
-
-def _without_styling(times: re.Match[str], marked_up: str) -> _Caption:
-    text = _STYLING.sub("", _RUBY_TAG.sub("", re.sub(r"\\[Nn]|<br ?/?>", "\n", marked_up))).replace("\\h", " ")
-    lines = [line for line in map(str.strip, html.unescape(text).split("\n")) if line]
-    return _Caption(clock_seconds(times[1]), clock_seconds(times[2]), lines, len(set(_VOICE.findall(marked_up))))
-
-
-def _overlap(first: _Caption, second: _Caption) -> bool:
-    """Tell whether two cues are shown together, or the second shows the first's text again, as rolling captions do."""
-    before, after = " ".join(first.lines), " ".join(second.lines)
-    is_repeated = first.lines[-1] == second.lines[0] or after.startswith(before)
-    return second.start < first.end - _OVERLAP_SECONDS or (is_repeated and second.start < first.end + _OVERLAP_SECONDS)
-
-
-def _is_annotated(line: str, has_lower_case: bool) -> bool:
-    """Tell whether a line describes a sound, names a speaker or starts another speaker's turn."""
-    in_capitals = has_lower_case and line.isupper() and re.fullmatch(r"[A-Z][A-Z ,'-]{3,}", line) is not None
-    return bool(in_capitals or _ANNOTATION.search(line) or _TURN.match(line))

@@ -1,19 +1,23 @@
 """From a `--data.path` to its clips."""
 
+import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tunebook.audio.clip import AudioRef, Clip, Corpus
-from tunebook.audio.corpora import detect, embedded, names, recordings, sidecars
+from tunebook.audio.corpora import detect, embedded, names, recordings, sidecars, subtitles
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, listing, walk
 from tunebook.audio.corpus_config import CorpusConfig
+from tunebook.audio.decode import AudioError, probe
 from tunebook.errors import UserError
 from tunebook.utils.hub import is_hub_name
 
 _COLUMNS = ("audio_column", "text_column", "speaker_column", "instruct_column")
+_CUTTING = ("slice_seconds", "check_subtitles")
 _FILE_NAME = re.compile(r"(?i).*\.(csv|tsv|jsonl?|list|txt|scp|parquet|arrow|tar)")
 _SHARDED = {"parquet", "parquet list", "datasets"}
 
@@ -36,7 +40,7 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, tr
     if not path or not os.path.exists(source):  # noqa: PTH110 (never raises)
         if not is_hub_name(path) or _FILE_NAME.fullmatch(path) or is_audio_name(path):
             raise UserError(f"--data.path {path} does not exist")
-        _refuse_settings(config, path, "a set on the hub", "audio_dir", "encoding", "slice_seconds")
+        _refuse_settings(config, path, "a set on the hub", "audio_dir", "encoding", *_CUTTING)
         fetched = embedded.fetch(path, config)
         if isinstance(fetched, Corpus):
             return fetched
@@ -46,28 +50,60 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, tr
     if source.is_dir():
         parts = detect.find_by_name(source, config)
         pairs = {} if parts else sidecars.pair(folder, config)
-        if not parts and (2 * len(pairs) <= len(folder.audio) or sidecars.are_phone_labels(folder, pairs, config)):
+        subtitled = {} if parts else subtitles.find(folder)
+        if not parts and (
+            2 * len(pairs | subtitled) <= len(folder.audio) or sidecars.are_phone_labels(folder, pairs, config)
+        ):
             parts = detect.find_by_content(source, config, folder)
     elif is_audio_name(source.name):  # as a folder with only this recording, and the files named after it
         folder = AudioFolder(source.parent)
         folder.audio = [str(source)]
         folder.files = [entry.path for entry in listing(folder.root) if entry.name.startswith(f"{source.stem}.")]
-        parts, pairs = [], sidecars.pair(folder, config)
+        parts, pairs, subtitled = [], sidecars.pair(folder, config), subtitles.find(folder)
     else:
-        parts, pairs = [detect.for_file(source)], {}
+        parts, pairs, subtitled = [detect.for_file(source)], {}, {}
 
     if parts:
         corpus = _join(parts, source if source.is_dir() else source.parent, config, folder)
         return dataclasses.replace(corpus, clips=_with_unlisted_audio(corpus, source, parts[0].path, config, folder))
+    if any(audio not in pairs or _is_long(audio) for audio in subtitled):
+        return _read_subtitled(source, folder, pairs, subtitled, config, workdir, transcribe)
     if pairs:
         unused = ("audio_column",) if sidecars.have_columns(pairs) else _COLUMNS
-        _refuse_settings(config, source, "audio with sidecar transcripts", *unused, "slice_seconds")
+        _refuse_settings(config, source, "audio with sidecar transcripts", *unused, *_CUTTING)
         return sidecars.read(folder, pairs, config)
     detect.check_untranscribed(source, folder)
     _refuse_settings(config, source, "recordings with no transcripts", *_COLUMNS, "split", "audio_dir")
+    _refuse_settings(config, source, "recordings with no subtitles", "check_subtitles")
     if not transcribe:
         raise UntranscribedError(source, folder.audio)
-    return recordings.read(source, folder.audio, config, workdir)
+    return recordings.read(source, folder.audio, config, workdir, {})
+
+
+def _is_long(audio: str) -> bool:
+    with contextlib.suppress(AudioError):  # it is reported as a clip
+        return probe(AudioRef(audio))[0] > sidecars.LONGEST_SECONDS
+    return False
+
+
+def _read_subtitled(
+    source: Path,
+    folder: AudioFolder,
+    pairs: dict[str, str],
+    subtitled: dict[str, list[str]],
+    config: CorpusConfig,
+    workdir: Path | None,
+    transcribe: bool,
+) -> Corpus:
+    """Cut the recordings, with subtitles or without. Clips among them that have other transcripts keep those."""
+    _refuse_settings(config, source, "recordings with subtitles", *_COLUMNS, "split", "audio_dir")
+    pairs = {audio: text for audio, text in pairs.items() if audio not in subtitled}
+    raw = [audio for audio in folder.audio if audio not in pairs]
+    if not transcribe:
+        raise UntranscribedError(source, raw)
+    corpus = recordings.read(source, raw, config, workdir, subtitled)
+    folder.audio, folder.files = list(pairs), []
+    return dataclasses.replace(corpus, clips=itertools.chain(corpus.clips, sidecars.read(folder, pairs, config).clips))
 
 
 def check_folder(source: Path, config: CorpusConfig) -> None:
@@ -103,7 +139,7 @@ def _join(parts: list[detect.Part], root: Path, config: CorpusConfig, folder: Au
     if len(layouts) > 1 and {"Kaldi", *_SHARDED} & set(layouts):
         places = ", ".join(f"{label} ({corpus.layout})" for label, corpus in zip(labelled, corpora[:6], strict=False))
         raise UserError(f"{root} holds corpora in several layouts: {places}. Give the ones to use as --data.path.")
-    _refuse_settings(config, root, "transcribed already", "slice_seconds")
+    _refuse_settings(config, root, "transcribed already", *_CUTTING)
     if layouts == ["Kaldi"]:
         _refuse_settings(config, root, "a Kaldi folder", *_COLUMNS, "split")
     parents = [label.rpartition("/")[0] for label in labelled]

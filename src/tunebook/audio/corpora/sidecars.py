@@ -6,12 +6,12 @@ import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunebook.audio.clip import AudioRef, Clip, Corpus
-from tunebook.audio.corpora import annotation, columns
+from tunebook.audio.corpora import annotation, columns, subtitles
 from tunebook.audio.corpora.locate import AudioFolder, fold
 from tunebook.audio.corpora.names import folder_speakers, is_container, is_split, split_of, usable_splits
 from tunebook.audio.corpus_config import CorpusConfig
@@ -22,7 +22,7 @@ from tunebook.utils.text_io import decode_together
 _SUFFIXES = (".normalized.txt", ".txt", ".lab", ".original.txt", ".trn", ".json", ".srt", ".vtt")  # the earlier wins
 _MAX_BYTES = 1 << 20
 _SAMPLE = 20
-_LONGEST_SECONDS = 30  # a recording whose labels run past this is cut at them
+LONGEST_SECONDS = 30  # a recording whose labels run past this is cut at them
 _MICROPHONE = re.compile(r"[_-]mic\d$")
 _NOT_TRANSCRIPTS = re.compile(r"(?i)/(readme|licen[cs]e|notes?|speakers?|chapters|books|changelog)[^/]*$")
 TEXT_FOLDER = re.compile(r"(?i)txts?|texts?|labs?|labels?|trans|transcript(ion)?s?|jsons?|subtitles|etc")
@@ -164,30 +164,33 @@ def _from_record(
 
 def _from_cues(clip: Clip, audio: str, content: str) -> Iterator[Clip]:
     """Yield the clip with its words, or for a long recording a clip for each cue."""
-    cues = annotation.read_cues(content)
+    if subtitles.are_subtitles(content):
+        try:
+            cues = _from_subtitles(content)
+        except ValueError:
+            cues = "unreadable_transcript"
+    else:
+        labels = annotation.read_cues(content)
+        cues = labels if isinstance(labels, str) else [(*label, None) for label in labels]
     if isinstance(cues, str):
         yield dataclasses.replace(clip, problem=cues)
-    elif any((cue.end or 0) > _LONGEST_SECONDS for cue in cues):
-        _check_subtitles(clip.origin, cues, content)
+    elif any((end or 0) > LONGEST_SECONDS for _, _, end, _ in cues):
         for text, start, end, problem in cues:
             name, part = f"{clip.id}@{start:g}", AudioRef(audio, start=start, end=end)
             yield dataclasses.replace(clip, id=name, audio=part, text=columns.transcript(text), problem=problem)
     else:
-        text = annotation.join_lines(cue.text for cue in cues)
-        problems = [annotation.ANNOTATED if cue.problem == "no_speech" else cue.problem for cue in cues if cue.problem]
-        yield dataclasses.replace(clip, text=columns.transcript(text), problem=next(iter(problems), None))
+        text = annotation.join_lines(text for text, *_ in cues)
+        problem = next((problem for *_, problem in cues if problem), None)
+        yield dataclasses.replace(clip, text=columns.transcript(text), problem=problem)
 
 
-def _check_subtitles(path: str, cues: list[annotation.Cue], content: str) -> None:
-    """Refuse a long recording's subtitles if most of their speech is unusable: Whisper would do better."""
-    counts = collections.Counter(cue.problem for cue in cues if cue.problem != "no_speech")
-    if 2 * counts[None] < counts.total():
-        is_rolling = counts[annotation.OVERLAPPING] > counts[annotation.ANNOTATED]
-        fault = "overlap or repeat each other's lines" if is_rolling else "name speakers or describe sounds"
-        raise UserError(
-            f"{path} cannot serve as a transcript: most of its cues {fault}. Correct it, or move all subtitles away "
-            f"to have the recordings transcribed.{columns.quote_start(content, 8)}"
-        )
+def _from_subtitles(content: str) -> Sequence[tuple[str, float | None, float | None, str | None]] | str:
+    """Take the cues as they are: without the audio, neither a language nor a speaker can be chosen."""
+    cues, *translation = subtitles.read_tracks(content)
+    is_one_clip = all(cue.end <= LONGEST_SECONDS for cue in cues)
+    if translation or (is_one_clip and any(cue.new_voice for cue in cues[1:])):
+        return subtitles.ANNOTATED
+    return [(cue.text, cue.start, cue.end, cue.problem) for cue in cues]
 
 
 def _transcripts_without_audio(folder: AudioFolder, pairs: dict[str, str]) -> Iterator[Clip]:

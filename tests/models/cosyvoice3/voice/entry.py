@@ -6,6 +6,7 @@ import signal
 import sys
 import zlib
 
+from tests.audio.stand_in import SureOfEnglish
 from tests.models.cosyvoice3.evaluation import hearing
 from tunebook import cli
 from tunebook.audio import transcribe
@@ -21,7 +22,7 @@ _, _, output, *flags = sys.argv
 fault = os.environ.get("FAULT", "")
 
 
-class Whisper:
+class Whisper(SureOfEnglish):
     batch_size = 4
 
     def __init__(self, name, *_, **__):

@@ -39,10 +39,21 @@ class Recording:
     speaker: str
     """The speaker that its folders name, if any."""
     folder: Path
+    planned: tuple[str, ...] = ()
+    """Its clips, if subtitles give them. Those of earlier subtitles stay, as prepared sets refer to them."""
 
     def clips(self) -> list[str]:
         """List the file names of its clips, in order."""
-        return sorted(path.name for path in self.folder.glob("[0-9]*.flac"))
+        return sorted(self.planned or (path.name for path in self.folder.glob("[0-9]*.flac")))
+
+    def list_again(self, earlier: list[str]) -> None:
+        """Have its new clips listed. The `earlier` ones keep their rows, or stay deleted."""
+        if (self.folder / "listed").exists():
+            files.write_text(self.folder / "listed-earlier", "\n".join(sorted(self.listed_earlier().union(earlier))))
+            (self.folder / "listed").unlink()
+
+    def listed_earlier(self) -> set[str]:
+        return set(path.read_text().split()) if (path := self.folder / "listed-earlier").exists() else set()
 
 
 def clip_name(start: float) -> str:

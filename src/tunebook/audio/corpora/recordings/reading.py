@@ -9,10 +9,10 @@ import functools
 from pathlib import Path
 
 from tunebook.audio.clip import AudioRef, Clip, Corpus
-from tunebook.audio.corpora import metadata
+from tunebook.audio.corpora import columns, metadata
 from tunebook.audio.corpora.locate import AudioFolder
 from tunebook.audio.corpora.names import folder_speakers
-from tunebook.audio.corpora.recordings import table
+from tunebook.audio.corpora.recordings import subtitled, table
 from tunebook.audio.corpora.recordings.cutting import cut
 from tunebook.audio.corpora.recordings.folder import Digests, Recording, clip_start, home_of, home_with_work, name_in
 from tunebook.audio.corpora.recordings.texts import Whisper, read_journal
@@ -23,16 +23,18 @@ from tunebook.utils import files
 from tunebook.utils.console import log_info
 
 
-def read(source: Path, paths: list[str], config: CorpusConfig, workdir: Path | None) -> Corpus:
+def read(
+    source: Path, paths: list[str], config: CorpusConfig, workdir: Path | None, subtitles: dict[str, list[str]]
+) -> Corpus:
     """Cut and transcribe the recordings that are new, and read the work folder's table."""
-    home = home_of(source, workdir)
+    home, whisper = home_of(source, workdir), Whisper(source, config)
     try:
         home = home_with_work(home, source, paths)
         home.mkdir(parents=True, exist_ok=True)
         with files.locked(home / ".lock"):
-            recordings, failed = _cut_recordings(home, source, paths, config)
+            recordings, failed = _cut_recordings(home, source, paths, subtitles, whisper, config)
             _list_new(home, recordings, config)
-            _fill_texts(home, recordings, _current_rows(home, recordings, config), Whisper(source, config), config)
+            _fill_texts(home, recordings, _current_rows(home, recordings, config), whisper, config)
             clips = _current_rows(home, recordings, config)
     except OSError as error:
         raise UserError(f"cannot work in {home}: {error.strerror or error}") from error
@@ -43,12 +45,12 @@ def read(source: Path, paths: list[str], config: CorpusConfig, workdir: Path | N
 
 
 def _cut_recordings(
-    home: Path, source: Path, paths: list[str], config: CorpusConfig
+    home: Path, source: Path, paths: list[str], subtitles: dict[str, list[str]], whisper: Whisper, config: CorpusConfig
 ) -> tuple[list[Recording], list[Clip]]:
     """Cut what is new. Return the recordings, and a row for each file that gave no clip."""
     digests, has_table = Digests(home, source, config), (home / table.NAME).exists()
     if not has_table:  # deleting it gives Whisper's text back
-        for mark in home.glob("clips/*/listed"):
+        for mark in home.glob("clips/*/listed*"):
             mark.unlink()
     speakers = folder_speakers(name_in(source, Path(path)) for path in paths)
     current: dict[Path, Recording] = {}
@@ -57,6 +59,8 @@ def _cut_recordings(
         name = name_in(source, path)
         try:
             recording = Recording(path, name, probe(AudioRef(str(path)))[0], speakers[name], digests.folder_of(path))
+            recording, unused = subtitled.cut(recording, subtitles.get(str(path), []), whisper, config)
+            failed += unused
             problem = "duplicate" if recording.folder in current else None
             if not _is_listed(recording):
                 cut(recording, config)
@@ -84,10 +88,11 @@ def _list_new(home: Path, recordings: list[Recording], config: CorpusConfig) -> 
     for recording in new:
         folder, known = recording.folder, read_journal(recording.folder)
         owed[folder] = [name for name in recording.clips() if name not in known]
-        for name in recording.clips():
+        names = sorted(set(recording.clips()) - recording.listed_earlier())
+        for name in names:
             place: table.Cells = {"recording": recording.name, "at_seconds": int(clip_start(name))}
             cells = {"file_name": f"clips/{folder.name}/{name}", "speaker": recording.speaker, **place}
-            rows[folder.name].append({**cells, **known.get(name, {})})
+            rows[f"{folder.name}/{names[0]}"].append({**cells, **known.get(name, {})})
     table.append(home / table.NAME, rows, config)
     for folder, names in owed.items():
         files.write_text(folder / "listed", "\n".join(names))
@@ -121,13 +126,16 @@ def _current_rows(home: Path, recordings: list[Recording], config: CorpusConfig)
     """Read the table. Rows outside the recordings' folders get a problem, as do those with no speech."""
     stale = {path.name for path in home.glob("clips/*")} - {recording.folder.name for recording in recordings}
     file, journal = home / table.NAME, functools.cache(read_journal)
+    planned = {recording.folder.name: set(recording.planned) for recording in recordings if recording.planned}
 
     def with_problem(clip: Clip) -> Clip:
         path = Path(clip.audio.path if clip.audio else "")
-        if path.parent.name in stale:
+        entry = journal(path.parent).get(path.name, {}) if clip.audio else {}
+        if path.parent.name in stale or (entry and path.name not in planned.get(path.parent.name, {path.name})):
             return dataclasses.replace(clip, problem="recording_changed")
-        if clip.audio and not clip.text and journal(path.parent).get(path.name, {}).get("text") == "":
-            return dataclasses.replace(clip, problem="no_speech")
-        return clip
+        if not clip.text and entry.get("text") == "":
+            return dataclasses.replace(clip, problem=entry.get("problem", "no_speech"))
+        confidence = entry.get("confidence") if clip.text == columns.transcript(entry.get("text")) else None
+        return dataclasses.replace(clip, confidence=confidence, language=entry.get("language"))
 
     return list(map(with_problem, metadata.read(file, config, AudioFolder(home)).clips if file.exists() else ()))

@@ -15,7 +15,7 @@ from tunebook.errors import UserError
 from tunebook.utils import files
 
 NAME = "metadata.csv"
-COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds")
+COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds", "confidence")
 Cells = Mapping[str, str | float]
 """Some cells of a row, by column."""
 

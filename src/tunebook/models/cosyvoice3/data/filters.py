@@ -45,7 +45,7 @@ _ADVICE = {
     "#NAME?: type it again, and save as CSV UTF-8",
     "no_speech_tokens": "the stored token list is empty; --data.no-reuse-tokens extracts it",
     "invalid_speech_tokens": "the stored tokens are not this model's; --data.no-reuse-tokens extracts new ones",
-    "recording_changed": "the recording that they were cut from is gone or has changed",
+    "recording_changed": "the recording that they were cut from, or its subtitles, are gone or have changed",
     "no_speech": "no speech was heard in them; if a clip has some, type its text in metadata.csv",
     "other_split": "--data.split reads it",
     "no_transcript": "no row or file gives their text",
@@ -58,8 +58,11 @@ _ADVICE = {
     "lost_letters": "a program saved ? for letters that its code page lacks: save the original as CSV UTF-8",
     "oversized_text": "a cell has over 20,000 characters, more than any clip says: look for a missing line break",
     "phonetic_labels": "the side-car lists sounds, not words: give transcripts",
-    "annotated_subtitle": "the cue describes a sound, names a speaker or has two voices: leave only its words",
-    "overlapping_subtitle": "the cue overlaps or repeats another, so its audio has other words: correct the subtitles",
+    "annotated_subtitle": "the cue has two voices, or words that may not be spoken: leave only one speaker's words",
+    "overlapping_subtitle": "the cue overlaps another, so its audio has other words: correct the subtitles",
+    "unaligned_subtitle": "the speech has no pause at the cue's edges, or none within --data.slice-seconds",
+    "mismatched_subtitle": "the subtitles are shifted, or Whisper hears other words: correct them",
+    "other_language": "Whisper hears another language than in the rest of the recording: type the text in metadata.csv",
     "other_microphone": "the same reading is used from another microphone",
     "conflicting_rows": "one id has several texts or recordings: keep one line for each id",
     "unreadable_transcript": "save it as UTF-8 text under 1 MB, or give --data.encoding",
@@ -69,6 +72,7 @@ _ADVICE = {
     "no_clear_difference": "no reading was clearly worse; see --candidates and --min-similarity-gap of `pairs`",
 }
 _NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed", "no_speech", "other_microphone"}
+_NOT_ASKED_FOR |= {"other_language", *(reason for reason in _ADVICE if reason.endswith("_subtitle"))}
 _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
 
 
