@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -64,6 +65,17 @@ def prompts_en():
 def cases():
     """Launch files shaped like other trainers', and listings shaped like published corpora."""
     return shared_folder("TUNEBOOK_CASES", "../shared/cases")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = "chromium", "chromium-browser", "google-chrome"
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
 
 
 @pytest.fixture(scope="session", autouse=True)
