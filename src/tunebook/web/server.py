@@ -36,6 +36,12 @@ def url_of(listener: socket.socket) -> str:
 
 def make_server(app: ASGIApp) -> uvicorn.Server:
     """Make a quiet server. Its `run([listener])` ends at Ctrl-C or SIGTERM, once open requests have had a moment."""
-    return uvicorn.Server(
-        uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=_SECONDS_TO_FINISH)
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        loop="asyncio",  # the same server, whichever of uvicorn's extras another package has installed
+        http="h11",
+        ws="none",
+        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
     )
+    return uvicorn.Server(config)
