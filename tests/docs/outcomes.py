@@ -17,10 +17,10 @@ WRITES = {
     "prepare": ("data_report.json", "prepared*.json"),
     "export": ("tunebook.json",),
     "evaluate": ("evaluation/scores.json", "report.html"),
-    "synthesize": ("*.wav",),
+    "synthesize": ("*.[wm][ap][v3]",),  # WAV or MP3
     "voice": ("voice.json", "export/spk2info.pt"),
     "copy": ("train.py", "accelerate.yaml"),
-    "report": ("report.html",),
+    "report": ("*.html",),
 }
 # The tests that the quick tier keeps from those that launch.
 QUICK_RUNS = (
@@ -44,6 +44,8 @@ def check(folder, argv, written, printed):
     elif "--dry-run" in argv:
         assert "# Would run as" in printed
         assert not written
+    elif "--print-text" in argv and "--output" not in argv:
+        assert not written and "." in printed
     elif kind == "generate":
         assert re.search(rf"{re.escape(_value(argv, '--prompt'))}\s*\S", printed)
     elif kind == "doctor":
@@ -79,7 +81,7 @@ def _check_file(path, argv):
         _check_run(Result(path.parent, [0], ""), argv)
     elif path.name == "scores.json" and "evaluate" in argv:
         assert min(system["clips"] for system in json.loads(path.read_text())["systems"].values()) > 0
-    elif path.suffix == ".wav":
+    elif path.suffix in (".wav", ".mp3"):
         wave, _ = soundfile.read(path)
         assert len(wave) and np.abs(wave).max() > 0, f"{path} is silent"
 

@@ -61,6 +61,7 @@ def _speech(folder):
     (folder / "data.list").write_text("parquet_000000000.tar\n")
     (folder / "cosyvoice3_config.yaml").write_text(MINDSPEED)
     (folder / "lines.txt").write_text("Good morning.\nGood night.\n")
+    (folder / "chapter.txt").write_text("Morning\n\nIt was cold.\n")
     (folder / "en").mkdir()
     (folder / "en/meta.lst").write_text(f"one|{texts[0]}|../clip.wav|{texts[1]}\n")
 

@@ -16,7 +16,7 @@ from tests.ranks import ROOT, TRAIN, run_script
 pytestmark = pytest.mark.launch
 
 COMMANDS = all_commands()
-NEEDS = re.compile(r"GPU|NPU|cluster|published weights|long benchmark")
+NEEDS = re.compile(r"GPU|NPU|cluster|published weights|long benchmark|hub account")
 BENCHMARKS_PAGE = "docs/benchmarks.md"
 STEPS_PAGE = "docs/data.md"
 

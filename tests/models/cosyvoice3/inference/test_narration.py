@@ -13,7 +13,7 @@ from tests.models.cosyvoice3.inference.test_command import synthesize
 from tunebook import cli
 from tunebook.models.cosyvoice3 import Sampling
 from tunebook.models.cosyvoice3.constants import DEMO
-from tunebook.models.cosyvoice3.inference import decoding
+from tunebook.models.cosyvoice3.inference import decoding, narration
 from tunebook.models.cosyvoice3.inference.segmentation import paragraphs, segments
 
 PROSE = [
@@ -56,7 +56,8 @@ def test_paragraphs_lose_no_word_and_repeat_none(text):
     assert re.findall(r"\w", spoken) == re.findall(r"\w", text)
 
 
-def test_an_article_is_its_paragraphs_with_silence_between(demo, tmp_path, capsys):
+def test_an_article_is_its_paragraphs_with_silence_between(demo, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(narration, "DRAWS", 1)  # as in `speak`
     (tmp_path / "a.txt").write_text("Ferry\n\nIt left, and\nwe stayed.\n\n* * *\n\nSo.\n", encoding="utf-16")
     flags = "--text-file", tmp_path / "a.txt", "--output", tmp_path / "a.flac"
     synthesize(*flags, "--pause", 0.5, "--speed", 2, "--batch-size", 2, "--print-text")
