@@ -1,6 +1,7 @@
 """Trainer's arguments: those that are made from the run's settings, and those that RecipeTrainer refuses."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -9,10 +10,12 @@ from transformers import TrainingArguments
 
 from tunebook.config.accelerate_file import reshards_after_forward
 from tunebook.config.base import refuse
+from tunebook.config.values import leaf_fields
 from tunebook.data.sampler import GlobalBatchSampler, SamplerState
 from tunebook.errors import UserError
 from tunebook.training import workarounds
 from tunebook.training.context import Run
+from tunebook.utils.sharing import shareable
 
 MAX_VALIDATION_INTERVAL = 500
 
@@ -39,7 +42,7 @@ _REFUSED_METHODS = {
     **dict.fromkeys(["prediction_step", "evaluation_loop"], f"{_NO_LOGITS}. Use or override evaluate(samples)"),
     **dict.fromkeys(["get_eval_dataloader", "get_test_dataloader"], "evaluate(samples) packs its own batches"),
     "save_model": "export the checkpoint that fit() returns. In a callback, set control.should_save",
-    "push_to_hub": "upload the run's export/ folder with `hf upload`",
+    "push_to_hub": "upload the run's export/ folder with `hf upload`, or a voice with `export --push-to-hub`",
     "hyperparameter_search": _SEARCH,
 }
 _CHANGEABLE = {
@@ -49,11 +52,20 @@ _CHANGEABLE = {
 """The fields of `trainer.args` that a script may set before training. For the others, the run's settings decide."""
 
 
+class RunArguments(TrainingArguments):
+    """Every tracker records `to_dict()`, so this adds the run's settings to it."""
+
+    settings: Mapping[str, Any] = {}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), **self.settings}
+
+
 def training_arguments(run: Run, total_steps: int, sampler: GlobalBatchSampler, validates: bool) -> TrainingArguments:
     training, optimizer = run.config.training, run.config.optimizer
     steps_per_epoch = sampler.count_steps(SamplerState(), 1)
     os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run.output_dir / "tensorboard"))
-    arguments = TrainingArguments(
+    arguments = RunArguments(
         output_dir=str(run.output_dir),
         max_steps=total_steps,
         seed=training.seed,
@@ -77,6 +89,8 @@ def training_arguments(run: Run, total_steps: int, sampler: GlobalBatchSampler, 
         ddp_broadcast_buffers=False,
         ddp_timeout=training.timeout,
         report_to=list(training.report_to),
+        # Two parts, as Trackio merges runs of one name. No slash, as W&B names its uploads after the run.
+        run_name=os.environ.get("WANDB_NAME") or re.sub(r"[^\w.]+", "-", "-".join(run.output_dir.parts[1:][-2:])),
         # Trainer says when to log, validate and save, and our callbacks do it.
         logging_steps=training.log_interval,
         logging_nan_inf_filter=False,
@@ -87,6 +101,8 @@ def training_arguments(run: Run, total_steps: int, sampler: GlobalBatchSampler, 
         disable_tqdm=True,
         **_engine_arguments(run, sampler.passes),
     )
+    leaves = leaf_fields(run.config).items()  # W&B takes no dots in a key
+    arguments.settings = shareable({name.replace(".", "/"): value for name, (value, _) in leaves if "." in name})
     workarounds.forbid_data_parallel(arguments)
     if run.engine.name == "fsdp2" and run.device.type == "cpu":
         workarounds.allow_fsdp_on_cpu()

@@ -49,7 +49,8 @@ def train_network(config: CosyVoice3Config) -> Path:
 @contextlib.contextmanager
 def _ready_for_another_run() -> Iterator[None]:
     """Undo what the libraries leave behind, as they expect one run in a process. accelerate leaves its options in the
-    environment, transformers stays in ZeRO-3, and DeepSpeed keeps a process group that has been destroyed."""
+    environment, transformers stays in ZeRO-3, DeepSpeed keeps a process group that has been destroyed, and W&B
+    would log the next run into this one's."""
     environment = dict(os.environ)
     with outside_zero3():  # for what it restores at its end
         yield
@@ -58,6 +59,8 @@ def _ready_for_another_run() -> Iterator[None]:
     os.environ.update(environment)
     if groups := sys.modules.get("deepspeed.utils.groups"):
         vars(groups)["_WORLD_GROUP"] = None
+    if wandb := sys.modules.get("wandb"):
+        wandb.finish()
 
 
 def resume_conflicts(
