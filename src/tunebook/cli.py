@@ -13,6 +13,7 @@ RECIPES = {
     "cosyvoice3": {
         "voice": (f"{_COSYVOICE3}.voice", "make a model with one person's voice, from their recordings"),
         "prepare": (f"{_COSYVOICE3}.prepare", "extract and check the data ahead of training"),
+        "review": (f"{_COSYVOICE3}.review", "correct, drop and restore clips in a browser"),
         "pairs": (f"{_COSYVOICE3}.pairs", "sample and rank readings, for preference training"),
         "evaluate": (f"{_COSYVOICE3}.evaluate", "score a run or any model, and compare it with its base"),
         "export": (f"{_COSYVOICE3}.export", "write a checkpoint as a complete model folder"),

@@ -44,6 +44,10 @@ class Clip:
     """For a text that is Whisper's, the geometric mean of its tokens' probabilities."""
     language: str | None = None
     """Whisper's code for the language of the recording that it was cut from."""
+    review: str | None = None
+    """A person's verdict: `checked`, `keep` or `drop`."""
+    original_text: str | None = None
+    """The corpus's own text, if `text` is a correction."""
     problem: str | None = None
     """Why the reader could not complete it: a reason for the data report, such as `missing_audio`."""
 

@@ -16,6 +16,7 @@ from tunebook.audio.corpora.recordings import subtitled, table
 from tunebook.audio.corpora.recordings.cutting import cut
 from tunebook.audio.corpora.recordings.folder import Digests, Recording, clip_start, home_of, home_with_work, name_in
 from tunebook.audio.corpora.recordings.texts import Whisper, read_journal
+from tunebook.audio.corpora.reviews import with_reviews
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.audio.decode import AudioError, probe
 from tunebook.errors import UserError
@@ -35,7 +36,7 @@ def read(
             recordings, failed = _cut_recordings(home, source, paths, subtitles, whisper, config)
             _list_new(home, recordings, config)
             _fill_texts(home, recordings, _current_rows(home, recordings, config), whisper, config)
-            clips = _current_rows(home, recordings, config)
+            clips = with_reviews(_current_rows(home, recordings, config), home / table.NAME, config)
     except OSError as error:
         raise UserError(f"cannot work in {home}: {error.strerror or error}") from error
     file = home / table.NAME

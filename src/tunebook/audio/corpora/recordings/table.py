@@ -2,22 +2,21 @@
 
 import csv
 import io
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tunebook.audio.corpora import metadata
 from tunebook.audio.corpora.locate import plain_name
 from tunebook.audio.corpora.recordings.folder import Recording
+from tunebook.audio.corpora.sheet import Cells as Cells
+from tunebook.audio.corpora.sheet import Sheet
 from tunebook.audio.corpus_config import CorpusConfig
-from tunebook.data.tables import protect, unprotect
+from tunebook.data.tables import protect
 from tunebook.errors import UserError
 from tunebook.utils import files
 
 NAME = "metadata.csv"
 COLUMNS = ("file_name", "text", "speaker", "instruct", "recording", "at_seconds", "confidence")
-Cells = Mapping[str, str | float]
-"""Some cells of a row, by column."""
 
 
 def append(table: Path, rows: Mapping[str, Sequence[Cells]], config: CorpusConfig) -> None:
@@ -41,27 +40,14 @@ def append(table: Path, rows: Mapping[str, Sequence[Cells]], config: CorpusConfi
 
 
 def edit(table: Path, change: Callable[[dict[str, str]], Cells], config: CorpusConfig) -> None:
-    """Set the cells that `change` gives for each row. All else stays as typed, which a CSV writer would not leave."""
-    text, saved = metadata.read_for_update(table, config)
-    at, separator = {name: index for index, name in enumerate(saved.columns or ())}, saved.separator or ""
-    if not {"file_name", "text"} <= at.keys():
+    """Set the cells that `change` gives for each row."""
+    if not {"file_name", "text"} <= set((sheet := Sheet(table, config)).columns):
         return
-    lines = text.split("\n")
-    for row in reversed(list(saved.rows())):  # so that a row which loses lines does not shift those still to do
-        if not row.cells:
-            continue
-        spare, lacking = max(len(row.cells) - saved.width, 0), [""] * (saved.width - len(row.cells))
-        cells = [*(row.merge(at["text"], spare, separator) if spare else row.cells), *lacking]
-        typed = [*row.typed(separator), *lacking]
-        if spare:  # a text that was typed with commas and no quotes
-            typed[at["text"] : at["text"] + spare + 1] = [_as_cell(unprotect(cells[at["text"]]))]
-        changed = change({name: unprotect(cells[index].strip()) for name, index in at.items()})
-        for name in changed.keys() & at.keys():
-            typed[at[name]] = _as_cell(changed[name])
-        if changed:
-            lines[row.number - 1 : row.number + row.source.count("\n")] = [separator.join(typed)]
-    if (edited := "\n".join(lines)) != text:
-        files.write_text(table, "\ufeff" + edited.replace("\n", "\r\n"))
+    changes = {index: cells for index, row in enumerate(sheet.rows) if (cells := change(row))}
+    for index, cells in changes.items():
+        sheet.set(index, cells)
+    if changes:
+        sheet.save()
 
 
 def follow_moves(table: Path, moved: list[Recording], config: CorpusConfig) -> None:
@@ -77,8 +63,3 @@ def follow_moves(table: Path, moved: list[Recording], config: CorpusConfig) -> N
         return {"recording": new.name} | ({"speaker": new.speaker} if follows else {})
 
     edit(table, change, config)
-
-
-def _as_cell(value: str | float) -> str:
-    cell = protect(value) if isinstance(value, str) else str(value)
-    return '"' + cell.replace('"', '""') + '"' if re.search(r'[",;|\t\n]', cell) else cell

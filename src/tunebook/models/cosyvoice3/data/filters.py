@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tunebook.audio.corpora.reviews import CHECKED, DROP, KEEP
 from tunebook.config.base import flag
 from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
@@ -34,11 +35,13 @@ FILTER_FIELDS = {
 """Each reason that a setting decides, and that setting."""
 STEP_REASON = "step:"
 """With a step's name after it, the reason of the clips that a user's own step dropped."""
+REVIEW_REASON = "dropped_in_review"
 
 _ADVICE = {
     "too_long_to_tokenize": f"the speech tokenizer takes {LONGEST_SECONDS} s at most: slice these recordings, "
     "which tunebook does if --data.path is a folder of them with no transcripts",
     "too_short_to_tokenize": f"they last under {SHORTEST_SECONDS} s",
+    REVIEW_REASON: "their `review` in metadata.csv is drop",
     "duplicate": "the same audio as an earlier row",
     "empty_text": "write the transcripts",
     "invalid_text": "a text holds more than one instruction, or broken characters such as a spreadsheet's ??? or "
@@ -73,6 +76,7 @@ _ADVICE = {
 }
 _NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed", "no_speech", "other_microphone"}
 _NOT_ASKED_FOR |= {"other_language", *(reason for reason in _ADVICE if reason.endswith("_subtitle"))}
+_NOT_ASKED_FOR |= {REVIEW_REASON}
 _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
 
 
@@ -110,6 +114,11 @@ def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndar
         "unknown_tag": (lengths(clips, "unknown_tags") > 0) & config.drop_unknown_tags,
         "wrong_transcript": numbers(clips, "word_error_rate") > worst_errors,
     }
+    # A person who has listened overrules the filters.
+    restored = marked(clips, "review", KEEP) & clips["problem"].is_null().to_numpy()
+    filters = {reason: failed & ~restored for reason, failed in filters.items()}
+    filters["wrong_transcript"] &= ~marked(clips, "review", CHECKED)
+    tests[REVIEW_REASON] = marked(clips, "review", DROP)
     kept = np.ones(len(clips), bool)
     dropped: dict[str, np.ndarray] = {}
     for reason, failed in itertools.chain(tests.items(), filters.items()):
@@ -120,7 +129,7 @@ def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndar
     sounds = clips["sound_hash"].fill_null(0).to_numpy()
     rows = np.flatnonzero(kept & (sounds != 0))
     copies = np.delete(rows, np.unique(sounds[rows], return_index=True)[1])
-    dropped["duplicate"] = np.union1d(dropped.get("duplicate", copies), copies)
+    dropped["duplicate"] = np.union1d(dropped.get("duplicate", copies[:0]), copies[~restored[copies]])
     return {reason: rows for reason, rows in dropped.items() if len(rows)}
 
 

@@ -8,13 +8,14 @@ which keeps each clip's result. The others go through `map_columns`: they are qu
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
 
+from tunebook.audio.clip import Clip
 from tunebook.audio.corpora import Corpus, read_corpus
 from tunebook.audio.transcribe import language_code
 from tunebook.data.cache import BATCHED, as_dataset, datasets_progress, hash_key
@@ -50,12 +51,13 @@ def prepare_dataset(
     workdir: Path | None = None,
     corpus: Corpus | None = None,
     steps: Sequence[Step] = (),
+    correct: Callable[[Iterable[Clip]], Iterable[Clip]] = iter,
 ) -> store.PreparedSet:
     """Give the prepared set of the corpus as it is now. `workdir` takes the clips and transcripts of raw recordings.
-    `corpus` is what `path` holds, if the caller has read it."""
+    `corpus` is what `path` holds, if the caller has read it. `correct` applies a review's corrections."""
     cache = _SetCache(path, config, folder, digests)
     corpus = corpus or _read_corpus(path, config, cache.root, workdir)
-    clips, corpus_key = scan(corpus.clips, folder.speech_token_size, config.reuse_tokens)
+    clips, corpus_key = scan(correct(corpus.clips), folder.speech_token_size, config.reuse_tokens)
     clips = read_headers(clips, config)
     clips = map_columns(clips, mark_untokenizable)
     clips, applied = apply_user_steps(clips, steps)

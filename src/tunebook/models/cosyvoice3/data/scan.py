@@ -13,6 +13,7 @@ from datasets import Dataset
 
 from tunebook.audio.clip import Clip
 from tunebook.audio.corpora.annotation import MAX_CHARACTERS, with_lost_letters
+from tunebook.audio.corpora.reviews import KEEP, is_restored
 from tunebook.data.cache import as_dataset
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data.store import (
@@ -21,6 +22,7 @@ from tunebook.models.cosyvoice3.data.store import (
     SCHEMA,
     VECTOR,
     file_key,
+    marked,
     reference_columns,
     with_columns,
     with_missing_columns,
@@ -33,7 +35,8 @@ _VECTOR_SIZE = 192
 # What a spreadsheet leaves of a text that it took for a formula, or of letters that its code page lacks.
 _LOST_TEXT = re.compile(r"\ufffd|^#(NAME\?|VALUE!|REF!|DIV/0!|N/A|ERROR!)$|^(?=.*\?\?)[\W\d]+$")
 _READ = "id", "origin", "problem", "text", "instruct", "speaker", "split", *REFERENCE, "speech_tokens"
-_SCHEMA = pa.schema([*map(SCHEMA.field, _READ), ("speaker_vector", VECTOR), ("file_key", pa.string())])
+_JUDGED = "confidence", "review", "original_text"
+_SCHEMA = pa.schema([*map(SCHEMA.field, (*_READ, *_JUDGED)), ("speaker_vector", VECTOR), ("file_key", pa.string())])
 _REJECTED = PAIR_SCHEMA.field("rejected_tokens")
 
 
@@ -44,7 +47,7 @@ def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[Dataset, 
     if token_size > 2**16:
         raise UserError(f"the model has {token_size:,} speech tokens, but a prepared set can hold only 65,536")
     hasher, batches, rejected = xxhash.xxh3_128(), [], []
-    rows = (_clip_row(clip, token_size, reuse) for clip in clips)
+    rows = (_with_review(_clip_row(clip, token_size, reuse), clip) for clip in clips)
     while chunk := list(itertools.islice(rows, 4096)):
         batches.append(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
         hasher.update(batches[-1].serialize())
@@ -65,14 +68,19 @@ def scan(clips: Iterable[Clip], token_size: int, reuse: bool) -> tuple[Dataset, 
 
 def _rows_with_lost_letters(table: pa.Table) -> list[int]:
     asking = pc.and_(pc.match_substring(table["text"], "?"), table["problem"].is_null())
-    rows = np.flatnonzero(asking.to_numpy())
+    rows = np.flatnonzero(asking.to_numpy() & ~marked(table, "review", KEEP))
     return [int(rows[index]) for index in with_lost_letters(table["text"].take(rows).to_pylist())]
 
 
 def _clip_row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
     row: dict[str, Any] = {name: _escape_surrogates(getattr(clip, name)) for name in ("id", "origin", "speaker")}
-    row |= {"split": clip.split, "text": "", **(reference_columns(clip.audio) if clip.audio else {})}
-    if clip.problem:
+    row |= {
+        "split": clip.split,
+        "confidence": clip.confidence,
+        "text": "",
+        **(reference_columns(clip.audio) if clip.audio else {}),
+    }
+    if clip.problem and not is_restored(clip):
         return row | {"problem": clip.problem}
     row |= check_texts(clip.text, clip.instruct, clip.speaker)
     if "problem" in row:
@@ -93,6 +101,15 @@ def _clip_row(clip: Clip, token_size: int, reuse: bool) -> dict[str, Any]:
         return row if "speech_tokens" in row else row | {"problem": "missing_audio"}
     key = file_key(row)
     return row | ({"file_key": key} if key else {"problem": "missing_audio"})
+
+
+def _with_review(row: dict[str, Any], clip: Clip) -> dict[str, Any]:
+    """Add the verdict, and the text as the corpus has it if the row has another. Corrections refer to that one."""
+    original = clip.text if clip.original_text is None else clip.original_text
+    return row | {
+        "review": clip.review,
+        "original_text": None if original == row["text"] else _escape_surrogates(original),
+    }
 
 
 def check_texts(text: str, instruct: str | None, speaker: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Opening each `--data.path`, be it a corpus or a prepared set."""
 
 import collections
+import functools
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import BUILTIN
 from tunebook.models.cosyvoice3.data import store
+from tunebook.models.cosyvoice3.data.corrections import Corrections
 from tunebook.models.cosyvoice3.data.filters import require_usable
 from tunebook.models.cosyvoice3.data.pipeline import edit_prepared_set, prepare_dataset
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, select
@@ -48,7 +50,7 @@ def open_sources(
     config: SpeechDataConfig, folder: ModelFolder, workdir: Path | None = None, steps: Sequence[Step] = ()
 ) -> list[LoadedSplits]:
     """Open each source, preparing it first if need be. Raw recordings are cut and transcribed under `workdir`, or in
-    the cache. With `steps`, every rank must call this."""
+    the cache. Corrections to other corpora lie beside `workdir`. With `steps`, every rank must call this."""
     check_prompt_settings(config)
     return _open_together(_prepared_sets(config, folder, workdir, steps), config, folder)
 
@@ -132,10 +134,15 @@ def _prepared_sets(
     roots = [store.prepared_root(path) for path in config.path]
     if not config.as_prepared and not any(roots):
         raise UserError("--data.no-as-prepared has no effect, as no --data.path is a prepared set")
+    corrections = Corrections(workdir.parent, config) if workdir else None
     for path, root in zip(config.path, roots, strict=True):
         if root is None:
-            name, place = path.removeprefix("builtin:") if path in BUILTIN else path, data_location(path)
-            yield _unique_name(name, names), path, prepare_dataset(place, config, folder, digests, workdir, steps=steps)
+            name, place = (
+                _unique_name(path.removeprefix("builtin:") if path in BUILTIN else path, names),
+                data_location(path),
+            )
+            correct = functools.partial(corrections.apply, name, len(names) == 1) if corrections else iter
+            yield name, path, prepare_dataset(place, config, folder, digests, workdir, steps=steps, correct=correct)
             continue
         members = store.member_sets(root)
         _warn_of_later_edits(root)
@@ -154,12 +161,14 @@ def _prepared_sets(
             if steps:
                 prepared = edit_prepared_set(prepared, settings_for(config, prepared), folder, digests, steps)
             yield _unique_name(str(member), names), str(member), prepared
+    if corrections:
+        corrections.warn_of_unused()
 
 
 def _warn_of_later_edits(root: Path) -> None:
-    """Warn of edited transcripts of raw recordings. They lie inside the set, but it does not follow them."""
+    """Warn of edited transcripts and corrections. They lie inside the set, but it does not follow them."""
     written = (root / store.MANIFEST).stat().st_mtime
-    for table in root.glob(f"{store.RECORDINGS}/*/metadata.csv"):
+    for table in (*root.glob("metadata.csv"), *root.glob(f"{store.RECORDINGS}/*/metadata.csv")):
         if table.stat().st_mtime > written:
             warn(f"{table} is newer than the set. To use your edits, run the same `tunebook cosyvoice3 prepare` again.")
 

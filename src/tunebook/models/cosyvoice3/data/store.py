@@ -270,18 +270,24 @@ def member_sets(root: Path) -> list[Path]:
     return [root / name for name in names]
 
 
-def open_set(root: Path, folder: ModelFolder, digests: dict[str, str]) -> PreparedSet:
-    """Map the set, having checked that it is whole and fits the model."""
+def read_clips(root: Path) -> tuple[dict[str, Any], pa.Table]:
+    """Read a set's manifest and map its clips, having checked that they are whole."""
     manifest = read_manifest(root)
     manifests.read_manifest(root / MANIFEST, _Manifest, advice=_ADVICE)
+    clips = with_missing_columns(_checked_table(root, CLIPS, manifest), pa.schema(OPTIONAL))
+    if set(clips.schema) != set(SCHEMA):
+        raise _damaged_error(root, f"{CLIPS} has other columns than those of format {FORMAT}")
+    return manifest, clips
+
+
+def open_set(root: Path, folder: ModelFolder, digests: dict[str, str]) -> PreparedSet:
+    """Map the set, having checked that it is whole and fits the model."""
+    manifest, clips = read_clips(root)
     if other := [name for name, digest in digests.items() if manifest["model"].get(name) != digest]:
         raise UserError(
             f"{root} was prepared with another {' and '.join(other)} than that of {folder.root}. "
             "Prepare the recordings again with this --model.path."
         )
-    clips = with_missing_columns(_checked_table(root, CLIPS, manifest), pa.schema(OPTIONAL))
-    if set(clips.schema) != set(SCHEMA):
-        raise _damaged_error(root, f"{CLIPS} has other columns than those of format {FORMAT}")
     text_size = manifest["text_token_size"]
     for name, size in {"instruct": text_size, "text": text_size, "speech": folder.speech_token_size}.items():
         # A mapping of its own, so that the pages read here do not stay in this process's memory.

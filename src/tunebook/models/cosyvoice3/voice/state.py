@@ -85,7 +85,8 @@ class VoiceFolder:
 
     @property
     def table(self) -> Path | None:
-        return table if self.workdir and (table := self.workdir / "metadata.csv").is_file() else None
+        """Find the transcripts of the recordings, or else the corrections to a corpus."""
+        return table if (table := (self.workdir or self.data) / "metadata.csv").is_file() else None
 
     def follow_move(self, source: Path) -> None:
         """Rename the work folder after the recordings' new place, so that a voice has only one, and one table."""
