@@ -20,7 +20,7 @@ def train(config: cosyvoice3.CosyVoice3Config) -> bool:
         config = run.config  # a resumed run keeps the defaults that it began with
         folder = cosyvoice3.open_folder(config.model.path)
         judge = cosyvoice3.Judge(run, folder)
-        data = cosyvoice3.load_data(config, folder)
+        data = cosyvoice3.load_texts(run, folder) if config.grpo.enabled else cosyvoice3.load_data(config, folder)
         cosyvoice3.save_voices(run, data)
 
         if config.model.train_module == "flow":

@@ -1,10 +1,12 @@
 """What a recipe hands to the Trainer as its data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
+
+Batch = dict[str, Any]
 
 
 class Samples(Protocol):
@@ -35,3 +37,7 @@ class TrainingData:
     """Changes whenever the samples or their split do."""
     report: Mapping[str, Any]
     """The content of data_report.json."""
+    rollouts: Callable[[Any, list[Batch]], tuple[list[Batch], dict[str, float]]] | None = None
+    """For training on the model's own output. Before each step every rank calls it with the loop's state and its
+    micro-batches, and gets those to train on and the step's metrics. Such a run has no validation loss: a callback
+    scores its validations."""

@@ -48,16 +48,18 @@ class Progress:
     updates: int = 0
     """The steps that were not skipped."""
     position: SamplerState = field(default_factory=SamplerState)
-    scores: dict[int, float] = field(default_factory=dict)
-    """Validation loss by step; step 0 is the base model."""
+    scores: dict[int, float | None] = field(default_factory=dict)
+    """Validation loss by step; step 0 is the base model. None in a run that has only `costs`."""
     loss_scale: float | None = None
     costs: dict[int, float] = field(default_factory=dict)
     """By step after 0: a recipe's own score, lower being better, which then ranks the steps in place of the loss."""
 
     def ranking(self) -> list[int]:
         """List the validated steps after 0, best first."""
-        steps = (step for step in self.costs or self.scores if step and math.isfinite(self.scores[step]))
-        return sorted(steps, key=lambda step: (self.costs.get(step, 0), self.scores[step]))
+        losses = {step: 0.0 if loss is None else loss for step, loss in self.scores.items()}
+        ranked = self.costs or [step for step, loss in self.scores.items() if loss is not None]
+        steps = (step for step in ranked if step and math.isfinite(losses[step]))
+        return sorted(steps, key=lambda step: (self.costs.get(step, 0), losses[step]))
 
     def out_of_patience(self, patience: int) -> bool:
         """Tell whether `patience` validations have passed since the best one. A patience of 0 never runs out."""

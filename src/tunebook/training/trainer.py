@@ -193,8 +193,9 @@ class RecipeTrainer(Trainer):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, None]:
         started = time.perf_counter()
         batches = [next(epoch_iterator) for _ in range(num_batches)]
+        batches, means = self.data.rollouts(self.loop, batches) if self.data.rollouts else (batches, {})
         self.loop.record = StepRecord.start([batch[INFO] for batch in batches], self.run.topology)
-        self.loop.record.started = started
+        self.loop.record.started, self.loop.record.means = started, means
         return batches, None
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
@@ -247,10 +248,12 @@ class RecipeTrainer(Trainer):
             raise UserError("evaluate() needs the engine, which starts with training: call it in a callback, or later")
         self.model_wrapped.eval()
         self._in_training_mode = False
-        records = {name: self._score(sampler) for name, sampler in samplers.items()}
-        means = validation_metrics(records, self.run.config, by_source)
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
-        self.log(dict(metrics))
+        metrics: dict[str, float] = {}
+        if eval_dataset is not None or not self.data.rollouts:
+            records = {name: self._score(sampler) for name, sampler in samplers.items()}
+            means = validation_metrics(records, self.run.config, by_source)
+            metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
+            self.log(dict(metrics))
         with self.nested_event("should_evaluate"):
             self.control = self.callback_handler.on_evaluate(
                 self.args, self.state, self.control, metrics, eval_dataset=eval_dataset
@@ -370,8 +373,8 @@ def _report_end(loop: LoopState) -> Path:
     path, score = best.path, progress.scores.get(best.progress.step)
     if progress.costs:
         log_info(f"The best checkpoint by its validation scores is {path.name}")
-    elif score is not None and 0 in progress.scores:
-        base, last = progress.scores[0], progress.scores[max(progress.scores)]
+    elif score is not None and (base := progress.scores.get(0)) is not None:
+        last = progress.scores[max(progress.scores)] or 0.0
         log_info(f"Validation loss: base {base:.4f}, best {score:.4f} ({path.name}), last {last:.4f}")
         if not last <= base:
             which = "every trained checkpoint" if base < score else "the last checkpoint, though not the best one"

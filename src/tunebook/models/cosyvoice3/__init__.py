@@ -23,7 +23,10 @@ if TYPE_CHECKING:  # for editors and mypy
     from tunebook.models.cosyvoice3.modeling.loading import load_flow as load_flow
     from tunebook.models.cosyvoice3.modeling.loading import load_model as load_model
     from tunebook.models.cosyvoice3.modeling.parallelize import adapt_model as adapt_model
+    from tunebook.models.cosyvoice3.preference.grpo_data import load_texts as load_texts
     from tunebook.models.cosyvoice3.preference.reference import with_reference as with_reference
+    from tunebook.models.cosyvoice3.preference.rewards import Reading as Reading
+    from tunebook.models.cosyvoice3.preference.rewards import intelligibility as intelligibility
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -39,6 +42,9 @@ else:
             "load_flow": "modeling.loading",
             "adapt_model": "modeling.parallelize",
             "with_reference": "preference.reference",
+            "load_texts": "preference.grpo_data",
+            "Reading": "preference.rewards",
+            "intelligibility": "preference.rewards",
             "save_voices": "export.voices",
             "Judge": "evaluation.callback",
             "export_checkpoint": "export.writer",

@@ -59,6 +59,8 @@ def check_inputs(config: CosyVoice3Config) -> None:
 
     if config.dpo.enabled:
         check_sets(config.data.path)
+    if config.grpo.enabled:
+        _check_grpo(config, folder)
     model = empty_model(folder)
     if folder.weights.is_file():  # on the hub it has yet to be downloaded
         from_published(read_published(folder.weights, shapes_only=True), model.state_dict(), folder.weights)
@@ -88,13 +90,25 @@ def sketch_run(run: Run[CosyVoice3Config]) -> Sketch:
     return build_sketch(run)
 
 
+def _check_grpo(config: CosyVoice3Config, folder: ModelFolder) -> None:
+    from tunebook.models.cosyvoice3.preference.grpo_data import check_settings
+
+    check_settings(config.data)
+    if _is_local(config) and not folder.flow_weights.is_file():
+        raise UserError(f"GRPO listens to its readings, but {folder.root} has no {FLOW_WEIGHTS} to speak with")
+
+
+def _is_local(config: CosyVoice3Config) -> bool:
+    return Path(split_model_name(config.model.path)[0]).expanduser().exists()
+
+
 def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:
     from tunebook.models.cosyvoice3.modeling.loading import empty_flow, read_flow
     from tunebook.training.lora import check_targets
 
     flow = empty_flow(folder)
     # On the hub it may have yet to be downloaded, also where llm.pt has been.
-    if folder.flow_weights.is_file() or Path(split_model_name(config.model.path)[0]).expanduser().exists():
+    if folder.flow_weights.is_file() or _is_local(config):
         read_flow(folder, flow, shapes_only=True)
     if (rows := flow.config.vocab_size) < folder.speech_token_size:
         raise UserError(f"{folder.root} has {folder.speech_token_size} speech tokens, but its flow only {rows} rows")

@@ -11,7 +11,7 @@ import numpy as np
 from tunebook.audio import decode
 from tunebook.audio.corpora import read_corpus
 from tunebook.audio.formats import AudioError
-from tunebook.data.samples import TrainingData
+from tunebook.data.samples import Samples, TrainingData
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3 import demo
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
@@ -21,6 +21,7 @@ from tunebook.models.cosyvoice3.data.pair_dataset import pair_sample, reading_le
 from tunebook.models.cosyvoice3.data.sources import settings_for
 from tunebook.models.cosyvoice3.data.store import TOKENS_PER_SECOND
 from tunebook.models.cosyvoice3.data.transcripts import prompt_for
+from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling import flow
@@ -28,12 +29,19 @@ from tunebook.models.cosyvoice3.modeling.loading import empty_flow, empty_model
 from tunebook.models.cosyvoice3.modeling.parallelize import adapt_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
+from tunebook.models.cosyvoice3.preference.groups import GroupSamples
+from tunebook.models.cosyvoice3.preference.grpo_data import is_text_file, read_text_file, reading_voice
+from tunebook.models.cosyvoice3.preference.readings import Script
 from tunebook.training.context import Run, Sketch
 from tunebook.training.lora import add_lora
 
 _TEXT_TOKENS_PER_SECOND = 3.5
 _OPENED_CLIPS = 2000
 """Of a larger corpus, this many stand for all."""
+_GRPO_FACT = (
+    "These figures are for the update alone, with readings of the greatest length. Each rank also holds a second LM, "
+    "the flow and Whisper, and reading takes most of a step's time."
+)
 _ASSUMED_SECONDS = np.linspace(2, 15, 4096)
 
 
@@ -91,17 +99,27 @@ def build_sketch(run: Run[CosyVoice3Config], assumed: np.ndarray = _ASSUMED_SECO
     tokenizer, layout = load_tokenizer(folder), Layout(folder.speech_token_size)
     instruct, speaker_size = tokenizer.encode(prompt_for(config.data)), model.config.speaker_size if is_flow else None
 
-    train, unread = {}, []
+    train: dict[str, Samples] = {}
+    unread = []
     for number, path in enumerate(config.data.path):
+        if config.grpo.enabled and is_text_file(path):
+            scripts = read_text_file("", path, config.data, folder, reading_voice(config, folder)).train
+            train[str(number)] = GroupSamples(scripts, (), layout, config.grpo)
+            continue
         if (sizes := _read_sizes(path, config.data, folder, tokenizer, config.dpo.enabled)) is None:
             unread.append(path)
             text = np.ceil(assumed * _TEXT_TOKENS_PER_SECOND).astype(np.int64)
             sizes = _Sizes(assumed, text, np.arange(tokenizer.vocab_size // 10))
         train[str(number)] = _DummySamples(sizes, instruct, layout, speaker_size, config.dpo.enabled)
+        if config.grpo.enabled:
+            example = EvalExample(id="a text", source="", text="", prompt=None, real=None)
+            voice, ids = reading_voice(config, folder), sizes.ids.tolist()
+            scripts = [Script(example, instruct, ids[:count], "", voice) for count in sizes.text]
+            train[str(number)] = GroupSamples(scripts, (), layout, config.grpo)
     data = TrainingData(train=train, fingerprint="", report={})
     model = add_lora(adapt_model(model, run, data), config.lora, config.lora.also_train)
     assumption = f"clips of 2 to 15 s in {', '.join(unread)}; after `tunebook cosyvoice3 prepare` their sizes are known"
-    return Sketch(model, data, assumption if unread else "")
+    return Sketch(model, data, assumption if unread else "", [_GRPO_FACT] * config.grpo.enabled)
 
 
 def _read_sizes(

@@ -60,7 +60,7 @@ class LoopState:
     def report_best(self, args: Any, state: Any) -> None:
         """Put the best validation so far into Trainer's `state`. Step 0, the base model, does not compete."""
         for step in self.progress.ranking()[:1]:
-            cost = (self.progress.costs or self.progress.scores)[step]
+            cost = (self.progress.costs or self.progress.scores)[step] or 0.0
             state.best_global_step, state.best_metric = step, -cost if args.greater_is_better else cost
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import statistics
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,6 +44,8 @@ class StepRecord:
     sums: dict[str, list[torch.Tensor]] = field(default_factory=dict)
     """A model's own measures, each summed over a pass's samples. Their means over the samples are logged."""
     total_sums: dict[str, float] = field(default_factory=dict)
+    means: dict[str, float] = field(default_factory=dict)
+    """Measures of the whole step, which every rank knows."""
     _fetched: Any = None
     _arrival: Any = None
 
@@ -109,6 +112,8 @@ def summarize_steps(records: Sequence[StepRecord], topology: Topology, steps_lef
             line["accuracy"] = sum(correct) / sum(record.targets for record in taken)
         samples = sum(record.samples for record in taken)
         line |= {name: sum(record.total_sums[name] for record in taken) / samples for name in taken[0].total_sums}
+    for name in dict.fromkeys(name for record in records for name in record.means):
+        line[name] = statistics.fmean(record.means[name] for record in records if name in record.means)
     line |= {
         "lr": records[-1].lr,
         "step_seconds": wall / len(records),

@@ -23,7 +23,7 @@ class ValidationCallback(ActionCallback):
     def _validate(self) -> None:
         trainer, args, progress = self.trainer, self.trainer.args, self.progress
         metrics = trainer.evaluate()
-        progress.scores[progress.step] = metrics["eval_loss"]
+        progress.scores[progress.step] = metrics.get("eval_loss")
         if (name := f"eval_{args.metric_for_best_model.removeprefix('eval_')}") != "eval_loss":
             if name not in metrics:
                 raise UserError(f"metric_for_best_model is {name}, but validation gives only {', '.join(metrics)}")

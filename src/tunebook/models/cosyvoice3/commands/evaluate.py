@@ -122,6 +122,8 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
         for name in ("evaluation", "sampling", "data")
     }
     settings = parse_flags(EvaluateSettings(**sections | {"data": replace(sections["data"], path=())}), argv, _PROGRAM)
+    if config.grpo.enabled and settings.data.path not in ((), config.data.path):
+        raise UserError("a GRPO run is judged on its own held-out texts. For others, give its export as --model.path")
     data = replace(settings.data, path=settings.data.path or config.data.path)
     config = replace(
         config, data=data, evaluation=_copy_fields(config.evaluation, settings.evaluation), sampling=settings.sampling
@@ -146,7 +148,7 @@ def _evaluate_run(argv: list[str], settings: EvaluateSettings, output: Path) -> 
 def _judge_best(
     settings: EvaluateSettings, config: CosyVoice3Config, trained: CosyVoice3Config, output: Path, device: Any
 ) -> None:
-    from tunebook.models.cosyvoice3.evaluation.run_models import RunEvaluator
+    from tunebook.models.cosyvoice3.evaluation.text_run import run_evaluator
     from tunebook.models.cosyvoice3.export.model_card import update_card
     from tunebook.models.cosyvoice3.export.sources import ExportSource
     from tunebook.training.checkpoints import Checkpoint, best_checkpoint, list_checkpoints, newest_whole
@@ -158,7 +160,7 @@ def _judge_best(
     use_revisions_of(output)
     folder = open_folder([*settings.model.path, config.model.path][0], "synthesize")
     others = [Checkpoint.open(path) for path in paths if path != best.path]
-    RunEvaluator(config, folder, output, device).evaluate(best, others)
+    run_evaluator(config, folder, output, device).evaluate(best, others)
     update_card(output / "export", [ExportSource([best], trained, trained.model.path, folder)])
 
 

@@ -113,8 +113,8 @@ def parse_request(argv: list[str]) -> VoiceRequest:
         resume_command=f"{PROGRAM} {shlex.join(_without_stops(argv))}",
     )
     request = replace(request, networks=request.asked_networks())
-    if request.config().dpo.enabled:
-        raise UserError("preference training needs pairs: make the voice, then see `tunebook cosyvoice3 pairs --help`")
+    if request.config().learns_from_readings:
+        raise UserError("DPO and GRPO learn no voice: make the voice, then see `tunebook cosyvoice3 pairs --help`")
     request.check()
     return request
 

@@ -16,6 +16,8 @@ READING_FIELDS = (
 )
 """The settings that cannot change once a set is prepared."""
 PROMPT_FIELDS = ("instruct", "speaker_template")
+TEXT_FILE_FIELDS = "encoding", "instruct", "max_text_tokens", "cache_dir", "whisper_model", "language"
+"""The settings that also apply to a file of texts with no recordings."""
 SELECTION_FIELDS = (
     "min_seconds",
     "max_seconds",

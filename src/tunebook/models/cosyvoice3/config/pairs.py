@@ -7,12 +7,10 @@ from pydantic import Field
 
 from tunebook.config.base import Count, Section, Settings
 from tunebook.config.sections import DeviceName, ModelSource
-from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.config.data import TEXT_FILE_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.config.sampling import SamplingFlags
 from tunebook.models.cosyvoice3.config.synthesis import FLOW_STEPS, FlowSteps, Precision
 from tunebook.models.cosyvoice3.constants import PUBLISHED_MODEL
-
-_FOR_TEXT_FILES = "encoding", "instruct", "max_text_tokens", "cache_dir", "whisper_model", "language"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +82,7 @@ class PairsSettings(Settings):
             found += self.without_effect("", "voice", reason="without --text-file: each clip's own voice reads")
             found += self.data.without_effect("data", "weights", reason="on pairs; give it when training")
         else:
-            names = (field.name for field in fields(self.data) if field.name not in _FOR_TEXT_FILES)
+            names = (field.name for field in fields(self.data) if field.name not in TEXT_FILE_FIELDS)
             found += self.data.without_effect("data", *names, reason="with --text-file")
             found += ["--chosen recording needs recordings, so --data.path"] * (self.chosen == "recording")
         if self.chosen == "recording":

@@ -126,12 +126,38 @@ class DpoConfig(Section):
         return self.without_effect("dpo", *names, reason="without --preset dpo or --dpo.enabled")
 
 
+@dataclass(frozen=True, kw_only=True)
+class GrpoConfig(Section):
+    """Reinforcement learning on the model's own readings of texts. --preset grpo turns it on."""
+
+    enabled: bool = False
+    """Train by group relative policy optimisation (GRPO). Batch sizes then count texts."""
+    readings: Annotated[int, Field(ge=2, le=256)] = 8
+    """The number of readings of each text, which are compared with each other."""
+    top_k: Count = 25
+    """Draw the readings only from this many of the most likely tokens."""
+    top_p: Annotated[float, Field(ge=0.001, le=1)] = 0.95
+    """Draw them only from the most likely tokens that together have this probability."""
+    voice: str | None = None
+    """The stored voice that reads the texts. If the model has only one, you can leave it out."""
+    whisper_model: str | None = None
+    """The Whisper model that gives the reward. By default, that of --evaluation.whisper-model, which judges the run."""
+    batch_size: Annotated[int, Field(ge=1, le=1024)] = 64
+    """The number of readings that a rank decodes at once. It changes them only by rounding."""
+
+    def problems(self) -> list[str]:
+        if self.enabled:
+            return ["--grpo.top-k 1 would make all readings of a text the same"] * (self.top_k == 1)
+        return self.without_effect("grpo", *(field.name for field in fields(self)), reason="without --preset grpo")
+
+
 _LM_ONLY = {
     "model": ("interleave_probability", "mix_ratio", "converters", "compile", "skip_work"),
     "data": PROMPT_FIELDS,
     "loss": ("label_smoothing",),
     "lora": ("train_speech_head", "train_speech_embedding"),
     "dpo": ("enabled",),
+    "grpo": ("enabled",),
     "sampling": tuple(field.name for field in fields(SamplingConfig)),
 }
 _UNUSED = {"flow": _LM_ONLY, "llm": {"flow": tuple(field.name for field in fields(FlowTrainingConfig))}}
@@ -179,10 +205,12 @@ class CosyVoice3Config(RecipeConfig):
         "flow.chunked",
         "evaluation.best_by",
         "dpo.",
+        "grpo.enabled",
+        "grpo.voice",
     )
     KEEP_THE_WEIGHTS = (
         *RecipeConfig.KEEP_THE_WEIGHTS,
-        *("model.compile", "model.skip_work", "model.pass_tokens", "flow.mel_cache_gb"),
+        *("model.compile", "model.skip_work", "model.pass_tokens", "flow.mel_cache_gb", "grpo.batch_size"),
         *("sampling.", "export.", "evaluation."),
     )
     FORMER_DEFAULTS = (("dpo.supervised_weight", 0.0),)
@@ -197,6 +225,12 @@ class CosyVoice3Config(RecipeConfig):
     flow: FlowTrainingConfig = FlowTrainingConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     dpo: DpoConfig = DpoConfig()
+    grpo: GrpoConfig = GrpoConfig()
+
+    @property
+    def learns_from_readings(self) -> bool:
+        """Tell whether the run trains on the model's own readings, and so learns no voice."""
+        return self.dpo.enabled or self.grpo.enabled
 
     def __post_init__(self, origin: Origin) -> None:
         """Point LoRA at attention's four projections by default, which each network names in its own way."""
@@ -213,14 +247,32 @@ class CosyVoice3Config(RecipeConfig):
         for name in "context_parallel_degree", "tensor_parallel_degree":
             if is_flow and getattr(self.parallelism, name) > 1:
                 found.append(f"the flow cannot be split by {flag('parallelism', name)}: use ZeRO or FSDP2")
-        if self.dpo.enabled:
+        if self.learns_from_readings:
             found += self.loss.without_effect("loss", "label_smoothing", reason="in preference training")
             reason = "in preference training, whose export keeps the voices of its base"
             found += self.export.without_effect("export", "voice_name", "max_voices", reason=reason)
+        if self.dpo.enabled:
             found += self.data.without_effect("data", "reuse_tokens", reason="on pairs, which are stored as tokens")
             if self.loss.normalize != "sample":
                 found.append("the preference loss is a mean over pairs: give --preset dpo, or --loss.normalize sample")
-        return found + self.evaluation.problems_with(self.data)
+        return found + self._grpo_problems() + self.evaluation.problems_with(self.data)
+
+    def _grpo_problems(self) -> list[str]:
+        if not self.grpo.enabled:
+            return []
+        rules = {
+            "--dpo.enabled and --grpo.enabled are two methods: choose one": self.dpo.enabled,
+            "GRPO's readings are drawn without interleaving: give --preset grpo, or --model.interleave-probability 0": (
+                self.model.interleave_probability > 0
+            ),
+            "GRPO's readings are drawn without dropout, so --lora.dropout must be 0": self.lora.dropout > 0,
+            "GRPO has no validation loss: give --evaluation.at-validation scores and --evaluation.best-by error_rate": (
+                self.data.validation_fraction > 0 and self.evaluation.best_by == "loss"
+            ),
+        }
+        found = [message for message, is_broken in rules.items() if is_broken]
+        found += self.model.without_effect("model", "mix_ratio", reason="in GRPO, which does not interleave")
+        return found + self.evaluation.without_effect("evaluation", "prompt", reason="in GRPO: see --grpo.voice")
 
 
 def full() -> CosyVoice3Config:
@@ -252,6 +304,22 @@ def dpo() -> CosyVoice3Config:
         loss=replace(base.loss, normalize="sample"),
         optimizer=replace(base.optimizer, lr=1e-6),
         dpo=DpoConfig(enabled=True),
+    )
+
+
+def grpo() -> CosyVoice3Config:
+    """Reduce misreadings by reinforcement learning, with a file of texts and no recordings."""
+    base = full()
+    return replace(
+        base,
+        model=replace(base.model, interleave_probability=0.0),
+        training=TrainingConfig(
+            epochs=None, steps=500, micro_batch_size=2, gradient_accumulation_steps=8, log_interval=1
+        ),
+        validation=ValidationConfig(interval=25, patience=5),
+        optimizer=replace(base.optimizer, lr=1e-6),
+        evaluation=EvaluationConfig(at_validation="scores", validation_clips=250, best_by="error_rate"),
+        grpo=GrpoConfig(enabled=True),
     )
 
 
@@ -287,4 +355,5 @@ PRESETS: dict[str, Callable[[], CosyVoice3Config]] = {
     "full": full,
     "lora": lora,
     "dpo": dpo,
+    "grpo": grpo,
 }

@@ -10,6 +10,7 @@ import pyarrow as pa
 from tunebook.data.cache import hash_key
 from tunebook.data.sampler import check_budget
 from tunebook.data.samples import Samples, TrainingData
+from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.data.flow_dataset import flow_splits
 from tunebook.models.cosyvoice3.data.pair_dataset import only_pairs, pair_splits
@@ -53,6 +54,8 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder, steps: Sequence[Ste
     Each of `steps` takes a source's clips as a `datasets.Dataset`, and returns them after its `map` or `filter`. It may
     change `text`, `instruct`, `speaker` and `split`. The report lists the clips that it drops under its name.
     """
+    if config.grpo.enabled:
+        raise UserError("this train.py lacks a step of --preset grpo: add the recipe's call of `load_texts`")
     sources = open_sources(config.data, folder, steps=steps)
     if config.dpo.enabled:
         sources = only_pairs(sources, folder.speech_token_size)

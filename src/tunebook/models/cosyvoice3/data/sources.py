@@ -138,7 +138,7 @@ def _prepared_sets(
     for path, root in zip(config.path, roots, strict=True):
         if root is None:
             name, place = (
-                _unique_name(path.removeprefix("builtin:") if path in BUILTIN else path, names),
+                unique_name(path.removeprefix("builtin:") if path in BUILTIN else path, names),
                 data_location(path),
             )
             correct = functools.partial(corrections.apply, name, len(names) == 1) if corrections else iter
@@ -160,7 +160,7 @@ def _prepared_sets(
                 _refuse_reading_flags(config, prepared)
             if steps:
                 prepared = edit_prepared_set(prepared, settings_for(config, prepared), folder, digests, steps)
-            yield _unique_name(str(member), names), str(member), prepared
+            yield unique_name(str(member), names), str(member), prepared
     if corrections:
         corrections.warn_of_unused()
 
@@ -173,7 +173,7 @@ def _warn_of_later_edits(root: Path) -> None:
             warn(f"{table} is newer than the set. To use your edits, run the same `tunebook cosyvoice3 prepare` again.")
 
 
-def _unique_name(path: str, taken: set[str]) -> str:
+def unique_name(path: str, taken: set[str]) -> str:
     place = Path(os.path.abspath(path))  # noqa: PTH100 (links keep their names)
     stem = place.stem if os.path.isfile(place) else place.name  # noqa: PTH113 (never raises)
     stem = place.parent.name if stem.lower() in ("metadata", "data", "train", "wav", "validated") else stem

@@ -60,7 +60,7 @@ def tokenize_texts(batch: pa.Table, config: SpeechDataConfig, tokenizer: Any) ->
         "instruct_tokens": instruct_tokens(batch, config, tokenizer),
         "text_tokens": encode(texts, tokenizer),
         "unknown_tags": pa.array(tags, SCHEMA.field("unknown_tags").type),
-        "text_hash": pa.array([_hash_words(text) for text in texts], pa.uint64()),
+        "text_hash": pa.array([hash_words(text) for text in texts], pa.uint64()),
     }
     return pa.table(columns)
 
@@ -102,7 +102,7 @@ def without_tags(text: str) -> str:
     return _TAG.sub(" ", text)
 
 
-def _hash_words(text: str) -> int:
+def hash_words(text: str) -> int:
     """Give the same hash to two writings of a sentence that differ in case, spacing or punctuation."""
     return xxhash.xxh3_64_intdigest(_NOT_A_WORD.sub("", unicodedata.normalize("NFKC", text).casefold()).encode())
 

@@ -26,6 +26,7 @@ from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, delete_synthesized
 from tunebook.models.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunEvaluator
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
+from tunebook.models.cosyvoice3.evaluation.text_run import run_evaluator
 from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.training.checkpoints import CONFIG, Checkpoint, Progress
@@ -93,7 +94,7 @@ class Judge(TrainerCallback):
 
     @functools.cached_property
     def _evaluator(self) -> RunEvaluator:
-        return RunEvaluator(self._config, self._folder, self._run.output_dir, self._run.device)
+        return run_evaluator(self._config, self._folder, self._run.output_dir, self._run.device)
 
     def _load_scorer(self) -> SpeechScorer:
         """Load Whisper anew for each use, so that it holds none of the device's memory during the steps."""
@@ -106,7 +107,7 @@ class Judge(TrainerCallback):
             raise UserError(
                 f"--evaluation.scores on and --evaluation.at-validation need speech, but {self._cannot_speak}"
             )
-        if resume and settings.best_by != "loss":
+        if resume and (settings.best_by != "loss" or self._config.grpo.enabled):
             then = read_saved(type(self._config)(), resume.path / CONFIG)
             changed = [
                 flag("evaluation", n) for n in SCORE_SETTINGS if getattr(then.evaluation, n) != getattr(settings, n)
@@ -129,7 +130,7 @@ class Judge(TrainerCallback):
         scoring = settings.at_validation == "scores"
         if not self._validation_examples:
             limit = settings.validation_clips if scoring else settings.samples
-            examples = evaluator.draw_examples(lambda source: source.selection.validation, limit)
+            examples = evaluator.validation_examples(limit)
             self._validation_examples = examples if scoring else examples[:limit]
         if not self._validation_examples:
             raise UserError("no validation clip can be spoken")

@@ -80,6 +80,9 @@ class RunEvaluator:
         sources = open_run_sources(self.config.data, self.folder, self.output)
         return corpus_examples(sources, rows_of, limit, prompted=not self.voice)
 
+    def validation_examples(self, limit: int) -> list[EvalExample]:
+        return self.draw_examples(lambda source: source.selection.validation, limit)
+
     def sample_examples(self) -> list[EvalExample]:
         """Take the few clips to listen to: test clips, or else training clips, of which `sample_notes` then warns."""
         count = self.scoring.samples

@@ -20,6 +20,7 @@ from tunebook.utils.manifest import read_manifest
 from tunebook.utils.sharing import shareable, without_paths
 
 CARD = "README.md"
+_METHODS = "dpo", "grpo"
 _NETWORKS = {"llm": "language model", "flow": "flow"}
 _NOT_SCORED = Verdict("not measured", "these weights have not been scored")
 
@@ -49,7 +50,7 @@ def history_entry(source: ExportSource, judgement: Judgement, is_kept: bool = Tr
         "steps": source.steps if is_kept else [],
         "lora": source.config.lora.enabled,
         "verdict": judgement.verdict.sentence,
-    } | ({"dpo": True} if source.config.dpo.enabled else {})
+    } | {method: True for method in _METHODS if getattr(source.config, method).enabled}
 
 
 def earlier_history(base: Path) -> list[dict[str, Any]]:
@@ -148,7 +149,8 @@ def card_text(
 
 def _history_row(entry: Mapping[str, Any]) -> list[str]:
     steps = ", ".join(map(str, entry["steps"])) or "not kept"
-    network = _NETWORKS[entry["module"]] + (", LoRA" if entry["lora"] else "") + (", DPO" if entry.get("dpo") else "")
+    network = _NETWORKS[entry["module"]] + ", LoRA" * bool(entry["lora"])
+    network += "".join(f", {method.upper()}" for method in _METHODS if entry.get(method))
     return [network, entry["base_model"], f"mean of {steps}" if len(entry["steps"]) > 1 else steps, entry["verdict"]]
 
 
@@ -158,7 +160,7 @@ def _run_blocks(source: ExportSource, judgement: Judgement) -> Iterator[str]:
     losses = (
         f"{scores[step]:.4f} {f'at step {step}' if step else 'for the base'}"
         for step in [0, *source.steps]
-        if step in scores
+        if scores.get(step) is not None
     )
     if listed := ", ".join(losses):
         yield f"{'Preference loss on held-out pairs' if source.config.dpo.enabled else 'Validation loss'}: {listed}."

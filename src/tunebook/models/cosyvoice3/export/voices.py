@@ -59,7 +59,7 @@ def save_voices(run: Run[CosyVoice3Config], data: TrainingData) -> None:
 
     Preference training learns no voice, so its export has those of its base."""
     config, path = run.config, run.output_dir / RUN_VOICES
-    sources = {} if config.dpo.enabled else data.train
+    sources = {} if config.learns_from_readings else data.train
     voices: dict[str, Voice] = {}  # filled on the first rank only
     run.topology.on_main(lambda: voices.update(_choose_voices(sources, config.export, path if run.resume else None)))
     run.deferred_writes.append(lambda: write_voices(path, voices))

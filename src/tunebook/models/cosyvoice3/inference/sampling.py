@@ -13,11 +13,11 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.sampling import MAX_RATIO, MIN_RATIO, ratio_problems
 from tunebook.models.cosyvoice3.constants import SETTINGS
 from tunebook.models.cosyvoice3.folder import ModelFolder
+from tunebook.models.cosyvoice3.modeling.policy import nucleus
 
 _IN_FOLDER = "top_p", "top_k", "win_size", "tau_r"
 MOST_TOKENS = 6000
 """The limit of one segment: four minutes. With the longest voice prompt, that still fits the flow."""
-_FIXED_POINT = 1 << 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +49,8 @@ class Sampling(Section):
         return int(self.min_ratio * text_tokens), min(most, MOST_TOKENS)
 
     def candidates(self, probabilities: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """List each row's `top_k` ids, likeliest first and the lower id first among equals. Also give their weights in
-        the first draw, which are 0 beyond `top_p`."""
-        size = probabilities.shape[1]
-        # Positive floats are in the order of their bits. `topk` alone breaks ties differently on each device.
-        order = probabilities.view(torch.int32).long() * size - torch.arange(size, device=probabilities.device)
-        ids = order.topk(min(self.top_k, size)).indices
-        weights = probabilities.gather(1, ids)
-        shares = (weights * _FIXED_POINT).long()  # CUDA has no deterministic cumulative sum of floats
-        return ids, weights * (shares.cumsum(1) - shares < math.ceil(self.top_p * _FIXED_POINT))
+        """List each row's likeliest ids, and their weights in the first draw."""
+        return nucleus(probabilities, self.top_k, self.top_p)
 
     def repeats(self, token: torch.Tensor, recent: torch.Tensor) -> torch.Tensor:
         """Tell for each row whether its `token` [rows, 1] is too common among its `recent` tokens [rows, win_size]."""

@@ -12,7 +12,8 @@ from transformers.utils import ModelOutput
 from tunebook.data.packing import Segments
 from tunebook.device.attention import PACKED, SharedPrefixes
 from tunebook.device.losses import linear_cross_entropy
-from tunebook.models.cosyvoice3.config.presets import DpoConfig
+from tunebook.models.cosyvoice3.config.presets import DpoConfig, GrpoConfig
+from tunebook.models.cosyvoice3.modeling.policy import policy_loss
 from tunebook.models.cosyvoice3.modeling.sequence import CONTROL_ROWS
 
 
@@ -41,13 +42,20 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
 
     config: CosyVoice3LMConfig
     accepts_loss_kwargs = True
-    metric_formats: ClassVar = {"reward_margin": "margin {:.3f}", "reward_accuracy": "accuracy {:.3f}"}
+    metric_formats: ClassVar = {
+        "reward_margin": "margin {:.3f}",
+        "reward_accuracy": "accuracy {:.3f}",
+        "reward": "reward {:.3f}",
+        "error_rate": "errors {:.1%}",
+    }
     shares_prefixes = False
     """Whether the shared prefix of a row's sequences is computed once, so that the layers see fewer positions."""
     pass_tokens = 0
     """The most tokens in one chunk of the forward pass; see `training.chunked_forward`."""
     dpo = DpoConfig()
     """How a row of pairs is scored."""
+    grpo = GrpoConfig()
+    """How the readings in a row with `advantages` were drawn."""
 
     def __init__(self, config: CosyVoice3LMConfig) -> None:
         config._attn_implementation = config._attn_implementation or PACKED
@@ -76,12 +84,14 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
         with_logits: bool | None = None,
         breaks: torch.Tensor | None = None,
         reference: torch.Tensor | None = None,
+        advantages: torch.Tensor | None = None,
         **attention_options: Any,
     ) -> CosyVoice3LMOutput:
         """Score one row from `packing.pack`. The summed loss is divided by `num_items_in_batch`, or by the targets.
 
         The loss needs no whole logits, so by default a caller that gives that number, as Trainer does, gets none.
         A row of `PairSamples` has `breaks` and `reference` too, and gets the preference loss, by default per pair.
+        A row of GRPO's readings has `advantages`, and gets the policy loss.
         """
         targets, row, places = labels[0].index_select(0, target_index), segments, target_index
         segments = row.inner or row
@@ -104,6 +114,10 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
             loss, sums = preference_loss(log_probs, before, counts, self.dpo, shares=group.size() if group else 1)
             loss = loss / (num_items_in_batch or max(1, len(log_probs)))
             return CosyVoice3LMOutput(loss=loss, log_probs=log_probs.detach(), sums=sums)
+        if advantages is not None:
+            weights = advantages[0].view(torch.float32).index_select(0, places)
+            loss = policy_loss(self.llm_decoder(hidden).float(), targets, weights, self.grpo.top_k, self.grpo.top_p)
+            return CosyVoice3LMOutput(loss=loss / (num_items_in_batch or max(1, len(targets))))
         loss, correct = linear_cross_entropy(self.llm_decoder, hidden, targets, smoothing=self.config.label_smoothing)
         with_logits = num_items_in_batch is None if with_logits is None else with_logits
         return CosyVoice3LMOutput(

@@ -55,7 +55,7 @@ def adapt_model(model: Any, run: Run[CosyVoice3Config], data: TrainingData | Non
         log_info(
             f"Converters: {', '.join(names)}{'' if kernels is fused.EAGER else ', compiled during the first step'}"
         )
-    model.dpo = config.dpo
+    model.dpo, model.grpo = config.dpo, config.grpo
     model.pass_tokens = choose_pass_tokens(config.model.pass_tokens, config, run.device)
     # Under dropout equal inputs do not give equal outputs.
     model.shares_prefixes = config.model.skip_work and not config.lora.dropout

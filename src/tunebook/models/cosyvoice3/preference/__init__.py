@@ -1,1 +1,1 @@
-"""Pairs of a better and a worse reading, for preference training."""
+"""Training on the model's own readings: pairs for DPO, and groups for GRPO."""

@@ -16,8 +16,7 @@ import pyarrow as pa
 import torch
 
 import tunebook
-from tunebook.audio.decode import Audio
-from tunebook.audio.metrics import ClipScore, aggregate, cosine_similarity, format_metric, score_clip
+from tunebook.audio.metrics import ClipScore, aggregate, format_metric
 from tunebook.config.values import to_mapping
 from tunebook.data.cache import KEY, ShardCache, hash_key
 from tunebook.errors import UserError, first_few
@@ -26,18 +25,15 @@ from tunebook.models.cosyvoice3.config.pairs import PairsSettings
 from tunebook.models.cosyvoice3.config.synthesis import synthesis_precision
 from tunebook.models.cosyvoice3.data import extract
 from tunebook.models.cosyvoice3.data.filters import advice
-from tunebook.models.cosyvoice3.data.store import SCHEMA, SHORTEST_SECONDS, TOKENS_PER_SECOND, cache_folder
-from tunebook.models.cosyvoice3.data.transcripts import without_tags
-from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
-from tunebook.models.cosyvoice3.evaluation.generate import folder_identity, speaker_vector
+from tunebook.models.cosyvoice3.data.store import SCHEMA, cache_folder
+from tunebook.models.cosyvoice3.evaluation.generate import folder_identity
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
-from tunebook.models.cosyvoice3.inference.voices import Voice
-from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
+from tunebook.models.cosyvoice3.preference.readings import Hearing, Listener, Script, has_failed
 
 _DECODED = pa.schema([SCHEMA.field("speech_tokens"), ("unfinished", pa.bool_())])
 _SCORED = pa.schema({"heard": pa.string(), "similarity": pa.float64(), "seconds": pa.float64()})
@@ -50,28 +46,15 @@ _EXAMPLES = 3
 
 
 @dataclass(frozen=True)
-class PairText:
-    """A text to read. The LM gets the same prompt as in training, so that the pairs are its own readings under it."""
-
-    example: EvalExample
-    instruct_ids: list[int]
-    text_ids: list[int]
-    speaker: str
-    voice: Voice
-    """Only the flow gets it."""
-    real_seconds: float | None = None
-
-
-@dataclass(frozen=True)
 class Candidate:
     tokens: np.ndarray
     unfinished: bool
-    """The LM had to be stopped. Such a reading is the slowest to render and is sure to lose, so it is not scored."""
+    """The LM had to be stopped."""
     score: ClipScore
 
 
 def make_candidates(
-    texts: Sequence[PairText], settings: PairsSettings, folder: ModelFolder, scorer: SpeechScorer, device: torch.device
+    texts: Sequence[Script], settings: PairsSettings, folder: ModelFolder, scorer: SpeechScorer, device: torch.device
 ) -> list[list[Candidate]]:
     """Sample and score the readings of each text. Every rank must call this, and each gets all results."""
     languages = scorer.languages([text.example for text in texts])
@@ -100,24 +83,12 @@ def make_candidates(
     ]
     shards = ShardCache(cache / f"hearings-{hash_key(model, steps, scorer.key, extract.VERSION)}", _SCORED)
     rows = pa.table({KEY: pa.array(sounds, pa.string()), "text": owners, "tokens": decoded["speech_tokens"]})
-    scoring_step = _scoring_step(texts, languages, new_synthesizer(), scorer)
+    scoring_step = _scoring_step(texts, languages, Listener(new_synthesizer(), scorer))
     results = shards.map(scoring_step, rows, "scoring").to_pylist()
 
     found: list[list[Candidate]] = [[] for _ in texts]
     for owner, speech, stopped, result in zip(owners, tokens, unfinished, results, strict=True):
-        text = texts[owner]
-        if stopped:
-            result = {"heard": "", "similarity": 0.0, "seconds": len(speech) / TOKENS_PER_SECOND}
-        score = score_clip(
-            without_tags(text.example.text),
-            result["heard"],
-            languages[owner],
-            seconds=result["seconds"],
-            similarity=result["similarity"],
-            real_seconds=text.real_seconds,
-            hit_limit=stopped,
-            spellings=scorer.spellings,
-        )
+        score = texts[owner].score(None if stopped else Hearing(**result), len(speech), languages[owner], scorer)
         found[owner].append(Candidate(speech, stopped, score))
     return found
 
@@ -126,42 +97,23 @@ _Step = Callable[[list[dict[str, Any]]], Iterator[dict[str, Any]]]
 
 
 def _decoding_step(
-    texts: Sequence[PairText], synthesizer: Synthesizer, sampling: Sampling, settings: PairsSettings
+    texts: Sequence[Script], synthesizer: Synthesizer, sampling: Sampling, settings: PairsSettings
 ) -> _Step:
     layout = Layout(synthesizer.folder.speech_token_size)
 
-    def request(text: PairText, key: str) -> decoding.Request:
-        row, limits = layout.build(text.instruct_ids, text.text_ids, ()), sampling.length_limits(len(text.text_ids))
-        return decoding.Request(row["input_ids"], row["is_speech"], *limits, seed=[int(key, 16)])
-
     def decode(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        requests = [request(texts[row["text"]], row[KEY]) for row in rows]
+        requests = [texts[row["text"]].request(layout, sampling, [int(row[KEY], 16)]) for row in rows]
         for result in decoding.decode(synthesizer.decoder, requests, sampling, settings.batch_size):
             yield {"speech_tokens": result.tokens, "unfinished": result.stop_id is None}
 
     return decode
 
 
-def _scoring_step(
-    texts: Sequence[PairText], languages: Sequence[str], synthesizer: Synthesizer, scorer: SpeechScorer
-) -> _Step:
-    frontend = Frontend(synthesizer.folder, threads=torch.get_num_threads())
-
+def _scoring_step(texts: Sequence[Script], languages: Sequence[str], listen: Listener) -> _Step:
     def score(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        results = [{"heard": "", "similarity": 0.0, "seconds": 0.0} for _ in rows]
-        clips: dict[str, list[tuple[dict[str, Any], Audio]]] = {}
-        voices = [texts[row["text"]].voice for row in rows]
-        waves = map(np.nan_to_num, synthesizer.render_batch([row["tokens"] for row in rows], voices))
-        for row, result, voice, wave in zip(rows, results, voices, waves, strict=True):
-            if (seconds := len(wave) / synthesizer.rate) >= SHORTEST_SECONDS:
-                audio = Audio(wave[None], synthesizer.rate)
-                similarity = cosine_similarity(speaker_vector(frontend, audio), np.asarray(voice.speaker))
-                result |= {"seconds": seconds, "similarity": similarity}
-                clips.setdefault(languages[row["text"]], []).append((result, audio))
-        for language, group in clips.items():
-            for (result, _), words in zip(group, scorer.transcribe([a for _, a in group], language), strict=True):
-                result["heard"] = words
-        return iter(results)
+        voices, spoken = [texts[row["text"]].voice for row in rows], [languages[row["text"]] for row in rows]
+        for hearing in listen([row["tokens"] for row in rows], voices, spoken):
+            yield {name: getattr(hearing, name) for name in _SCORED.names}
 
     return score
 
@@ -192,17 +144,17 @@ def choose(candidates: Sequence[Candidate], settings: PairsSettings) -> Choice:
     scores = {number: candidate.score for number, candidate in enumerate(candidates) if len(candidate.tokens)}
     chosen = None
     if settings.chosen == "best":
-        good = [n for n, s in scores.items() if not _has_failed(s) and s.errors <= settings.max_error_rate * s.units]
+        good = [n for n, s in scores.items() if not has_failed(s) and s.errors <= settings.max_error_rate * s.units]
         if not good:
             return Choice(candidates, problem=NO_GOOD)
         chosen = min(good, key=lambda number: _rank_key(scores[number]))
 
     def is_worse(score: ClipScore) -> bool:
         if chosen is None:
-            return _has_failed(score) or score.errors >= settings.min_error_gap
+            return has_failed(score) or score.errors >= settings.min_error_gap
         more_errors, similarity_gap = score.errors - scores[chosen].errors, scores[chosen].similarity - score.similarity
         is_less_similar = more_errors >= 0 and similarity_gap >= settings.min_similarity_gap
-        return _has_failed(score) or more_errors >= settings.min_error_gap or is_less_similar
+        return has_failed(score) or more_errors >= settings.min_error_gap or is_less_similar
 
     if not (worse := [number for number, score in scores.items() if is_worse(score)]):
         return Choice(candidates, problem="no_clear_difference", best=chosen)
@@ -210,7 +162,7 @@ def choose(candidates: Sequence[Candidate], settings: PairsSettings) -> Choice:
 
 
 def describe(
-    texts: Sequence[PairText], choices: Sequence[Choice], settings: PairsSettings, whisper: str
+    texts: Sequence[Script], choices: Sequence[Choice], settings: PairsSettings, whisper: str
 ) -> dict[str, Any]:
     """Build the content of pairs_report.json."""
     groups = {"all": [candidate.score for choice in choices for candidate in choice.candidates]}
@@ -260,10 +212,6 @@ def summarize(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _has_failed(score: ClipScore) -> bool:
-    return score.runaway or score.cut_off
-
-
 def _rank_key(score: ClipScore) -> tuple[bool, int, float]:
     """Order readings from best to worst. Similarity only breaks ties: a voice that is not understood is of no use."""
-    return _has_failed(score), score.errors, -score.similarity
+    return has_failed(score), score.errors, -score.similarity

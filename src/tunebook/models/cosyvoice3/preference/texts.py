@@ -1,5 +1,6 @@
-"""The texts that `pairs` reads, from a corpus or from a file, and the prepared sets that take their pairs."""
+"""The texts to read, from a corpus or from a file, and the prepared sets that take their pairs."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ import torch
 from tunebook.audio.clip import Clip
 from tunebook.audio.corpora import Corpus
 from tunebook.errors import UserError, first_few
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.config.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data.pipeline import prepare_dataset
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
@@ -27,7 +29,8 @@ from tunebook.models.cosyvoice3.inference.text_file import read_lines
 from tunebook.models.cosyvoice3.inference.voices import Voice
 from tunebook.models.cosyvoice3.modeling.loading import flow_config
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
-from tunebook.models.cosyvoice3.preference.candidates import NO_GOOD, Choice, PairText
+from tunebook.models.cosyvoice3.preference.candidates import NO_GOOD, Choice
+from tunebook.models.cosyvoice3.preference.readings import Script
 from tunebook.utils.console import log_info, warn
 
 _FILE_SOURCE = "texts"
@@ -40,7 +43,7 @@ class CorpusTexts:
     def __init__(self, settings: PairsSettings, folder: ModelFolder) -> None:
         self._sources = open_sources(settings.data, folder)
         log_info(summarize(build_report(self._sources), settings.data))
-        self.texts: list[PairText] = []
+        self.texts: list[Script] = []
         no_speaker = [0.0] * flow_config(folder).speaker_size
         for source in self._sources:
             vectors = source.prepared.speaker_vectors()
@@ -50,7 +53,7 @@ class CorpusTexts:
                 [row] = source.clips.slice(example.row, 1).to_pylist()
                 voice = Voice(speaker=torch.tensor(vectors[example.row].as_py() or no_speaker))
                 ids = row["instruct_tokens"], row["text_tokens"]
-                self.texts.append(PairText(example, *ids, row["speaker"], voice, row["seconds"]))
+                self.texts.append(Script(example, *ids, row["speaker"], voice, row["seconds"]))
         if not self.texts:
             raise UserError("no transcript in --data.path has a word to read")
 
@@ -68,36 +71,9 @@ class FileTexts:
     def __init__(self, settings: PairsSettings, folder: ModelFolder) -> None:
         data = replace(settings.data, min_seconds=0, max_seconds=3600)  # those limits are for recordings
         self._path, self._data, self._folder = Path(settings.text_file or "").expanduser(), data, folder
-        check_prompt_settings(data)
-        lines, tokenizer = read_lines(self._path, data.encoding), load_tokenizer(folder)
         voice = Synthesizer(folder, device="cpu").voice(settings.voice)
-        own, _ = voice.parts(tokenizer.convert_tokens_to_ids(END_OF_PROMPT))
-        usual = None if data.instruct else tokenizer.decode(own[:-1], clean_up_tokenization_spaces=False) or None
-
-        found: dict[tuple[str, str], tuple[PairText, Clip]] = {}
-        wordless = []
-        for line in lines:
-            try:
-                instruct, words = own_instruction(line.text, line.instruct)
-            except UserError as error:
-                raise UserError(f"{line.origin}: {error}") from error
-            prompt, ids = prompt_for(data, instruct := instruct or usual), tokenizer.encode(words)
-            if len(ids) > data.max_text_tokens:
-                limit = f"--data.max-text-tokens is {data.max_text_tokens}"
-                raise UserError(f"{line.origin} has {len(ids):,} tokens, and {limit}: divide it")
-            if not has_words(words):
-                wordless.append(line.origin)
-                continue
-            example = EvalExample(id=line.name, source=_FILE_SOURCE, text=words, prompt=None, real=None)
-            clip = Clip(id=line.name, origin=line.origin, audio=None, text=words, instruct=instruct)
-            found.setdefault((prompt, words), (PairText(example, tokenizer.encode(prompt), ids, "", voice), clip))
-        if not found:
-            raise UserError(f"no text in {self._path} has a word to read")
-        if wordless:
-            warn(f"{len(wordless):,} texts have no word to read, and are left out: {first_few(wordless)}")
-        if repeats := len(lines) - len(wordless) - len(found):
-            log_info(f"{repeats:,} texts repeat an earlier one, and are left out")
-        self.texts, self._clips = map(list, zip(*list(found.values())[: settings.max_texts], strict=True))
+        found = _read_file(self._path, _FILE_SOURCE, data, folder, voice)
+        self.texts, self._clips = map(list, zip(*found[: settings.max_texts], strict=True))
         self._vector = np.asarray(voice.speaker).tolist()
 
     def with_pairs(self, choices: Sequence[Choice]) -> list[LoadedSplits]:
@@ -110,6 +86,60 @@ class FileTexts:
         path, corpus = str(self._path), Corpus("text file", clips, [self._path])
         found = prepare_dataset(path, self._data, self._folder, model_digests(self._folder), corpus=corpus)
         return [_attach_pairs(open_source(_FILE_SOURCE, path, found, self._data, self._folder), choices)]
+
+
+def file_scripts(path: Path, source: str, data: SpeechDataConfig, folder: ModelFolder, voice: Voice) -> list[Script]:
+    """Read a file's texts for one stored voice, each text once."""
+    return [script for script, _ in _read_file(path, source, data, folder, voice)]
+
+
+def corpus_scripts(corpus: LoadedSplits, source: str, rows: np.ndarray, voice: Voice) -> list[Script]:
+    """Take the transcripts of these rows for one stored voice, each text once. No audio is opened."""
+    columns = "id", "text", "text_hash", "instruct", "speaker", "instruct_tokens", "text_tokens"
+    found: dict[tuple[str, int], Script] = {}
+    for row in corpus.clips.select(columns).take(rows).to_pylist():
+        if has_words(row["text"]):
+            prompt = prompt_for(corpus.config, row["instruct"], row["speaker"])
+            known = {"id": row["id"], "source": source, "text": row["text"], "instruction": prompt}
+            example = EvalExample(**known, prompt=None, real=None)
+            script = Script(example, row["instruct_tokens"], row["text_tokens"], "", voice)
+            found.setdefault((prompt, row["text_hash"]), script)
+    return list(found.values())
+
+
+def _read_file(
+    path: Path, source: str, data: SpeechDataConfig, folder: ModelFolder, voice: Voice
+) -> list[tuple[Script, Clip]]:
+    check_prompt_settings(data)
+    lines, tokenizer = read_lines(path, data.encoding), load_tokenizer(folder)
+    own, _ = voice.parts(tokenizer.convert_tokens_to_ids(END_OF_PROMPT))
+    usual = None if data.instruct else tokenizer.decode(own[:-1], clean_up_tokenization_spaces=False) or None
+    encode_prompt = functools.cache(tokenizer.encode)
+
+    found: dict[tuple[str, str], tuple[Script, Clip]] = {}
+    wordless = []
+    for line in lines:
+        try:
+            instruct, words = own_instruction(line.text, line.instruct)
+        except UserError as error:
+            raise UserError(f"{line.origin}: {error}") from error
+        prompt, ids = prompt_for(data, instruct := instruct or usual), tokenizer.encode(words)
+        if len(ids) > data.max_text_tokens:
+            limit = f"--data.max-text-tokens is {data.max_text_tokens}"
+            raise UserError(f"{line.origin} has {len(ids):,} tokens, and {limit}: divide it")
+        if not has_words(words):
+            wordless.append(line.origin)
+            continue
+        example = EvalExample(id=line.name, source=source, text=words, instruction=prompt, prompt=None, real=None)
+        clip = Clip(id=line.name, origin=line.origin, audio=None, text=words, instruct=instruct)
+        found.setdefault((prompt, words), (Script(example, encode_prompt(prompt), ids, "", voice), clip))
+    if not found:
+        raise UserError(f"no text in {path} has a word to read")
+    if wordless:
+        warn(f"{len(wordless):,} texts have no word to read, and are left out: {first_few(wordless)}")
+    if repeats := len(lines) - len(wordless) - len(found):
+        log_info(f"{repeats:,} texts repeat an earlier one, and are left out")
+    return list(found.values())
 
 
 def _rows_outside_test(source: LoadedSplits) -> np.ndarray:

@@ -17,7 +17,7 @@ FLOW_RUN = "flow"
 """The folder of the flow's run inside the LM's, where both are trained."""
 _NOT_FOR_A_SECOND_RUN = "lora.target_modules", "checkpoint.load"
 """These name the layers or the checkpoint of one network, and so are taken as the LM's."""
-_SHARED = "data.", "evaluation.", "export.", "sampling.", "dpo.", "model.path", "model.train_module", "dry_run"
+_SHARED = "data.", "evaluation.", "export.", "sampling.", "dpo.", "grpo.", "model.path", "model.train_module", "dry_run"
 
 Documents = list[tuple[str, dict[str, Any]]]
 
