@@ -91,11 +91,12 @@ def sketch_run(run: Run[CosyVoice3Config]) -> Sketch:
 
 
 def _check_grpo(config: CosyVoice3Config, folder: ModelFolder) -> None:
-    from tunebook.models.cosyvoice3.preference.grpo_data import check_settings
+    from tunebook.models.cosyvoice3.preference.grpo_data import check_settings, reading_voice
 
     check_settings(config.data)
     if _is_local(config) and not folder.flow_weights.is_file():
         raise UserError(f"GRPO listens to its readings, but {folder.root} has no {FLOW_WEIGHTS} to speak with")
+    reading_voice(config, folder)
 
 
 def _is_local(config: CosyVoice3Config) -> bool:
