@@ -36,7 +36,7 @@ def make_parser(description: str | None, whisper: str = "openai/whisper-base") -
     parser.add_argument("--output", type=Path, default=Path("out/proofs"), help="the same folder again resumes")
     parser.add_argument("--sentences", type=int, default=30)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--judge", default=whisper, help="the Whisper that scores the results")
+    parser.add_argument("--judge", default=whisper, help="the recogniser that scores the results")
     parser.add_argument("--chooser", default="openai/whisper-tiny", help="the Whisper that `voice` itself uses")
     parser.add_argument("--speech", help="a corpus of one real speaker, in English")
     return parser

@@ -1,21 +1,23 @@
-"""Judges that took no part in any training: Whisper for the words, and Resemblyzer's encoder for the voice."""
+"""Judges that took no part in any training: a recogniser for the words, and Resemblyzer's encoder for the voice."""
 
 import functools
 import importlib.metadata
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jiwer
 import numpy as np
 import torch
 from torch import nn
+from transformers import pipeline
 
 from tunebook.audio.decode import Audio
 from tunebook.audio.features import WHISPER_RATE, import_torchaudio, resample
 from tunebook.audio.transcribe import Transcriber
 
 _WINDOW_SECONDS, _GAP_SECONDS = 27, 0.5
-_PARTIAL_FRAMES = 160
+_PARTIAL_FRAMES, _SHORTEST_SAMPLES = 160, 400
 
 
 def at_16k(audio: Audio) -> np.ndarray:
@@ -27,10 +29,21 @@ def whisper(name: str) -> Transcriber:
     return Transcriber(name)
 
 
+@functools.cache
+def ctc(name: str) -> Any:
+    return pipeline("automatic-speech-recognition", name)
+
+
+def spellings(name: str) -> dict[str, str]:
+    return whisper(name).spellings if "whisper" in name else {}
+
+
 def transcribe(name: str, waves: Sequence[np.ndarray], texts: Sequence[str], language: str) -> list[str]:
     """Transcribe 16 kHz clips several to a window, as Whisper takes as long for 3 s as for 30.
 
-    `texts` only decide which clip each of its words is counted against."""
+    `texts` only decide which clip each of its words is counted against. Any other recogniser hears each clip alone."""
+    if "whisper" not in name:
+        return [ctc(name)(np.pad(wave, (0, _SHORTEST_SAMPLES)))["text"] for wave in waves]
     windows, gap, heard = list(_fill_windows(waves)), np.zeros(round(_GAP_SECONDS * WHISPER_RATE), np.float32), []
     joined = [Audio(np.concatenate([x for i in own for x in (waves[i], gap)])[None], WHISPER_RATE) for own in windows]
     for start in range(0, len(joined), 8):

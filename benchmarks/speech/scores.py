@@ -52,7 +52,7 @@ class Exam:
                     if self.target is None
                     else cosine_similarity(judges.speaker_encoder()(wave), self.target),
                     hit_limit=speech.hit_limit,
-                    spellings=judges.whisper(self.whisper).spellings,
+                    spellings=judges.spellings(self.whisper),
                 )
                 for text, heard, wave, speech in zip(self.texts, transcripts, waves, speeches, strict=True)
             ]

@@ -22,7 +22,7 @@ def render(_synthesizer, readings, _voices, speed=1):
 
 
 def hear(_whisper, samples):
-    return ["one more", "two or so", "no"][zlib.crc32(samples.tobytes()) % 3]
+    return ["one more time", "two or so", "five to go"][zlib.crc32(samples.tobytes()) % 3]
 
 
 def reward(reading: cosyvoice3.Reading) -> float:
