@@ -228,7 +228,7 @@ def request(*flags):
         ("a.wav --name None --output o", "--name cannot be"),
         ("a.wav --name a --output o --preset full", "--preset has no effect"),
         ("a.wav --name a --output o --stop-after train", "--stop-after must be one of"),
-        ("a.wav --name a --output o --dpo.enabled", "needs pairs"),
+        ("a.wav --name a --output o --dpo.enabled", "learn no voice"),
         ("a.wav --name a --output o --model.train-module llm --flow.dropout 0", "--flow.dropout has no effect"),
         ("a.wav --name a --output o --lr 1", "Did you mean --optimizer.lr"),
         ("a.wav --name a --output o --lora.rank 0", "--lora.rank must be"),
