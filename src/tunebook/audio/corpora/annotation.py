@@ -18,7 +18,7 @@ _RUBY = re.compile(rf"(?<={_HAN})(?:[(（《](?:[ぁ-ゖー]+|{_PINYIN}(?: {_PIN
 _KANA_READING = re.compile(r"(?<=[。？！?!」]),[ァ-ヺー、。？！?!・「」 ]+$")
 _WRITTEN_AND_SPOKEN = re.compile(r"\([^()]+\)/\(([^()]*[가-힣][^()]*)\)")
 
-CLOCK = r"(?:\d+:)?\d+:\d\d(?:[.,]\d+)?"
+CLOCK = r"(?:\d{1,9}:)?\d{1,9}:\d\d(?:[.,]\d+)?"
 
 # The labels of aligners and audio editors.
 _SILENCES = {"sil", "silb", "sile", "sp", "spn", "pau", "h#", "epi", "ssil", "<sil>", "<eps>", "<s>", "</s>", "!sil"}

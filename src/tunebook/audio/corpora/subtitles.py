@@ -19,7 +19,7 @@ _FOLDER = re.compile(r"subs?|subtitles?|captions?|srt|vtt|txts?|texts?|transcrip
 _OVERLAP_SECONDS = 0.2
 
 _TIME_RANGE = re.compile(rf"\[?({CLOCK}) *--?> *({CLOCK})(?:\] *(.*)|.*)")
-_DIALOGUE = re.compile(r"(?m)^\s*Dialogue:[^,\n]*,\s*\d+:\d")
+_DIALOGUE = re.compile(r"(?m)^[ \t]*Dialogue:[^,\n]*, *\d+:\d")
 _NOT_DIALOGUE = re.compile(r"(?i)sign|song|lyric|kara|title(?<!subtitle)|credit|note|(?<![a-z])(op|ed)(?![a-z])")
 """The names of styles in which ASS files set what nobody says."""
 _WORD_TIME = re.compile(rf"<({CLOCK})>")
@@ -36,7 +36,7 @@ _DOUBTFUL = re.compile(
 )
 _TURN = re.compile(r"^(?:>>+|[-‐–—](?!\d)) *")
 _LABEL = regex.compile(
-    r"^((?:\p{Lu}[\p{L}.'’-]*)(?: [\p{Lu}\d#][\w.'’-]*){0,3}|\p{Lo}[\p{Lo}\p{M}\d]{0,7}(?<![说說道问問是]))"
+    r"^((?:\p{Lu}[\p{L}\p{M}.'’-]*)(?: [\p{Lu}\d#][\w.'’-]*){0,3}|\p{Lo}[\p{Lo}\p{M}\d]{0,7}(?<![说說道问問是]))"
     r" ?(?::(?!\S)|：) *"
 )
 _LEFT_OVER = re.compile(r"[\[\]()（）【】〔〕<>{}*\\♪♫♬♩]|[.!?。！？] +(?:[-‐–—](?!\d)|[A-Z]{2,}:)")
