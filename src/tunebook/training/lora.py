@@ -16,7 +16,8 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|\.modules_to_save|\.default|\._che
 
 
 def add_lora(model: Any, config: LoraConfig, also_train: Sequence[str] = ()) -> Any:
-    """Add adapters, and freeze all else but the modules in `also_train`. With LoRA off, return the model as it is."""
+    """Add adapters, and freeze all else but the modules in `also_train` and in the model's `trained_whole`. With LoRA
+    off, return the model as it is."""
     if not config.enabled:
         return model
     import peft
@@ -29,7 +30,7 @@ def add_lora(model: Any, config: LoraConfig, also_train: Sequence[str] = ()) -> 
         lora_dropout=config.dropout,
         target_modules=model.lora_targets(targets) if hasattr(model, "lora_targets") else targets,
         fan_in_fan_out=any(isinstance(layers[target], Conv1D) for target in targets),
-        modules_to_save=list(also_train) or None,
+        modules_to_save=list(dict.fromkeys([*also_train, *getattr(model, "trained_whole", ())])) or None,
     )
     try:
         return peft.get_peft_model(model, settings)

@@ -16,5 +16,6 @@ HUB_CONFIGS = "config.json", "configuration.json"
 SPEECH_TOKENIZER = "speech_tokenizer_v3.onnx"
 SPEAKER_ENCODER = "campplus.onnx"
 TEXT_TOKENIZER = tuple(f"{BACKBONE}/{name}" for name in ("vocab.json", "merges.txt", "tokenizer_config.json"))
+TOKENIZER_CONFIG = TEXT_TOKENIZER[-1]
 SYNTHESIS_FILES = (FLOW_WEIGHTS, VOCODER_WEIGHTS, f"{BACKBONE}/model.safetensors")
 """The LM trains without these, but CosyVoice cannot open an export that lacks them."""

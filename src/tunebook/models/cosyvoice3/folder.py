@@ -5,15 +5,18 @@ import functools
 import math
 import re
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from tunebook.config.base import validate
 from tunebook.config.values import convert
+from tunebook.config.yaml_io import read_document
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS, SETTINGS
+from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS, SETTINGS, TOKENIZER_CONFIG
 from tunebook.models.cosyvoice3.hyperyaml import read_entry
 from tunebook.utils.hub import check_not_lfs_pointers
 
@@ -21,6 +24,18 @@ _DEEPSPEED_FILE = "mp_rank_00_model_states.pt"
 """Under DeepSpeed, a checkpoint is a folder with this file."""
 _CHECKPOINT_NAME = re.compile(r"epoch_(\d+)_(?:whole|step_(\d+))(?:\.pt)?")
 _MODULE_KEYS = {"llm": b"llm_decoder.weight", "flow": b"decoder.estimator."}
+OWN_TOKENIZER_KEY = "tunebook"
+
+
+@dataclass(frozen=True)
+class StoredTags:
+    """What an export with new tags notes in its tokenizer's settings."""
+
+    tags: tuple[str, ...] = ()
+    base_digest: str | None = None
+    """Of the tokenizer without them, so that a prepared set serves both."""
+    grown: bool = False
+    """Whether the text table has more rows than CosyVoice builds."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,21 @@ class ModelFolder:
     """The LM's weights: `llm.pt`, unless the user named another file."""
     flow_checkpoint: Path | None = None
     """A file to use in place of `flow.pt`."""
+    new_tags: tuple[str, ...] = ()
+    """The tags that a run or an adapter trains."""
+
+    def with_tags(self, tags: Sequence[str]) -> "ModelFolder":
+        return replace(self, new_tags=tuple(tags))
+
+    @functools.cached_property
+    def stored_tags(self) -> StoredTags:
+        path = self.root / TOKENIZER_CONFIG
+        return validate(read_document(path).get(OWN_TOKENIZER_KEY, {}), StoredTags, f"{path}: {OWN_TOKENIZER_KEY}")
+
+    @property
+    def tags(self) -> list[str]:
+        """List the users' tags in the order that decides their ids."""
+        return list(dict.fromkeys([*self.stored_tags.tags, *self.new_tags]))
 
     @property
     def flow_weights(self) -> Path:

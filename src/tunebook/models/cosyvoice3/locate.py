@@ -24,7 +24,7 @@ from tunebook.models.cosyvoice3.constants import (
 )
 from tunebook.models.cosyvoice3.demo import builtin_model
 from tunebook.models.cosyvoice3.folder import ModelFolder, in_folder, module_of, weights_file
-from tunebook.training.export import MARK
+from tunebook.training.export import MARK, read_mark
 from tunebook.utils.hub import REPOSITORY, check_not_lfs_pointers, fetching, is_hub_name, split_model_name
 
 HUB_NAME = re.compile(rf"({REPOSITORY})(?:/([\w.-]+\.pt))?")
@@ -75,6 +75,11 @@ def _open_base(path: str, purpose: Purpose, flag: str, replaced: set[str]) -> Mo
     networks = {"prepare": (), "synthesize": (weights, FLOW_WEIGHTS)}.get(purpose, (weights,))
     needed = *_PREPARE, *(name for name in networks if name not in spared)
     return _check_folder(f"{flag} {path}", root, weights, needed)
+
+
+def stored_language(root: Path) -> str | None:
+    """Read the language that an export or an adapter was mostly trained in."""
+    return language if isinstance(language := read_mark(root).get("language"), str) else None
 
 
 def check_local_folder(path: str, flag: str = "--model.path") -> None:

@@ -10,6 +10,7 @@ from tunebook.models.cosyvoice3.data.transcripts import encode
 from tunebook.models.cosyvoice3.inference.prompter import Prompter
 from tunebook.models.cosyvoice3.inference.segmentation import segments
 from tunebook.models.cosyvoice3.inference.text_file import file_name, read_lines
+from tunebook.text.normalization import as_spoken
 
 TEXTS = ["Well, yes; it is.", 'She said "no".', "Déjà vu"]
 
@@ -33,7 +34,7 @@ def test_the_lm_gets_the_tokens_that_training_gave_it(demo):
     prompter = Prompter(demo.folder)
     for text in AS_TYPED:
         assert segments(text, len) == [" ".join(text.split())]
-        [trained] = encode([as_text(text)], prompter.tokenizer).to_pylist()
+        [trained] = encode([as_spoken(as_text(text))], prompter.tokenizer).to_pylist()
         [request] = prompter.requests(text, demo.voice(), None, 0, demo.sampling, clean=True)
         ids = list(request.input_ids)
         assert ids[ids.index(prompter.marker) + 1 : -1] == trained

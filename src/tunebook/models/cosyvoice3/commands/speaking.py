@@ -36,6 +36,9 @@ class SpeakingSettings(Settings):
     instruct: str | None = None
     """An instruction on how to speak, such as "Speak slowly." It is added after the voice's own instruction. If it ends
     in <|endofprompt|>, it replaces that one."""
+    language: str | None = None
+    """The language to read numbers in, such as de or pt-BR, or none to leave them as typed. By default the voice's,
+    unless a text is clearly in another."""
     adapter: tuple[str, ...] = ()
     """The adapter/ folder of a LoRA run, or two: the LM's and the flow's. --model.path is then by default the adapter's
     base model."""
@@ -79,18 +82,26 @@ def load(settings: SpeakingSettings) -> "Synthesizer":
     if settings.prompt_audio is not None:
         read_prompt(settings.prompt_audio)  # before a download
     synthesizer = Synthesizer.load(
-        _model_path(settings), settings.adapter, settings.device, precision=precision, flow_steps=settings.flow_steps
+        _model_path(settings),
+        settings.adapter,
+        settings.device,
+        precision=precision,
+        flow_steps=settings.flow_steps,
+        language=settings.language,
     )
     synthesizer.sampling = settings.sampling.applied_to(synthesizer.sampling)
     return synthesizer
 
 
-def load_prompter(settings: SpeakingSettings) -> "Prompter":
-    """Open only what reads a text. No weights are downloaded."""
+def load_prompter(settings: SpeakingSettings) -> tuple["Prompter", "Voice | None"]:
+    """Open only what reads a text. No weights are downloaded, unless a voice or an adapter may bring its language."""
+    if settings.voice or settings.adapter:
+        synthesizer = load(settings)
+        return synthesizer.prompter, synthesizer.voice(settings.voice) if settings.voice else None
     import_torch()
     from tunebook.models.cosyvoice3.inference.prompter import Prompter
 
-    return Prompter(open_folder(_model_path(settings), "inspect"))
+    return Prompter(open_folder(_model_path(settings), "inspect"), settings.language), None
 
 
 def choose_voice(settings: SpeakingSettings, synthesizer: "Synthesizer") -> "Voice":

@@ -33,8 +33,9 @@ from tunebook.utils.text_io import is_encoding
 if TYPE_CHECKING:  # they import torch, which --help and mistakes in the flags need not wait for
     from tunebook.models.cosyvoice3.inference.narration import Narrator, Piece
     from tunebook.models.cosyvoice3.inference.prompter import Prompter
+    from tunebook.models.cosyvoice3.inference.voices import Voice
 
-_SOUND = "voice reference prompt_audio instruct seed speed pause stream batch_size flow_steps precision device"
+_SOUND = "reference prompt_audio instruct seed speed pause stream batch_size flow_steps precision device"
 """The settings that change only the sound."""
 
 
@@ -110,7 +111,7 @@ def main(argv: list[str]) -> None:
         if not any(is_speakable(prompt_and_text(line.text)[1]) for line in lines):
             raise UserError(f"{path or '--text'} has nothing to say: it is empty, or all punctuation")
         if not settings.output:
-            _count_segments(settings, lines, load_prompter(settings))
+            _count_segments(settings, lines, *load_prompter(settings))
         elif is_one:
             _speak_into_file(settings, lines[0], output)
         else:
@@ -150,7 +151,8 @@ def _narrate(settings: SynthesizeSettings, lines: Sequence[Line], narrator: "Nar
     """Speak the texts under a progress bar, and name each segment that fails, with its time in its text's audio."""
     from tunebook.models.cosyvoice3.inference.narration import Piece
 
-    texts, counts = list(map(_with_instruction, lines)), _count_segments(settings, lines, narrator.synthesizer.prompter)
+    texts = list(map(_with_instruction, lines))
+    counts = _count_segments(settings, lines, narrator.synthesizer.prompter, narrator.voice)
     for index in (index for index, count in enumerate(counts) if not count):
         console.warn(f"{lines[index].origin}: the text has nothing to say: it is empty, or all punctuation")
         yield Piece(index, np.zeros(0, np.float32))
@@ -168,11 +170,15 @@ def _narrate(settings: SynthesizeSettings, lines: Sequence[Line], narrator: "Nar
             yield piece
 
 
-def _count_segments(settings: SynthesizeSettings, lines: Sequence[Line], prompter: "Prompter") -> list[int]:
+def _count_segments(
+    settings: SynthesizeSettings, lines: Sequence[Line], prompter: "Prompter", voice: "Voice | None"
+) -> list[int]:
     """Count each text's segments, and print them if asked to."""
     counts = []
     for line in lines:
-        script = [prompter.segments(paragraph, settings.clean) for paragraph in paragraphs(line.text, settings.clean)]
+        script = [
+            prompter.segments(paragraph, settings.clean, voice) for paragraph in paragraphs(line.text, settings.clean)
+        ]
         counts.append(sum(map(len, script)))
         for segments in script if settings.print_text else ():
             console.log_info("".join(f"{segment.strip()}\n" for segment in segments))

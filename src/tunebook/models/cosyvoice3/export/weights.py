@@ -21,6 +21,7 @@ from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS
 from tunebook.models.cosyvoice3.modeling.loading import load_flow, load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.modeling.state_dict_adapter import state_fingerprint, to_published
+from tunebook.models.cosyvoice3.modeling.tags import fold_tag_rows
 from tunebook.training.pretrained import quietly
 from tunebook.training.workarounds import outside_zero3
 from tunebook.utils.files import write_json
@@ -61,7 +62,8 @@ def average_networks(load: Callable[[T], Any], checkpoints: Sequence[T]) -> Any:
 
 
 def merge_adapter(model: Any) -> Any:
-    return model.merge_and_unload() if hasattr(model, "peft_config") else model
+    """Give the network its published weights: merge its adapter, and the rows of its new tags."""
+    return fold_tag_rows(model.merge_and_unload() if hasattr(model, "peft_config") else model)
 
 
 def write_network(model: Any, module: str, folder: Path) -> ExpectedNetwork:

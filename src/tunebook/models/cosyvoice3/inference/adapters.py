@@ -11,7 +11,7 @@ import peft
 from safetensors.torch import load_file
 
 from tunebook.config.sections import LoraConfig
-from tunebook.config.values import override
+from tunebook.config.values import convert, override
 from tunebook.config.yaml_io import read_document
 from tunebook.data.cache import hash_key
 from tunebook.errors import UserError, first_line
@@ -44,6 +44,8 @@ class Adapter:
     base_fingerprint: str | None
     """None in the earliest adapters."""
     settings: dict[str, Any]
+    tags: tuple[str, ...] = ()
+    """The new tags whose rows it holds. The LM must be loaded with them."""
 
     @classmethod
     def open(cls, path: str | Path) -> "Adapter":
@@ -63,7 +65,8 @@ class Adapter:
         if module is None or settings.get("peft_type") != "LORA":
             raise UserError(f"--adapter {path} is not a LoRA adapter of CosyVoice3's LM or flow")
         base = _find_noted_base(str(mark.get("base_key")), root) or str(mark.get("base_model", ""))
-        return cls(root, module, base, mark.get("base_fingerprint"), settings)
+        tags = convert(mark.get("tags", []), tuple[str, ...], f"{root / MARK}: tags")
+        return cls(root, module, base, mark.get("base_fingerprint"), settings, tags)
 
     def merge_into(self, network: Any, base_name: str) -> Any:
         """Merge the adapter into the LM or flow that it was made for, and refuse any other."""

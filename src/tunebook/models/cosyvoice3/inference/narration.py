@@ -51,7 +51,7 @@ class Narrator:
         prompter, sampling = self.synthesizer.prompter, self.synthesizer.sampling
         for number, paragraph in enumerate(paragraphs(text, self.clean)):
             requests = prompter.requests(paragraph, self.voice, self.instruct, self.seed, sampling, self.clean)
-            for words, request in zip(prompter.segments(paragraph, self.clean), requests, strict=True):
+            for words, request in zip(prompter.segments(paragraph, self.clean, self.voice), requests, strict=True):
                 yield Passage(number, words, request)
 
     def silence(self, speed: float = 1) -> np.ndarray:
@@ -77,7 +77,7 @@ class Narrator:
 
         def pieces() -> Iterator[tuple[int, Piece]]:
             for number, paragraph in enumerate(paragraphs(text, self.clean)):
-                left = self.synthesizer.prompter.segments(paragraph, self.clean)
+                left = self.synthesizer.prompter.segments(paragraph, self.clean, self.voice)
                 for speech in self.synthesizer.stream(paragraph, self.voice, **options):
                     yield number, Piece(0, speech.wave, left[0], *speech.segments)
                     del left[: len(speech.segments)]

@@ -8,8 +8,11 @@ from tunebook.models.cosyvoice3.inference.decoding import Request
 from tunebook.models.cosyvoice3.inference.sampling import Sampling
 from tunebook.models.cosyvoice3.inference.segmentation import segments
 from tunebook.models.cosyvoice3.inference.voices import Voice
+from tunebook.models.cosyvoice3.locate import stored_language
 from tunebook.models.cosyvoice3.modeling.sequence import DEFAULT_INSTRUCT, Layout, prompt_and_text
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
+from tunebook.text.languages import parse_language
+from tunebook.text.normalization import as_spoken
 
 LONGEST_TEXT = 1_000_000
 _LONGEST_PROMPT = 2000
@@ -18,16 +21,26 @@ _LONGEST_PROMPT = 2000
 class Prompter:
     """Builds what the LM is given for a text, a voice and perhaps an instruction."""
 
-    def __init__(self, folder: ModelFolder) -> None:
+    def __init__(self, folder: ModelFolder, language: str | None = None) -> None:
+        """`language` is that of all numbers. By default a text is taken to be in its voice's, or the model's."""
         self.tokenizer: Any = load_tokenizer(folder)
         self.marker: int = self.tokenizer.convert_tokens_to_ids(END_OF_PROMPT)
         self._layout = Layout(folder.speech_token_size)
+        self._language = None if language is None else parse_language(language, "--language")
+        self.expected_language = stored_language(folder.root)
 
-    def segments(self, text: str, clean: bool = True) -> list[str]:
-        """Cut the text, without its instruction, into the parts that the LM is given."""
+    def segments(self, text: str, clean: bool = True, voice: Voice | None = None) -> list[str]:
+        """Cut the text, without its instruction and with its numbers written out, into the parts that the LM gets."""
         if len(text) > LONGEST_TEXT:
             raise UserError(f"a text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}: divide it")
-        return segments(prompt_and_text(text)[1], lambda part: len(self._encode(part)), clean)
+        expected = (voice.language if voice else None) or self.expected_language
+        words = as_spoken(prompt_and_text(text)[1], self._language, expected)
+        return segments(words, lambda part: len(self._encode(part)), clean)
+
+    def spoken_transcript(self, text: str) -> str:
+        """Write out the numbers of a clip's transcript, which may be in another language than the texts."""
+        instruction, words = prompt_and_text(text)
+        return instruction + as_spoken(words, expected=self._language or self.expected_language)
 
     def requests(
         self, text: str, voice: Voice, instruct: str | None, seed: int, sampling: Sampling, clean: bool
@@ -35,7 +48,7 @@ class Prompter:
         """Build the LM's input for each segment of the text."""
         if found := sampling.all_problems("sampling") + [f"--seed must be at least 0, not {seed}"] * (seed < 0):
             raise UserError(found[0])
-        parts = self.segments(text, clean)
+        parts = self.segments(text, clean, voice)
         own, transcript = voice.parts(self.marker)
         own = own or self._encode(DEFAULT_INSTRUCT + END_OF_PROMPT)
         instruction = self._instruction(text, instruct, own)

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterator
 
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, added_tokens
+from tunebook.text.normalization import TAG
 
 Length = Callable[[str], int]
 
@@ -127,7 +128,7 @@ def _pieces(sentence: str, length: Length, level: int = 0) -> Iterator[str]:
         yield sentence
         return
     pause = _PAUSES[level]
-    for part in re.split(pause, sentence) if pause else re.findall(f"{_tags().pattern}|(.)", sentence):
+    for part in re.split(pause, sentence) if pause else re.findall(f"({TAG})|(.)", sentence):
         yield from _pieces("".join(part), length, level + 1)
 
 

@@ -30,7 +30,7 @@ from tunebook.models.cosyvoice3.inference.prompter import Prompter
 from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
 from tunebook.models.cosyvoice3.inference.streaming import PieceRenderer
 from tunebook.models.cosyvoice3.inference.voices import AudioSource, Voice, clone_voice, read_voices
-from tunebook.models.cosyvoice3.locate import open_folder
+from tunebook.models.cosyvoice3.locate import open_folder, stored_language
 from tunebook.models.cosyvoice3.modeling.flow import Utterance
 from tunebook.models.cosyvoice3.modeling.flow_stream import Past
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
@@ -85,6 +85,7 @@ class Synthesizer:
         *,
         precision: str = "auto",
         flow_steps: int = FLOW_STEPS,
+        language: str | None = None,
     ) -> None:
         self.folder = folder
         self.device = best_device(device) if device in ("auto", "npu", "cuda", "cpu") else torch.device(device)
@@ -95,7 +96,7 @@ class Synthesizer:
         self._borrowed = lm, flow
         self._ready: dict[str, tuple[Any, Any]] = {}
         self.sampling = folder_sampling(folder)
-        self.prompter = Prompter(folder)
+        self.prompter = Prompter(folder, language)
         self._adapters: dict[str, Adapter] = {}
         if lm is not None:
             self.lm = lm
@@ -111,18 +112,20 @@ class Synthesizer:
         *,
         precision: str = "auto",
         flow_steps: int = FLOW_STEPS,
+        language: str | None = None,
     ) -> "Synthesizer":
         """Open a model as `--model.path` does. `adapter` is the folder of a LoRA adapter, or one for each network."""
         adapters = open_adapters([adapter] if isinstance(adapter, str | Path) else adapter or ())
         if len({item.module for item in adapters}) < len(adapters):
             raise UserError("--adapter takes at most one adapter of the LM and one of the flow")
-        synthesizer = cls(
-            open_folder(str(path), "synthesize"), device=device, precision=precision, flow_steps=flow_steps
-        )
+        folder = open_folder(str(path), "synthesize").with_tags([tag for item in adapters for tag in item.tags])
+        synthesizer = cls(folder, device=device, precision=precision, flow_steps=flow_steps, language=language)
         for item in adapters:
             name = "lm" if item.module == "llm" else "flow"
             setattr(synthesizer, name, item.merge_into(getattr(synthesizer, name), str(path)))
             synthesizer._adapters[item.module] = item
+            if item.module == "llm":
+                synthesizer.prompter.expected_language = stored_language(item.root)
         return synthesizer
 
     @functools.cached_property
@@ -158,7 +161,7 @@ class Synthesizer:
 
     def clone(self, audio: AudioSource, text: str = "") -> Voice:
         """Copy the voice in a clip of at most 30 s. With its transcript, the manner of speaking is copied too."""
-        return clone_voice(audio, text, self._frontend, self.prompter.tokenizer)
+        return clone_voice(audio, self.prompter.spoken_transcript(text), self._frontend, self.prompter.tokenizer)
 
     def voice(self, name: str | None = None, reference: bool = False) -> Voice:
         """Get a stored voice: with no name the only one, or an arbitrary one if none is stored.

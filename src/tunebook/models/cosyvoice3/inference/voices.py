@@ -21,8 +21,8 @@ from tunebook.utils.files import atomic
 
 SHORTEST_PROMPT, LONGEST_PROMPT = 0.25, 30
 _QUIETEST = 10 ** (-70 / 20)
-_INSTRUCT = "instruct_token"
-"""Our one addition to an entry, for a voice with no clip. CosyVoice ignores it."""
+_INSTRUCT, _LANGUAGE = "instruct_token", "language"
+"""Our additions to an entry; the first is for a voice with no clip. CosyVoice ignores them."""
 
 AudioSource = str | Path | AudioRef | decode.Audio
 
@@ -41,6 +41,8 @@ class Voice:
     """[2 * tokens, 80] of that clip."""
     trained: bool = False
     """Whether a run was trained on this voice, so that the LM needs no clip."""
+    language: str | None = None
+    """The language that it was trained in. Numbers are read in it, unless a text is clearly in another."""
 
     def parts(self, marker: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Split the prompt into instruction and transcript, given the id of the marker between them."""
@@ -96,7 +98,7 @@ def read_voices(path: Path) -> dict[str, Voice]:
     voices = {}
     for name, entry in _entries(path).items():
         try:
-            voices[str(name)] = _from_entry(entry)
+            voices[str(name)] = replace(_from_entry(entry), language=str(entry.get(_LANGUAGE, "")) or None)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             fault = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
             raise UserError(f"{path}: {name} is neither a trained nor a cloned voice ({fault})") from error
@@ -105,7 +107,9 @@ def read_voices(path: Path) -> dict[str, Voice]:
 
 def write_voices(path: Path, voices: Mapping[str, Voice], keep: Path | None = None) -> None:
     """Save voices as CosyVoice reads them. The entries of the file `keep` are carried over, unless replaced."""
-    entries = (_entries(keep) if keep else {}) | {name: _to_entry(voice) for name, voice in voices.items()}
+    entries = _entries(keep) if keep else {}
+    for name, voice in voices.items():
+        entries[name] = _to_entry(voice) | ({_LANGUAGE: voice.language} if voice.language else {})
     with atomic(path) as temporary, temporary.open("wb") as file:
         torch.save(entries, file)
 

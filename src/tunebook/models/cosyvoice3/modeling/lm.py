@@ -41,6 +41,7 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
     """CosyVoice3's LM. It has no text head: the published one is tied to the embedding, and speech never uses it."""
 
     config: CosyVoice3LMConfig
+    tag_ids: torch.Tensor
     accepts_loss_kwargs = True
     metric_formats: ClassVar = {
         "reward_margin": "margin {:.3f}",
@@ -64,11 +65,20 @@ class CosyVoice3LM(Qwen2PreTrainedModel):
         self.model = Qwen2Model(config)
         self.speech_embedding = nn.Embedding(vocabulary, config.hidden_size)
         self.llm_decoder = nn.Linear(config.hidden_size, vocabulary, bias=False)
+        self.tag_embedding: nn.Module | None = None  # the rows of `tag_ids`; see `tags.add_tag_rows`
         self.post_init()
+
+    @property
+    def trained_whole(self) -> tuple[str, ...]:
+        """Name the modules that train under LoRA too."""
+        return () if self.tag_embedding is None else ("tag_embedding",)
 
     def embed(self, input_ids: torch.Tensor, is_speech: torch.Tensor) -> torch.Tensor:
         # Both tables are read at every position: ZeRO-3 needs all ranks to call the same modules.
         text = self.model.embed_tokens(input_ids.masked_fill(is_speech, 0))
+        if self.tag_embedding is not None:
+            matches = input_ids[..., None] == self.tag_ids
+            text = torch.where(matches.any(-1, keepdim=True), self.tag_embedding(matches.int().argmax(-1)), text)
         speech = self.speech_embedding(input_ids.masked_fill(~is_speech, 0))
         return torch.where(is_speech[..., None], speech, text)
 

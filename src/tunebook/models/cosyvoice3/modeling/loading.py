@@ -24,6 +24,7 @@ from tunebook.models.cosyvoice3.modeling.state_dict_adapter import (
     read_published,
     state_fingerprint,
 )
+from tunebook.models.cosyvoice3.modeling.tags import add_tag_rows
 from tunebook.models.cosyvoice3.modeling.vocoder import Vocoder, VocoderConfig
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.export import check_base, with_trained_weights
@@ -68,7 +69,7 @@ def load_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3L
     state = {name: state[name].detach().contiguous() for name in sorted(state, key=published_name)}
     model.fingerprint = fingerprint(((published_name(name), tensor) for name, tensor in state.items()), folder.weights)
     model.load_state_dict(state, strict=True, assign=True)
-    return model
+    return add_tag_rows(model, folder)
 
 
 def flow_config(folder: ModelFolder, dropout: float = 0.0) -> FlowConfig:

@@ -1,4 +1,4 @@
-"""The text tokenizer: the folder's Qwen2 BPE, followed by CosyVoice3's tags."""
+"""The text tokenizer: the folder's Qwen2 BPE, followed by CosyVoice3's tags and then the user's."""
 
 from importlib import resources
 from typing import Any
@@ -30,5 +30,5 @@ def load_tokenizer(folder: ModelFolder) -> Any:
     merges = (path / "merges.txt").read_bytes().count(b"\n") + 1
     if merges < _LEAST_MERGED * (tokenizer.vocab_size - 256):
         raise UserError(f"{path}/merges.txt is cut short: {merges:,} lines for {tokenizer.vocab_size:,} tokens")
-    tokenizer.add_tokens(added_tokens(), special_tokens=True)
+    tokenizer.add_tokens([*added_tokens(), *folder.new_tags], special_tokens=True)
     return tokenizer
