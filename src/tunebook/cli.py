@@ -30,7 +30,7 @@ RECIPES = {
 }
 COMMANDS = {
     "doctor": ("tunebook.commands.doctor", "check this machine's devices and libraries"),
-    "report": ("tunebook.commands.report", "write report.html for a run that is still going, or was killed"),
+    "report": ("tunebook.commands.report", "write report.html for a run that is still going, or compare runs"),
 }
 _HELP = "-h", "--help", "help"
 _SHARED = {"train": "launch the recipe's train.py", "copy": "write an editable copy of the recipe to a folder"}

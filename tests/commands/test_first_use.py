@@ -65,7 +65,7 @@ QUICK = {
     "deepseek_v3 train --model.path ./nowhere --data notes.txt": "does not exist",
     "deepseek_v3 export --checkpoint nowhere": "is not a folder",
     "report": "tunebook report FOLDER",
-    "report a b": "give one FOLDER, not 2",
+    "report a b": "a is not the output of a run",
     "report --fast": "there is no flag --fast",
     "report nowhere": "nowhere",
     "cosyvoice3 train --data.path clips": "does not answer",

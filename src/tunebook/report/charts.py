@@ -8,7 +8,7 @@ import json
 import math
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -18,6 +18,8 @@ from tunebook.report.elements import format_value, label, note, tag
 from tunebook.report.judgement import Bars
 
 MAX_POINTS, MAX_SERIES = 200, 6
+MAX_RUNS = 2 * MAX_SERIES
+"""Each colour is used twice, the second time dashed."""
 _MAX_DOTS = 30
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 400, 220, 52, 382, 18, 194
 _TITLES = {"tokens_per_second": "Speed in tokens per second", "lr": "Learning rate", "grad_norm": "Gradient norm"}
@@ -34,6 +36,8 @@ class Series:
     steps: np.ndarray
     values: np.ndarray
     """NaN leaves a gap in the line."""
+    style: str = ""
+    """Its CSS classes, if it must look the same in every chart."""
 
 
 def line_chart(
@@ -42,7 +46,9 @@ def line_chart(
     series = [one for one in series if np.isfinite(one.values).any()]
     if not series:
         return None
-    series, others = series[:MAX_SERIES], len(series) - MAX_SERIES
+    most = MAX_RUNS if series[0].style else MAX_SERIES
+    series, others = series[:most], len(series) - most
+    styles = [one.style or f"c{index}" for index, one in enumerate(series)]
     downsampled = [_downsample(one) for one in series]
     ticks = _ticks(min(np.nanmin(low) for *_, low, _ in downsampled), max(np.nanmax(high) for *_, high in downsampled))
     end = max(last_step, 1)
@@ -60,7 +66,7 @@ def line_chart(
     if skipped:
         places = sorted({round(x(step)) for step in skipped})
         parts.append(tag("path.skipped", d="".join(f"M{place} {_BOTTOM}v-8" for place in places)))
-    for index, (steps, means, lows, highs) in enumerate(downsampled):
+    for style, (steps, means, lows, highs) in zip(styles, downsampled, strict=True):
         line, spread, dots = "", "", []
         known = np.pad(np.isfinite(means), 1)
         for at in np.flatnonzero(known[1:-1]):
@@ -71,13 +77,11 @@ def line_chart(
             if len(steps) <= _MAX_DOTS or not (known[at] or known[at + 2]):  # a point alone draws no line
                 hint = tag("title", f"step {steps[at]:,.0f}: {format_value(float(means[at]))}")
                 dots.append(tag("circle", hint, cx=left, cy=top, r=2.5))
-        parts.append(tag(f"g.c{index}", tag("path.spread", d=spread), tag("path.line", d=line), *dots))
+        parts.append(tag(f"g.{style}", tag("path.spread", d=spread), tag("path.line", d=line), *dots))
 
     legend = [
-        tag(
-            "li", tag(f"i.c{index}"), f"{one.name}, last {format_value(float(one.values[np.isfinite(one.values)][-1]))}"
-        )
-        for index, one in enumerate(series)
+        tag("li", tag(f"i.{style}"), f"{one.name}, last {format_value(float(one.values[np.isfinite(one.values)][-1]))}")
+        for style, one in zip(styles, series, strict=True)
     ]
     if skipped:
         legend.append(tag("li", tag("i.skipped"), f"{len(skipped):,} skipped"))
@@ -191,4 +195,22 @@ def draw_curves(metrics: Metrics, best_step: int | None, model_titles: Mapping[s
     return [
         line_chart(title, series, metrics.last_step, best_step, metrics.skipped if title == "Loss" else ())
         for title, series in list(charts.items())[:_MAX_CHARTS]
+    ]
+
+
+def draw_overlays(
+    runs: Mapping[str, Metrics | None], model_titles: Mapping[str, str], prefix: str = ""
+) -> list[Element | None]:
+    """Draw a chart for each metric, with a line for each run that has it."""
+    titles = {**_TITLES, **model_titles, "eval_loss": "Validation loss", "loss": "Training loss"}
+    charts: dict[str, list[Series]] = {"eval_loss": [], "loss": []}
+    drawn = [(index, name, metrics) for index, (name, metrics) in enumerate(list(runs.items())[:MAX_RUNS]) if metrics]
+    for index, name, metrics in drawn:
+        style = f"c{index % MAX_SERIES}{'.dashed' * (index >= MAX_SERIES)}"
+        for key, series in metrics.series.items():
+            charts.setdefault(key, []).append(replace(series, name=name, style=style))
+    last_step = max((metrics.last_step for *_, metrics in drawn), default=0)
+    return [
+        line_chart(prefix + (titles.get(key) or label(key.replace("eval_", "validation_", 1))), series, last_step)
+        for key, series in list(charts.items())[:_MAX_CHARTS]
     ]

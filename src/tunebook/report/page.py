@@ -26,6 +26,7 @@ MAX_AUDIO_BYTES = 12_000_000
 """25 minutes of MP3. In base64 it takes a third more, so the page still fits in an e-mail."""
 MAX_EXAMPLES = 100
 _MAX_TEXT = 2000
+_MARK = '<meta name="generator" content="tunebook">'
 _QUOTED = "text", "transcript", "written"
 """The CSS classes of the examples' own words, which are shown unchanged."""
 _ENDINGS = {
@@ -51,41 +52,70 @@ class ModelSection:
     """The titles of the model's own keys in metrics.jsonl."""
 
 
-def write_report(folder: Path) -> Path:
-    """Write report.html from whichever of these `folder` holds: judgement.json, metrics.jsonl, data_report.json,
-    run.json, config.yaml and a model's own file. One that cannot be read is named on the page, and the rest is
-    shown."""
-    problems: list[str] = []
+class RunFolder:
+    """What any page needs of a run. A file that cannot be read is named in `problems`, and the rest is shown."""
 
-    def load(name: str, reader: Callable[[Path], T]) -> T | None:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.problems = folder, list[str]()
+        self.run = run = self.load("run.json", _read_json) or {}
+        self.metrics = self.load("metrics.jsonl", read_metrics) or Metrics()
+        found = self.load(JUDGEMENT, lambda path: read_judgement(path.parent))
+        self.judgement = found or Judgement(Verdict("not measured", "this run has no comparison with the base"))
+        if run and (ending := _ENDINGS.get(run.get("ended"))):
+            self.problems.append(f"{ending} {run.get('error') or ''}".strip())
+
+    def load(self, name: str, reader: Callable[[Path], T]) -> T | None:
         try:
-            return reader(folder / name) if (folder / name).exists() else None
+            return reader(self.folder / name) if (self.folder / name).exists() else None
         except (UserError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            problems.append(f"{name} could not be read ({first_line(error)}).")
+            self.problems.append(f"{name} could not be read ({first_line(error)}).")
             return None
 
-    run = load("run.json", _read_json) or {}
-    metrics = load("metrics.jsonl", read_metrics) or Metrics()
-    found = load(JUDGEMENT, lambda path: read_judgement(path.parent))
+    @property
+    def verdict(self) -> Verdict:
+        best, judged = self.run.get("best_step"), self.judgement.step
+        if None in (best, judged) or best == judged:
+            return self.judgement.verdict
+        reason = f"the run's checkpoint is that of step {best}, and the scores below are of step {judged}"
+        return Verdict("not measured", reason)
+
+    def verdict_line(self, name: str, **attributes: str) -> Element:
+        verdict = self.verdict
+        rest = _mark_commands(without_paths(verdict.sentence).removeprefix(verdict.opening))
+        return tag(f"{name}.{verdict.outcome.replace(' ', '-')}", tag("strong", verdict.opening), *rest, **attributes)
+
+    def headline(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if total := self.run.get("total_steps"):
+            values["steps"] = f"{self.metrics.last_step:,} of {total:,}"
+        if losses := self.metrics.series.get("eval_loss"):
+            by_step = dict(zip(losses.steps.tolist(), losses.values.tolist(), strict=True))
+            wanted = {"base": 0, "best": self.run.get("best_step"), "last": losses.steps[-1]}
+            values |= {f"validation loss, {name}": by_step[step] for name, step in wanted.items() if step in by_step}
+        if (speed := self.metrics.series.get("tokens_per_second")) and np.isfinite(speed.values).any():
+            values["tokens/s, median"] = float(np.nanmedian(speed.values))
+        return values
+
+
+def write_report(folder: Path) -> Path:
+    """Write report.html from whichever of these `folder` holds: judgement.json, metrics.jsonl, data_report.json,
+    run.json, config.yaml and a model's own file."""
+    found = RunFolder(folder)
+    load, run, metrics, judgement = found.load, found.run, found.metrics, found.judgement
     data = load("data_report.json", lambda path: _describe_data(_read_json(path))) or []
     model_sections, titles = [], dict[str, str]()
-    for own in _find_model_sections():
+    for own in find_model_sections():
         caption, charts = load(own.file, own.read_charts) or ("", ())
         model_sections.append(section(own.title, note(caption), grid(map(bar_chart, charts))))
         titles |= own.curve_titles
     settings = load("config.yaml", lambda path: dump_document(shareable(read_document(path))))
 
-    judgement = found or Judgement(Verdict("not measured", "this run has no comparison with the base"))
-    verdict, best = judgement.verdict, run.get("best_step")
-    if None not in (best, judgement.step) and best != judgement.step:
-        reason = f"the run's checkpoint is that of step {best}, and the scores below are of step {judgement.step}"
-        verdict = Verdict("not measured", reason)
-    if run and (ending := _ENDINGS.get(run.get("ended"))):
-        problems.append(f"{ending} {run.get('error') or ''}".strip())
-
     validated = any(key.startswith("eval_") for key in metrics.series)  # or the "best" is only the last
-    curves = draw_curves(metrics, best if validated else None, titles)
-    scores, examples = list[Child](map(_score_table, judgement.tables)), list[Child](_examples(judgement.examples))
+    curves = draw_curves(metrics, run.get("best_step") if validated else None, titles)
+    scores, examples = (
+        list[Child](map(score_table, judgement.tables)),
+        list[Child](example_articles(judgement.examples)),
+    )
     (examples if examples and not scores else scores).extend(map(note, judgement.notes))
     sections = [
         section("Scores", *scores),
@@ -100,32 +130,30 @@ def write_report(folder: Path) -> Path:
             tag("details", tag("summary", "All settings"), tag("pre", settings)) if settings else None,
         ),
     ]
+    problems = (tag("p.problem", problem) for problem in found.problems)
+    top = [found.verdict_line("p.verdict", id="verdict"), *problems, facts(found.headline())]
+    write_page(folder / REPORT, folder.resolve().name, found.verdict.opening.lower(), top, sections)
+    return folder / REPORT
+
+
+def write_page(path: Path, name: str, gist: str, top: Sequence[Child], sections: Sequence[Element | None]) -> None:
     present = [part for part in sections if part is not None]
-    name = folder.resolve().name
-    header = tag(
-        "header",
-        tag("p.note", "tunebook report"),
-        tag("h1", name),
-        tag(
-            f"p.verdict.{verdict.outcome.replace(' ', '-')}",
-            tag("strong", verdict.opening),
-            *_mark_commands(without_paths(verdict.sentence).removeprefix(verdict.opening)),
-            id="verdict",
-        ),
-        *(tag("p.problem", problem) for problem in problems),
-        facts(_headline(metrics, run)),
-        tag("nav", *(tag("a", part[0].text, href=f"#{part.get('id')}") for part in present)),
-    )
-    content = tag("main", header, *present)
+    links = tag("nav", *(tag("a", part[0].text, href=f"#{part.get('id')}") for part in present))
+    content = tag("main", tag("header", tag("p.note", "tunebook report"), tag("h1", name), *top, links), *present)
     for element in content.iter():  # the page is sent to others
         if element.text and element.get("class") not in _QUOTED:
             element.text = without_paths(element.text)
         element.tail = element.tail and without_paths(element.tail)
-    write_text(folder / REPORT, _document(f"{name}: {verdict.opening.lower()}", content))
-    return folder / REPORT
+    write_text(path, _document(f"{name}: {gist}", content))
 
 
-def _find_model_sections() -> list[ModelSection]:
+def is_page(path: Path) -> bool:
+    """Tell whether a file is a page that was written here."""
+    with path.open("rb") as file:
+        return _MARK.encode() in file.read(1000)
+
+
+def find_model_sections() -> list[ModelSection]:
     """Collect the sections of all models, as the page is made from a folder alone, with no recipe running."""
     files = sorted(Path(__file__).parents[1].glob("models/*/report.py"))
     return [importlib.import_module(f"tunebook.models.{file.parent.name}.report").SECTION for file in files]
@@ -138,6 +166,7 @@ def _document(title: str, content: Element) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
+        tag("meta", name="generator", content="tunebook"),
         tag("meta", http_equiv="Content-Security-Policy", content=policy),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", title),
@@ -155,25 +184,12 @@ def _read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_text(encoding="utf-8")))
 
 
-def _headline(metrics: Metrics, run: Mapping[str, Any]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    if total := run.get("total_steps"):
-        values["steps"] = f"{metrics.last_step:,} of {total:,}"
-    if losses := metrics.series.get("eval_loss"):
-        by_step = dict(zip(losses.steps.tolist(), losses.values.tolist(), strict=True))
-        wanted = {"base": 0, "best": run.get("best_step"), "last": losses.steps[-1]}
-        values |= {f"validation loss, {name}": by_step[step] for name, step in wanted.items() if step in by_step}
-    if (speed := metrics.series.get("tokens_per_second")) and np.isfinite(speed.values).any():
-        values["tokens/s, median"] = float(np.nanmedian(speed.values))
-    return values
-
-
 def _run_facts(run: Mapping[str, Any]) -> dict[str, Any]:
     hidden = "format", "versions", "error"
     return {key: value for key, value in run.items() if key not in hidden and value is not None}
 
 
-def _score_table(scores: ScoreTable) -> Element:
+def score_table(scores: ScoreTable) -> Element:
     def cell(value: str, interval: str) -> Element:
         return tag("span", value, tag("small", interval) if interval else None)
 
@@ -184,7 +200,7 @@ def _score_table(scores: ScoreTable) -> Element:
     return table(scores.title, ["", *(column.name for column in scores.columns)], rows, scores.note)
 
 
-def _examples(examples: Sequence[Example]) -> Iterator[Element | None]:
+def example_articles(examples: Sequence[Example]) -> Iterator[Element | None]:
     available, silent = MAX_AUDIO_BYTES, 0
     for example in examples[:MAX_EXAMPLES]:
         size = sum(len(take.mp3) for take in example.takes)
