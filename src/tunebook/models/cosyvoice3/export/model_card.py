@@ -1,9 +1,11 @@
 """An export's README.md, and the history of runs that it tells."""
 
 import contextlib
+import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from tunebook.models.cosyvoice3.constants import SYNTHESIS_FILES
 from tunebook.models.cosyvoice3.export.sources import ExportSource
 from tunebook.models.cosyvoice3.locate import HUB_NAME
 from tunebook.report import Judgement, Verdict, read_judgement
+from tunebook.text.languages import base_language
 from tunebook.training.checkpoints import CONFIG, WEIGHT, Checkpoint, file_name
 from tunebook.training.export import read_mark, revise_export
 from tunebook.utils.console import log_info, warn
@@ -23,6 +26,15 @@ CARD = "README.md"
 _METHODS = "dpo", "grpo"
 _NETWORKS = {"llm": "language model", "flow": "flow"}
 _NOT_SCORED = Verdict("not measured", "these weights have not been scored")
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a card says of the model that its runs do not."""
+
+    hub_name: str | None = None
+    license: str | None = None
+    languages: Sequence[str] = ()
 
 
 def judgement_of(source: ExportSource) -> Judgement:
@@ -78,7 +90,8 @@ def update_card(export: Path, sources: Sequence[ExportSource], joint: Judgement 
         if (card := mark["card"])["weights"] == weight_digests(sources):
             for entry, (_, own) in zip(mark["history"][-len(sources) :], judged, strict=True):
                 entry["verdict"] = (joint or own).verdict.sentence
-            text = card_text(export, export.name, judged, mark["history"], card["voices"], card["remarks"], joint)
+            label, voices = Label(**card.get("label", {})), card["voices"]
+            text = card_text(export, export.name, label, judged, mark["history"], voices, card["remarks"], joint)
             updated = revise_export(export, CARD, text, mark)
     if updated:
         log_info(f"The model card, {export / CARD}, has these scores now")
@@ -104,6 +117,7 @@ def speaking_command(model: str, voices: Sequence[str], reference: bool = False)
 def card_text(
     folder: Path,
     name: str,
+    label: Label,
     judged: Sequence[tuple[ExportSource, Judgement]],
     history: Sequence[Mapping[str, Any]],
     voices: Sequence[str],
@@ -117,6 +131,8 @@ def card_text(
     front = ["pipeline_tag: text-to-speech", "tags: [cosyvoice3, tunebook]"]
     if hub := HUB_NAME.fullmatch(origin):
         front.append(f"base_model: {hub[1]}")
+    stated = {"language": list(dict.fromkeys(map(base_language, label.languages))), "license": label.license}
+    front += [f"{key}: {json.dumps(value)}" for key, value in stated.items() if value]  # bare, Norwegian is False
     verdict = judged[0][1].verdict if judged else _NOT_SCORED
     if joint:
         verdict = joint.verdict
@@ -125,14 +141,20 @@ def card_text(
     layout = "The folder has the layout that CosyVoice loads."
     if missing := missing_files(folder):
         layout = f"CosyVoice cannot load the folder, as it lacks {', '.join(missing)}."
+    facts = ", ".join(voices) or "none", ", ".join(label.languages), label.license
     blocks = [
         "\n".join(["---", *front, "---"]),
-        f"# {_escape(name)}",
+        f"# {_escape(voices[0] if len(voices) == 1 else label.hub_name or name)}",
         f"CosyVoice3, fine-tuned with {'tunebook' if judged else 'CosyVoice'} from {_escape(origin)}.",
-        f"**{_escape(verdict.sentence)}**",
+        _table([["Voices", "Language", "Licence"], [fact or "not stated" for fact in facts]]),
         "## Use",
-        _code_block("bash", speaking_command(f"./{name}", voices)),
-        f"Voices: {', '.join(map(_escape, voices)) or 'none'}. {layout}",
+        _code_block("bash", speaking_command(label.hub_name or f"./{name}", voices)),
+        layout,
+        "## Scores",
+        f"**{_escape(verdict.sentence)}**",
+        *(_score_blocks(joint) if joint else ()),
+        *(block for source, own in judged for block in _score_blocks(own, source.module * (len(judged) > 1))),
+        "## Terms",
         "This model can imitate real people. Use it and share it only with the consent of the speakers, and within "
         "the licences of the base model and the recordings. "
         "`spk2info.pt` holds a clip of each voice, as a spectrogram.",
@@ -140,10 +162,8 @@ def card_text(
         _table([["Network", "From", "Step", "Verdict"], *map(_history_row, history)]),
         "\n".join(f"- {_escape(remark)}" for remark in remarks),
     ]
-    if joint and joint.tables:
-        blocks += ["## Scores", *_score_blocks(joint)]
-    for source, judgement in judged:
-        blocks += _run_blocks(source, judgement)
+    for source, _ in judged:
+        blocks += _run_blocks(source)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -154,7 +174,7 @@ def _history_row(entry: Mapping[str, Any]) -> list[str]:
     return [network, entry["base_model"], f"mean of {steps}" if len(entry["steps"]) > 1 else steps, entry["verdict"]]
 
 
-def _run_blocks(source: ExportSource, judgement: Judgement) -> Iterator[str]:
+def _run_blocks(source: ExportSource) -> Iterator[str]:
     yield f"## The {_NETWORKS[source.module]} run"
     scores = source.checkpoints[-1].progress.scores
     losses = (
@@ -164,15 +184,15 @@ def _run_blocks(source: ExportSource, judgement: Judgement) -> Iterator[str]:
     )
     if listed := ", ".join(losses):
         yield f"{'Preference loss on held-out pairs' if source.config.dpo.enabled else 'Validation loss'}: {listed}."
-    yield from _score_blocks(judgement)
     yield from _settings_blocks(source.checkpoints[-1])
     if names := _data_steps(source.run):
         yield f"The data was also edited by steps of the training script: {', '.join(map(_escape, names))}."
 
 
-def _score_blocks(judgement: Judgement) -> Iterator[str]:
+def _score_blocks(judgement: Judgement, module: str = "") -> Iterator[str]:
+    whose = f"The {_NETWORKS[module]} alone. " if module else ""
     for table in judgement.tables:
-        yield from (f"### {_escape(table.title)}", _table(table.as_text()), _escape(table.note))
+        yield from (f"### {whose}{_escape(table.title)}", _table(table.as_text()), _escape(table.note))
     yield from map(_escape, judgement.notes)
 
 

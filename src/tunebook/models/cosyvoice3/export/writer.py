@@ -51,6 +51,7 @@ from tunebook.models.cosyvoice3.inference.adapters import FLOW_ADAPTER, note_bas
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, write_voices
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.loading import load_trained
+from tunebook.text.languages import parse_language
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.export import check_target, describe, new_export, save_adapter
 from tunebook.training.lora import add_lora
@@ -59,11 +60,12 @@ from tunebook.utils.files import digest, write_text
 from tunebook.utils.hub import absolute_model_name
 from tunebook.utils.text_io import read_text
 
-_COPIED = f"{BACKBONE}/*", f"{VLLM}/*", "*.onnx", "*.plan", *FILES.values(), VOCODER_WEIGHTS, SETTINGS, VOICES
+COPIED = f"{BACKBONE}/*", f"{VLLM}/*", "*.onnx", "*.plan", *FILES.values(), VOCODER_WEIGHTS, SETTINGS, VOICES
 """Listed by name, so that other LM weights, and whatever else lies in the base, stay behind."""
 _DERIVED = {"llm": (f"{VLLM}/*",), "flow": ("flow.*.onnx", "*.plan")}
 """Files made from a network's weights. CosyVoice would silently go on using them in place of the new weights."""
 _UNTRAINED = {"step": 0, "eval_loss": None}
+_NO_LABEL = model_card.Label()
 
 
 def export_checkpoint(
@@ -81,6 +83,7 @@ def write_export(
     voice_name: str | None = None,
     vllm: bool = False,
     choice: Choice | None = None,
+    label: model_card.Label = _NO_LABEL,
 ) -> None:
     """Write one model folder from the trained networks and their base, and each LoRA adapter beside it.
 
@@ -131,8 +134,10 @@ def write_export(
         _write_voices_and_seen(folder, voices, base, sources)
         vllm = vllm or any(source.config.export.vllm for source in sources)
         remarks = _complete_folder(folder, output, base, networks, names, vllm)
+        label = dataclasses.replace(label, languages=label.languages or _languages(sources, folder))
         description["card"] = {"weights": model_card.weight_digests(sources), "voices": names, "remarks": remarks}
-        card = model_card.card_text(folder, output.name, judged, history, names, remarks, joint)
+        description["card"]["label"] = dataclasses.asdict(label)
+        card = model_card.card_text(folder, output.name, label, judged, history, names, remarks, joint)
         write_text(folder / model_card.CARD, card)
 
     also = "".join(
@@ -149,7 +154,9 @@ def write_export(
         _warn_of_missing(output, base)
 
 
-def export_cosyvoice_checkpoints(checkpoints: Sequence[Path], base_name: str, output: Path, vllm: bool = False) -> None:
+def export_cosyvoice_checkpoints(
+    checkpoints: Sequence[Path], base_name: str, output: Path, vllm: bool = False, label: model_card.Label = _NO_LABEL
+) -> None:
     """Export checkpoints of CosyVoice's own trainer with the base that they started from. Those of one network are
     averaged."""
     groups: dict[str, list[Path]] = {}
@@ -171,7 +178,8 @@ def export_cosyvoice_checkpoints(checkpoints: Sequence[Path], base_name: str, ou
         folder.mkdir()
         networks = [_write_mean(module, group, base, folder) for module, group in groups.items()]
         remarks = _complete_folder(folder, output, base, networks, voices, vllm)
-        write_text(folder / model_card.CARD, model_card.card_text(folder, output.name, [], history, voices, remarks))
+        card = model_card.card_text(folder, output.name, label, [], history, voices, remarks)
+        write_text(folder / model_card.CARD, card)
 
     names = (
         f"{'the mean of ' * (len(group) > 1)}{', '.join(path.name for path in group)} as {FILES[module]}"
@@ -237,6 +245,11 @@ def _write_voices_and_seen(
         write_seen(folder, parts)
 
 
+def _languages(sources: Sequence[ExportSource], folder: Path) -> list[str]:
+    named = (source.config.data.language for source in sources)
+    return list(dict.fromkeys(parse_language(name, "--data.language") for name in named if name))
+
+
 def _describe_adapter(source: ExportSource, is_kept: bool) -> dict[str, Any]:
     [checkpoint] = source.checkpoints
     base = {"base_fingerprint": checkpoint.identity.get("model weights"), "base_key": note_base(source.base_name)}
@@ -286,7 +299,7 @@ def _copy_base_files(
 ) -> tuple[dict[Path, Path], set[str]]:
     """Copy the files that the folder lacks. Returns the source of each copy, and the names that were left out because
     they were made from the old weights of a network that was `written`."""
-    sources = {file for pattern in (*_COPIED, *HUB_CONFIGS) for file in base.root.glob(pattern) if file.is_file()}
+    sources = {file for pattern in (*COPIED, *HUB_CONFIGS) for file in base.root.glob(pattern) if file.is_file()}
     # Weights from another file may be a training checkpoint, with entries that CosyVoice refuses.
     is_replaced = {"llm": base.weights != base.root / LM_WEIGHTS, "flow": bool(base.flow_checkpoint)}
     for module in FILES:
