@@ -1,6 +1,9 @@
 """The `--data.*` settings that the corpus readers take."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
 
 from tunebook.config.sections import DataConfig
 from tunebook.utils.text_io import is_encoding
@@ -36,6 +39,8 @@ class CorpusConfig(DataConfig):
     """The shortest and the longest clip to cut from raw recordings, in seconds."""
     check_subtitles: bool = True
     """Have Whisper hear a sample of a recording's subtitles. Turn it off for a language that Whisper does not know."""
+    channel: Annotated[int, Field(ge=1, le=9)] | None = None
+    """The channel of raw recordings that has the speaker: 1 is the left, and 2 the right. By default all are mixed."""
 
     def problems(self) -> list[str]:
         found = super().problems()

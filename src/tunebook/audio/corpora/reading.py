@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunebook.audio.clip import AudioRef, Clip, Corpus
 from tunebook.audio.corpora import detect, embedded, names, recordings, sidecars, subtitles
@@ -16,8 +17,11 @@ from tunebook.audio.decode import AudioError, probe
 from tunebook.errors import UserError
 from tunebook.utils.hub import is_hub_name
 
+if TYPE_CHECKING:  # it imports torch
+    from tunebook.audio.speakers import FindEncoder
+
 _COLUMNS = ("audio_column", "text_column", "speaker_column", "instruct_column")
-_CUTTING = ("slice_seconds", "check_subtitles")
+_CUTTING = ("slice_seconds", "check_subtitles", "channel")
 _FILE_NAME = re.compile(r"(?i).*\.(csv|tsv|jsonl?|list|txt|scp|parquet|arrow|tar)")
 _SHARDED = {"parquet", "parquet list", "datasets"}
 
@@ -30,11 +34,17 @@ class UntranscribedError(UserError):
         self.source, self.recordings = source, paths
 
 
-def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, transcribe: bool = True) -> Corpus:
+def read_corpus(
+    path: str,
+    config: CorpusConfig,
+    workdir: Path | None = None,
+    transcribe: bool = True,
+    find_encoder: "FindEncoder" = lambda: None,
+) -> Corpus:
     """Open a folder, a file or a hub name, in whatever layout it is.
 
     Recordings with no transcripts are first cut and transcribed, into `workdir` or else into the cache. Without
-    `transcribe` they are refused.
+    `transcribe` they are refused. With a speaker encoder, their speakers are told apart.
     """
     source = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (links keep their names)
     if not path or not os.path.exists(source):  # noqa: PTH110 (never raises)
@@ -67,7 +77,7 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, tr
         corpus = _join(parts, source if source.is_dir() else source.parent, config, folder)
         return dataclasses.replace(corpus, clips=_with_unlisted_audio(corpus, source, parts[0].path, config, folder))
     if any(audio not in pairs or _is_long(audio) for audio in subtitled):
-        return _read_subtitled(source, folder, pairs, subtitled, config, workdir, transcribe)
+        return _read_subtitled(source, folder, pairs, subtitled, config, workdir, transcribe, find_encoder)
     if pairs:
         unused = ("audio_column",) if sidecars.have_columns(pairs) else _COLUMNS
         _refuse_settings(config, source, "audio with sidecar transcripts", *unused, *_CUTTING)
@@ -77,7 +87,7 @@ def read_corpus(path: str, config: CorpusConfig, workdir: Path | None = None, tr
     _refuse_settings(config, source, "recordings with no subtitles", "check_subtitles")
     if not transcribe:
         raise UntranscribedError(source, folder.audio)
-    return recordings.read(source, folder.audio, config, workdir, {})
+    return recordings.read(source, folder.audio, config, workdir, {}, find_encoder)
 
 
 def _is_long(audio: str) -> bool:
@@ -94,6 +104,7 @@ def _read_subtitled(
     config: CorpusConfig,
     workdir: Path | None,
     transcribe: bool,
+    find_encoder: "FindEncoder",
 ) -> Corpus:
     """Cut the recordings, with subtitles or without. Clips among them that have other transcripts keep those."""
     _refuse_settings(config, source, "recordings with subtitles", *_COLUMNS, "split", "audio_dir")
@@ -101,7 +112,7 @@ def _read_subtitled(
     raw = [audio for audio in folder.audio if audio not in pairs]
     if not transcribe:
         raise UntranscribedError(source, raw)
-    corpus = recordings.read(source, raw, config, workdir, subtitled)
+    corpus = recordings.read(source, raw, config, workdir, subtitled, find_encoder)
     folder.audio, folder.files = list(pairs), []
     return dataclasses.replace(corpus, clips=itertools.chain(corpus.clips, sidecars.read(folder, pairs, config).clips))
 

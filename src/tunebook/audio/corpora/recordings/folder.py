@@ -39,6 +39,7 @@ class Recording:
     speaker: str
     """The speaker that its folders name, if any."""
     folder: Path
+    channel: int | None = None
     planned: tuple[str, ...] = ()
     """Its clips, if subtitles give them. Those of earlier subtitles stay, as prepared sets refer to them."""
 
@@ -91,9 +92,9 @@ def home_with_work(own: Path, source: Path, recordings: list[str]) -> Path:
     digests, shared = set(), collections.Counter[Path]()
     for path in paths:
         with contextlib.suppress(OSError):  # it is reported as a clip
-            digests.add(files.digest(path)[:12])
+            digests.add(files.digest(path)[:10])
     for home in homes:
-        held = {folder.name[-12:] for folder in home.glob("clips/*")}
+        held = {folder.name[-12:-2] for folder in home.glob("clips/*")}
         # One jingle that two corpora have in common does not make them one.
         if (count := len(held & digests)) and (home in earlier or 2 * count > min(len(held), len(digests))):
             shared[home] = count
@@ -135,13 +136,15 @@ class Digests:
             self._digests[stamp] = files.digest(path)[:12]
             self._save()
         digest, clips = self._digests[stamp], self._home / "clips"
+        if self._config.channel:  # each has its own clips
+            digest = f"{digest[:10]}x{self._config.channel}"
         return next(clips.glob(f"*-{digest}"), clips / f"{_safe_name(path.stem)}-{digest}")
 
     def moved(self, recordings: list[Recording]) -> list[Recording]:
         """Pick the recordings that are known by more than one name."""
         pairs = {(stamp.rsplit(":", 2)[0], digest) for stamp, digest in self._digests.items()}
-        names = collections.Counter(digest for _, digest in pairs)
-        return [recording for recording in recordings if names[recording.folder.name[-12:]] > 1]
+        names = collections.Counter(digest[:10] for _, digest in pairs)
+        return [recording for recording in recordings if names[recording.folder.name[-12:-2]] > 1]
 
     def _save(self) -> None:
         files.write_text(self._home / ".state", json.dumps(vars(_State(1, _settings(self._config), self._digests))))

@@ -1,4 +1,4 @@
-"""The steps from raw recordings to the rows of metadata.csv: cut, label the speakers, list, and fill in the text.
+"""The steps from raw recordings to the rows of metadata.csv: find the speakers, cut, list, and fill in the text.
 
 A recording's file `listed` marks that its rows went into the table, and names the clips whose text is still owed.
 """
@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunebook.audio.clip import AudioRef, Clip, Corpus
 from tunebook.audio.corpora import columns, metadata
@@ -15,6 +16,7 @@ from tunebook.audio.corpora.names import folder_speakers
 from tunebook.audio.corpora.recordings import subtitled, table
 from tunebook.audio.corpora.recordings.cutting import cut
 from tunebook.audio.corpora.recordings.folder import Digests, Recording, clip_start, home_of, home_with_work, name_in
+from tunebook.audio.corpora.recordings.speakers import Speakers
 from tunebook.audio.corpora.recordings.texts import Whisper, read_journal
 from tunebook.audio.corpora.reviews import with_reviews
 from tunebook.audio.corpus_config import CorpusConfig
@@ -23,9 +25,17 @@ from tunebook.errors import UserError
 from tunebook.utils import files
 from tunebook.utils.console import log_info
 
+if TYPE_CHECKING:  # it imports torch
+    from tunebook.audio.speakers import FindEncoder
+
 
 def read(
-    source: Path, paths: list[str], config: CorpusConfig, workdir: Path | None, subtitles: dict[str, list[str]]
+    source: Path,
+    paths: list[str],
+    config: CorpusConfig,
+    workdir: Path | None,
+    subtitles: dict[str, list[str]],
+    find_encoder: "FindEncoder",
 ) -> Corpus:
     """Cut and transcribe the recordings that are new, and read the work folder's table."""
     home, whisper = home_of(source, workdir), Whisper(source, config)
@@ -33,8 +43,13 @@ def read(
         home = home_with_work(home, source, paths)
         home.mkdir(parents=True, exist_ok=True)
         with files.locked(home / ".lock"):
-            recordings, failed = _cut_recordings(home, source, paths, subtitles, whisper, config)
-            _list_new(home, recordings, config)
+            digests, speakers = Digests(home, source, config), Speakers(home, find_encoder)
+            found, failed = _find_recordings(home, source, paths, digests, config)
+            speakers.hear([recording for recording in found if not _is_listed(recording)], config.slice_seconds[1])
+            recordings, unused = _cut_recordings(found, subtitles, speakers, whisper, config)
+            if (home / table.NAME).exists() and (moved := digests.moved(recordings)):
+                table.follow_moves(home / table.NAME, moved, config)
+            _list_new(home, recordings, speakers, config)
             _fill_texts(home, recordings, _current_rows(home, recordings, config), whisper, config)
             clips = with_reviews(_current_rows(home, recordings, config), home / table.NAME, config)
     except OSError as error:
@@ -42,37 +57,47 @@ def read(
     file = home / table.NAME
     if clips:
         log_info(f"The transcripts of {source} are in {file}. Correct or delete rows there; your edits are kept.")
-    return Corpus("raw recordings", iter([*clips, *failed]), [file] if file.exists() else [])
+    return Corpus("raw recordings", iter([*clips, *unused, *failed]), [file] if file.exists() else [])
 
 
-def _cut_recordings(
-    home: Path, source: Path, paths: list[str], subtitles: dict[str, list[str]], whisper: Whisper, config: CorpusConfig
+def _find_recordings(
+    home: Path, source: Path, paths: list[str], digests: Digests, config: CorpusConfig
 ) -> tuple[list[Recording], list[Clip]]:
-    """Cut what is new. Return the recordings, and a row for each file that gave no clip."""
-    digests, has_table = Digests(home, source, config), (home / table.NAME).exists()
-    if not has_table:  # deleting it gives Whisper's text back
+    """Give each recording its folder. Return them, and a row for each file that cannot be opened."""
+    if not (home / table.NAME).exists():  # deleting it gives Whisper's text back
         for mark in home.glob("clips/*/listed*"):
             mark.unlink()
     speakers = folder_speakers(name_in(source, Path(path)) for path in paths)
-    current: dict[Path, Recording] = {}
-    failed = []
+    found, failed = [], []
     for path in map(Path, paths):
         name = name_in(source, path)
         try:
-            recording = Recording(path, name, probe(AudioRef(str(path)))[0], speakers[name], digests.folder_of(path))
-            recording, unused = subtitled.cut(recording, subtitles.get(str(path), []), whisper, config)
+            seconds = probe(AudioRef(str(path)))[0]
+            found.append(Recording(path, name, seconds, speakers[name], digests.folder_of(path), config.channel))
+        except AudioError as error:
+            failed.append(Clip(id=name, origin=str(path), audio=None, text="", problem=error.reason))
+    return found, failed
+
+
+def _cut_recordings(
+    found: list[Recording], subtitles: dict[str, list[str]], speakers: Speakers, whisper: Whisper, config: CorpusConfig
+) -> tuple[list[Recording], list[Clip]]:
+    """Cut what is new. Return the recordings, and a row for each file that gave no clip."""
+    current: dict[Path, Recording] = {}
+    failed = []
+    for whole in found:
+        try:
+            recording, unused = subtitled.cut(whole, subtitles.get(str(whole.path), []), whisper, config)
             failed += unused
             problem = "duplicate" if recording.folder in current else None
             if not _is_listed(recording):
-                cut(recording, config)
+                cut(recording, config, speakers.turns(recording))
             current.setdefault(recording.folder, recording)
             problem = problem or (None if recording.clips() else "no_speech")
         except AudioError as error:
             problem = error.reason
         if problem:
-            failed.append(Clip(id=name, origin=str(path), audio=None, text="", problem=problem))
-    if has_table and (moved := digests.moved(list(current.values()))):
-        table.follow_moves(home / table.NAME, moved, config)
+            failed.append(Clip(id=whole.name, origin=str(whole.path), audio=None, text="", problem=problem))
     return list(current.values()), failed
 
 
@@ -80,7 +105,7 @@ def _is_listed(recording: Recording) -> bool:
     return (recording.folder / "listed").exists()
 
 
-def _list_new(home: Path, recordings: list[Recording], config: CorpusConfig) -> None:
+def _list_new(home: Path, recordings: list[Recording], speakers: Speakers, config: CorpusConfig) -> None:
     """Add a row for each clip of the recordings that have none, with the text that the journal has."""
     if not (new := [recording for recording in recordings if not _is_listed(recording)]):
         return
@@ -95,6 +120,7 @@ def _list_new(home: Path, recordings: list[Recording], config: CorpusConfig) -> 
             cells = {"file_name": f"clips/{folder.name}/{name}", "speaker": recording.speaker, **place}
             rows[f"{folder.name}/{names[0]}"].append({**cells, **known.get(name, {})})
     table.append(home / table.NAME, rows, config)
+    speakers.label_rows(recordings, new, config)
     for folder, names in owed.items():
         files.write_text(folder / "listed", "\n".join(names))
 

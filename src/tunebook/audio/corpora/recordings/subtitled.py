@@ -102,7 +102,7 @@ def _plan(
             f"{recording.path} has subtitles in several languages ({first_few([path.name for path in texts])}). "
             "With --data.no-check-subtitles, keep only those in the language that is spoken."
         )
-    speech, faults = speech_of(AudioRef(str(recording.path)), config.slice_seconds[1]), []
+    speech, faults = speech_of(AudioRef(str(recording.path)), config.slice_seconds[1], recording.channel), []
     for path, _, cues in tracks:
         try:
             plan = _fitted(cues, speech, recording, whisper, config)
@@ -172,8 +172,10 @@ def _error_rate(text: str, heard: str, language: str) -> float:
 
 
 def _load(recording: Recording, cue: Cue) -> decode.Audio:
+    from tunebook.audio.slicing import as_clip
+
     audio = decode.load(AudioRef(str(recording.path), start=cue.start, end=cue.end))
-    return decode.Audio(decode.Audio(decode.within_full_scale(audio.samples), audio.rate).mono()[None], audio.rate)
+    return as_clip(audio.samples, audio.rate, recording.channel)
 
 
 def _hash(*values: object) -> str:

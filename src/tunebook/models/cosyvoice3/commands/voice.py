@@ -32,6 +32,7 @@ RECORDINGS is one audio or video file, a folder of them, or a corpus that has tr
 Every flag of `tunebook cosyvoice3 train --help` works too, and wins over what this command chooses. For example:
   --model.path MODEL          the model to start from
   --data.language en          the language that Whisper hears
+  --data.speaker LABEL        whose voice, if not the main speaker's; or --data.speaker-sample FILE
   --data.whisper-model NAME   openai/whisper-small is quicker on a CPU
   --training.epochs N         the most passes over the clips
   --model.train-module flow   train only this network, or only the llm
@@ -54,7 +55,7 @@ class VoiceFlags(Settings):
     stop_after: Literal["transcription", "check"] | None = None
     """Stop after this stage, so that you can correct the transcripts."""
     merge_speakers: bool = False
-    """Treat all speakers of the corpus as one person."""
+    """Treat all speakers as one person, and leave none out."""
     retrain: bool = False
     """If the settings have changed, train again. The earlier run is kept under another name."""
     config: tuple[str, ...] = ()

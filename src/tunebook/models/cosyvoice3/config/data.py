@@ -42,6 +42,13 @@ class SpeechDataConfig(CorpusConfig):
 
     INHERITED = (*SELECTION_FIELDS, *PROMPT_FIELDS)
 
+    find_speakers: bool = True
+    """Tell the voices in raw recordings apart with the model's speaker encoder: cut where they change, and label them.
+    `voice` also does so for clips that have no speaker."""
+    speaker: str | None = None
+    """Keep only the clips whose speaker has this label, such as speaker-2."""
+    speaker_sample: str | None = None
+    """Keep only the clips of the person who speaks in this audio file. A few seconds are enough."""
     test_fraction: Annotated[float, Field(ge=0, le=0.9)] | None = None
     """The share of each source that is held out to test the finished model. By default, the same as the validation
     fraction."""
@@ -102,6 +109,10 @@ class SpeechDataConfig(CorpusConfig):
         return self.check_transcripts or self.max_word_error_rate is not None
 
     @property
+    def chooses_speaker(self) -> bool:
+        return self.speaker is not None or self.speaker_sample is not None
+
+    @property
     def test_share(self) -> float:
         return self.validation_fraction if self.test_fraction is None else self.test_fraction
 
@@ -115,6 +126,8 @@ class SpeechDataConfig(CorpusConfig):
             found.append("--data.test-fraction and --data.validation-fraction leave nothing to train on")
         if not self.validation_fraction and not self.test_share:
             found += self.without_effect("data", "max_validation_clips", reason="with --data.validation-fraction 0")
+        if self.speaker is not None:
+            found += self.without_effect("data", "speaker_sample", reason="with --data.speaker")
         if self.speaker_template is not None and set(re.findall(r"{.*?}", self.speaker_template)) != {"{speaker}"}:
             found.append("--data.speaker-template must hold {speaker}, and nothing else in braces")
         return found

@@ -213,7 +213,7 @@ class CosyVoice3Config(RecipeConfig):
         *("model.compile", "model.skip_work", "model.pass_tokens", "flow.mel_cache_gb", "grpo.batch_size"),
         *("sampling.", "export.", "evaluation."),
     )
-    FORMER_DEFAULTS = (("dpo.supervised_weight", 0.0),)
+    FORMER_DEFAULTS = (("dpo.supervised_weight", 0.0), ("data.find_speakers", False))
     RUN_FILES = ("voices.pt", "reference.safetensors")
 
     model: SpeechModelConfig = SpeechModelConfig()

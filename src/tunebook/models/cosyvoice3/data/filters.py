@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tunebook.audio.corpora.recordings.speakers import SEVERAL
 from tunebook.audio.corpora.reviews import CHECKED, DROP, KEEP
 from tunebook.config.base import flag
 from tunebook.errors import UserError, first_few
@@ -36,12 +37,15 @@ FILTER_FIELDS = {
 STEP_REASON = "step:"
 """With a step's name after it, the reason of the clips that a user's own step dropped."""
 REVIEW_REASON = "dropped_in_review"
+OTHER_SPEAKER, SEVERAL_SPEAKERS = "other_speaker", "several_speakers"
 
 _ADVICE = {
     "too_long_to_tokenize": f"the speech tokenizer takes {LONGEST_SECONDS} s at most: slice these recordings, "
     "which tunebook does if --data.path is a folder of them with no transcripts",
     "too_short_to_tokenize": f"they last under {SHORTEST_SECONDS} s",
     REVIEW_REASON: "their `review` in metadata.csv is drop",
+    OTHER_SPEAKER: "another person speaks; --data.speaker chooses who is kept",
+    SEVERAL_SPEAKERS: "the voice changes or is unclear; if that is wrong, type their speaker in metadata.csv",
     "duplicate": "the same audio as an earlier row",
     "empty_text": "write the transcripts",
     "invalid_text": "a text holds more than one instruction, or broken characters such as a spreadsheet's ??? or "
@@ -76,7 +80,7 @@ _ADVICE = {
 }
 _NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed", "no_speech", "other_microphone"}
 _NOT_ASKED_FOR |= {"other_language", *(reason for reason in _ADVICE if reason.endswith("_subtitle"))}
-_NOT_ASKED_FOR |= {REVIEW_REASON}
+_NOT_ASKED_FOR |= {REVIEW_REASON, OTHER_SPEAKER, SEVERAL_SPEAKERS}
 _SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
 
 
@@ -102,6 +106,7 @@ def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndar
     if config.min_seconds >= SHORTEST_SECONDS:  # then the filter has them
         tests.pop("too_short_to_tokenize", None)
     filters = {
+        SEVERAL_SPEAKERS: marked(clips, "speaker", SEVERAL),
         "low_sample_rate": numbers(clips, "sample_rate") < config.min_sample_rate,
         "too_short": seconds < config.min_seconds,
         "too_long": seconds > config.max_seconds,

@@ -25,6 +25,7 @@ from tunebook.models.cosyvoice3.data import extract, store
 from tunebook.models.cosyvoice3.data.extract import extract_tokens, read_headers, transcribe, whisper_key
 from tunebook.models.cosyvoice3.data.filters import drop_reasons, mark_untokenizable, require_usable
 from tunebook.models.cosyvoice3.data.scan import scan
+from tunebook.models.cosyvoice3.data.speakers import SpeakerFinder
 from tunebook.models.cosyvoice3.data.transcripts import (
     compare_transcripts,
     hash_reused_tokens,
@@ -56,7 +57,7 @@ def prepare_dataset(
     """Give the prepared set of the corpus as it is now. `workdir` takes the clips and transcripts of raw recordings.
     `corpus` is what `path` holds, if the caller has read it. `correct` applies a review's corrections."""
     cache = _SetCache(path, config, folder, digests)
-    corpus = corpus or _read_corpus(path, config, cache.root, workdir)
+    corpus = corpus or _read_corpus(path, config, folder, cache.root, workdir)
     clips, corpus_key = scan(correct(corpus.clips), folder.speech_token_size, config.reuse_tokens)
     clips = read_headers(clips, config)
     clips = map_columns(clips, mark_untokenizable)
@@ -117,11 +118,13 @@ def map_columns(clips: Dataset, step: Callable[..., pa.Table], **options: Any) -
     return as_dataset(store.with_columns(clips[:], {name: filled[name] for name in filled.column_names}))
 
 
-def _read_corpus(path: str, config: SpeechDataConfig, lock_folder: Path, workdir: Path | None) -> Corpus:
+def _read_corpus(
+    path: str, config: SpeechDataConfig, folder: ModelFolder, lock_folder: Path, workdir: Path | None
+) -> Corpus:
     if workdir is None and config.cache_dir:
         workdir = store.cache_folder(config).parent / store.RECORDINGS
     with files.locked(lock_folder / "reading.lock"):  # one rank transcribes or downloads, and the others find it done
-        corpus = read_corpus(path, config, workdir)
+        corpus = read_corpus(path, config, workdir, find_encoder=SpeakerFinder(config, folder).find_encoder)
     if len(config.path) == 1 and corpus.layout != "raw recordings" and not config.needs_whisper:
         reason = f"as {path} has transcripts, unless you give --data.check-transcripts"
         if unused := config.without_effect("data", "whisper_model", "language", reason=reason):

@@ -22,6 +22,7 @@ from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.corrections import Corrections
 from tunebook.models.cosyvoice3.data.filters import require_usable
 from tunebook.models.cosyvoice3.data.pipeline import edit_prepared_set, prepare_dataset
+from tunebook.models.cosyvoice3.data.speakers import SpeakerFinder
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, select
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, instruct_tokens
 from tunebook.models.cosyvoice3.data.user_steps import Step
@@ -78,7 +79,10 @@ def open_run_sources(config: SpeechDataConfig, folder: ModelFolder, run: Path) -
 def _open_together(
     sets: Iterable[tuple[str, str, store.PreparedSet]], config: SpeechDataConfig, folder: ModelFolder
 ) -> list[LoadedSplits]:
-    sources = [open_source(name, path, prepared, config, folder) for name, path, prepared in sets]
+    finder = SpeakerFinder(config, folder)
+    if not all(map(store.prepared_root, config.path)):  # a set may hold the choice already
+        finder.check_sample()
+    sources = [open_source(name, path, finder.keep_chosen(prepared), config, folder) for name, path, prepared in sets]
     if config.speaker_template and not any(pc.any(pc.not_equal(s.clips["speaker"], "")).as_py() for s in sources):
         raise UserError("--data.speaker-template has no effect, as no clip has a speaker; see --data.speaker-column")
     if len(sources) > 1:

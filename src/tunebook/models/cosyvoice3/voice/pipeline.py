@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from tunebook.audio.corpora import read_corpus
 from tunebook.config.parse import dump_config
 from tunebook.config.values import override
 from tunebook.data.cache import hash_key
 from tunebook.device.memory import release_memory
-from tunebook.errors import UserError, first_few
+from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.checks import check_inputs
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS, SPEAKER_ENCODER, SPEECH_TOKENIZER, SYNTHESIS_FILES
@@ -25,6 +24,7 @@ from tunebook.models.cosyvoice3.data import prepare_output, store
 from tunebook.models.cosyvoice3.data.mels import has_audio
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_sources
+from tunebook.models.cosyvoice3.data.speakers import SpeakerFinder
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, data_fingerprint, select
 from tunebook.models.cosyvoice3.data.store import numbers, prepared_root
 from tunebook.models.cosyvoice3.dry_run import build_sketch
@@ -38,6 +38,7 @@ from tunebook.models.cosyvoice3.voice import sizing
 from tunebook.models.cosyvoice3.voice.handover import hand_over, why_unscored
 from tunebook.models.cosyvoice3.voice.request import FLOW_RUN, VoiceRequest
 from tunebook.models.cosyvoice3.voice.runs import resume_conflicts, train_network
+from tunebook.models.cosyvoice3.voice.speaker import check_speakers, keep_one_speaker
 from tunebook.models.cosyvoice3.voice.state import VoiceFolder
 from tunebook.models.cosyvoice3.voice.survey import survey
 from tunebook.report import Verdict, read_judgement
@@ -65,11 +66,7 @@ class VoicePipeline:
         self.request = replace(request, transcribed=self.survey.raw_source is None)
         if self.request.transcribed and request.stop_after == "transcription":
             raise UserError(f"{request.recordings} has transcripts, so there is no transcription to stop after")
-        if len(named := sorted(self.survey.speakers - {""})) > 1 and not request.merge_speakers:
-            raise UserError(
-                f"{request.recordings} has {len(named):,} speakers ({first_few(named)}). If they are one person, give "
-                "--merge-speakers; for several voices in one model, use `tunebook cosyvoice3 train`."
-            )
+        check_speakers(self.request, self.survey)
         self.base = open_folder(run.config.model.path)
         self.can_speak = self.base.flow_weights.is_file()
         self.chosen: dict[str, dict[str, Any]] = {}
@@ -192,19 +189,22 @@ class VoicePipeline:
 
     def _prepare(self) -> LoadedSplits | None:
         """Transcribe what is new, and go on to the check unless the user wants to stop before it."""
-        request, output = self.request, self.output
+        request, output, data = self.request, self.output, self._config().data
+        finder = SpeakerFinder(data, self.base)
+        finder.check_sample()
         with prepare_output.claim_output(output.data, [request.recordings]):
             if self.survey.raw_source:
                 output.follow_move(self.survey.raw_source)
             if request.stop_after != "transcription":
-                return self._check()
-            read_corpus(request.recordings, self._config().data, output.data / store.RECORDINGS)
+                return self._check(finder)
+            read_corpus(request.recordings, data, output.data / store.RECORDINGS, find_encoder=finder.find_encoder)
         return None
 
-    def _check(self) -> LoadedSplits:
+    def _check(self, finder: SpeakerFinder) -> LoadedSplits:
         """Extract what is new, choose the settings for the kept clips, and write the prepared set."""
-        output = self.output
-        [source] = open_sources(self._config().data, self.base, output.data / store.RECORDINGS)
+        output, everyone = self.output, replace(self._config().data, speaker=None, speaker_sample=None)
+        [source] = open_sources(everyone, self.base, output.data / store.RECORDINGS)
+        source = keep_one_speaker(source, self.request, self.survey, finder)
         kept = source.selection.kept
         speech = hash_key(source.clips["sound_hash"].take(kept).to_pylist())
         # A run that has begun keeps its sizes, though a later release may choose others.
@@ -217,26 +217,14 @@ class VoicePipeline:
         settings = replace(
             source.config, validation_fraction=data.validation_fraction, test_fraction=data.test_fraction
         )
-        source = self._merge_speakers(replace(source, config=settings, selection=select(source.clips, settings)))
+        source = replace(source, config=settings, selection=select(source.clips, settings))
 
-        version = hash_key(source.prepared.manifest, repr(settings), _stamp(output.table), self.request.name)
+        version = hash_key(source.prepared.manifest, repr(settings), _stamp(output.table), self.request.name, speech)
         if output.state.prepared != version or not (output.data / store.CLIPS).exists():
             output.update(prepared=None)
             prepare_output.publish(output.data, [source], build_report([source]))
             output.update(prepared=version, inputs=self.survey.inputs)
         return source
-
-    def _merge_speakers(self, source: LoadedSplits) -> LoadedSplits:
-        """Give all clips the voice's name. The folders of raw recordings count as speakers, but are sessions here."""
-        labels = source.clips["speaker"].unique().to_pylist()
-        if len(labels) < 2:
-            return source
-        log_info(f"The clips of {first_few(sorted(filter(None, labels)))} are all taken as {self.request.name}'s.")
-        speaker = pa.repeat(pa.scalar(self.request.name, pa.large_string()), len(source.clips))
-        clips = store.with_columns(source.clips, {"speaker": speaker})
-        manifest = source.prepared.manifest | {"prompts": None}  # made anew, as they may name the speaker
-        prepared = replace(source.prepared, clips=clips, manifest=manifest, is_edited=True)
-        return replace(source, clips=clips, prepared=prepared)
 
     def _last_check(self) -> LoadedSplits | None:
         """Open the prepared set, unless the recordings, the table or the settings show that it is out of date."""

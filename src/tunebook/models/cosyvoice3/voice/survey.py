@@ -11,7 +11,9 @@ import numpy as np
 from tunebook.audio import decode
 from tunebook.audio.clip import AudioRef, Clip
 from tunebook.audio.corpora import read_corpus
+from tunebook.audio.corpora.names import folder_speakers
 from tunebook.audio.corpora.reading import UntranscribedError
+from tunebook.audio.corpora.recordings.folder import name_in
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.data.sources import open_sources
@@ -32,6 +34,7 @@ class Survey:
     seconds: np.ndarray
     """The clips' lengths. For raw recordings they are a guess that adds up to the whole."""
     speakers: set[str]
+    """The clips' labels, or the names that the folders of raw recordings give."""
     raw_source: Path | None = None
     """The file or folder of recordings that came without transcripts."""
 
@@ -64,7 +67,8 @@ def _survey_recordings(source: Path, paths: list[str], config: SpeechDataConfig)
             f"muffled; to train all the same, give --data.min-sample-rate {rate}."
         )
     counts = np.maximum(1, np.ceil(lengths / np.mean(config.slice_seconds))).astype(int)
-    return Survey(len(paths), np.repeat(lengths / counts, counts), set(), source)
+    speakers = folder_speakers(name_in(source, Path(path)) for path in paths)
+    return Survey(len(paths), np.repeat(lengths / counts, counts), set(speakers.values()), source)
 
 
 def _survey_clips(clips: Iterable[Clip]) -> Survey:

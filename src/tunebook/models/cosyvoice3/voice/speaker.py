@@ -1,0 +1,129 @@
+"""Whose voice `voice` learns: the speaker that the user chose, or else the main one."""
+
+import collections
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from tunebook.audio import decode
+from tunebook.audio.corpora.recordings.speakers import SEVERAL, is_numbered
+from tunebook.audio.speakers import ALIKE, unit
+from tunebook.errors import UserError, first_few
+from tunebook.models.cosyvoice3.data import store
+from tunebook.models.cosyvoice3.data.filters import OTHER_SPEAKER, SEVERAL_SPEAKERS
+from tunebook.models.cosyvoice3.data.speakers import People, SpeakerFinder
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits, select
+from tunebook.models.cosyvoice3.voice.request import VoiceRequest
+from tunebook.models.cosyvoice3.voice.survey import Survey
+from tunebook.utils import files
+from tunebook.utils.console import log_info
+
+SAMPLES = "speakers"
+_LEAD = 2  # a main speaker talks this many times as long as any other
+_MOST_SAMPLES, _SAMPLE_SECONDS = 10, 4
+
+
+def check_speakers(request: VoiceRequest, survey: Survey) -> None:
+    """Refuse a corpus that names several people, unless it is known which to take."""
+    named = sorted(name for name in survey.speakers if name and not is_numbered(name))
+    if request.config().data.chooses_speaker:
+        if request.merge_speakers:
+            raise UserError("--merge-speakers keeps every speaker, so it cannot go with the choice of one")
+    elif request.transcribed and len(named) > 1 and not request.merge_speakers and request.name not in named:
+        raise UserError(
+            f"{request.recordings} has {len(named):,} speakers ({first_few(named)}). Choose one with --data.speaker. "
+            "If they are one person, give --merge-speakers; for several voices in one model, use "
+            "`tunebook cosyvoice3 train`."
+        )
+
+
+def keep_one_speaker(
+    source: LoadedSplits, request: VoiceRequest, survey: Survey, finder: SpeakerFinder
+) -> LoadedSplits:
+    """Drop the other speakers' clips, and give the rest the voice's name if the set has several labels."""
+    people, data = People(source.prepared), request.config().data
+    labels = set(people.labels)
+    # The folders of raw recordings are sessions here. Nor does a label on only some rows say that the rest differ.
+    is_loose = not request.transcribed or ("" in survey.speakers and len(survey.speakers) == 2)
+    unnamed = {"", *(survey.speakers - {request.name} if is_loose else ())}
+    if request.merge_speakers or not (data.chooses_speaker or source.config.find_speakers or request.transcribed):
+        chosen = labels
+    elif data.chooses_speaker:
+        chosen = {finder.choose(people, unnamed)}
+    else:
+        finder.tell_apart(people, unnamed)
+        chosen = _own_labels(people, request.name, finder) or {_main_speaker(people, source, request)}
+    if len(labels | set(people.labels)) < 2 and not data.chooses_speaker:
+        return source
+    if len(merged := sorted(set(source.clips["speaker"].filter(np.isin(people.labels, [*chosen])).to_pylist()))) > 1:
+        log_info(f"The clips of {first_few(list(filter(None, merged)))} are all taken as {request.name}'s.")
+    prepared = finder.keep(people, chosen, rename=request.name)
+    source = replace(source, prepared=prepared, clips=prepared.clips, selection=select(prepared.clips, source.config))
+    if not len(source.selection.kept):
+        raise UserError(f"the filters leave no clip of {first_few(sorted(chosen))} in {request.recordings}")
+    _report(source, people, request.name)
+    return source
+
+
+def _own_labels(people: People, name: str, finder: SpeakerFinder) -> set[str]:
+    """If rows bear the voice's name, give it with the label of the clips that nobody has named and may be theirs."""
+    if name not in people.names():
+        return set()
+    spare = [label for label in people.names() if not label or is_numbered(label)]
+    if not spare or not finder.find_encoder():
+        return {name, ""}
+    ranked = people.by_likeness(unit(people.total(name)))
+    cosine, nearest = next(pair for pair in ranked if pair[1] in spare)
+    return {name, nearest} if cosine >= ALIKE else {name}
+
+
+def _main_speaker(people: People, source: LoadedSplits, request: VoiceRequest) -> str:
+    kept, seconds = source.selection.kept, store.numbers(source.clips, "seconds")
+    totals = collections.Counter[str]()
+    for label, length in zip(people.labels[kept], seconds[kept], strict=True):
+        totals[label] += length * (label != SEVERAL)
+    (main, longest), (_, second), *_ = *(ranked := totals.most_common()), ("", 0)
+    if longest >= _LEAD * second:
+        return main
+    lines = [f"{request.recordings} has no clear main speaker. Listen to each:"]
+    for number, (label, total) in enumerate([pair for pair in ranked if pair[1]][:_MOST_SAMPLES], 1):
+        rows = kept[people.labels[kept] == label]
+        # The most typical clip, and one of some length if there is any.
+        scores = people.vectors[rows] @ unit(people.total(label)) + (seconds[rows] >= _SAMPLE_SECONDS)
+        path = request.output / SAMPLES / f"{label if is_numbered(label) else f'sample-{number}'}.wav"
+        is_written = _write_sample(source, rows[scores.argmax()], path)
+        lines.append(f"  {label or 'no label'}, {total / 60:,.1f} min: {path if is_written else 'its audio is gone'}")
+    lines.append(
+        f"Then choose one, as in --data.speaker {shlex.quote(main)}, or with --data.speaker-sample FILE. "
+        "If they are one person, give --merge-speakers."
+    )
+    raise UserError("\n".join(lines))
+
+
+def _write_sample(source: LoadedSplits, row: int, path: Path) -> bool:
+    [cells] = source.clips.select([*store.REFERENCE]).slice(row, 1).to_pylist()
+    if not cells["audio_path"]:
+        return False
+    try:
+        audio = decode.load(store.audio_ref(cells))
+    except decode.AudioError:
+        return False
+    path.parent.mkdir(exist_ok=True)
+    with files.atomic(path) as temporary, temporary.open("wb") as file:
+        soundfile.write(file, decode.within_full_scale(audio.mono()), audio.rate, format="WAV")
+    return True
+
+
+def _report(source: LoadedSplits, people: People, name: str) -> None:
+    others, mixed = (source.selection.dropped.get(why, np.empty(0, int)) for why in (OTHER_SPEAKER, SEVERAL_SPEAKERS))
+    if len(others) or len(mixed):
+        kept, left, changing = (
+            f"{60 * source.hours(rows):,.1f} min" for rows in (source.selection.kept, others, mixed)
+        )
+        names = first_few(sorted({label or "no label" for label in people.labels[others]}))
+        parts = [f"{left} of others ({names})"] * bool(len(others))
+        parts += [f"{changing} in which the voice changes"] * bool(len(mixed))
+        log_info(f"Kept {kept} as {name}'s. Left out {' and '.join(parts)}.")
