@@ -31,7 +31,8 @@ Cue = tuple[float, float, str]
 
 def join(corpus: str, minutes: float, path: Path) -> list[Cue]:
     """Write the recording. Its cues share a clip's time by their length, as those of subtitle editors do."""
-    rng, parts, cues, seconds = random.Random(0), [], [], 0.0
+    cues: list[Cue] = []
+    rng, parts, seconds = random.Random(0), [], 0.0
     for clip in read_corpus(corpus, CorpusConfig()).clips:
         if seconds >= 60 * minutes or not clip.audio or set(clip.text) & set("[(<"):
             continue
