@@ -18,6 +18,7 @@ RECIPES = {
         "evaluate": (f"{_COSYVOICE3}.evaluate", "score a run or any model, and compare it with its base"),
         "export": (f"{_COSYVOICE3}.export", "write a checkpoint as a complete model folder"),
         "synthesize": (f"{_COSYVOICE3}.synthesize", "speak a text, or a file of texts"),
+        "serve": (f"{_COSYVOICE3}.serve", "serve voices through OpenAI's speech API, with a page to try them"),
     },
     "neuroflow": {
         "prepare": ("tunebook.models.text_lm.prepare", "tokenise a corpus of text, once"),

@@ -50,6 +50,8 @@ def check(folder, argv, written, printed):
         assert re.search(rf"{re.escape(_value(argv, '--prompt'))}\s*\S", printed)
     elif kind == "doctor":
         assert re.findall(r"^ok +(\w+) demo: one step", printed, re.MULTILINE) == list(cli.RECIPES)
+    elif kind in ("serve", "review"):
+        assert "http://127.0.0.1:" in printed and "The front page's status is 200" in printed
     elif kind == "pip":
         assert "Would install tunebook" in printed
     elif kind == "pytest":
@@ -69,7 +71,8 @@ def check(folder, argv, written, printed):
 def _kind(argv):
     """Find the verb of a `tunebook` command, or its like for another program."""
     names = (Path(word).stem for word in argv)
-    return next((name for name in names if name in (*WRITES, "generate", "doctor", "pip", "pytest")), None)
+    kinds = *WRITES, "generate", "doctor", "serve", "review", "pip", "pytest"
+    return next((name for name in names if name in kinds), None)
 
 
 def _value(argv, *flags):

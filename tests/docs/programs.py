@@ -2,6 +2,8 @@
 and files and sets the environment; only where it would start Python is this process forked instead."""
 
 import argparse
+import asyncio
+import http.client
 import multiprocessing
 import os
 import runpy
@@ -10,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import uvicorn
 from accelerate.commands import launch
 from accelerate.utils import prepare_simple_launcher_cmd_env
 
@@ -18,6 +21,7 @@ from tests.ranks import ROOT, free_port
 from tunebook import cli
 from tunebook.commands import doctor
 from tunebook.config.base import Settings
+from tunebook.web import server
 
 PARSED = 77
 """The status of a command that was stopped once it had accepted its flags."""
@@ -96,6 +100,17 @@ def _on_a_free_port(options, launch_command=launch.launch_command):
     launch_command(options)
 
 
+def _on_any_port(_port, *host, listen=server.listen, **options):
+    return listen(0, *host, **options)
+
+
+async def _serve_one_page(running):
+    """Take the place of a server's endless loop."""
+    connection = http.client.HTTPConnection(*running.servers[0].sockets[0].getsockname())
+    connection.request("GET", "/")
+    print(f"The front page's status is {(await asyncio.to_thread(connection.getresponse)).status}")
+
+
 def _replace_process(_path, argv):
     python(*argv[1:])
     sys.exit()
@@ -123,6 +138,7 @@ def main(folder, mode, program, *arguments):
     stand_ins.install(Path(folder))
     os.execv, launch.simple_launcher, launch._run_torchrun = _replace_process, _one_process, _ranks
     launch.launch_command, doctor._python = _on_a_free_port, _forked_python
+    server.listen, uvicorn.Server.main_loop = _on_any_port, _serve_one_page
     if mode == "parse":
         _stop_after(Settings, "check")
         _stop_after(argparse.ArgumentParser, "parse_args", unless=lambda parser: "Accelerate" in parser.prog)

@@ -1,0 +1,1 @@
+"""Speech over HTTP, for many clients at once."""
