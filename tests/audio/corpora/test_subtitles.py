@@ -289,6 +289,12 @@ def test_other_recordings_of_the_folder_keep_their_own_way(read, tmp_path):
     assert (heard.confidence, typed.text) == (0.8, "Mine")
 
 
+def test_subtitles_of_no_recording_are_named(read, capsys):
+    wave, lines = talk()
+    read(wave, dict.fromkeys(("a.srt", "b (English).srt"), write(cues_of(lines))))
+    assert "no recording has their name: b (English).srt" in capsys.readouterr().err
+
+
 def test_a_damaged_file_is_named(read):
     with pytest.raises(UserError, match=r"a\.ass is damaged"):
         read(talk()[0], {"a.ass": write([], "ass") + "Dialogue: 0,0:00:01.00,soon,Default,,0,0,0,,Hi"})

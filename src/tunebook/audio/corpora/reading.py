@@ -14,7 +14,8 @@ from tunebook.audio.corpora import detect, embedded, names, recordings, sidecars
 from tunebook.audio.corpora.locate import AudioFolder, is_audio_name, listing, walk
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.audio.decode import AudioError, probe
-from tunebook.errors import UserError
+from tunebook.errors import UserError, first_few
+from tunebook.utils.console import warn
 from tunebook.utils.hub import is_hub_name
 
 if TYPE_CHECKING:  # it imports torch
@@ -108,6 +109,9 @@ def _read_subtitled(
 ) -> Corpus:
     """Cut the recordings, with subtitles or without. Clips among them that have other transcripts keep those."""
     _refuse_settings(config, source, "recordings with subtitles", *_COLUMNS, "split", "audio_dir")
+    named = set(itertools.chain(*subtitled.values()))
+    if stray := [path for path in folder.files if path.lower().endswith(subtitles.SUFFIXES) and path not in named]:
+        warn(f"{source}: not read, as no recording has their name: {first_few(list(map(folder.relative, stray)))}")
     pairs = {audio: text for audio, text in pairs.items() if audio not in subtitled}
     raw = [audio for audio in folder.audio if audio not in pairs]
     if not transcribe:
