@@ -17,7 +17,6 @@ def main() -> None:
 def train(config: cosyvoice3.CosyVoice3Config) -> bool:
     """Train, judge and export. Return False if a signal stopped the run early, after it saved a checkpoint."""
     with training.start_run(config, check=cosyvoice3.check_inputs, sketch=cosyvoice3.sketch_run) as run:
-        config = run.config  # a resumed run keeps the defaults that it began with
         folder = cosyvoice3.open_folder(config.model.path)
         judge = cosyvoice3.Judge(run, folder)
         data = cosyvoice3.load_texts(run, folder) if config.grpo.enabled else cosyvoice3.load_data(config, folder)

@@ -105,7 +105,7 @@ def start_run(
     `check` is the recipe's own check of its inputs, and should be quick. A dry run then prints the settings, estimates
     memory and time from the recipe's `sketch`, and exits.
     """
-    run = checked_run(config, check)
+    given, run = config, checked_run(config, check)
 
     import torch
 
@@ -139,7 +139,11 @@ def start_run(
         stack.enter_context(_explaining_failures(config.training.timeout))
         topology.on_main(lambda: output.claim_output(folder, stack, recipe=type(config)))
         resume = topology.on_main(lambda: jobs.find_resume(config, folder))
-        config = override(config, topology.on_main(lambda: jobs.kept_defaults(config, folder, resume)), str(folder))
+        if kept := topology.on_main(lambda: jobs.kept_defaults(config, folder, resume)):
+            config = override(config, kept, str(folder))
+            # A train.py goes on to read its own object, as in `load_data(config)`, so that has them during the run.
+            stack.callback(vars(given).update, dict(vars(given)))
+            vars(given).update(vars(override(given, kept, str(folder))))
         hub.revisions.update(topology.on_main(lambda: _record_revisions(config)))
         if engine.deepspeed is not None or topology.context_degree > 1:
             workarounds.start_deepspeed(BACKENDS[device.type])

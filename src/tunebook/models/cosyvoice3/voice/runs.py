@@ -33,7 +33,7 @@ def train_network(config: CosyVoice3Config) -> Path:
     with _ready_for_another_run(), training.start_run(config, check=check_inputs) as run:
         folder = open_folder(config.model.path)
         judge = Judge(run, folder)
-        data = load_data(run.config, folder)
+        data = load_data(config, folder)
         save_voices(run, data)
         is_flow = config.model.train_module == "flow"
         model = load_flow(folder, config.flow.dropout) if is_flow else load_model(folder, config.loss.label_smoothing)
