@@ -73,7 +73,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             make_corpus(args.speech, Path(scratch, "corpus"), hours, args.rate)
             command = [sys.executable, "-m", "tunebook", "cosyvoice3", "prepare", "--model.path", args.model]
-            command += ["--data.path", f"{scratch}/corpus", "--output", f"{scratch}/set"]
+            command += ["--data.path", f"{scratch}/corpus", "--output", f"{scratch}/set", "--data.no-check-quality"]
             command += ["--data.cache-dir", f"{scratch}/cache", "--data.processes", str(args.processes)]
             first, again = timed(command), timed(command)
             report = json.loads(Path(scratch, "set", "data_report.json").read_text(encoding="utf-8"))

@@ -121,7 +121,7 @@ class Bench:
         model, clips = ["--model.path", self.job.model], work.SPEECH if work.SPEECH.is_dir() else demo.demo_clips()
         environment = os.environ | {"TUNEBOOK_CACHE": str(scratch / "cache"), "PYTHONPATH": os.pathsep.join(sys.path)}
         prepare = [*command, "prepare", *model, "--data.path", clips, "--output", scratch / "prepared"]
-        subprocess.run(prepare, env=environment, stdout=sys.stderr, check=True)
+        subprocess.run([*prepare, "--data.no-check-quality"], env=environment, stdout=sys.stderr, check=True)
         train = [*command, "train", *model, "--data.path", scratch / "prepared", "--training.device", self.job.device]
         train += ["--training.output-dir", scratch / "run"]
         start, figures = time.perf_counter(), {}

@@ -86,4 +86,5 @@ def private_cache(tmp_path_factory):
         patch.setenv("ONEDNN_MAX_CPU_ISA", "AVX512_CORE")
         for variable in "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES":
             patch.setenv(variable, "")
+        patch.setattr("tunebook.audio.quality.measure", lambda _: {})  # 0.1 s a clip; its own tests put it back
         yield

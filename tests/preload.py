@@ -10,6 +10,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 import tunebook
+from tunebook.audio import quality
 from tunebook.audio.features import import_torchaudio
 from tunebook.text.languages import identifier
 
@@ -54,6 +55,12 @@ def probe_the_machine():
     deepspeed.ops.__compatible_ops__  # noqa: B018
 
 
+def measure_if_asked(ref, measure=quality.measure):
+    """Spare all tests but its own the 0.1 s that it takes for each clip."""
+    return measure(ref) if os.environ.get("MEASURE_QUALITY") else {}
+
+
+quality.measure = measure_if_asked
 gc.disable()
 import_everything()
 probe_the_machine()

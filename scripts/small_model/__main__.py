@@ -86,6 +86,7 @@ class Build:
 
     def _train(self, name: str, data: Path, flags: str) -> None:
         paths = "--model.path", self.untrained, "--data.path", data, "--training.output-dir", self.work / name
+        flags += " --data.no-check-quality"  # synthetic speech has no background
         if status := subprocess.run([sys.executable, TRAIN, *paths, *SHARED.split(), *flags.split()]).returncode:
             sys.exit(status)
 

@@ -10,6 +10,9 @@ from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.config.base import Count, Fraction, flag
 from tunebook.config.sections import DataConfig, DeviceName
 
+Score = Annotated[float, Field(ge=0, le=5)]
+Loudness = Annotated[float, Field(ge=-70, le=0)]
+
 READING_FIELDS = (
     *(field.name for field in fields(CorpusConfig) if not hasattr(DataConfig, field.name)),
     "reuse_tokens",
@@ -28,12 +31,16 @@ SELECTION_FIELDS = (
     "min_sample_rate",
     "max_clipping",
     "max_silence",
+    "check_quality",
+    "min_background",
+    "min_loudness",
     "max_word_error_rate",
     "drop_unknown_tags",
     "trim_to_mel",
     "shared_speakers",
 )
 """The filters. They are applied each time a set is opened, so changing one needs no new extraction."""
+UNCHECKED = "with --data.no-check-quality"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +81,14 @@ class SpeechDataConfig(CorpusConfig):
     """Drop clips in which more than this share of the audio samples is clipped (at full scale)."""
     max_silence: Fraction = 1
     """Drop clips in which more than this share is silence."""
+    check_quality: bool = True
+    """Measure each clip's background, bandwidth and loudness. The worst clips are dropped, and more of them for the
+    flow."""
+    min_background: Score | None = None
+    """Drop clips with a lower DNSMOS background score than this. Clean speech has about 4. By default 1.5, or less in a
+    source that is noisy throughout."""
+    min_loudness: Loudness | None = None
+    """Drop clips that are quieter than this, in LUFS. By default -55, or less in a source that is quiet throughout."""
     drop_unknown_tags: bool = False
     """Drop clips whose transcript has a [tag] or <tag> that the model does not know."""
     check_transcripts: bool = False
@@ -122,6 +137,8 @@ class SpeechDataConfig(CorpusConfig):
             low, high = f"min_{name}", f"max_{name}"
             if getattr(self, low) > getattr(self, high):
                 found.append(f"{flag('data', low)} is above {flag('data', high)}")
+        if not self.check_quality:
+            found += self.without_effect("data", "min_background", "min_loudness", reason=UNCHECKED)
         if self.test_fraction and self.test_fraction + self.validation_fraction >= 1:
             found.append("--data.test-fraction and --data.validation-fraction leave nothing to train on")
         if not self.validation_fraction and not self.test_share:

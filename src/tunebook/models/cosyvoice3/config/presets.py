@@ -17,7 +17,7 @@ from tunebook.config.sections import (
     TrainingConfig,
     ValidationConfig,
 )
-from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SpeechDataConfig
+from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, UNCHECKED, Loudness, Score, SpeechDataConfig
 from tunebook.models.cosyvoice3.config.evaluation import EvaluationConfig
 from tunebook.models.cosyvoice3.constants import DEMO, PUBLISHED_MODEL, SMALL
 
@@ -98,6 +98,15 @@ class FlowTrainingConfig(Section):
     working."""
     chunked_probability: Fraction = 0.5
     """The probability that a clip's frames cannot attend to later chunks. Such samples keep streaming working."""
+    min_background: Score | None = None
+    """Leave out clips with a lower DNSMOS background score than this. By default 3.1, or less in a source that is noisy
+    throughout."""
+    min_bandwidth: Annotated[float, Field(ge=0)] | None = None
+    """Leave out clips whose sound is cut off under this frequency, in Hz. By default 10,000, or 2,500 under the
+    source's median if that is less."""
+    min_loudness: Loudness | None = None
+    """Leave out clips that are quieter than this, in LUFS. By default -35, or less in a source that is quiet
+    throughout."""
     mel_cache_gb: Annotated[float, Field(ge=0)] = 4
     """Cache the mel spectrograms if they fit in this many GB; an hour of audio takes 0.06. Otherwise the audio is
     decoded in each epoch."""
@@ -213,7 +222,7 @@ class CosyVoice3Config(RecipeConfig):
         *("model.compile", "model.skip_work", "model.pass_tokens", "flow.mel_cache_gb", "grpo.batch_size"),
         *("sampling.", "export.", "evaluation."),
     )
-    FORMER_DEFAULTS = (("dpo.supervised_weight", 0.0), ("data.find_speakers", False))
+    FORMER_DEFAULTS = (("dpo.supervised_weight", 0.0), ("data.find_speakers", False), ("data.check_quality", False))
     RUN_FILES = ("voices.pt", "reference.safetensors")
 
     model: SpeechModelConfig = SpeechModelConfig()
@@ -244,6 +253,9 @@ class CosyVoice3Config(RecipeConfig):
         reason = "when the flow is trained" if is_flow else "without --model.train-module flow"
         for section, names in _UNUSED[self.model.train_module].items():
             found += self.sections()[section].without_effect(section, *names, reason=reason)
+        if is_flow and not self.data.check_quality:
+            limits = "min_background", "min_bandwidth", "min_loudness"
+            found += self.flow.without_effect("flow", *limits, reason=UNCHECKED)
         for name in "context_parallel_degree", "tensor_parallel_degree":
             if is_flow and getattr(self.parallelism, name) > 1:
                 found.append(f"the flow cannot be split by {flag('parallelism', name)}: use ZeRO or FSDP2")

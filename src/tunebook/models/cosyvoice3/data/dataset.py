@@ -12,7 +12,7 @@ from tunebook.data.sampler import check_budget
 from tunebook.data.samples import Samples, TrainingData
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
-from tunebook.models.cosyvoice3.data.flow_dataset import flow_splits
+from tunebook.models.cosyvoice3.data.flow_dataset import flow_splits, only_clean
 from tunebook.models.cosyvoice3.data.pair_dataset import only_pairs, pair_splits
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_sources
@@ -59,6 +59,8 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder, steps: Sequence[Ste
     sources = open_sources(config.data, folder, steps=steps)
     if config.dpo.enabled:
         sources = only_pairs(sources, folder.speech_token_size)
+    if config.model.train_module == "flow":
+        sources = [only_clean(source, config.flow) for source in sources]
     report, fingerprint = build_report(sources), data_fingerprint(sources)
     log_info(summarize(report, config.data))
 

@@ -19,7 +19,7 @@ import torch
 import xxhash
 from datasets import Dataset
 
-from tunebook.audio import decode
+from tunebook.audio import decode, quality
 from tunebook.audio.features import WHISPER_RATE, WHISPER_SECONDS, resample, whisper_log_mel
 from tunebook.audio.transcribe import Transcriber, whisper_identity
 from tunebook.config.launcher import Ranks
@@ -30,6 +30,7 @@ from tunebook.device.runtime import available_cores, best_device, current_device
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.data import store
+from tunebook.models.cosyvoice3.data.quality import COLUMNS
 from tunebook.models.cosyvoice3.data.store import (
     LONGEST_SECONDS,
     REFERENCE,
@@ -53,6 +54,7 @@ _BATCH_CLIPS = 32
 _HEADER_SCHEMA = pa.schema([*map(SCHEMA.field, ("problem", "seconds", "sample_rate")), ("digest", pa.string())])
 _MEASURED = "problem", "seconds", "clipping", "silence", "sound_hash", "speech_tokens"
 _TOKEN_SCHEMA = pa.schema([*map(SCHEMA.field, _MEASURED), ("speaker_vector", VECTOR)])
+_QUALITY_SCHEMA = pa.schema(map(SCHEMA.field, ("problem", *COLUMNS)))
 _HEARD_SCHEMA = pa.schema({"heard": pa.string()})
 
 
@@ -135,6 +137,17 @@ def _tokenize_in_batches(
         for result, tokens in zip(waiting, frontend.tokenize([result.pop("mel") for result in waiting]), strict=True):
             result["speech_tokens"] = tokens
         yield from batch
+
+
+def measure_quality(clips: Dataset, config: SpeechDataConfig) -> Dataset:
+    """Add each usable clip's DNSMOS scores, true bandwidth and loudness."""
+    cache = ShardCache(store.cache_folder(config) / f"quality-{VERSION}-{quality.VERSION}", _QUALITY_SCHEMA)
+    function, processes = (
+        functools.partial(map, _measure_clip),
+        config.processes or min(_cores_per_rank(), _MOST_DECODERS),
+    )
+    with one_torch_thread():
+        return map_audio(clips, function, cache, "measuring quality", _usable_digests(clips), processes=processes)
 
 
 def whisper_key(config: SpeechDataConfig) -> str:
@@ -223,6 +236,13 @@ def _extract_clip(frontend: Frontend, for_batch: bool, row: dict[str, Any]) -> d
         if row["need_vector"]:
             found["speaker_vector"] = frontend.speaker_vector(wave)
     return found
+
+
+def _measure_clip(row: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return quality.measure(audio_ref(row))
+    except decode.AudioError as error:
+        return {"problem": error.reason}
 
 
 def sound_hash(mono: np.ndarray, rate: int) -> int:

@@ -11,6 +11,7 @@ from tunebook.audio.corpora.reviews import CHECKED, DROP, KEEP
 from tunebook.config.base import flag
 from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.data.quality import HARD, MILD, below_limits
 from tunebook.models.cosyvoice3.data.store import (
     LONGEST_SECONDS,
     SHORTEST_SECONDS,
@@ -73,6 +74,11 @@ _ADVICE = {
     "other_microphone": "the same reading is used from another microphone",
     "conflicting_rows": "one id has several texts or recordings: keep one line for each id",
     "unreadable_transcript": "save it as UTF-8 text under 1 MB, or give --data.encoding",
+    "very_noisy": "music or noise is about as loud as the speech; see --data.min-background",
+    "very_quiet": "hardly audible; see --data.min-loudness",
+    "noisy": "the flow would learn their music or noise; see --flow.min-background",
+    "narrow_band": "the flow would learn their muffled sound; see --flow.min-bandwidth",
+    "quiet": "the flow would learn their low level; see --flow.min-loudness",
     "no_pair": "no rejected reading is stored for them",
     "invalid_pair": "a reading is empty or holds tokens that are not this model's, or the two are the same",
     "no_good_candidate": "every reading had too many errors; see --candidates and --max-error-rate of `pairs`",
@@ -81,7 +87,7 @@ _ADVICE = {
 _NOT_ASKED_FOR = {"other_split", "no_transcript", "recording_changed", "no_speech", "other_microphone"}
 _NOT_ASKED_FOR |= {"other_language", *(reason for reason in _ADVICE if reason.endswith("_subtitle"))}
 _NOT_ASKED_FOR |= {REVIEW_REASON, OTHER_SPEAKER, SEVERAL_SPEAKERS}
-_SOUND_BUT_UNUSED = {*FILTER_FIELDS, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
+_SOUND_BUT_UNUSED = {*FILTER_FIELDS, *MILD, *HARD, "too_long_to_tokenize", "too_short_to_tokenize", "no_good_candidate"}
 
 
 def mark_untokenizable(batch: pa.Table) -> pa.Table:
@@ -118,6 +124,7 @@ def drop_reasons(clips: pa.Table, config: SpeechDataConfig) -> dict[str, np.ndar
         "mostly_silent": numbers(clips, "silence") > config.max_silence,
         "unknown_tag": (lengths(clips, "unknown_tags") > 0) & config.drop_unknown_tags,
         "wrong_transcript": numbers(clips, "word_error_rate") > worst_errors,
+        **(below_limits(clips, MILD, config) if config.check_quality else {}),
     }
     # A person who has listened overrules the filters.
     restored = marked(clips, "review", KEEP) & clips["problem"].is_null().to_numpy()

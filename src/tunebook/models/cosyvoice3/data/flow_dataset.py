@@ -1,7 +1,7 @@
 """The prepared corpus as the flow's training samples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -10,6 +10,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import FlowTrainingConfig
 from tunebook.models.cosyvoice3.constants import SPEAKER_ENCODER
 from tunebook.models.cosyvoice3.data.mels import BYTES_PER_TOKEN, Mels, open_mels
+from tunebook.models.cosyvoice3.data.quality import HARD, below_limits, given_limits, require_scores
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, Utterances
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN, flow_sample
@@ -55,6 +56,31 @@ class FlowSamples:
             conditioned=conditioned >= self.unconditional_rate,
             chunked=chunked < self.config.chunked_probability,
         )
+
+
+def only_clean(source: LoadedSplits, config: FlowTrainingConfig) -> LoadedSplits:
+    """Drop the training and validation clips whose sound the flow should not learn. That comes after the split, so the
+    flow never trains on a clip that the LM holds out."""
+    flags = given_limits("flow", config, HARD)
+    require_scores(source.prepared, source.config.check_quality, flags)
+    if not source.config.check_quality:
+        return source
+    split, failed = source.selection, below_limits(source.clips, HARD, config)
+    is_clean = ~np.any(list(failed.values()), axis=0)
+    if flags and not is_clean[split.train].any():
+        raise UserError(f"no training clip of {source.path} is left for the flow: lower {' or '.join(flags)}")
+    # A handful of clips may have all its clean ones in another split.
+    train, validation = (
+        rows[is_clean[rows]] if is_clean[rows].any() else rows for rows in (split.train, split.validation)
+    )
+    rest, dropped = (
+        np.setdiff1d(np.union1d(split.train, split.validation), np.union1d(train, validation)),
+        dict(split.dropped),
+    )
+    for reason, marks in failed.items():
+        if marks[rest].any():
+            dropped[reason], rest = rest[marks[rest]], rest[~marks[rest]]
+    return replace(source, selection=replace(split, train=train, validation=validation, dropped=dropped))
 
 
 def flow_splits(

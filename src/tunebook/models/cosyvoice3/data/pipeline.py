@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
+from tunebook.audio import quality
 from tunebook.audio.clip import Clip
 from tunebook.audio.corpora import Corpus, read_corpus
 from tunebook.audio.transcribe import language_code
@@ -22,7 +23,13 @@ from tunebook.data.cache import BATCHED, as_dataset, datasets_progress, hash_key
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, READING_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.data import extract, store
-from tunebook.models.cosyvoice3.data.extract import extract_tokens, read_headers, transcribe, whisper_key
+from tunebook.models.cosyvoice3.data.extract import (
+    extract_tokens,
+    measure_quality,
+    read_headers,
+    transcribe,
+    whisper_key,
+)
 from tunebook.models.cosyvoice3.data.filters import drop_reasons, mark_untokenizable, require_usable
 from tunebook.models.cosyvoice3.data.scan import scan
 from tunebook.models.cosyvoice3.data.speakers import SpeakerFinder
@@ -73,6 +80,8 @@ def prepare_dataset(
     clips = map_columns(clips, tokenize_texts, config=config, tokenizer=tokenizer)
     require_usable(path, clips[:], drop_reasons(clips[:], config), config)  # stop before the costly steps
     clips = extract_tokens(clips, config, folder, digests)
+    if config.check_quality:
+        clips = measure_quality(clips, config)
     clips = map_columns(clips, hash_reused_tokens)
     clips = map_columns(clips, hash_tokens)
     if config.needs_whisper:
@@ -141,6 +150,7 @@ def _describe_set(corpus: Corpus, config: SpeechDataConfig, digests: dict[str, s
         "reading": {name: getattr(config, name) for name in READING_FIELDS},
         "prompts": _prompt_settings(config),
         "settings": {},
+        "quality": quality.VERSION if config.check_quality else None,
         "whisper": whisper_key(config) if config.needs_whisper else None,
     }
 

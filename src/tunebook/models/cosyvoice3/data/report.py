@@ -14,11 +14,13 @@ from tunebook.config.base import flag
 from tunebook.errors import first_few
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SELECTION_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.data.filters import advice
+from tunebook.models.cosyvoice3.data.quality import HARD, medians
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, has_own_split, speech_lengths
 from tunebook.models.cosyvoice3.data.store import cache_folder, lengths, marked, numbers
 
 FORMAT = 1
 _CLIPPED, _SILENT, _RATE_FACTOR, _WORD_ERRORS = 0.001, 0.5, 2.5, 0.5
+_MUFFLED_HERTZ = 6000
 _SHOWN, _SHOWN_CHARACTERS = 3, 100
 _SECONDS_EDGES = (0, 1, 2, 3, 4, 6, 8, 10, 12, 15, 20, 25, 30)
 _TOKEN_EDGES = (0, 5, 10, 20, 30, 50, 75, 100, 150, 200)
@@ -71,6 +73,11 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
             effects = [f"changed the {column} of {count:,}" for column, count in step["changed"].items()]
             effects += [f"dropped {step['dropped']:,}"] * bool(step["dropped"])
             lines.append(f"  step {step['name']}: {', '.join(effects) or 'changed nothing'}")
+        if usual := source["quality"]:
+            lines.append(
+                f"  median quality: background {usual['background']:.1f} and overall {usual['overall']:.1f} of 5, "
+                f"sound up to {usual['bandwidth'] / 1000:.1f} kHz, {usual['loudness']:.0f} LUFS"
+            )
         lines += [f"  read {_format_example(clip)}" for clip in source["examples"]]
         for reason, group in source["dropped"].items():
             lines.append(
@@ -112,6 +119,7 @@ def _describe_source(source: LoadedSplits) -> dict[str, Any]:
             }
             for reason, rows in selection.dropped.items()
         },
+        "quality": medians(clips, kept) if source.config.check_quality else None,
         "examples": _examples(clips, kept),
         "validation_ids": source.ids(selection.validation),
         "test_ids": source.ids(selection.test),
@@ -159,6 +167,9 @@ def _findings(source: LoadedSplits) -> Iterator[dict[str, Any]]:
         finding = _finding(source, kind, kept[worst], what, f"{flag('data', 'max_' + column)} {limit:g} drops them")
         yield finding | {"values": values[worst].astype(float).round(4).tolist()}
 
+    if config.check_quality:
+        yield from _quality_findings(source)
+
     # The usual rate depends on the script, so each source is compared with itself.
     rates = (lengths(clips, "text_tokens") / np.maximum(numbers(clips, "seconds"), 1e-6))[kept]
     usual = float(np.median(rates))
@@ -186,6 +197,26 @@ def _findings(source: LoadedSplits) -> Iterator[dict[str, Any]]:
     if config.speaker_template:
         rows = kept[marked(clips, "speaker", "")[kept]]
         yield _finding(source, "no_speaker", rows, "with no speaker", "--data.speaker-template skips them")
+
+
+def _quality_findings(source: LoadedSplits) -> Iterator[dict[str, Any]]:
+    """List the kept clips that sound poor, the worst first, and say whether that is so of the whole source."""
+    clips, kept = source.clips, source.selection.kept
+    for reason, least, what, effect in (
+        ("noisy", HARD["noisy"].usual, "with music or noise", "learn that too"),
+        ("narrow_band", _MUFFLED_HERTZ, f"with no sound above {_MUFFLED_HERTZ // 1000} kHz", "sound muffled"),
+    ):
+        limit, values = HARD[reason], numbers(clips, HARD[reason].column)
+        if limit.level(clips) < least:
+            what, remedy = (
+                f"{what}, like most of this source, so the voice may {effect}",
+                "better recordings would help",
+            )
+        else:
+            least, remedy = min(least, limit.value(clips)), "by default the flow does not train on them"
+        rows = kept[values[kept] < least]
+        rows = rows[np.argsort(values[rows], kind="stable")]
+        yield _finding(source, reason, rows, what, remedy) | {"values": values[rows].astype(float).round(2).tolist()}
 
 
 def _leakage(sources: Sequence[LoadedSplits]) -> Iterator[dict[str, Any]]:

@@ -22,6 +22,7 @@ from tunebook.models.cosyvoice3.data import store
 from tunebook.models.cosyvoice3.data.corrections import Corrections
 from tunebook.models.cosyvoice3.data.filters import require_usable
 from tunebook.models.cosyvoice3.data.pipeline import edit_prepared_set, prepare_dataset
+from tunebook.models.cosyvoice3.data.quality import MILD, given_limits, require_scores
 from tunebook.models.cosyvoice3.data.speakers import SpeakerFinder
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, select
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, instruct_tokens
@@ -124,6 +125,8 @@ def open_source(
     if prepared.manifest.get("prompts") != {key: getattr(settings, key) for key in PROMPT_FIELDS}:
         tokens = instruct_tokens(clips, settings, load_tokenizer(folder))
         clips = store.with_columns(clips, {"instruct_tokens": tokens})
+    asked = ["--data.check-quality"] * (config.check_quality and not config.is_default("check_quality"))
+    require_scores(prepared, settings.check_quality, given_limits("data", config, MILD) + asked)
     selection = select(clips, settings)
     require_usable(path, clips, selection.dropped, settings)
     return LoadedSplits(name, path, prepared, clips, settings, selection)
@@ -146,7 +149,9 @@ def _prepared_sets(
                 data_location(path),
             )
             correct = functools.partial(corrections.apply, name, len(names) == 1) if corrections else iter
-            yield name, path, prepare_dataset(place, config, folder, digests, workdir, steps=steps, correct=correct)
+            is_known_clean = path in BUILTIN and config.is_default("check_quality")
+            own = replace(config, check_quality=False) if is_known_clean else config
+            yield name, path, prepare_dataset(place, own, folder, digests, workdir, steps=steps, correct=correct)
             continue
         members = store.member_sets(root)
         _warn_of_later_edits(root)

@@ -18,6 +18,7 @@ from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config, ExportConfig
 from tunebook.models.cosyvoice3.constants import VOICES
 from tunebook.models.cosyvoice3.data import store
+from tunebook.models.cosyvoice3.data.quality import is_clean
 from tunebook.models.cosyvoice3.data.splits import Utterances
 from tunebook.models.cosyvoice3.data.store import lengths, numbers
 from tunebook.models.cosyvoice3.export.sources import ExportSource
@@ -41,6 +42,8 @@ class _SpeakerClips:
     clips: pa.Table
     all_vectors: tuple[np.ndarray, np.ndarray]
     indices: np.ndarray
+    is_clean: np.ndarray
+    """For each row of `clips`."""
 
     @property
     def rows(self) -> np.ndarray:
@@ -123,18 +126,23 @@ def _group_by_speaker(sources: Mapping[str, Any]) -> dict[str, list[_SpeakerClip
     parts: dict[str, list[_SpeakerClips]] = collections.defaultdict(list)
     for source, samples in sources.items():
         utterances = samples.utterances
-        clips, root = store.map_table(utterances.file), utterances.file.parent
+        clips = store.with_missing_columns(store.map_table(utterances.file), pa.schema(store.OPTIONAL))
+        root = utterances.file.parent
         vectors = store.ragged(store.PreparedSet(root, clips, store.read_manifest(root)).speaker_vectors())
         table = pa.table({"speaker": utterances.speakers, "index": np.arange(len(utterances))})
+        clean = is_clean(clips)
         groups = table.group_by("speaker", use_threads=False).aggregate([("index", "list")])
         for speaker, indices in zip(groups["speaker"].to_pylist(), groups["index_list"], strict=True):
-            parts[speaker or source].append(_SpeakerClips(utterances, clips, vectors, indices.values.to_numpy()))
+            parts[speaker or source].append(_SpeakerClips(utterances, clips, vectors, indices.values.to_numpy(), clean))
     seconds = {name: sum(s.utterances.seconds[s.indices].sum() for s in own) for name, own in parts.items()}
     return {name: parts[name] for name in sorted(parts, key=lambda name: (-seconds[name], name))}
 
 
 def _make_voice(parts: Sequence[_SpeakerClips]) -> Voice:
-    """Make a speaker's voice from the mean speaker vector and the best reference clip that can be read."""
+    """Make a speaker's voice from the mean speaker vector and the best reference clip that can be read. Only
+    the clean clips count, if there are any, so the LM's run and the flow's make the same voice."""
+    clean = (replace(part, indices=part.indices[part.is_clean[part.rows]]) for part in parts)
+    parts = [part for part in clean if len(part.indices)] or parts
     total = sum(block.sum(0, dtype=np.float64) for part in parts for block in part.vectors())
     mean = np.asarray(total / sum(len(part.indices) for part in parts), np.float32)
     candidates = sorted((one for part in parts for one in _rank_references(part, mean)), key=lambda one: one[0])
@@ -155,9 +163,9 @@ def _make_voice(parts: Sequence[_SpeakerClips]) -> Voice:
 
 def _rank_references(part: _SpeakerClips, mean: np.ndarray) -> list[tuple[tuple[float, ...], _SpeakerClips, int]]:
     """List the best few reference clips, each after its sort key: with the speaker's usual instruction, free of flaws,
-    of a good length, and then the nearest to the mean vector."""
+    of a good length, typical of the voice, and then the cleanest. Without scores, the nearest to the mean vector."""
     columns = "instruct", "seconds", "clipping", "silence", "word_error_rate", "unknown_tags", "text_tokens"
-    clips = part.clips.select(columns).take(part.rows)
+    clips = part.clips.select([*columns, "overall"]).take(part.rows)
     instructions = pc.dictionary_encode(clips["instruct"].fill_null("").combine_chunks()).indices.to_numpy()
     unusual = instructions != np.bincount(instructions).argmax()
     seconds = numbers(clips, "seconds")
@@ -174,5 +182,6 @@ def _rank_references(part: _SpeakerClips, mean: np.ndarray) -> list[tuple[tuple[
     )
     length_error = np.ceil(np.abs(seconds - np.clip(seconds, *_BEST_SECONDS)))
     similarity = np.concatenate([block @ mean / (np.linalg.norm(block, axis=1) + 1e-9) for block in part.vectors()])
-    keys = np.stack([unusual, flaws, length_error, -similarity])
+    atypical = similarity < np.quantile(similarity, 0.25)  # the cleanest clip of all may be an announcer's
+    keys = np.stack([unusual, flaws, length_error, atypical, -np.nan_to_num(numbers(clips, "overall")), -similarity])
     return [(tuple(keys[:, at]), part, int(part.indices[at])) for at in np.lexsort(keys[::-1])[:_TRIES]]

@@ -21,6 +21,7 @@ from tunebook.models.cosyvoice3.checks import check_inputs
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
 from tunebook.models.cosyvoice3.constants import FLOW_WEIGHTS, SPEAKER_ENCODER, SPEECH_TOKENIZER, SYNTHESIS_FILES
 from tunebook.models.cosyvoice3.data import prepare_output, store
+from tunebook.models.cosyvoice3.data.flow_dataset import only_clean
 from tunebook.models.cosyvoice3.data.mels import has_audio
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_sources
@@ -248,8 +249,10 @@ class VoicePipeline:
 
     def _plan_training(self, source: LoadedSplits) -> list[CosyVoice3Config]:
         """Settle each run's settings, and set aside the runs in the folder if one cannot go on with them."""
-        reasons = (self._reason_to_restart(network, len(source.selection.train)) for network in self.request.networks)
+        reasons = (self._reason_to_restart(network) for network in self.request.networks)
         reason = next(filter(None, reasons), None)
+        if "flow" in self.request.networks:  # refuse its limits now, and not once the LM is trained
+            only_clean(source, self._config("flow").flow)
         configs = self._fit_machine(numbers(source.clips, "seconds")[source.selection.kept], on_set=True)
         if configs[0].evaluation.scores == "on" and 0 < (count := len(source.selection.test)) < FEWEST_CLIPS:
             warn(
@@ -262,16 +265,19 @@ class VoicePipeline:
             self.output.set_aside(reason)
         return configs
 
-    def _reason_to_restart(self, network: str, clips: int) -> str | None:
+    def _reason_to_restart(self, network: str) -> str | None:
         """Say why a network's run cannot go on. Refuse changed settings, unless the user asked to train anew."""
         config = self._config(network, on_set=True)
         if (checkpoint := newest_whole(folder := Path(config.training.output_dir))) is None:
             return "its checkpoints were deleted" if finished_exports(config, folder) else None
         with _silence():
-            fingerprint = data_fingerprint(open_sources(config.data, self.base))
-        if checkpoint.identity.get("data") != fingerprint:
+            [source] = open_sources(config.data, self.base)
+        source = only_clean(source, config.flow) if network == "flow" else source
+        if checkpoint.identity.get("data") != data_fingerprint([source]):
             return "the clips, their text or their split have changed"
-        conflicts = "; ".join(resume_conflicts(self.request, config, checkpoint, self.base, clips))
+        conflicts = "; ".join(
+            resume_conflicts(self.request, config, checkpoint, self.base, len(source.selection.train))
+        )
         if conflicts and not self.request.retrain:
             raise UserError(
                 f"the training in {folder} cannot take these settings now ({conflicts}). Restore them, or "
