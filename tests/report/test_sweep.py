@@ -59,7 +59,7 @@ def test_what_differs_is_side_by_side_and_what_is_shared_is_shown_once(compare, 
         ["a/lm: tuned", "25.0%"],
         ["b/lm: tuned", "75.0%"],
     ]
-    assert page.locator("article .text").all_text_contents() == ["Two."] and "2 examples" in page.content()
+    assert page.locator("article .text").all_text_contents() == ["Two."] and "left out: 2." in page.content()
     assert page.locator("article h3").all_text_contents() == ["All runs: base", "a/lm: tuned", "b/lm: tuned"]
     page.wait_for_function("[...document.querySelectorAll('audio')].every(player => player.readyState)")
     lengths = page.locator("audio").evaluate_all("players => players.map(player => player.duration)")

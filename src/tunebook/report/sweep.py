@@ -133,7 +133,7 @@ def _examples(judgements: Mapping[str, Judgement]) -> Iterator[Element | None]:
 
     yield from page.example_articles([replace(example, takes=takes(example)) for example in shared])
     if alone := len(groups) - len(shared):
-        yield note(f"Left out, as only one run has them: {alone:,} examples. The runs held out different samples.")
+        yield note(f"Examples that only one run has are left out: {alone:,}.")
 
 
 def _merged(items: Mapping[str, Iterable[T]], total: int) -> list[tuple[str, T]]:

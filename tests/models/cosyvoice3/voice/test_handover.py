@@ -142,3 +142,4 @@ def test_what_only_the_test_clips_show_to_be_worse_is_not_handed_over(finish):
 def test_no_difference_in_prompting_passes_for_a_gain(finish, gain, zero_shot, outcome):
     choice, verdict = finish(lambda tuned, is_zero_shot, _: (zero_shot if is_zero_shot else 0.5 + gain * len(tuned), 1))
     assert (choice["kept"], verdict.outcome, choice["reference"]) == ([], outcome, zero_shot > 0.5)
+    assert ("--voice ann --reference" in (finish.out / "export/README.md").read_text()) == choice["reference"]

@@ -35,6 +35,8 @@ class Label:
     hub_name: str | None = None
     license: str | None = None
     languages: Sequence[str] = ()
+    reference: bool = False
+    """Whether it was judged with `synthesize --reference`."""
 
 
 def judgement_of(source: ExportSource) -> Judgement:
@@ -148,7 +150,7 @@ def card_text(
         f"CosyVoice3, fine-tuned with {'tunebook' if judged else 'CosyVoice'} from {_escape(origin)}.",
         _table([["Voices", "Language", "Licence"], [fact or "not stated" for fact in facts]]),
         "## Use",
-        _code_block("bash", speaking_command(label.hub_name or f"./{name}", voices)),
+        _code_block("bash", speaking_command(label.hub_name or f"./{name}", voices, label.reference)),
         layout,
         "## Scores",
         f"**{_escape(verdict.sentence)}**",

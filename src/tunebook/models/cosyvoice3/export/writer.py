@@ -134,7 +134,8 @@ def write_export(
         _write_voices_and_seen(folder, voices, base, sources)
         vllm = vllm or any(source.config.export.vllm for source in sources)
         remarks = _complete_folder(folder, output, base, networks, names, vllm)
-        label = dataclasses.replace(label, languages=label.languages or _languages(sources, folder))
+        languages, reference = label.languages or _languages(sources, folder), bool(choice and choice.reference)
+        label = dataclasses.replace(label, languages=languages, reference=reference)
         description["card"] = {"weights": model_card.weight_digests(sources), "voices": names, "remarks": remarks}
         description["card"]["label"] = dataclasses.asdict(label)
         card = model_card.card_text(folder, output.name, label, judged, history, names, remarks, joint)
