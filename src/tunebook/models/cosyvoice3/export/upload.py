@@ -72,8 +72,8 @@ def upload(export: Path, repository: Repository) -> None:
     with _explaining_errors(f"{export} was written, but its upload failed"):
         if repository.files is None:
             api.create_repo(repository.name, private=not repository.is_public)
-        operations = [*(CommitOperationAdd(name, export / name) for name in names), *map(CommitOperationDelete, stale)]
-        api.create_commit(repository.name, operations, commit_message="Upload a tunebook export")
+        added, deleted = [CommitOperationAdd(name, export / name) for name in names], map(CommitOperationDelete, stale)
+        api.create_commit(repository.name, [*added, *deleted], commit_message="Upload a tunebook export")
     log_info(f"Uploaded to {repository.url}")
 
 
