@@ -40,7 +40,7 @@ zh | 2024年涨了15%，10:30见 | 二零二四年涨了百分之十五，十点
 zh | 第2名，¥1,204，300，200个 [j][ǐ] | 第二名，一千二百零四元，三百，两百个 [j][ǐ]
 ja | 2024年、1,000円、１５％ | 二千二十四年、千円、十五パーセント
 bn | ১২ 12 | ১২ 12
-none | 12 | 12
+digits | 12 | 12
 """
 
 
@@ -83,7 +83,7 @@ def test_the_expected_language_holds_unless_the_text_speaks_against_it():
     assert as_spoken("Ich habe 3 Katzen zu Hause.", expected="en") == "Ich habe drei Katzen zu Hause."
     assert as_spoken("September 5", expected="en") == "September fifth"
     assert as_spoken("Ich habe 3 Katzen.", "en") == "Ich habe three Katzen."
-    assert as_spoken("I have 3 cats.", expected="none") == "I have 3 cats."
+    assert as_spoken("I have 3 cats.", expected="digits") == "I have 3 cats."
     assert [detect_language("東京 3", expected) for expected in (None, "en", "ja")] == ["zh", "zh", "ja"]
 
 

@@ -33,8 +33,8 @@ class CorpusConfig(DataConfig):
     whisper_model: str = "openai/whisper-large-v3-turbo"
     """The Whisper model that transcribes: a folder or a hub name."""
     language: str | None = None
-    """The language of the speech for Whisper, such as en or zh. By default it is detected for each raw recording, or
-    for each clip that is checked."""
+    """The language of the speech, such as en or pt-BR, for Whisper and for writing out numbers. By default it is
+    detected for each recording, or from the transcripts."""
     slice_seconds: tuple[float, float] = (3.0, 20.0)
     """The shortest and the longest clip to cut from raw recordings, in seconds."""
     check_subtitles: bool = True

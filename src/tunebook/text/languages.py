@@ -7,7 +7,7 @@ import regex
 
 from tunebook.errors import UserError
 
-AS_TYPED = "none"
+AS_TYPED = "digits"
 """In place of a language: leave the numbers as they are typed."""
 UNSPACED = regex.compile(
     r"(?=[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Myanmar}\p{Khmer}\p{Tibetan}])\X"

@@ -12,6 +12,7 @@ from tunebook.models.cosyvoice3.folder import ModelFolder, in_folder, weights_fi
 from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.training.context import Run, Sketch
 from tunebook.training.setup import check_base_is_safe
+from tunebook.utils.console import warn
 from tunebook.utils.hub import is_hub_name, split_model_name
 
 
@@ -80,6 +81,8 @@ def check_inputs(config: CosyVoice3Config) -> None:
     if config.model.compile == "on":
         choose_kernels("on", device, names)
     check_targets(model, config.lora, config.lora.also_train)
+    if config.data.new_tags:
+        _warn_of_growth(folder.with_tags(config.data.new_tags))
 
 
 def sketch_run(run: Run[CosyVoice3Config]) -> Sketch:
@@ -101,6 +104,16 @@ def _check_grpo(config: CosyVoice3Config, folder: ModelFolder) -> None:
 
 def _is_local(config: CosyVoice3Config) -> bool:
     return Path(split_model_name(config.model.path)[0]).expanduser().exists()
+
+
+def _warn_of_growth(folder: ModelFolder) -> None:
+    from tunebook.models.cosyvoice3.export.tags import missing_rows
+
+    if missing := missing_rows(folder):
+        warn(
+            f"the model's text table has no spare row for {missing} of --data.new-tags, so it grows. tunebook will "
+            "speak with the export, but CosyVoice's own code will not load it. If you need that, give fewer tags."
+        )
 
 
 def _check_flow(config: CosyVoice3Config, folder: ModelFolder) -> None:

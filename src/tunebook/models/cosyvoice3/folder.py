@@ -56,7 +56,8 @@ class ModelFolder:
     @functools.cached_property
     def stored_tags(self) -> StoredTags:
         path = self.root / TOKENIZER_CONFIG
-        return validate(read_document(path).get(OWN_TOKENIZER_KEY, {}), StoredTags, f"{path}: {OWN_TOKENIZER_KEY}")
+        stored = read_document(path).get(OWN_TOKENIZER_KEY)
+        return validate(stored, StoredTags | None, f"{path}: {OWN_TOKENIZER_KEY}") or StoredTags()
 
     @property
     def tags(self) -> list[str]:

@@ -59,8 +59,8 @@ def test_wrong_transcripts_are_reported_or_dropped_and_heard_once(clips, load, p
     load(clips.root, check_transcripts=True, language="en")
     assert len(heard) == 12
 
-    with pytest.raises(UserError, match="language has no effect"):
-        load(clips.root, language="fr")
+    with pytest.raises(UserError, match="whisper-model has no effect"):
+        load(clips.root, whisper_model="other")
     with pytest.raises(UserError, match="not checked with Whisper"):
         load(prepare(clips.root), max_word_error_rate=0.5)
 

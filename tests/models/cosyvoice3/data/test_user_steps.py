@@ -40,7 +40,9 @@ def set_column(**values):
 def source(request, clips, prepare):
     if request.param == "corpus":
         return clips.root
-    return prepare(clips.root, "--parquet") / ("parquet/data.list" if request.param == "parquet" else "")
+    if request.param == "parquet":  # whose texts would be as spoken
+        return prepare(clips.root, "--parquet", "--data.no-spell-numbers") / "parquet/data.list"
+    return prepare(clips.root)
 
 
 def test_steps_equal_an_edit_of_the_corpus(source, clips, load):

@@ -317,7 +317,7 @@ def test_full_fine_tuning_that_an_earlier_release_began_keeps_its_rate():
 
 def test_a_corpus_with_transcripts_leaves_whisper_to_the_verdict():
     config = replace(request("--data.whisper-model", "small", "--data.language", "de"), transcribed=True).config()
-    assert (config.evaluation.whisper_model, config.evaluation.language, config.data.language) == ("small", "de", None)
+    assert (config.evaluation.whisper_model, config.evaluation.language, config.data.language) == ("small", "de", "de")
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

@@ -83,6 +83,8 @@ class EvaluateSettings(Settings):
             return found + ["with --run, --model.path is its one base model"] * (len(self.model.path) > 1)
         found = self.without_effect("", "checkpoints", reason="without --run")
         found += self.data.without_effect("data", "weights", reason="on scores")
+        reason = "on scores: each model reads a text as it does in synthesis"
+        found += self.data.without_effect("data", "new_tags", "spell_numbers", reason=reason)
         if bool(self.seed_tts) == bool(self.data.path):
             found.append("give one of --run, --data.path and --seed-tts")
         elif self.seed_tts:

@@ -30,7 +30,9 @@ class PrepareConfig(Settings):
     """Also store each clip's mel spectrogram (0.06 GB per hour), so that training the flow needs no audio files."""
 
     def problems(self) -> list[str]:
-        found = self.data.without_effect("data", "weights", reason="on a prepared set; give it when training")
+        found = self.data.without_effect(
+            "data", "weights", "new_tags", reason="on a prepared set; give it when training"
+        )
         return found + ([] if self.output else ["--output is needed"])
 
 

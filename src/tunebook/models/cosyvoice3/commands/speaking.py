@@ -37,8 +37,8 @@ class SpeakingSettings(Settings):
     """An instruction on how to speak, such as "Speak slowly." It is added after the voice's own instruction. If it ends
     in <|endofprompt|>, it replaces that one."""
     language: str | None = None
-    """The language to read numbers in, such as de or pt-BR, or none to leave them as typed. By default the voice's,
-    unless a text is clearly in another."""
+    """The language to read numbers in, such as de or pt-BR, or digits to leave them as typed. By default the
+    voice's, unless a text is clearly in another."""
     adapter: tuple[str, ...] = ()
     """The adapter/ folder of a LoRA run, or two: the LM's and the flow's. --model.path is then by default the adapter's
     base model."""

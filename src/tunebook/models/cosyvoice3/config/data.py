@@ -9,6 +9,8 @@ from pydantic import Field
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.config.base import Count, Fraction, flag
 from tunebook.config.sections import DataConfig, DeviceName
+from tunebook.errors import UserError
+from tunebook.text.languages import parse_language
 
 Score = Annotated[float, Field(ge=0, le=5)]
 Loudness = Annotated[float, Field(ge=-70, le=0)]
@@ -19,7 +21,7 @@ READING_FIELDS = (
 )
 """The settings that cannot change once a set is prepared."""
 PROMPT_FIELDS = ("instruct", "speaker_template")
-TEXT_FILE_FIELDS = "encoding", "instruct", "max_text_tokens", "cache_dir", "whisper_model", "language"
+TEXT_FILE_FIELDS = "encoding", "instruct", "max_text_tokens", "cache_dir", "whisper_model", "language", "spell_numbers"
 """The settings that also apply to a file of texts with no recordings."""
 SELECTION_FIELDS = (
     "min_seconds",
@@ -40,6 +42,8 @@ SELECTION_FIELDS = (
     "shared_speakers",
 )
 """The filters. They are applied each time a set is opened, so changing one needs no new extraction."""
+_NEW_TAG = re.compile(r"\[\w[\w '-]{0,38}\]|</?\w[\w-]{0,38}>")
+_MOST_TAGS = 500
 UNCHECKED = "with --data.no-check-quality"
 
 
@@ -91,6 +95,11 @@ class SpeechDataConfig(CorpusConfig):
     """Drop clips that are quieter than this, in LUFS. By default -55, or less in a source that is quiet throughout."""
     drop_unknown_tags: bool = False
     """Drop clips whose transcript has a [tag] or <tag> that the model does not know."""
+    new_tags: tuple[str, ...] = ()
+    """Tags in the transcripts for the LM to learn, such as "[gasp]". Each becomes one token, whose row of the embedding
+    trains under LoRA too."""
+    spell_numbers: bool = True
+    """Train on transcripts with their numbers written out, as synthesis reads them."""
     check_transcripts: bool = False
     """Transcribe each clip with Whisper, and report the transcripts that disagree with it."""
     max_word_error_rate: Annotated[float, Field(ge=0)] | None = None
@@ -128,6 +137,10 @@ class SpeechDataConfig(CorpusConfig):
         return self.speaker is not None or self.speaker_sample is not None
 
     @property
+    def language_tag(self) -> str | None:
+        return parse_language(self.language, "--data.language") if self.language else None
+
+    @property
     def test_share(self) -> float:
         return self.validation_fraction if self.test_fraction is None else self.test_fraction
 
@@ -147,4 +160,13 @@ class SpeechDataConfig(CorpusConfig):
             found += self.without_effect("data", "speaker_sample", reason="with --data.speaker")
         if self.speaker_template is not None and set(re.findall(r"{.*?}", self.speaker_template)) != {"{speaker}"}:
             found.append("--data.speaker-template must hold {speaker}, and nothing else in braces")
+        try:
+            _ = self.language_tag
+        except UserError as error:
+            found.append(str(error))
+        for tag in self.new_tags:
+            if not _NEW_TAG.fullmatch(tag):
+                found.append(f'--data.new-tags {tag} is not a tag: write each as "[gasp]" or "<whisper>", in quotes')
+        if not len(set(self.new_tags)) == len(self.new_tags) <= _MOST_TAGS:
+            found.append(f"--data.new-tags takes each tag once, and at most {_MOST_TAGS}")
         return found

@@ -81,6 +81,7 @@ class PairsSettings(Settings):
         elif self.text_file is None:
             found += self.without_effect("", "voice", reason="without --text-file: each clip's own voice reads")
             found += self.data.without_effect("data", "weights", reason="on pairs; give it when training")
+            found += self.data.without_effect("data", "new_tags", reason="on pairs: give an export that has the tags")
         else:
             names = (field.name for field in fields(self.data) if field.name not in TEXT_FILE_FIELDS)
             found += self.data.without_effect("data", *names, reason="with --text-file")

@@ -213,6 +213,7 @@ class CosyVoice3Config(RecipeConfig):
         "flow.prompt",
         "flow.chunked",
         "evaluation.best_by",
+        "data.new_tags",
         "dpo.",
         "grpo.enabled",
         "grpo.voice",
@@ -222,7 +223,12 @@ class CosyVoice3Config(RecipeConfig):
         *("model.compile", "model.skip_work", "model.pass_tokens", "flow.mel_cache_gb", "grpo.batch_size"),
         *("sampling.", "export.", "evaluation."),
     )
-    FORMER_DEFAULTS = (("dpo.supervised_weight", 0.0), ("data.find_speakers", False), ("data.check_quality", False))
+    FORMER_DEFAULTS = (
+        ("data.spell_numbers", False),
+        ("dpo.supervised_weight", 0.0),
+        ("data.find_speakers", False),
+        ("data.check_quality", False),
+    )
     RUN_FILES = ("voices.pt", "reference.safetensors")
 
     model: SpeechModelConfig = SpeechModelConfig()
@@ -261,6 +267,10 @@ class CosyVoice3Config(RecipeConfig):
                 found.append(f"the flow cannot be split by {flag('parallelism', name)}: use ZeRO or FSDP2")
         if self.learns_from_readings:
             found += self.loss.without_effect("loss", "label_smoothing", reason="in preference training")
+            reason = (
+                "in preference training, as only recordings show how a tag sounds: start from an export that has it"
+            )
+            found += self.data.without_effect("data", "new_tags", reason=reason)
             reason = "in preference training, whose export keeps the voices of its base"
             found += self.export.without_effect("export", "voice_name", "max_voices", reason=reason)
         if self.dpo.enabled:

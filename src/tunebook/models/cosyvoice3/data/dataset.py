@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tunebook.data.cache import hash_key
 from tunebook.data.sampler import check_budget
@@ -16,7 +17,7 @@ from tunebook.models.cosyvoice3.data.flow_dataset import flow_splits, only_clean
 from tunebook.models.cosyvoice3.data.pair_dataset import only_pairs, pair_splits
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_sources
-from tunebook.models.cosyvoice3.data.splits import Utterances, data_fingerprint
+from tunebook.models.cosyvoice3.data.splits import LoadedSplits, Utterances, data_fingerprint
 from tunebook.models.cosyvoice3.data.user_steps import Step
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
@@ -64,6 +65,8 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder, steps: Sequence[Ste
     report, fingerprint = build_report(sources), data_fingerprint(sources)
     log_info(summarize(report, config.data))
 
+    _check_tags_occur(config.data.new_tags, sources)
+
     splits: Sequence[Any]
     layout = Layout(folder.speech_token_size, config.model.mix_ratio or folder.mix_ratio)
     interleave = config.model.interleave_probability
@@ -85,3 +88,13 @@ def load_data(config: CosyVoice3Config, folder: ModelFolder, steps: Sequence[Ste
     if config.data.validation_fraction and not validation:
         warn("there are too few clips to hold any out, so this run has no validation")
     return TrainingData(train=train, validation=validation, fingerprint=fingerprint, report=report)
+
+
+def _check_tags_occur(tags: Sequence[str], sources: Sequence[LoadedSplits]) -> None:
+    for tag in tags:
+        counts = (pc.match_substring(s.clips["text"], tag).to_numpy()[s.selection.train].sum() for s in sources)
+        if not (count := sum(counts)):
+            raise UserError(
+                f"--data.new-tags {tag} is in no transcript that is trained on; upper and lower case differ"
+            )
+        log_info(f"The new tag {tag} is in {count:,} of the training clips.")

@@ -88,7 +88,7 @@ class _Records:
             "utt": utt,
             "wav": clip["audio_path"].decode("utf-8", "backslashreplace"),
             "audio_data": _portable_audio(clip),
-            "text": clip["text"],
+            "text": clip["spoken"] or clip["text"],
             "spk": clip["speaker"] or self._source.name,
             "utt_embedding": self._vector(row),
             "spk_embedding": self._means[clip["speaker"]],

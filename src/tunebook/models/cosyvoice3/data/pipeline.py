@@ -8,6 +8,7 @@ which keeps each clip's result. The others go through `map_columns`: they are qu
 import contextlib
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from tunebook.models.cosyvoice3.data.extract import (
 from tunebook.models.cosyvoice3.data.filters import drop_reasons, mark_untokenizable, require_usable
 from tunebook.models.cosyvoice3.data.scan import scan
 from tunebook.models.cosyvoice3.data.speakers import SpeakerFinder
+from tunebook.models.cosyvoice3.data.spelling import count_languages, source_language
 from tunebook.models.cosyvoice3.data.transcripts import (
     compare_transcripts,
     hash_reused_tokens,
@@ -65,19 +67,23 @@ def prepare_dataset(
     `corpus` is what `path` holds, if the caller has read it. `correct` applies a review's corrections."""
     cache = _SetCache(path, config, folder, digests)
     corpus = corpus or _read_corpus(path, config, folder, cache.root, workdir)
-    clips, corpus_key = scan(correct(corpus.clips), folder.speech_token_size, config.reuse_tokens)
+    heard = Counter[str]()
+    clips, corpus_key = scan(
+        count_languages(correct(corpus.clips), heard), folder.speech_token_size, config.reuse_tokens
+    )
     clips = read_headers(clips, config)
     clips = map_columns(clips, mark_untokenizable)
     clips, applied = apply_user_steps(clips, steps)
 
-    manifest = _describe_set(corpus, config, digests) | applied
+    manifest = _describe_set(corpus, config, digests) | applied | {"tags": folder.tags}
     key = hash_key(VERSION, store.FORMAT, corpus_key, manifest)
     if prepared := cache.find(key):
         return prepared
 
     language = language_code(config.whisper_model, config.language) if config.needs_whisper else None
     tokenizer = load_tokenizer(folder)
-    clips = map_columns(clips, tokenize_texts, config=config, tokenizer=tokenizer)
+    manifest["language"] = source_language(clips[:]["text"], config, max(heard, key=heard.__getitem__, default=None))
+    clips = map_columns(clips, tokenize_texts, config=config, tokenizer=tokenizer, manifest=manifest)
     require_usable(path, clips[:], drop_reasons(clips[:], config), config)  # stop before the costly steps
     clips = extract_tokens(clips, config, folder, digests)
     if config.check_quality:
@@ -98,25 +104,27 @@ def edit_prepared_set(
     digests: dict[str, str],
     steps: Sequence[Step],
 ) -> store.PreparedSet:
-    """Give a copy of a prepared set, in the cache, as a user's steps leave it. No audio is needed."""
+    """Give a copy of a prepared set, in the cache, as a user's steps and the folder's tags leave it. No audio is
+    needed."""
     cache = _SetCache(str(original.root), config, folder, digests)
     clips, applied = apply_user_steps(as_dataset(original.clips), steps)
-    changed = {column for step in applied["steps"] for column in step["changed"]}
+    changed = {column for step in applied.get("steps", ()) for column in step["changed"]}
     if config.needs_whisper and "text" in changed:
         raise UserError(
             f"a step changes texts, but {original.root} holds Whisper's check of the old ones. "
             "Give its corpus as --data.path, or turn the check off with --data.max-word-error-rate None."
         )
 
-    manifest = original.manifest | applied | {"original": str(original.root)}
+    manifest = original.manifest | applied | {"original": str(original.root), "tags": folder.tags}
     key = hash_key(VERSION, manifest, _prompt_settings(config))
     if prepared := cache.find(key):
         return prepared
 
-    if changed:
-        clips = map_columns(clips, tokenize_texts, config=config, tokenizer=load_tokenizer(folder))
+    if changed or original.tags != folder.tags:
+        tokenizer = load_tokenizer(folder)
+        clips = map_columns(clips, tokenize_texts, config=config, tokenizer=tokenizer, manifest=manifest)
         clips = map_columns(clips, hash_tokens)
-        manifest |= {"prompts": _prompt_settings(config)}
+        manifest |= {"prompts": _prompt_settings(config), "text_token_size": len(tokenizer)}
     clips = as_dataset(store.with_columns(clips[:], {"speaker_vector": original.speaker_vectors()}))
     return cache.add(key, clips, manifest, original.pairs())
 
@@ -136,7 +144,7 @@ def _read_corpus(
         corpus = read_corpus(path, config, workdir, find_encoder=SpeakerFinder(config, folder).find_encoder)
     if len(config.path) == 1 and corpus.layout != "raw recordings" and not config.needs_whisper:
         reason = f"as {path} has transcripts, unless you give --data.check-transcripts"
-        if unused := config.without_effect("data", "whisper_model", "language", reason=reason):
+        if unused := config.without_effect("data", "whisper_model", reason=reason):
             raise UserError("; ".join(unused))
     return corpus
 
@@ -150,6 +158,7 @@ def _describe_set(corpus: Corpus, config: SpeechDataConfig, digests: dict[str, s
         "reading": {name: getattr(config, name) for name in READING_FIELDS},
         "prompts": _prompt_settings(config),
         "settings": {},
+        "spell_numbers": config.spell_numbers,
         "quality": quality.VERSION if config.check_quality else None,
         "whisper": whisper_key(config) if config.needs_whisper else None,
     }

@@ -15,8 +15,11 @@ from tunebook.errors import first_few
 from tunebook.models.cosyvoice3.config.data import PROMPT_FIELDS, SELECTION_FIELDS, SpeechDataConfig
 from tunebook.models.cosyvoice3.data.filters import advice
 from tunebook.models.cosyvoice3.data.quality import HARD, medians
+from tunebook.models.cosyvoice3.data.spelling import spoken_texts
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, has_own_split, speech_lengths
 from tunebook.models.cosyvoice3.data.store import cache_folder, lengths, marked, numbers
+from tunebook.text.languages import AS_TYPED
+from tunebook.text.normalization import has_digits
 
 FORMAT = 1
 _CLIPPED, _SILENT, _RATE_FACTOR, _WORD_ERRORS = 0.001, 0.5, 2.5, 0.5
@@ -78,6 +81,10 @@ def summarize(report: dict[str, Any], config: SpeechDataConfig) -> str:
                 f"  median quality: background {usual['background']:.1f} and overall {usual['overall']:.1f} of 5, "
                 f"sound up to {usual['bandwidth'] / 1000:.1f} kHz, {usual['loudness']:.0f} LUFS"
             )
+        if count := source.get("spelled"):
+            lines.append(
+                f"  wrote out the numbers of {count:,} (language: {source['language'] or 'that of each text'})"
+            )
         lines += [f"  read {_format_example(clip)}" for clip in source["examples"]]
         for reason, group in source["dropped"].items():
             lines.append(
@@ -100,6 +107,8 @@ def _describe_source(source: LoadedSplits) -> dict[str, Any]:
         "name": source.name,
         "path": source.path,
         "layout": source.prepared.manifest["layout"],
+        "language": source.language,
+        "spelled": len(kept) - clips["spoken"].take(kept).null_count,
         "clips": len(clips),
         "kept": len(kept),
         "train": len(selection.train),
@@ -181,8 +190,10 @@ def _findings(source: LoadedSplits) -> Iterator[dict[str, Any]]:
     tagged = kept[lengths(clips, "unknown_tags")[kept] > 0]
     tags = collections.Counter(pc.list_flatten(clips["unknown_tags"].take(tagged)).to_pylist())
     what = f"with tags that the model reads as plain text, such as {first_few([tag for tag, _ in tags.most_common(3)])}"
+    what += "; --data.new-tags trains them"
     finding = _finding(source, "unknown_tags", tagged, what, "--data.drop-unknown-tags drops them")
     yield finding | {"tags": dict(tags.most_common())}
+    yield _digits_finding(source)
 
     if has_own_split(clips, kept):
         use = "held out, in place of a fraction" if config.validation_fraction else "trained on"
@@ -217,6 +228,19 @@ def _quality_findings(source: LoadedSplits) -> Iterator[dict[str, Any]]:
         rows = kept[values[kept] < least]
         rows = rows[np.argsort(values[rows], kind="stable")]
         yield _finding(source, reason, rows, what, remedy) | {"values": values[rows].astype(float).round(2).tolist()}
+
+
+def _digits_finding(source: LoadedSplits) -> dict[str, Any]:
+    kept, language = source.selection.kept, source.prepared.manifest.get("language", AS_TYPED)
+    texts = spoken_texts(source.clips.select(["spoken", "text"]).take(kept))
+    places = np.flatnonzero(pc.match_substring_regex(texts, r"\p{Nd}")).tolist()
+    rows = kept[[place for place in places if has_digits(texts[place].as_py())]]
+    what, advice = f"with digits that no rule of the language {language} reads", "write them in words"
+    if language == AS_TYPED:
+        what, advice = "with digits as typed", "--data.spell-numbers on the recordings writes them out"
+    elif language is None:
+        what, advice = "with digits, in a language that is not clear", "--data.language names it"
+    return _finding(source, "digits", rows, what, advice)
 
 
 def _leakage(sources: Sequence[LoadedSplits]) -> Iterator[dict[str, Any]]:

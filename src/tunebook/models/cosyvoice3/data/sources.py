@@ -30,6 +30,7 @@ from tunebook.models.cosyvoice3.data.user_steps import Step
 from tunebook.models.cosyvoice3.demo import data_location
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
+from tunebook.text.languages import AS_TYPED
 from tunebook.utils.console import warn
 from tunebook.utils.manifest import read_manifest
 
@@ -54,6 +55,7 @@ def open_sources(
     """Open each source, preparing it first if need be. Raw recordings are cut and transcribed under `workdir`, or in
     the cache. Corrections to other corpora lie beside `workdir`. With `steps`, every rank must call this."""
     check_prompt_settings(config)
+    folder = folder.with_tags(config.new_tags)
     return _open_together(_prepared_sets(config, folder, workdir, steps), config, folder)
 
 
@@ -63,6 +65,7 @@ def open_run_sources(config: SpeechDataConfig, folder: ModelFolder, run: Path) -
     reported = read_manifest(file, _RunReport).sources if file.is_file() else []
     if not any(source.cache for source in reported):
         return open_sources(config, folder)
+    folder = folder.with_tags(config.new_tags)
     places = [(store.prepared_root(path) or Path(path).expanduser()).resolve() for path in config.path]
     digests, sets = store.model_digests(folder), []
     for source in reported:
@@ -167,7 +170,7 @@ def _prepared_sets(
                 prepared = _relocate(prepared, config.audio_dir)
             elif all(roots):
                 _refuse_reading_flags(config, prepared)
-            if steps:
+            if steps or prepared.tags != folder.tags:
                 prepared = edit_prepared_set(prepared, settings_for(config, prepared), folder, digests, steps)
             yield unique_name(str(member), names), str(member), prepared
     if corrections:
@@ -204,6 +207,13 @@ def settings_for(config: SpeechDataConfig, prepared: store.PreparedSet) -> Speec
 
 def _refuse_reading_flags(config: SpeechDataConfig, prepared: store.PreparedSet, *spared: str) -> None:
     stored = prepared.manifest["reading"]
+    language = prepared.manifest.get("language", AS_TYPED)
+    if language in (config.language_tag, AS_TYPED):  # the flag agrees with the set, or serves only for scores
+        spared += ("language",)
+    if language != AS_TYPED and not config.spell_numbers and prepared.clips["spoken"].null_count < len(prepared.clips):
+        raise UserError(
+            f"{prepared.root} is prepared already: give --data.no-spell-numbers to `tunebook cosyvoice3 prepare`"
+        )
     changed = [name for name in READING_FIELDS if name not in spared and not config.is_default(name)]
     if late := [
         flag("data", name) for name in changed if json.dumps(getattr(config, name)) != json.dumps(stored.get(name))

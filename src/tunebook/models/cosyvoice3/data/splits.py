@@ -107,6 +107,10 @@ class LoadedSplits:
     """This run's settings, over those that the set was prepared with."""
     selection: Selection
 
+    @property
+    def language(self) -> str | None:
+        return self.prepared.manifest.get("language") or self.config.language_tag
+
     def ids(self, rows: np.ndarray) -> list[str]:
         return self.clips["id"].take(rows).to_pylist()
 

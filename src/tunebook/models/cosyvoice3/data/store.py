@@ -52,7 +52,7 @@ REFERENCE = {
 }
 OPTIONAL = {
     **dict.fromkeys(("background", "overall", "bandwidth", "loudness", "confidence"), pa.float32()),
-    **dict.fromkeys(("heard", "review", "original_text"), pa.large_string()),
+    **dict.fromkeys(("heard", "review", "original_text", "spoken"), pa.large_string()),
 }
 """The columns that a stored set may lack. They are then null."""
 SCHEMA = pa.schema(
@@ -95,17 +95,24 @@ class _Manifest:
     files: dict[str, str]
     steps: tuple[dict[str, Any], ...] = ()
     original: str = ""
+    language: str | None = None
+    tags: tuple[str, ...] = ()
 
 
 def cache_folder(config: SpeechDataConfig) -> Path:
     return (Path(config.cache_dir).expanduser() if config.cache_dir else files.cache_root()).absolute() / "cosyvoice3"
 
 
+def text_tokenizer_digest(folder: ModelFolder) -> str:
+    """Hash the text tokenizer, without the tags that users have added."""
+    return folder.stored_tags.base_digest or files.digest(*(folder.root / name for name in TEXT_TOKENIZER))
+
+
 def model_digests(folder: ModelFolder) -> dict[str, str]:
     """Hash what tokens and vectors depend on, apart from the data."""
     try:
         return {
-            "text tokenizer": hash_key(files.digest(*(folder.root / name for name in TEXT_TOKENIZER)), added_tokens()),
+            "text tokenizer": hash_key(text_tokenizer_digest(folder), added_tokens()),
             "speech tokenizer": hash_key(files.digest(folder.root / SPEECH_TOKENIZER), folder.speech_token_size),
             "speaker encoder": files.digest(folder.root / SPEAKER_ENCODER),
         }
@@ -188,6 +195,11 @@ class PreparedSet:
     def steps(self) -> list[dict[str, Any]]:
         """List what each of a user's own steps has changed and dropped."""
         return self.manifest.get("steps", [])
+
+    @property
+    def tags(self) -> list[str]:
+        """List the users' tags that its texts were tokenized with."""
+        return self.manifest.get("tags", [])
 
     @property
     def mel_folder(self) -> Path:

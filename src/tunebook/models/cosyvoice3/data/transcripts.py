@@ -12,10 +12,11 @@ import xxhash
 from tunebook.audio.metrics import count_errors
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.data.spelling import spell
 from tunebook.models.cosyvoice3.data.store import IDS, SCHEMA, ragged
 from tunebook.models.cosyvoice3.modeling.sequence import DEFAULT_INSTRUCT, prompt_and_text
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT
-from tunebook.text.languages import detect_language
+from tunebook.text.languages import AS_TYPED, detect_language
 from tunebook.text.normalization import TAG
 
 _TAG = re.compile(TAG)
@@ -52,13 +53,18 @@ def instruct_tokens(clips: pa.Table, config: SpeechDataConfig, tokenizer: Any) -
     return encode([prompt_for(config, *pair) for pair in prompts], tokenizer).take(indices)
 
 
-def tokenize_texts(batch: pa.Table, config: SpeechDataConfig, tokenizer: Any) -> pa.Table:
-    """Fill the columns that follow from the texts: the token ids, the unknown tags and a hash of the words."""
+def tokenize_texts(batch: pa.Table, config: SpeechDataConfig, tokenizer: Any, manifest: dict[str, Any]) -> pa.Table:
+    """Fill the columns that follow from the texts: the text as spoken where that differs, its token ids, the unknown
+    tags and a hash of the words as typed."""
     texts, known = batch["text"].to_pylist(), set(tokenizer.get_added_vocab())
     tags = [[tag for tag in _TAG.findall(text) if tag not in known] for text in texts]
+    language = manifest.get("language", AS_TYPED)  # a set from before numbers were written out keeps its digits
+    spoken = [spell(text, language, is_given=bool(manifest["reading"].get("language"))) for text in texts]
+    changed = [new if new != old else None for old, new in zip(texts, spoken, strict=True)]
     columns = {
+        "spoken": pa.array(changed, SCHEMA.field("spoken").type),
         "instruct_tokens": instruct_tokens(batch, config, tokenizer),
-        "text_tokens": encode(texts, tokenizer),
+        "text_tokens": encode(spoken, tokenizer),
         "unknown_tags": pa.array(tags, SCHEMA.field("unknown_tags").type),
         "text_hash": pa.array([hash_words(text) for text in texts], pa.uint64()),
     }

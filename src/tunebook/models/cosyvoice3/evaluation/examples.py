@@ -49,6 +49,8 @@ class EvalExample:
     """Its row in the source's prepared set."""
     speaker: str | None = None
     """None in a list that does not tell which clips are of one speaker."""
+    language: str | None = None
+    """Its source's, where that is known without a recording."""
 
 
 def has_words(text: str) -> bool:
@@ -87,7 +89,7 @@ def _source_examples(
                 used_sounds.add(row["sound_hash"])
             instruction = prompt_for(source.config, row["instruct"], row["speaker"])
             real = _readable_audio(row, decode.probe)
-            known = {"id": row["id"], "source": source.name, "text": row["text"], "row": int(index)}
+            known = {"id": row["id"], "source": source.name, "text": row["spoken"] or row["text"], "row": int(index)}
             yield EvalExample(**known, instruction=instruction, prompt=prompt, real=real, speaker=row["speaker"] or "")
     if ids := prompts.unprompted_ids:
         warn(f"{len(ids)} clips are not judged, as their speaker has no other to prompt with: {first_few(ids)}")
@@ -140,7 +142,9 @@ class _PromptPicker:
     def _prompt_at(self, index: int) -> Prompt:
         [row] = self._source.clips.slice(index, 1).to_pylist()
         audio = _readable_audio(row, read_prompt)
-        return Prompt(row["id"], row["text"], audio, () if audio else tuple(self._vectors[index].as_py()))
+        return Prompt(
+            row["id"], row["spoken"] or row["text"], audio, () if audio else tuple(self._vectors[index].as_py())
+        )
 
     @functools.cached_property
     def _vectors(self) -> pa.ChunkedArray:

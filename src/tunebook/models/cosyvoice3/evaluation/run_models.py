@@ -33,6 +33,7 @@ from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.voices import Voice
 from tunebook.models.cosyvoice3.modeling.loading import load_trained
 from tunebook.report import Verdict
+from tunebook.text.languages import AS_TYPED
 from tunebook.training.checkpoints import WEIGHT, Checkpoint, file_name
 from tunebook.utils.console import log_info, warn
 
@@ -149,7 +150,9 @@ class RunEvaluator:
         return notes
 
     def _synthesizer(self, **trained: Any) -> Synthesizer:
-        synthesizer = Synthesizer(self.folder, device=self.device, **self._options)
+        folder = self.folder.with_tags(self.config.data.new_tags) if "lm" in trained else self.folder
+        language = self.config.data.language_tag if self.config.data.spell_numbers else AS_TYPED
+        synthesizer = Synthesizer(folder, language=language, device=self.device, **self._options)
         vars(synthesizer).update(trained)  # as its own networks, which it converts and captures only once
         if not (self.folder.root / VOCODER_WEIGHTS).is_file():
             synthesizer.vocoder = griffin_lim  # without a warning: the export and the report already say so

@@ -1,6 +1,7 @@
 """Scoring generated speech with Whisper and the model's speaker encoder."""
 
 import collections
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from tunebook.models.cosyvoice3.config.evaluation import ScoringConfig
 from tunebook.models.cosyvoice3.data.transcripts import without_tags
 from tunebook.models.cosyvoice3.evaluation.examples import EvalExample
 from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, EvalContext, GeneratedAudio, load_audio
-from tunebook.text.languages import detect_language, language_by_script
+from tunebook.text.languages import AS_TYPED, detect_language, language_by_script
 from tunebook.utils import console
 
 _CLIPS_TO_DETECT = 4
@@ -111,9 +112,11 @@ class SpeechScorer:
             spaced = bool(letters) and not any(map(language_by_script, letters))
             clips = list(map(load_audio, refs))
             return self._whisper.detect_language(clips, ruled_out=lambda code: spaced and counts_characters(code))
-        if all(map(str.isascii, letters)):
-            found = detect_language(" ".join(example.text for example in examples))
-            return language_code(self.name, found, "evaluation") or "en"
+        expected = examples[0].language if examples[0].language != AS_TYPED else None
+        found = detect_language(" ".join(example.text for example in examples), expected)
+        with contextlib.suppress(UserError):  # a language that this Whisper lacks
+            if code := language_code(self.name, found or ("en" if all(map(str.isascii, letters)) else None)):
+                return code
         raise UserError(
             f"there is no recording that shows the language of {examples[0].source}: give --evaluation.language"
         )

@@ -22,6 +22,7 @@ class _Text:
     id: str
     instruction: str
     text: str
+    language: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class _Report:
 def held_out_texts(validation: Sequence[EvalExample], test: Sequence[EvalExample]) -> dict[str, Any]:
     """Give what a source's entry in the data report needs for `TextRunEvaluator`."""
     parts = {"validation_texts": validation, "test_texts": test}
-    return {key: [vars(_Text(x.id, x.instruction, x.text)) for x in examples] for key, examples in parts.items()}
+    return {
+        key: [vars(_Text(x.id, x.instruction, x.text, x.language)) for x in examples] for key, examples in parts.items()
+    }
 
 
 class TextRunEvaluator(RunEvaluator):

@@ -11,8 +11,9 @@ from typing import Any
 
 from tunebook.config.yaml_io import dump_document, read_document
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3.constants import SYNTHESIS_FILES
+from tunebook.models.cosyvoice3.constants import LM_WEIGHTS, SYNTHESIS_FILES
 from tunebook.models.cosyvoice3.export.sources import ExportSource
+from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.locate import HUB_NAME
 from tunebook.report import Judgement, Verdict, read_judgement
 from tunebook.text.languages import base_language
@@ -141,7 +142,9 @@ def card_text(
     elif len(judged) > 1:
         verdict = Verdict("not measured", "the two networks were trained apart, and have not been scored together")
     layout = "The folder has the layout that CosyVoice loads."
-    if missing := missing_files(folder):
+    if ModelFolder(folder, folder / LM_WEIGHTS).stored_tags.grown:
+        layout = "CosyVoice cannot load the folder, as its new tags took more rows than the text table had spare."
+    elif missing := missing_files(folder):
         layout = f"CosyVoice cannot load the folder, as it lacks {', '.join(missing)}."
     facts = ", ".join(voices) or "none", ", ".join(label.languages), label.license
     blocks = [

@@ -1,5 +1,7 @@
 """What an export is made from: checkpoints of the LM, of the flow or of both, and a base that fits them."""
 
+import collections
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +10,26 @@ from tunebook.config.parse import read_saved
 from tunebook.config.values import override
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.data.held_out import DATA_REPORT
 from tunebook.models.cosyvoice3.data.store import model_digests
 from tunebook.models.cosyvoice3.export.choice import CHOICE, Choice
 from tunebook.models.cosyvoice3.folder import ModelFolder
-from tunebook.models.cosyvoice3.locate import open_folder
+from tunebook.models.cosyvoice3.locate import open_folder, stored_language
 from tunebook.training.checkpoints import CONFIG, Checkpoint
 from tunebook.utils.files import digest
 from tunebook.utils.hub import absolute_model_name, use_revisions_of
+from tunebook.utils.manifest import read_manifest
+
+
+@dataclass(frozen=True)
+class _ReportedSource:
+    language: str | None = None
+    kept_hours: float = 0
+
+
+@dataclass(frozen=True)
+class _Report:
+    sources: list[_ReportedSource]
 
 
 @dataclass(frozen=True)
@@ -37,6 +52,20 @@ class ExportSource:
     @property
     def steps(self) -> list[int]:
         return [checkpoint.progress.step for checkpoint in self.checkpoints]
+
+    @property
+    def new_tags(self) -> tuple[str, ...]:
+        return self.config.data.new_tags if self.module == "llm" else ()
+
+    @property
+    def language(self) -> str | None:
+        """Name the language of most of the run's speech, or else that of its base."""
+        hours = collections.defaultdict[str, float](float)
+        with contextlib.suppress(UserError):  # a checkpoint exports without its run
+            for source in read_manifest(self.run / DATA_REPORT, _Report).sources:
+                if source.language:
+                    hours[source.language] += source.kept_hours
+        return max(hours, key=hours.__getitem__, default=stored_language(self.base.root))
 
     @property
     def has_adapter(self) -> bool:

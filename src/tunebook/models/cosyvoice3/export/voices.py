@@ -24,7 +24,9 @@ from tunebook.models.cosyvoice3.data.store import lengths, numbers
 from tunebook.models.cosyvoice3.export.sources import ExportSource
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_prompt, read_voices, write_voices
+from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
+from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 from tunebook.training.context import Run
 from tunebook.utils.console import log_info, warn
 
@@ -64,7 +66,15 @@ def save_voices(run: Run[CosyVoice3Config], data: TrainingData) -> None:
     config, path = run.config, run.output_dir / RUN_VOICES
     sources = {} if config.learns_from_readings else data.train
     voices: dict[str, Voice] = {}  # filled on the first rank only
-    run.topology.on_main(lambda: voices.update(_choose_voices(sources, config.export, path if run.resume else None)))
+
+    def choose() -> None:
+        voices.update(_choose_voices(sources, config.export, path if run.resume else None))
+        if config.data.new_tags:  # a voice must also serve the base's LM, which has no token for them
+            known = len(load_tokenizer(open_folder(config.model.path, "inspect")))
+            for name, voice in voices.items():
+                voices[name] = replace(voice, prompt=tuple(token for token in voice.prompt if token < known))
+
+    run.topology.on_main(choose)
     run.deferred_writes.append(lambda: write_voices(path, voices))
     pa.default_memory_pool().release_unused()
 
@@ -148,6 +158,8 @@ def _make_voice(parts: Sequence[_SpeakerClips]) -> Voice:
     candidates = sorted((one for part in parts for one in _rank_references(part, mean)), key=lambda one: one[0])
     _, part, index = candidates[0]
     voice = Voice(speaker=torch.from_numpy(mean), prompt=tuple(part.utterances[index].instruct.tolist()), trained=True)
+    largest = max(parts, key=lambda part: len(part.indices))
+    voice = replace(voice, language=store.read_manifest(largest.utterances.file.parent).get("language"))
     for _, part, index in candidates:
         clip, row = part.utterances[index], part.clips.slice(part.utterances.rows[index], 1).to_pylist()[0]
         if row["audio_path"] is None:  # only its tokens were stored

@@ -30,6 +30,7 @@ from tunebook.models.cosyvoice3.data.held_out import seen_by_model
 from tunebook.models.cosyvoice3.export import model_card
 from tunebook.models.cosyvoice3.export.choice import Choice, describe_networks
 from tunebook.models.cosyvoice3.export.sources import ExportSource, common_base, open_export_sources
+from tunebook.models.cosyvoice3.export.tags import write_tags
 from tunebook.models.cosyvoice3.export.voices import collect_voices
 from tunebook.models.cosyvoice3.export.weights import (
     FILES,
@@ -49,9 +50,9 @@ from tunebook.models.cosyvoice3.export.weights import (
 from tunebook.models.cosyvoice3.folder import ModelFolder, module_of, weights_file
 from tunebook.models.cosyvoice3.inference.adapters import FLOW_ADAPTER, note_base
 from tunebook.models.cosyvoice3.inference.voices import Voice, read_voices, write_voices
-from tunebook.models.cosyvoice3.locate import open_folder
+from tunebook.models.cosyvoice3.locate import open_folder, stored_language
 from tunebook.models.cosyvoice3.modeling.loading import load_trained
-from tunebook.text.languages import parse_language
+from tunebook.text.languages import AS_TYPED
 from tunebook.training.checkpoints import Checkpoint
 from tunebook.training.export import check_target, describe, new_export, save_adapter
 from tunebook.training.lora import add_lora
@@ -108,6 +109,7 @@ def write_export(
     entries = (model_card.history_entry(source, joint or own, source in kept) for source, own in judged)
     history = [*model_card.earlier_history(base.root), *entries]
     description = describe(first.checkpoints[-1], main.base_name) | {"jobs": jobs, "history": history}
+    description["language"] = first.language
     if len(first.checkpoints) > 1:
         description["eval_loss"] = None
     if first not in kept:
@@ -130,11 +132,13 @@ def write_export(
             elif beside:  # a new adapter changes nothing, and still carries the voice
                 blank = add_lora(load_network(base, source.module), source.config.lora)
                 save_adapter(blank, beside, source.base_name)
+        if first.new_tags and first in kept:
+            write_tags(first.base.with_tags(first.new_tags), folder)
         write_text(folder / SETTINGS, settings_text(base, *(source.config for source in reversed(sources))))
         _write_voices_and_seen(folder, voices, base, sources)
         vllm = vllm or any(source.config.export.vllm for source in sources)
         remarks = _complete_folder(folder, output, base, networks, names, vllm)
-        languages, reference = label.languages or _languages(sources, folder), bool(choice and choice.reference)
+        languages, reference = label.languages or _languages(sources), bool(choice and choice.reference)
         label = dataclasses.replace(label, languages=languages, reference=reference)
         description["card"] = {"weights": model_card.weight_digests(sources), "voices": names, "remarks": remarks}
         description["card"]["label"] = dataclasses.asdict(label)
@@ -173,6 +177,7 @@ def export_cosyvoice_checkpoints(
     history = model_card.earlier_history(base.root)
     history += [entry | {"module": module, "steps": [path.stem for path in group]} for module, group in groups.items()]
     description = {"base_model": base_name, "step": None, "eval_loss": None, "jobs": jobs, "history": history}
+    description["language"] = stored_language(base.root)
     voices = list(read_voices(base.root / VOICES))
 
     with new_export(output, description) as folder:
@@ -246,16 +251,16 @@ def _write_voices_and_seen(
         write_seen(folder, parts)
 
 
-def _languages(sources: Sequence[ExportSource], folder: Path) -> list[str]:
-    named = (source.config.data.language for source in sources)
-    return list(dict.fromkeys(parse_language(name, "--data.language") for name in named if name))
+def _languages(sources: Sequence[ExportSource]) -> list[str]:
+    return list(dict.fromkeys(name for source in sources if (name := source.language) and name != AS_TYPED))
 
 
 def _describe_adapter(source: ExportSource, is_kept: bool) -> dict[str, Any]:
     [checkpoint] = source.checkpoints
     base = {"base_fingerprint": checkpoint.identity.get("model weights"), "base_key": note_base(source.base_name)}
     description = describe(checkpoint, source.base_name) | {"module": source.module, **base}
-    return description if is_kept else description | _UNTRAINED
+    description["language"] = source.language
+    return description | {"tags": list(source.new_tags)} if is_kept else description | _UNTRAINED
 
 
 def _describe_checkpoints(source: ExportSource) -> str:
@@ -290,6 +295,8 @@ def _complete_folder(
     except UserError as error:
         cause = str(error).replace(f"{folder}/", "")
         raise UserError(f"the export failed its check, so {output} is left as it was: {cause}") from error
+    if written.tags:
+        remarks.append(f"New tags: {', '.join(f'`{tag}`' for tag in written.tags)}.")
     if stale:
         remarks.append(f"Left out, as made from the weights before training: {', '.join(sorted(stale))}.")
     return remarks

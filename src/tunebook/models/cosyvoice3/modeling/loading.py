@@ -175,7 +175,7 @@ def load_vocoder(folder: ModelFolder, device: torch.device) -> Vocoder:
 def load_trained(checkpoint: Checkpoint, config: CosyVoice3Config, base: ModelFolder) -> Any:
     """Rebuild the LM or flow that a checkpoint trained, in fp32 and in eval mode. An adapter is not merged."""
     is_flow = config.model.train_module == "flow"
-    model: Any = load_flow(base) if is_flow else load_model(base)
+    model: Any = load_flow(base) if is_flow else load_model(base.with_tags(config.data.new_tags))
     source = base.flow_weights if is_flow else base.weights
     check_base(checkpoint, source, model.fingerprint, "Give that model as --model.path.")
     return with_trained_weights(model, checkpoint, config.lora, config.lora.also_train).eval()

@@ -11,6 +11,8 @@ from tunebook.device.compiled_layer import compile_layers
 from tunebook.device.memory import keep_freed_memory, move_to_file
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
+from tunebook.models.cosyvoice3.locate import open_folder
+from tunebook.models.cosyvoice3.modeling.tags import add_tag_rows
 from tunebook.training.chunked_forward import choose_pass_tokens, joins_micro_batches
 from tunebook.training.context import Run
 from tunebook.training.subset_embedding import SubsetEmbedding
@@ -35,8 +37,9 @@ def check_degrees(sizes: Any, config: ParallelismConfig) -> None:
 
 
 def adapt_model(model: Any, run: Run[CosyVoice3Config], data: TrainingData | None = None) -> Any:
-    """Swap in the device's fused operators, and skip work that cannot change the result. Adapters and the engine come
-    after this. With `data`, only the text rows that it uses are trained, and `state_dict` holds only those."""
+    """Add the rows of new tags, swap in the device's fused operators, and skip work that cannot change the result.
+    Adapters and the engine come after this. With `data`, only the text rows that it uses are trained, and `state_dict`
+    holds only those."""
     config = run.config
     if run.device.type == "cpu":
         keep_freed_memory()
@@ -44,6 +47,8 @@ def adapt_model(model: Any, run: Run[CosyVoice3Config], data: TrainingData | Non
     if config.model.train_module == "flow":
         model.pass_tokens = choose_pass_tokens(config.model.pass_tokens or 0, config, run.device)
         return model
+    if config.data.new_tags:
+        add_tag_rows(model, open_folder(config.model.path, "inspect").with_tags(config.data.new_tags))
     names = converters.choose_converters(config.model.converters, run.device, model.config)
     kernels = converters.choose_kernels(config.model.compile, run.device, names)
     talks_inside_layers = run.engine.name == "zero3" or run.topology.tensor_degree > 1

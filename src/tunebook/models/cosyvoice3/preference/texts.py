@@ -19,6 +19,7 @@ from tunebook.models.cosyvoice3.config.pairs import PairsSettings
 from tunebook.models.cosyvoice3.data.pipeline import prepare_dataset
 from tunebook.models.cosyvoice3.data.report import build_report, summarize
 from tunebook.models.cosyvoice3.data.sources import open_source, open_sources
+from tunebook.models.cosyvoice3.data.spelling import source_language, spell
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits
 from tunebook.models.cosyvoice3.data.store import PAIR_SCHEMA, model_digests
 from tunebook.models.cosyvoice3.data.transcripts import check_prompt_settings, own_instruction, prompt_for
@@ -27,6 +28,7 @@ from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.inference.text_file import read_lines
 from tunebook.models.cosyvoice3.inference.voices import Voice
+from tunebook.models.cosyvoice3.locate import stored_language
 from tunebook.models.cosyvoice3.modeling.loading import flow_config
 from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
 from tunebook.models.cosyvoice3.preference.candidates import NO_GOOD, Choice
@@ -101,7 +103,7 @@ def corpus_scripts(corpus: LoadedSplits, source: str, rows: np.ndarray, voice: V
         if has_words(row["text"]):
             prompt = prompt_for(corpus.config, row["instruct"], row["speaker"])
             known = {"id": row["id"], "source": source, "text": row["text"], "instruction": prompt}
-            example = EvalExample(**known, prompt=None, real=None)
+            example = EvalExample(**known, prompt=None, real=None, language=corpus.language)
             script = Script(example, row["instruct_tokens"], row["text_tokens"], "", voice)
             found.setdefault((prompt, row["text_hash"]), script)
     return list(found.values())
@@ -116,6 +118,9 @@ def _read_file(
     usual = None if data.instruct else tokenizer.decode(own[:-1], clean_up_tokenization_spaces=False) or None
     encode_prompt = functools.cache(tokenizer.encode)
 
+    expected = voice.language or stored_language(folder.root)
+    language = source_language(pa.chunked_array([[line.text for line in lines]], pa.string()), data, expected)
+
     found: dict[tuple[str, str], tuple[Script, Clip]] = {}
     wordless = []
     for line in lines:
@@ -123,15 +128,18 @@ def _read_file(
             instruct, words = own_instruction(line.text, line.instruct)
         except UserError as error:
             raise UserError(f"{line.origin}: {error}") from error
-        prompt, ids = prompt_for(data, instruct := instruct or usual), tokenizer.encode(words)
+        prompt = prompt_for(data, instruct := instruct or usual)
+        ids = tokenizer.encode(spell(words, language, is_given=bool(data.language)))
         if len(ids) > data.max_text_tokens:
             limit = f"--data.max-text-tokens is {data.max_text_tokens}"
             raise UserError(f"{line.origin} has {len(ids):,} tokens, and {limit}: divide it")
         if not has_words(words):
             wordless.append(line.origin)
             continue
-        example = EvalExample(id=line.name, source=source, text=words, instruction=prompt, prompt=None, real=None)
-        clip = Clip(id=line.name, origin=line.origin, audio=None, text=words, instruct=instruct)
+        example = EvalExample(
+            id=line.name, source=source, text=words, instruction=prompt, prompt=None, real=None, language=language
+        )
+        clip = Clip(id=line.name, origin=line.origin, audio=None, text=words, instruct=instruct, language=language)
         found.setdefault((prompt, words), (Script(example, encode_prompt(prompt), ids, "", voice), clip))
     if not found:
         raise UserError(f"no text in {path} has a word to read")

@@ -78,7 +78,7 @@ class VoiceRequest:
         if self.transcribed and uses_whisper and not data.needs_whisper:  # only the verdict needs Whisper
             defaults = lora().data
             evaluation = evaluation.following(data)
-            data = replace(data, whisper_model=defaults.whisper_model, language=defaults.language)
+            data = replace(data, whisper_model=defaults.whisper_model)
         return replace(
             config,
             data=data,
