@@ -140,8 +140,8 @@ def write_export(
         remarks = _complete_folder(folder, output, base, networks, names, vllm)
         languages, reference = label.languages or _languages(sources), bool(choice and choice.reference)
         label = dataclasses.replace(label, languages=languages, reference=reference)
-        description["card"] = {"weights": model_card.weight_digests(sources), "voices": names, "remarks": remarks}
-        description["card"]["label"] = dataclasses.asdict(label)
+        weights = model_card.weight_digests(sources)
+        description["card"] = {"weights": weights, "voices": names, "remarks": remarks, "label": vars(label)}
         card = model_card.card_text(folder, output.name, label, judged, history, names, remarks, joint)
         write_text(folder / model_card.CARD, card)
 
