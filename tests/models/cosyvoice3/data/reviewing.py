@@ -32,7 +32,7 @@ def client(url):
 
 @contextlib.contextmanager
 def reviewing(root, voice=None):
-    with running(make_app(Session(root), voice)) as url, client(url) as reviewer:
+    with running(make_app(Session(root, voice))) as url, client(url) as reviewer:
         yield reviewer
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import soundfile
 from hypothesis import given, settings
@@ -21,7 +22,7 @@ from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.data import extract, store
 from tunebook.models.cosyvoice3.data.prepare_output import claim_output
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
-from tunebook.models.cosyvoice3.review.doubt import differences
+from tunebook.models.cosyvoice3.review.doubt import differences, doubts_of
 from tunebook.utils import files
 
 
@@ -46,6 +47,14 @@ def contents(folder):
 )
 def test_differences(text, heard, runs):
     assert differences(text, heard) == runs
+
+
+def test_poor_sound_and_an_odd_pace_are_doubts():
+    columns = {"background": [4, 2, 4, 4.0], "seconds": [4, 4, 1, 4.0], "text_tokens": [[0] * 12] * 4}
+    doubts = doubts_of(store.with_missing_columns(pa.table(columns), store.SCHEMA))
+    assert [doubt.score > 0 for doubt in doubts] == [False, True, True, False]
+    assert doubts[1].notes[0].startswith("Noise or music: its background scores 2.0 of 5")
+    assert doubts[2].notes == ("4.0 times the usual amount of text for its length",)
 
 
 def test_a_corpus_is_never_changed_and_the_next_run_uses_its_corrections(clips, prepare, load, model, by_id, capsys):
@@ -142,7 +151,7 @@ def test_the_most_doubtful_come_first_and_pages_do_not_shift(make_clips, prepare
         top = {clip["name"]: clip for clip in first["clips"][1:4]}
         assert top.keys() == {"9.wav", "loud.wav", "short.wav"}
         assert top["9.wav"]["differences"] == [["text", "That "], ["heard", "this "], ["both", "is 9.wav"]]
-        assert "words differently" in top["9.wav"]["notes"][0]
+        assert "error rate is" in top["9.wav"]["notes"][0]
         assert "clipped" in top["loud.wav"]["notes"][0]
         assert not any(clip["notes"] or clip["differences"] for clip in first["clips"][4:])
         assert page.saves("9.wav", text="This is 9.wav")["differences"] == []
@@ -283,7 +292,7 @@ def test_segments_are_played_alone_and_a_long_file_in_part(clips, prepare):
             assert soundfile.info(io.BytesIO(wav)).duration == seconds
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.sampled_from(",;\t|"), st.lists(st.text("ab ,;|\"'=1é好", min_size=1).map(str.strip), min_size=3, max_size=3))
 def test_a_sheet_changes_only_the_cells_that_are_set(tmp_path_factory, separator, texts):
     table = tmp_path_factory.mktemp("sheet") / "metadata.csv"

@@ -14,6 +14,7 @@ from starlette.responses import HTMLResponse
 
 from tests.models.cosyvoice3.data.reviewing import client, outcome, reviewing, rows
 from tests.servers import running
+from tunebook.models.cosyvoice3.data import store
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +26,8 @@ CHINESE, ARABIC = "今天有雾，船不出港。", "مرحبا بالعالم،
 def opened(browser):
     with contextlib.ExitStack() as stack:
 
-        def open_page(root):
-            url = str(stack.enter_context(reviewing(root)).base_url)
+        def open_page(root, voice=None):
+            url = str(stack.enter_context(reviewing(root, voice)).base_url)
             page = stack.enter_context(browser.new_context(viewport={"width": 360, "height": 740})).new_page()
             page.asked, page.errors = [], []
             page.on("request", lambda request: page.asked.append(request.url))
@@ -52,6 +53,10 @@ def test_a_whole_review_from_the_keyboard(opened, make_clips, prepare):
     assert (names[0], len(names)) == ("short.wav", 20)
     expect(card(page, "short.wav")).to_contain_text("too_short: --data.min-seconds is 1")
 
+    press("Enter")
+    expect(card(page, names[1])).to_be_focused()
+    expect(card(page, "short.wav").locator(".status")).to_have_text("Dropped")  # still by the filter alone
+    press("ArrowUp")
     press("d")
     expect(card(page, "short.wav")).to_contain_text("Restored")
     press("Enter")
@@ -81,6 +86,19 @@ def test_a_whole_review_from_the_keyboard(opened, make_clips, prepare):
     assert kept[names[1]] == clips.rows[names[1]]["text"] + ", said Ed 2"
     assert ("short.wav" in kept, dropped) == (True, {names[2]: "dropped_in_review"})
     assert page.errors == []
+
+
+def test_a_key_makes_a_speaker_the_voice(opened, tmp_path):
+    home, speakers = tmp_path / "set/recordings/talk", ("speaker-1", "speaker-2", "speaker-1")
+    home.mkdir(parents=True)
+    store.write_manifest(tmp_path / "set", {"unfinished": True})
+    lines = (f"{number}.flac,Words,{speaker}\n" for number, speaker in enumerate(speakers))
+    (home / "metadata.csv").write_text("file_name,text,speaker\n" + "".join(lines))
+    page = opened(tmp_path / "set", "Ann")
+    page.keyboard.press("v")
+    expect(page.locator("#numbered")).to_contain_text("Ann (the voice)")
+    expect(card(page, "1.flac")).to_contain_text("other_speaker")
+    assert [row["speaker"] for row in rows(home / "metadata.csv")] == ["Ann", "speaker-2", "Ann"]
 
 
 def test_any_text_stays_text_and_fits_a_phone(opened, make_clips, prepare):

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import shutil
 import zlib
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import soundfile
 
 from tests.audio.stand_in import SureOfEnglish
+from tests.models.cosyvoice3.data.reviewing import reviewing
 from tunebook import cli
 from tunebook.audio import slicing, speakers, transcribe
 from tunebook.audio.corpora import read_corpus
@@ -231,3 +233,38 @@ def test_voice_on_ready_clips(tmp_path, run):
     corpus({"a": "al", "b": "bo"})
     assert "2 speakers (al, bo)" in run.refused("voice")
     assert run("voice", "--data.no-find-speakers", name="bo")[0] == {("b", "bo")}
+
+
+@pytest.mark.slow
+def test_review_picks_the_voice_and_moves_clips_to_it(tmp_path, run):
+    write(tmp_path / "in/1.wav", talk("aaa bbb aaa bbb aa"))
+    run.refused("voice")
+    with reviewing(tmp_path / "voice/data", "ann") as page:
+        assert page.get("/clips").json()["speakers"] == ["speaker-1", "speaker-2"]
+        for label, voice in ("speaker-2", "b"), ("speaker-1", "a"):  # the second undoes the first
+            page.post("/voice", json={"key": next(iter(page.clips(search=label).values()))["key"]})
+            promised = sorted(page.clips("dropped"))
+            kept, report, _ = run("voice")
+            assert (kept, report["dropped"]) == ({(voice, "ann")}, {"other_speaker": promised})
+
+    write(tmp_path / "in/1.wav", talk("aaa aaa bbb aaa aaa aaa bbb"))
+    shutil.rmtree(tmp_path / "voice")
+    report = run("voice")[1]
+    [guest, other] = report["dropped"]["other_speaker"]
+    with reviewing(tmp_path / "voice/data", "ann") as page:
+        assert page.saves(guest, speaker="ann")["reason"] is None
+    assert run("voice")[1]["dropped"] == {"other_speaker": [other]}  # the guest has not become the voice
+
+
+@pytest.mark.slow
+def test_review_gives_clips_of_a_corpus_to_a_guest_and_back(tmp_path, run):
+    for number, voice in enumerate("aaaba"):
+        write(tmp_path / f"in/{number}.wav", talk(voice * 2))
+    rows = (f"{number}.wav,Line {number},al\n" for number in range(5))
+    (tmp_path / "in/metadata.csv").write_text("file_name,text,speaker\n" + "".join(rows))
+    run("voice")
+    with reviewing(tmp_path / "voice/data", "ann") as page:
+        page.saves("3.wav", speaker="guest")
+        assert run("voice")[1]["dropped"] == {"other_speaker": ["3.wav"]}
+        assert page.saves("3.wav", speaker="ann")["reason"] is None
+        assert run("voice")[1]["kept"] == 5

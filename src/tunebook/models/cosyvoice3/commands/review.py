@@ -46,7 +46,7 @@ def main(argv: list[str]) -> None:
         from tunebook.models.cosyvoice3.review.app import make_app
         from tunebook.models.cosyvoice3.review.session import Session
 
-        session = Session(root)
+        session = Session(root, voice)
         facts = [item.facts for item in session.items.values()]
         if all(clip.heard is None for clip in facts):
             warn("Whisper has not checked these texts. To see the wrong ones first, run with --data.check-transcripts.")
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> None:
         log_info(
             f"When you are done, press Ctrl-C, and give the same `{'voice' if voice else 'prepare'}` command again."
         )
-        make_server(make_app(session, voice)).run([listener])
+        make_server(make_app(session)).run([listener])
 
 
 def _find_set(output: Path) -> tuple[Path, str | None]:

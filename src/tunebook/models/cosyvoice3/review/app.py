@@ -15,9 +15,11 @@ from pydantic import BaseModel, Field
 from tunebook.audio import decode
 from tunebook.audio.corpora.annotation import MAX_CHARACTERS
 from tunebook.audio.encode import encode
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
+from tunebook.models.cosyvoice3.data.filters import advice
 from tunebook.models.cosyvoice3.review.doubt import differences
 from tunebook.models.cosyvoice3.review.session import BusyError, Item, Session
-from tunebook.web.app import Refusal, create_app
+from tunebook.web.app import Refusal, create_app, error_response
 
 PAGE_CLIPS = 20
 MAX_BODY = 1 << 20
@@ -39,9 +41,13 @@ class Edit(BaseModel, extra="forbid"):
     """The same cells, as the page last saw them."""
 
 
-def make_app(session: Session, voice: str | None = None) -> FastAPI:
-    """Make the app. `voice` is the name of the voice, if the folder is that command's."""
+class Choice(BaseModel, extra="forbid"):
+    key: str
+
+
+def make_app(session: Session) -> FastAPI:
     app, lock = create_app(Path(__file__).with_name("page"), max_body=MAX_BODY), threading.Lock()
+    app.add_exception_handler(BusyError, lambda _, error: error_response(Refusal(423, str(error))))
     views: dict[str, Callable[[Item], Any]] = {
         "open": lambda item: not item.state.review,
         "dropped": session.reason,
@@ -56,8 +62,9 @@ def make_app(session: Session, voice: str | None = None) -> FastAPI:
             "key": item.key,
             "name": facts.name,
             "has_audio": facts.audio is not None,
+            "can_be_voice": session.can_be_voice(item),
             "reason": reason,
-            "advice": facts.advice if reason == facts.reason else "",
+            "advice": facts.advice if reason == facts.reason else reason and advice(reason, SpeechDataConfig()),
             "notes": facts.doubt.notes,
             "differences": [] if facts.heard is None else differences(item.state.text, facts.heard),
         }
@@ -89,8 +96,9 @@ def make_app(session: Session, voice: str | None = None) -> FastAPI:
                 "total": len(places),
                 "previous": before[-PAGE_CLIPS:][0] if before else None,
                 "next": after[PAGE_CLIPS] if len(after) > PAGE_CLIPS else None,
-                "speakers": [name for name in dict.fromkeys([voice, *dict(speakers)]) if name],
-                "voice": voice,
+                "speakers": [name for name, _ in speakers if name],
+                "voice": session.voice,
+                "voice_label": session.voice_label(),
                 "tables": [str(sheet.path).encode(errors="replace").decode() for sheet in session.sheets],
             }
         return JSONResponse(page)
@@ -100,12 +108,15 @@ def make_app(session: Session, voice: str | None = None) -> FastAPI:
         """Answer with the clip as it is now. With 409, it was changed elsewhere, and nothing was saved."""
         with lock:
             session.refresh()
-            item = find(edit.key)
-            try:
-                is_saved = session.edit(item, edit.changes.model_dump(exclude_none=True), edit.was)
-            except BusyError as error:
-                raise Refusal(423, str(error)) from None
+            is_saved = session.edit(item := find(edit.key), edit.changes.model_dump(exclude_none=True), edit.was)
             return JSONResponse(describe(item), 200 if is_saved else 409)
+
+    @app.post("/voice")
+    def choose_voice(choice: Choice) -> JSONResponse:
+        with lock:
+            session.refresh()
+            session.choose_voice(item := find(choice.key))
+            return JSONResponse(describe(item))
 
     @app.get("/audio")
     def audio(key: str, span: Annotated[str, Header(alias="range")] = "") -> Response:

@@ -9,11 +9,17 @@ import numpy as np
 import pyarrow as pa
 import regex
 
+from tunebook.models.cosyvoice3.data.quality import HARD, below_limits
 from tunebook.models.cosyvoice3.data.store import lengths, numbers
 
 _MOST = 4
 """No single measure counts for more, so that two faults outweigh one extreme value."""
 _SHOWN_FROM = 0.75
+_POOR = {
+    "noisy": "Noise or music: its background scores {:.1f} of 5",
+    "narrow_band": "Muffled: its sound ends at {:,.0f} Hz",
+    "quiet": "Very quiet, at {:.0f} LUFS",
+}
 _UNSPACED = r"[\p{Line_Break=ID}\p{Line_Break=CJ}\p{Line_Break=SA}]"
 _UNIT = regex.compile(rf"(?V1)\W*(?:{_UNSPACED}\p{{M}}*|[[\w'’]--{_UNSPACED}]+)\W*")
 
@@ -48,11 +54,13 @@ def with_confidence(doubt: Doubt, confidence: float | None) -> Doubt:
 def _measures(clips: pa.Table) -> Iterator[tuple[np.ndarray, np.ndarray, str]]:
     """Yield each measure as a multiple of its suspicious level, with its values and a note. NaN is not measured."""
     errors, clipping, silence = (numbers(clips, name) for name in ("word_error_rate", "clipping", "silence"))
-    yield errors / 0.2, errors, "Whisper hears {:.0%} of the words differently"
+    yield errors / 0.2, errors, "Whisper hears other words: the error rate is {:.0%}"
     yield np.minimum(clipping / 0.001, 1.5), clipping, "{:.1%} of the samples are clipped"
     yield np.where(silence > 0.5, silence / 0.5, 0), silence, "{:.0%} of it is silence"
+    for reason, is_poor in below_limits(clips, HARD).items():
+        yield 1.0 * is_poor, numbers(clips, HARD[reason].column), f"{_POOR[reason]}, so by default the flow skips it"
     tags = lengths(clips, "unknown_tags")
-    yield np.sign(tags), tags, "the model would read its tags as plain text"
+    yield np.sign(tags), tags, "The model would read its tags as plain text"
     rates = lengths(clips, "text_tokens") / numbers(clips, "seconds")
     rates[~np.isfinite(rates) | (rates == 0)] = np.nan
     if not np.isnan(rates).all():

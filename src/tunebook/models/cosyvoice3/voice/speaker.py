@@ -49,13 +49,18 @@ def keep_one_speaker(
     # The folders of raw recordings are sessions here. Nor does a label on only some rows say that the rest differ.
     is_loose = not request.transcribed or ("" in survey.speakers and len(survey.speakers) == 2)
     unnamed = {"", *(survey.speakers - {request.name} if is_loose else ())}
+    # A clip of a corpus that `review` gave to the voice joins it. It is no sample by which to choose the speaker.
+    is_reviewed = request.transcribed and request.name in labels - survey.speakers
     if request.merge_speakers or not (data.chooses_speaker or source.config.find_speakers or request.transcribed):
         chosen = labels
     elif data.chooses_speaker:
         chosen = {finder.choose(people, unnamed)}
     else:
         finder.tell_apart(people, unnamed)
-        chosen = _own_labels(people, request.name, finder) or {_main_speaker(people, source, request)}
+        own = set() if is_reviewed else _own_labels(people, request.name, finder)
+        chosen = own or {_main_speaker(people, source, request)}
+    if is_reviewed:
+        chosen = {*chosen, request.name}
     if len(labels | set(people.labels)) < 2 and not data.chooses_speaker:
         return source
     if len(merged := sorted(set(source.clips["speaker"].filter(np.isin(people.labels, [*chosen])).to_pylist()))) > 1:
@@ -84,7 +89,7 @@ def _main_speaker(people: People, source: LoadedSplits, request: VoiceRequest) -
     kept, seconds = source.selection.kept, store.numbers(source.clips, "seconds")
     totals = collections.Counter[str]()
     for label, length in zip(people.labels[kept], seconds[kept], strict=True):
-        totals[label] += length * (label != SEVERAL)
+        totals[label] += length * (label not in (SEVERAL, request.name))
     (main, longest), (_, second), *_ = *(ranked := totals.most_common()), ("", 0)
     if longest >= _LEAD * second:
         return main

@@ -39,6 +39,7 @@ class Card {
       };
       field.onblur = () => this.save();
     }
+    $(".choose", this.root).onclick = () => this.chooseVoice();
     $(".toggle", this.root).onclick = () => this.toggle();
     $(".confirm", this.root).onclick = () => this.confirm();
   }
@@ -61,7 +62,9 @@ class Card {
     $(".why", root).replaceChildren(...[...reason, ...clip.notes].map(note => element("li", note)));
     const tags = { both: "span", text: "del", heard: "ins" };
     $(".differences", root).replaceChildren(...clip.differences.map(([kind, words]) => element(tags[kind], words)));
+    for (const run of root.querySelectorAll(".differences :is(del, ins)")) run.dir = "auto";
     $(".compared", root).hidden = !clip.differences.length;
+    $(".choose", root).hidden = !clip.can_be_voice || clip.speaker === page.voice_label;
     $(".toggle", root).textContent = clip.reason ? "Restore" : "Drop";
   }
 
@@ -108,13 +111,27 @@ class Card {
   }
 
   async confirm() {
-    if (await this.save(clip => (clip.reason ? "drop" : clip.review || "checked"))) await move(this, 1);
+    // A dropped clip stays dropped. To call its text checked would restore it, if the text is the reason.
+    const isBadText = clip => !clip.text || ["wrong_transcript", "invalid_text", "oversized_text"].includes(clip.reason);
+    if (await this.save(clip => (clip.reason && isBadText(clip) ? "drop" : clip.review || "checked"))) await move(this, 1);
   }
 
   pick(speaker) {
     this.fields.speaker.value = speaker;
     this.typed.add("speaker");
     this.save();
+  }
+
+  async chooseVoice() {
+    if ($(".choose", this.root).hidden || !(await this.save())) return;
+    try {
+      await call("/voice", { key: this.clip.key });
+    } catch (error) {
+      return this.say("Not saved", `Not saved: ${error.message}`);
+    }
+    numbered = [];
+    await load(page.start);
+    (cards.find(card => card.clip.key === this.clip.key) ?? cards[0])?.root.focus();
   }
 
   edit(name) {
@@ -141,6 +158,7 @@ function load(start = 0) {
       $("#error").scrollIntoView({ block: "nearest" });
       return false;
     }
+    page.start = start;
     cards.forEach(card => { card.audio.removeAttribute("src"); card.audio.load(); });  // a browser has few players
     cards = page.clips.map(clip => new Card(clip));
     numbered = [...new Set([...numbered, ...page.speakers])].slice(0, 9);  // a key keeps its speaker
@@ -150,11 +168,12 @@ function load(start = 0) {
     $("#error").textContent = "";
     $("#about").textContent = `The most doubtful come first. Edits are saved to ${page.tables.join(", ")}. ` +
       `To use them, give the same ${page.voice ? "voice" : "prepare"} command again.`;
+    $("#voice-key").hidden = !page.clips.some(clip => clip.can_be_voice);
     $("#speakers").replaceChildren(...page.speakers.map(name => new Option(name)));
     $("#numbered").replaceChildren(...numbered.map((name, index) => {
       const entry = element("span", " ");
       entry.prepend(element("kbd", index + 1));
-      entry.append(element("bdi", name), name === page.voice ? " (the voice)" : "");
+      entry.append(element("bdi", name), name === page.voice_label ? " (the voice)" : "");
       return entry;
     }));
     for (const name of ["previous", "next"]) $(`#${name}`).disabled = page[name] === null;
@@ -198,6 +217,7 @@ document.onkeydown = event => {
       arrowup: () => move(card, -1),
       e: () => card.edit("text"),
       s: () => card.edit("speaker"),
+      v: () => card.chooseVoice(),
       d: () => card.toggle(),
       "/": () => $("#search").select(),
       ...Object.fromEntries(numbered.map((name, index) => [index + 1, () => card.pick(name)])),
