@@ -245,7 +245,9 @@ class VoicePipeline:
         if not request.transcribed and not table:
             raise UserError(f"no speech was found in {request.recordings}")
         text = f"the text of {request.recordings}" if request.transcribed else table
-        log_info(f"Correct {text} in a spreadsheet or an editor, and go on with:\n  {request.resume_command}")
+        review = f"tunebook cosyvoice3 review {shlex.quote(str(request.output))}"
+        log_info(f"Correct {text} in a spreadsheet or an editor, or listen and correct on a page:\n  {review}")
+        log_info(f"Then go on with:\n  {request.resume_command}")
 
     def _plan_training(self, source: LoadedSplits) -> list[CosyVoice3Config]:
         """Settle each run's settings, and set aside the runs in the folder if one cannot go on with them."""
