@@ -71,6 +71,7 @@ def test_recorded_speech_with_zero3_and_lora(tmp_path, golden, prompts_en):
     launcher = ["--config_file", "recipes/cosyvoice3/accelerate.yaml", "--num_processes", 2]
     inputs = ["--model.path", golden / "tiny-model", "--data.path", prompts_en, "--training.output-dir", tmp_path]
     flags = ["--deepspeed", "ds_configs/zero3.json", "--lora.enabled", "--training.epochs", 1]
+    flags += ["--data.no-check-quality"]  # a minute for these clips
     result = Result(tmp_path, [0], launch(*launcher, "recipes/cosyvoice3/train.py", *inputs, *flags))
     assert (result.run["engine"], result.run["world_size"]) == ("zero3", 2)
     report = json.loads((tmp_path / "data_report.json").read_text())

@@ -185,6 +185,7 @@ def test_help_needs_no_torch():
 LOGGED = """
 import os, pathlib, time
 from tunebook import cli
+from tunebook.audio import quality
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 
 def logged(self, wave, real=Frontend.speech_tokens, log=pathlib.Path(__file__).with_name("log")):
@@ -197,6 +198,7 @@ def logged(self, wave, real=Frontend.speech_tokens, log=pathlib.Path(__file__).w
     return real(self, wave)
 
 Frontend.speech_tokens = logged
+quality.measure = lambda _: {}
 cli.main()
 """
 
