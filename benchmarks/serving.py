@@ -24,13 +24,13 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import psutil
 import torch
 
 from benchmarks.synthesis import LAYOUT, PUBLISHED, SPEECH_PER_TEXT_TOKEN, Networks
 from benchmarks.train_step_work import describe_model
 from tunebook.audio.encode import MEDIA_TYPES
 from tunebook.config.sections import TrainingConfig
+from tunebook.device.memory import held_memory, release_memory
 from tunebook.device.runtime import set_up_device
 from tunebook.models.cosyvoice3.config.synthesis import FLOW_STEPS
 from tunebook.models.cosyvoice3.inference.decoding import RollingBatch
@@ -50,7 +50,7 @@ SENTENCES = (
     "He read the letter twice, and then he put it into the fire.",
     "We should talk about the plan before the others arrive for dinner.",
 )
-CLIENTS = 8
+CLIENTS, CPU = 8, torch.device("cpu")
 
 
 def random_narrator(folder: Path, device: torch.device, precision: str) -> tuple[Narrator, list[str]]:
@@ -122,7 +122,7 @@ def timed_stages(synthesizer: Synthesizer) -> Iterator[dict[str, float]]:
 def speed_table(
     port: int, synthesizer: Synthesizer, texts: Sequence[str], streams: Sequence[bool], alone: int, each: int
 ) -> Iterator[str]:
-    """Time `alone` requests of one client, and then `each` from every one of eight. The texts' seeds never repeat."""
+    """Time `alone` requests of one client, and then `each` from every one of eight."""
     yield "| Body | Clients | First audio, median and worst | Speech per second | Ratio | LM | Flow | Vocoder | Rest |"
     yield "|---" * 9 + "|"
     for stream in streams:
@@ -147,8 +147,10 @@ def speed_table(
 
 
 def memory_table(port: int, texts: Sequence[str], requests: int) -> Iterator[str]:
-    """Read the resident memory after each tenth of the requests. They are short texts that never repeat, in every
-    format. A third are SSE and a fifth are whole, and every seventh client hangs up at the first audio."""
+    """Read the resident memory after each tenth of the requests. They are short random texts, in every
+    format. A third are SSE and a fifth are whole, and every seventh client hangs up at the first audio.
+
+    After the first and the last tenth, also read it with the allocator's free pages returned, as those come and go."""
     words = " ".join(texts).split()
 
     def one(index: int) -> None:
@@ -158,13 +160,18 @@ def memory_table(port: int, texts: Sequence[str], requests: int) -> Iterator[str
         ask(port, index % 7 == 0, input=text, response_format=kind, stream_format=framing, stream=index % 5 > 0)
 
     counts, sizes = [requests * part // 10 for part in range(11)], []
+    in_use = [""] * 10
     with ThreadPoolExecutor(CLIENTS) as pool:
-        for start, end in itertools.pairwise(counts):
+        for part, (start, end) in enumerate(itertools.pairwise(counts)):
             list(pool.map(one, range(start, end)))
-            sizes.append(psutil.Process().memory_info().rss >> 20)
+            sizes.append(str(held_memory(CPU) >> 20))
+            if part in (0, 9):
+                release_memory(CPU)
+                in_use[part] = str(held_memory(CPU) >> 20)
     yield f"| Requests | {' | '.join(f'{count:,}' for count in counts[1:])} |"
     yield "|---" * 11 + "|"
-    yield f"| MB | {' | '.join(map(str, sizes))} |"
+    yield f"| Resident MB | {' | '.join(sizes)} |"
+    yield f"| Without free pages | {' | '.join(in_use)} |"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

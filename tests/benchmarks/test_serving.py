@@ -13,5 +13,5 @@ def test_random_weights_stop_by_themselves_and_each_table_has_its_rows(monkeypat
     rows = [line.strip("| ").split(" | ") for line in printed.out.splitlines()]
     assert [row[:2] for row in rows[2:4]] == [["Streamed", "1"], ["Streamed", "8"]]
     assert all(float(seconds) > 0 for seconds in rows[2][5:8])
-    assert (rows[-1][0], len(rows[-1])) == ("MB", 11)
+    assert (rows[-2][0], len(rows[-2])) == ("Resident MB", 11)
     assert "cut off" not in printed.err

@@ -1,7 +1,9 @@
 """Listening on a port, and running an app there."""
 
+import asyncio
 import errno
 import ipaddress
+import logging
 import socket
 
 import uvicorn
@@ -44,4 +46,10 @@ def make_server(app: ASGIApp) -> uvicorn.Server:
         ws="none",
         timeout_graceful_shutdown=_SECONDS_TO_FINISH,
     )
+    logging.getLogger("uvicorn.error").addFilter(_is_news)
     return uvicorn.Server(config)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """uvicorn says how many requests it cancels as it stops, and would then print a traceback for each."""
+    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)

@@ -19,7 +19,7 @@ from tunebook.models.cosyvoice3 import Synthesizer, write_voices
 from tunebook.models.cosyvoice3.commands.serve import ServeSettings, _voices
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.inference.narration import Narrator
-from tunebook.web.server import listen
+from tunebook.web import server
 
 CLIP = demo_clips() / "synthetic-00.ogg"
 
@@ -33,14 +33,21 @@ def export(small, voices, tmp_path_factory):
 
 
 def serve_from(flags):
-    """Takes the place of the script that a Job would run."""
     cli.main(["cosyvoice3", "serve", *map(str, flags)])
+
+
+def serve_impatiently(flags):
+    """Takes the place of the script that a Job would run."""
+    server._SECONDS_TO_FINISH = 0.1
+    serve_from(flags)
 
 
 @pytest.mark.launch
 def test_it_serves_an_export_to_the_example_in_the_docs_until_ctrl_c(export, tmp_path, monkeypatch):
     flags = "--model.path", export, "--port", 0, "--flow-steps", 2, "--seed", 5
-    job = Job(tmp_path / "unused", before=functools.partial(serve_from, flags), env={"TUNEBOOK_API_KEY": "secret"})
+    job = Job(
+        tmp_path / "unused", before=functools.partial(serve_impatiently, flags), env={"TUNEBOOK_API_KEY": "secret"}
+    )
     try:
         job.wait_for(lambda: "Ctrl-C stops" in job.output)
         url = re.search(r"base URL (http://127\.0\.0\.1:\d+/v1)", job.output)[1]
@@ -53,8 +60,11 @@ def test_it_serves_an_export_to_the_example_in_the_docs_until_ctrl_c(export, tmp
         monkeypatch.chdir(tmp_path)
         exec(example.replace("http://127.0.0.1:8000/v1", url).replace('"unused"', '"secret"'), {})
         assert soundfile.read("morning.mp3")[0].std() > 0.003
-        os.kill(job.processes[0].pid, signal.SIGINT)
-        result = job.finish()
+        create = client.audio.speech.with_streaming_response.create
+        with create(input="Good night to you all. " * 170, model="tts-1", voice="cloned"):
+            os.kill(job.processes[0].pid, signal.SIGINT)
+            result = job.finish()
+        assert "Cancel 1 running task" in result.output
     finally:
         job.kill()
     assert result.statuses == [130] and "Traceback" not in result.output and "secret" not in result.output
@@ -78,7 +88,7 @@ def test_mistakes_are_refused_before_the_model_is_looked_for(monkeypatch, capsys
 
     monkeypatch.delenv("TUNEBOOK_API_KEY", raising=False)
     assert "needs an API key" in refusal("--host", "0.0.0.0")
-    with listen(0) as taken:
+    with server.listen(0) as taken:
         assert "is in use" in refusal("--port", taken.getsockname()[1])
     for key in "", "two words", "密码":
         monkeypatch.setenv("TUNEBOOK_API_KEY", key)
