@@ -198,16 +198,24 @@ def test_voice_keeps_the_main_speaker_or_the_chosen_one(tmp_path, run):
 
 @pytest.mark.slow
 def test_voice_stops_with_samples_if_nobody_leads(tmp_path, run):
-    write(tmp_path / "in/1.wav", talk("aaa bbb aaa bbb aa"))
+    write(tmp_path / "in/1.wav", talk("aaa bbb aaa bbb aaa bbb aaa bbb aa"))
     assert "no clear main speaker" in run.refused("voice")
     samples = {path.stem: who(soundfile.read(path)[0]) for path in (tmp_path / "voice/speakers").iterdir()}
     assert samples == {"speaker-1": "a", "speaker-2": "b"}
     assert run("voice", "--data.speaker", "speaker-2")[0] == {("b", "ann")}
     assert "which has speaker-1, speaker-2" in run.refused("voice", "--data.speaker", "bob")
     [table] = tmp_path.rglob("metadata.csv")
-    table.write_text(table.read_text("utf-8-sig").replace("speaker-2", "ann", 1))
+    table.write_text(table.read_text("utf-8-sig").replace("speaker-2", "ann", 1))  # may only mend a wrong label
+    assert "no clear main speaker" in run.refused("voice")
+    table.write_text(table.read_text("utf-8-sig").replace("speaker-2", "ann", 2))
     kept, report, _ = run("voice")
-    assert (kept, report["kept"]) == ({("b", "ann")}, 2)
+    assert (kept, report["kept"]) == ({("b", "ann")}, 4)
+
+
+@pytest.mark.slow
+def test_a_filter_does_not_make_the_guest_the_main_speaker(tmp_path, run):
+    write(tmp_path / "in/1.wav", talk("aaaaaaaa bbb aaaaaaaa bbb aaaaaaaa bbb aaaaaaaa b aa"))
+    assert run("voice", "--data.max-seconds", 10)[0] == {("a", "ann")}
 
 
 @pytest.mark.slow
@@ -237,7 +245,7 @@ def test_voice_on_ready_clips(tmp_path, run):
 
 @pytest.mark.slow
 def test_review_picks_the_voice_and_moves_clips_to_it(tmp_path, run):
-    write(tmp_path / "in/1.wav", talk("aaa bbb aaa bbb aa"))
+    write(tmp_path / "in/1.wav", talk("aaa bbb aaa bbb aaa bbb aaa bbb aa"))
     run.refused("voice")
     with reviewing(tmp_path / "voice/data", "ann") as page:
         assert page.get("/clips").json()["speakers"] == ["speaker-1", "speaker-2"]

@@ -23,7 +23,7 @@ from tunebook.utils.console import log_info
 
 SAMPLES = "speakers"
 _LEAD = 2  # a main speaker talks this many times as long as any other
-_MOST_SAMPLES, _SAMPLE_SECONDS = 10, 4
+_FEWEST_NAMED, _MOST_SAMPLES, _SAMPLE_SECONDS = 3, 10, 4
 
 
 def check_speakers(request: VoiceRequest, survey: Survey) -> None:
@@ -49,8 +49,9 @@ def keep_one_speaker(
     # The folders of raw recordings are sessions here. Nor does a label on only some rows say that the rest differ.
     is_loose = not request.transcribed or ("" in survey.speakers and len(survey.speakers) == 2)
     unnamed = {"", *(survey.speakers - {request.name} if is_loose else ())}
-    # A clip of a corpus that `review` gave to the voice joins it. It is no sample by which to choose the speaker.
-    is_reviewed = request.transcribed and request.name in labels - survey.speakers
+    # Clips that a review gave to the voice join it. In a corpus, or if they are few, they do not say who it is.
+    is_few = request.transcribed or np.sum(people.labels == request.name) < _FEWEST_NAMED
+    is_reviewed = is_few and request.name in labels - survey.speakers
     if request.merge_speakers or not (data.chooses_speaker or source.config.find_speakers or request.transcribed):
         chosen = labels
     elif data.chooses_speaker:
@@ -86,18 +87,20 @@ def _own_labels(people: People, name: str, finder: SpeakerFinder) -> set[str]:
 
 
 def _main_speaker(people: People, source: LoadedSplits, request: VoiceRequest) -> str:
-    kept, seconds = source.selection.kept, store.numbers(source.clips, "seconds")
+    """Count the clips that the filters drop too, or a host who talks over music would lose to the guest."""
+    usable, seconds = np.flatnonzero(people.is_usable), store.numbers(source.clips, "seconds")
     totals = collections.Counter[str]()
-    for label, length in zip(people.labels[kept], seconds[kept], strict=True):
+    for label, length in zip(people.labels[usable], seconds[usable], strict=True):
         totals[label] += length * (label not in (SEVERAL, request.name))
     (main, longest), (_, second), *_ = *(ranked := totals.most_common()), ("", 0)
     if longest >= _LEAD * second:
         return main
     lines = [f"{request.recordings} has no clear main speaker. Listen to each:"]
     for number, (label, total) in enumerate([pair for pair in ranked if pair[1]][:_MOST_SAMPLES], 1):
-        rows = kept[people.labels[kept] == label]
-        # The most typical clip, and one of some length if there is any.
+        rows = usable[people.labels[usable] == label]
+        # The most typical clip, but rather a sound one of some length.
         scores = people.vectors[rows] @ unit(people.total(label)) + (seconds[rows] >= _SAMPLE_SECONDS)
+        scores += np.isin(rows, source.selection.kept)
         path = request.output / SAMPLES / f"{label if is_numbered(label) else f'sample-{number}'}.wav"
         is_written = _write_sample(source, rows[scores.argmax()], path)
         lines.append(f"  {label or 'no label'}, {total / 60:,.1f} min: {path if is_written else 'its audio is gone'}")
