@@ -105,6 +105,7 @@ def test_a_tag_that_no_clip_has_is_refused(tagged, tmp_path):
         ("<|endofprompt|>", "is not a tag"),
         ("[a] [a]", "each tag once"),
         ("[a] --preset dpo", "only recordings show how a tag sounds"),
+        ("[a] --preset grpo", "only recordings show how a tag sounds"),
     ],
 )
 def test_tags_that_cannot_work_are_refused(words, message):

@@ -9,9 +9,11 @@ import pytest
 from tests.ranks import train
 from tunebook import cli
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import Synthesizer
+from tunebook.models.cosyvoice3 import Synthesizer, Voice
+from tunebook.models.cosyvoice3.config.data import SpeechDataConfig
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
+from tunebook.models.cosyvoice3.preference.texts import file_scripts
 from tunebook.utils.files import digest
 
 STEPS = "--training.steps", 2
@@ -117,3 +119,14 @@ def test_a_run_from_before_numbers_were_written_out_resumes_with_its_digits(corp
     resumed = train(tmp_path / "resumed", *flags, *STEPS, "--checkpoint.load", first)
     assert resumed.metric("loss")[2] == pytest.approx(whole.metric("loss")[2])
     assert Synthesizer.load(resumed.folder / "export").voice().language == "digits"
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings", "spoken"),
+    [("de", {}, "Seite fünf"), ("de", {"language": "fr"}, "Seite cinq"), ("de", {"spell_numbers": False}, "Seite 5")],
+)
+def test_a_file_of_texts_for_pairs_or_grpo_is_read_in_the_voice_s_language(model, tmp_path, stored, settings, spoken):
+    (path := tmp_path / "texts.txt").write_text("Seite 5\n")
+    voice = Voice(speaker=None, language=stored)
+    [script] = file_scripts(path, "texts", SpeechDataConfig(**settings), model, voice)
+    assert load_tokenizer(model).decode(script.text_ids) == spoken
