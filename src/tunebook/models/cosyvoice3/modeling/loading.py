@@ -42,7 +42,7 @@ _OLD_VOCODER_KEYS = {
 
 
 def empty_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3LM:
-    """Build the LM with its parameters on the meta device."""
+    """Build the LM with its parameters on the meta device. Its `folder` attribute leads to its tokenizer."""
     path = folder.root / BACKBONE / "config.json"
     values: dict[str, Any] = read_document(path)
     if values.get("model_type") != "qwen2" or not all(type(values.get(size)) is int for size in _SIZES):
@@ -57,9 +57,11 @@ def empty_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3
     values |= {"speech_token_size": folder.speech_token_size, "label_smoothing": label_smoothing}
     try:
         with init_empty_weights(include_buffers=False):
-            return CosyVoice3LM(CosyVoice3LMConfig(**values | {"tie_word_embeddings": False, "dtype": "float32"}))
+            model = CosyVoice3LM(CosyVoice3LMConfig(**values | {"tie_word_embeddings": False, "dtype": "float32"}))
     except Exception as error:  # transformers' validation raises several unrelated types
         raise UserError(f"{path} cannot be used: {first_line(error)}") from error
+    model.folder = folder
+    return model
 
 
 def load_model(folder: ModelFolder, label_smoothing: float = 0.0) -> CosyVoice3LM:

@@ -11,7 +11,6 @@ from tunebook.device.compiled_layer import compile_layers
 from tunebook.device.memory import keep_freed_memory, move_to_file
 from tunebook.errors import UserError
 from tunebook.models.cosyvoice3.config.presets import CosyVoice3Config
-from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.models.cosyvoice3.modeling.tags import add_tag_rows
 from tunebook.training.chunked_forward import choose_pass_tokens, joins_micro_batches
 from tunebook.training.context import Run
@@ -48,7 +47,7 @@ def adapt_model(model: Any, run: Run[CosyVoice3Config], data: TrainingData | Non
         model.pass_tokens = choose_pass_tokens(config.model.pass_tokens or 0, config, run.device)
         return model
     if config.data.new_tags:
-        add_tag_rows(model, open_folder(config.model.path, "inspect").with_tags(config.data.new_tags))
+        add_tag_rows(model, model.folder.with_tags(config.data.new_tags))
     names = converters.choose_converters(config.model.converters, run.device, model.config)
     kernels = converters.choose_kernels(config.model.compile, run.device, names)
     talks_inside_layers = run.engine.name == "zero3" or run.topology.tensor_degree > 1
