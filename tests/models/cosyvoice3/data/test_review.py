@@ -73,7 +73,7 @@ def test_a_corpus_is_never_changed_and_the_next_run_uses_its_corrections(clips, 
         }
         assert page.clips()["short.wav"]["advice"] == "--data.min-seconds is 1"
         page.saves("0.wav", text="First try")
-        page.saves("0.wav", text=' =1+1, "he"\n said ')
+        page.saves("0.wav", text=' =a+b, "he"\n said ')
         page.saves("1.wav", review="drop")
         page.saves("2.wav", speaker="Zoë")
         page.saves("short.wav", review="keep")
@@ -84,7 +84,7 @@ def test_a_corpus_is_never_changed_and_the_next_run_uses_its_corrections(clips, 
         page.saves("blank.wav", text="Now with words")
         page.saves("unlisted.wav", text="Nobody listed this")
         promised = page.clips()
-        assert rows(root / "metadata.csv")[0]["text"] == '\'=1+1, "he" said'  # no formula for a spreadsheet
+        assert rows(root / "metadata.csv")[0]["text"] == '\'=a+b, "he" said'  # no formula for a spreadsheet
 
         load(root)
         assert "is newer than the set" in capsys.readouterr().err
@@ -93,7 +93,7 @@ def test_a_corpus_is_never_changed_and_the_next_run_uses_its_corrections(clips, 
         assert dropped == {"1.wav": "dropped_in_review", "gone.wav": "missing_audio", "tiny.wav": "too_short"}
         trained = load(root, validation_fraction=0)
         assert {utterance.id for utterance in trained.sources[0].train} == kept.keys() >= {"short.wav", "copy.wav"}
-        assert load_tokenizer(model).decode(by_id(trained)["0.wav"].text) == '=1+1, "he" said'
+        assert load_tokenizer(model).decode(by_id(trained)["0.wav"].text) == '=a+b, "he" said'
         assert trained.report["speakers"]["Zoë"]["clips"] == 1
         assert contents(clips.root) == before
 
