@@ -9,6 +9,7 @@ import importlib.util
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -79,6 +80,7 @@ def with_real_encoder(model: str, folder: Path) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic(folder) as temporary:
         shutil.copytree(open_folder(model).root, temporary)
-        options = {"input_names": ["input"], "dynamic_axes": {"input": {1: "frames"}}, "opset_version": 14}
-        torch.onnx.export(network, (torch.zeros(1, 250, 80),), temporary / SPEAKER_ENCODER, dynamo=False, **options)
+        options: dict[str, Any] = {"input_names": ["input"], "dynamic_axes": {"input": {1: "frames"}}}
+        options |= {"opset_version": 14, "dynamo": False}
+        torch.onnx.export(network, (torch.zeros(1, 250, 80),), temporary / SPEAKER_ENCODER, **options)
     return folder

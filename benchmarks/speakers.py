@@ -69,7 +69,7 @@ class Talk:
         tracks, truth, at = np.zeros((2, size + 16 * RATE)), np.zeros((2, size + 16 * RATE), bool), RATE
         for side in itertools.cycle([0, 1]):
             speaker = guests[rng.integers(len(guests))] if side else host
-            for wave in itertools.islice(speaker, rng.integers(1, 4 if side else 9)):
+            for wave in itertools.islice(speaker, int(rng.integers(1, 4 if side else 9))):
                 if at > size:
                     return self.effect(tracks[0] + self.guest_effect(tracks[1])), truth
                 tracks[side, at : at + len(wave)] += wave
@@ -125,11 +125,11 @@ def judge(args: argparse.Namespace) -> None:
         soundfile.write(path := args.output / "talk.flac", wave / max(1, np.abs(wave).max()), RATE)
         clips, seconds = label_clips(path, finder.find_encoder)
         cost, length = cost + seconds, length + len(wave) / RATE
-        voices = collections.Counter[str]()
+        voices = collections.defaultdict[str, float](float)
         for start, end, label in clips:
             voices[label] += end - start
-        del voices[SEVERAL]
-        kept, [(main, _)] = np.zeros(len(wave), bool), voices.most_common(1)
+        voices.pop(SEVERAL, None)
+        kept, main = np.zeros(len(wave), bool), max(voices, key=voices.__getitem__)
         for start, end, label in clips:
             kept[round(start * RATE) : round(end * RATE)] |= label == main and end - start >= CONFIG.min_seconds
         if title in ONE_PERSON:

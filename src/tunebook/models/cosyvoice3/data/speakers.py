@@ -72,7 +72,7 @@ class SpeakerFinder:
             raise UserError(f"--data.speaker-sample {error}") from error
         if sum(end - start for start, end, _ in windows) < 1:
             raise UserError(f"--data.speaker-sample {name} has under a second of speech")
-        return unit(sum((end - start) * vector for start, end, vector in windows))
+        return unit(np.sum([(end - start) * vector for start, end, vector in windows], axis=0))
 
     def keep_chosen(self, prepared: store.PreparedSet) -> store.PreparedSet:
         """Drop all but the speaker that the settings choose, unless the set was prepared with that choice."""
@@ -142,7 +142,7 @@ class People:
 
     @functools.cached_property
     def has_vector(self) -> np.ndarray:
-        return self.vectors.any(1)
+        return np.asarray(self.vectors.any(1))
 
     @functools.cached_property
     def vectors(self) -> np.ndarray:
