@@ -50,21 +50,24 @@ SENTENCES = (
     "He read the letter twice, and then he put it into the fire.",
     "We should talk about the plan before the others arrive for dinner.",
 )
+_TOKENS = 16, 17, 13, 20, 14, 19, 15, 18
 CLIENTS, CPU = 8, torch.device("cpu")
+clock = time.perf_counter
 
 
 def random_narrator(folder: Path, device: torch.device, precision: str) -> tuple[Narrator, list[str]]:
     """Make a model of the 0.5B size, and texts on which it does the work of real sentences of 3 to 5 s.
 
-    Random weights do not know when to stop, so it stops at the minimum length. Its tokenizer reads letters, so the
-    texts are cut to as many as a real one would make tokens."""
+    Random weights do not know when to stop, so it stops at the minimum length. Its tokenizer is a toy's, so the
+    texts are cut to as many tokens as a real one would make."""
     sizes, flow, vocoder = PUBLISHED
     networks = Networks(describe_model(replace(sizes, vocab_size=1000), folder), flow, vocoder, device)
     to_end = 100 * (torch.arange(networks.lm.llm_decoder.out_features, device=device) == LAYOUT.end)
     networks.lm.llm_decoder.register_forward_hook(lambda _, __, scores: scores + to_end)
     synthesizer = networks.synthesizer(precision, FLOW_STEPS)
     synthesizer.sampling = replace(synthesizer.sampling, min_ratio=SPEECH_PER_TEXT_TOKEN)
-    texts = [text.replace(" ", "")[: 13 + index] for index, text in enumerate(SENTENCES)]
+    tokenizer = synthesizer.prompter.tokenizer
+    texts = [tokenizer.decode(tokenizer.encode(text)[:size]) for text, size in zip(SENTENCES, _TOKENS, strict=False)]
     return Narrator(synthesizer, synthesizer.voice(), "Speak.<|endofprompt|>"), texts
 
 
@@ -85,10 +88,10 @@ def serving(narrator: Narrator) -> Iterator[int]:
 def ask(port: int, hang_up: bool = False, **body: Any) -> tuple[float, int]:
     """Give the seconds until the first bytes of a request's body, and their number in all."""
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        start = time.perf_counter()
+        start = clock()
         connection.request("POST", "/v1/audio/speech", json.dumps(body), {"Content-Type": "application/json"})
         response = connection.getresponse()
-        first, waited = response.read(1), time.perf_counter() - start
+        first, waited = response.read(1), clock() - start
         if response.status != 200:
             raise RuntimeError(first + response.read())
         return waited, 1 if hang_up else 1 + len(response.read())
@@ -101,8 +104,8 @@ def timed_stages(synthesizer: Synthesizer) -> Iterator[dict[str, float]]:
 
     def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
-            start, result = time.perf_counter(), function(*arguments, **options)
-            spent[stage] += time.perf_counter() - start
+            start, result = clock(), function(*arguments, **options)
+            spent[stage] += clock() - start
             return result
 
         return call
@@ -133,9 +136,9 @@ def speed_table(
                 return ask(port, input=texts[index % len(texts)], seed=index, response_format="pcm", stream=stream)
 
             with timed_stages(synthesizer) as spent, ThreadPoolExecutor(clients) as pool:
-                start = time.perf_counter()
+                start = clock()
                 waits, sizes = zip(*pool.map(one, range(count)), strict=True)
-                wall = time.perf_counter() - start
+                wall = clock() - start
             speech = sum(sizes) / 2 / synthesizer.rate
             rates.append(speech / wall)
             lm, render, vocoder = spent["lm"], spent["render"], spent["vocoder"]
@@ -155,7 +158,7 @@ def memory_table(port: int, texts: Sequence[str], requests: int) -> Iterator[str
 
     def one(index: int) -> None:
         rng = np.random.default_rng(index)
-        text, kind = " ".join(rng.choice(words, rng.integers(2, 7))), str(rng.choice([*MEDIA_TYPES]))
+        text, kind = " ".join(rng.choice(words, rng.integers(1, 4))), str(rng.choice([*MEDIA_TYPES]))
         framing = "audio" if index % 3 else "sse"
         ask(port, index % 7 == 0, input=text, response_format=kind, stream_format=framing, stream=index % 5 > 0)
 
@@ -183,8 +186,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--alone", type=int, default=16, help="the requests of the single client")
     parser.add_argument("--each", type=int, default=4, help="the requests of each of the eight")
     parser.add_argument("--memory", type=int, default=0, metavar="REQUESTS", help="also follow the memory over these")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine: one thread, timed by CPU time")
     options = parser.parse_args(argv)
     device = set_up_device(TrainingConfig(device=options.device), "--device")
+    if options.cpu_time:
+        global clock
+        clock = time.process_time
+        torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         if options.model == "random":
             narrator, texts = random_narrator(Path(scratch) / "model", device, options.precision)

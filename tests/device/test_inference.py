@@ -27,10 +27,11 @@ def test_int8_does_not_overflow_at_full_scale_and_no_row_changes_another(network
     assert torch.equal(ours["head"](x), network["head"](x))
 
 
-def test_fp32_shares_the_weights_and_takes_the_quicker_matmul(network, monkeypatch):
+@pytest.mark.parametrize("rows", [1, 8, 256])
+def test_fp32_shares_the_weights_and_takes_the_quicker_matmul(network, monkeypatch, rows):
     monkeypatch.setattr(matmul, "mkl_is_slow", lambda: True)
-    ours, x = for_inference(network, "fp32", ["inner"]), torch.randn(256, 512)
-    with Recorder() as recorder:
+    ours, x = for_inference(network, "fp32", ["inner"]), torch.randn(rows, 512)
+    with Recorder() as recorder, matmul.few_rows(x):
         output = ours["inner"](x)
     torch.testing.assert_close(output, network["inner"](x))
     assert any("mkldnn" in operator.name() for operator, *_ in recorder.calls)

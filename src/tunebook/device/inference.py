@@ -39,7 +39,8 @@ def for_inference(network: Any, precision: str, inside: Collection[str]) -> Any:
         if lower_this and precision != "fp32":
             clone.forward = (_bf16_linear if precision == "bf16" else _int8_linear)(clone.weight, clone.bias)
         elif lower_this and matmul.mkl_is_slow():
-            clone.forward = functools.partial(matmul.linear_forward, copy.copy(clone))  # no cycle to keep it alive
+            layer = copy.copy(clone)  # no cycle to keep it alive
+            clone.forward = functools.partial(matmul.linear_forward, layer, inference=True)
         return clone
 
     # peft's adapters are inside the layers of the model that it wraps.

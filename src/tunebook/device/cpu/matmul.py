@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 LEAST_ROWS, LEAST_WIDTH = 256, 512
-"""Below these, transposing for the backward pass costs what oneDNN saves."""
+"""Below these, transposing for the backward pass costs what oneDNN saves. Inference gains with any rows."""
 _STRIP, _FEW_ROWS = 64, 64
 
 
@@ -29,10 +29,10 @@ def mkl_is_slow() -> bool:
     return False
 
 
-def suits(x: Tensor, weight: Tensor) -> bool:
+def suits(x: Tensor, weight: Tensor, inference: bool = False) -> bool:
     """Tell whether oneDNN should run a linear layer's three matmuls. It cannot take sharded or fake tensors."""
     plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in (x, weight))
-    large = plain and x.shape[:-1].numel() >= LEAST_ROWS and min(weight.shape) >= LEAST_WIDTH
+    large = plain and x.shape[:-1].numel() >= (1 if inference else LEAST_ROWS) and min(weight.shape) >= LEAST_WIDTH
     return large and mkl_is_slow() and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
 
 
@@ -42,9 +42,9 @@ def onednn_mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(_row_major(left), _row_major(right.T), bias, "none", [], "")
 
 
-def linear_forward(layer: Any, x: Tensor) -> Tensor:
+def linear_forward(layer: Any, x: Tensor, inference: bool = False) -> Tensor:
     """Run a linear layer through oneDNN where that is quicker, and else through its own `forward`."""
-    if not suits(x, layer.weight):
+    if not suits(x, layer.weight, inference):
         return type(layer).forward(layer, x)
     return _Linear.apply(x.flatten(0, -2), layer.weight, layer.bias).unflatten(0, x.shape[:-1])
 
