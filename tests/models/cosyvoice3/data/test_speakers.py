@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 import shutil
 import zlib
 
@@ -215,6 +216,9 @@ def test_voice_stops_with_samples_if_nobody_leads(tmp_path, run):
 @pytest.mark.slow
 def test_a_filter_does_not_make_the_guest_the_main_speaker(tmp_path, run):
     write(tmp_path / "in/1.wav", talk("aaaaaaaa bbb aaaaaaaa bbb aaaaaaaa bbb aaaaaaaa b aa"))
+    assert run("voice", "--data.max-seconds", 10)[0] == {("a", "ann")}
+    [table] = tmp_path.rglob("metadata.csv")  # as if Whisper had made nothing of the long clips
+    table.write_text(re.sub(r"a take \d+", "", table.read_text("utf-8-sig"), count=3))
     assert run("voice", "--data.max-seconds", 10)[0] == {("a", "ann")}
 
 

@@ -1,19 +1,21 @@
 """Whose voice `voice` learns: the speaker that the user chose, or else the main one."""
 
 import collections
+import contextlib
 import shlex
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import soundfile
 
 from tunebook.audio import decode
+from tunebook.audio.clip import AudioRef
 from tunebook.audio.corpora.recordings.speakers import SEVERAL, is_numbered
 from tunebook.audio.speakers import ALIKE, unit
 from tunebook.errors import UserError, first_few
 from tunebook.models.cosyvoice3.data import store
-from tunebook.models.cosyvoice3.data.filters import OTHER_SPEAKER, SEVERAL_SPEAKERS
 from tunebook.models.cosyvoice3.data.speakers import People, SpeakerFinder
 from tunebook.models.cosyvoice3.data.splits import LoadedSplits, select
 from tunebook.models.cosyvoice3.voice.request import VoiceRequest
@@ -22,6 +24,7 @@ from tunebook.utils import files
 from tunebook.utils.console import log_info
 
 SAMPLES = "speakers"
+_UNWRITTEN = "no_speech", "other_language", "empty_text"
 _LEAD = 2  # a main speaker talks this many times as long as any other
 _FEWEST_NAMED, _MOST_SAMPLES, _SAMPLE_SECONDS = 3, 10, 4
 
@@ -70,7 +73,7 @@ def keep_one_speaker(
     source = replace(source, prepared=prepared, clips=prepared.clips, selection=select(prepared.clips, source.config))
     if not len(source.selection.kept):
         raise UserError(f"the filters leave no clip of {first_few(sorted(chosen))} in {request.recordings}")
-    _report(source, people, request.name)
+    _report(source, people, chosen, request.name)
     return source
 
 
@@ -86,9 +89,25 @@ def _own_labels(people: People, name: str, finder: SpeakerFinder) -> set[str]:
     return {name, nearest} if cosine >= ALIKE else {name}
 
 
+def _seconds_spoken(people: People) -> np.ndarray:
+    """Give each row's length, though a filter drops it or Whisper could not write it down. Else a host who talks over
+    music, or in another language, would lose to the guest."""
+    clips = people.prepared.clips
+    seconds = np.where(people.is_usable, store.numbers(clips, "seconds"), 0)
+    is_unwritten = np.any([store.marked(clips, "problem", reason) for reason in _UNWRITTEN], axis=0)
+    for row in np.flatnonzero(is_unwritten & (people.labels != "") & clips["audio_path"].is_valid().to_numpy()):
+        with contextlib.suppress(decode.AudioError):
+            seconds[row] = decode.probe(_audio_of(clips, int(row)))[0]
+    return seconds
+
+
+def _audio_of(clips: pa.Table, row: int) -> AudioRef:
+    return store.audio_ref(clips.select([*store.REFERENCE]).slice(row, 1).to_pylist()[0])
+
+
 def _main_speaker(people: People, source: LoadedSplits, request: VoiceRequest) -> str:
-    """Count the clips that the filters drop too, or a host who talks over music would lose to the guest."""
-    usable, seconds = np.flatnonzero(people.is_usable), store.numbers(source.clips, "seconds")
+    seconds = _seconds_spoken(people)
+    usable = np.flatnonzero(seconds)
     totals = collections.Counter[str]()
     for label, length in zip(people.labels[usable], seconds[usable], strict=True):
         totals[label] += length * (label not in (SEVERAL, request.name))
@@ -103,7 +122,7 @@ def _main_speaker(people: People, source: LoadedSplits, request: VoiceRequest) -
         scores += np.isin(rows, source.selection.kept)
         path = request.output / SAMPLES / f"{label if is_numbered(label) else f'sample-{number}'}.wav"
         is_written = _write_sample(source, rows[scores.argmax()], path)
-        lines.append(f"  {label or 'no label'}, {total / 60:,.1f} min: {path if is_written else 'its audio is gone'}")
+        lines.append(f"  {label or 'no label'}, {_minutes(total)}: {path if is_written else 'its audio is gone'}")
     lines.append(
         f"Then choose one, as in --data.speaker {shlex.quote(main)}, or with --data.speaker-sample FILE. "
         "If they are one person, give --merge-speakers."
@@ -112,11 +131,10 @@ def _main_speaker(people: People, source: LoadedSplits, request: VoiceRequest) -
 
 
 def _write_sample(source: LoadedSplits, row: int, path: Path) -> bool:
-    [cells] = source.clips.select([*store.REFERENCE]).slice(row, 1).to_pylist()
-    if not cells["audio_path"]:
+    if not source.clips["audio_path"][row].is_valid:
         return False
     try:
-        audio = decode.load(store.audio_ref(cells))
+        audio = decode.load(_audio_of(source.clips, row))
     except decode.AudioError:
         return False
     path.parent.mkdir(exist_ok=True)
@@ -125,13 +143,16 @@ def _write_sample(source: LoadedSplits, row: int, path: Path) -> bool:
     return True
 
 
-def _report(source: LoadedSplits, people: People, name: str) -> None:
-    others, mixed = (source.selection.dropped.get(why, np.empty(0, int)) for why in (OTHER_SPEAKER, SEVERAL_SPEAKERS))
-    if len(others) or len(mixed):
-        kept, left, changing = (
-            f"{60 * source.hours(rows):,.1f} min" for rows in (source.selection.kept, others, mixed)
-        )
-        names = first_few(sorted({label or "no label" for label in people.labels[others]}))
-        parts = [f"{left} of others ({names})"] * bool(len(others))
-        parts += [f"{changing} in which the voice changes"] * bool(len(mixed))
-        log_info(f"Kept {kept} as {name}'s. Left out {' and '.join(parts)}.")
+def _report(source: LoadedSplits, people: People, chosen: set[str], name: str) -> None:
+    seconds, kept = _seconds_spoken(people), source.selection.kept
+    is_out = (seconds > 0) & ~np.isin(people.labels, [*chosen])
+    is_out[kept] = False
+    others, mixed = is_out & (people.labels != SEVERAL), is_out & (people.labels == SEVERAL)
+    names = first_few(sorted({label or "no label" for label in people.labels[others]}))
+    parts = {f"of others ({names})": others, "in which the voice changes": mixed}
+    if left := [f"{_minutes(seconds[rows].sum())} {what}" for what, rows in parts.items() if rows.any()]:
+        log_info(f"Kept {_minutes(seconds[kept].sum())} as {name}'s. Left out {' and '.join(left)}.")
+
+
+def _minutes(seconds: float) -> str:
+    return f"{max(seconds / 60, 0.1):,.1f} min"
