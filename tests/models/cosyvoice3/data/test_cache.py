@@ -67,9 +67,9 @@ def test_settings_take_effect_with_no_new_extraction(clips, load, extractions, s
 
 
 def test_another_text_tokenizer_redoes_the_text_alone(clips, load, model, extractions, by_id):
-    first = by_id(load(clips.root))
+    first = by_id(load(clips.root, spell_numbers=False))
     swap_two_letters(model)
-    assert by_id(load(clips.root))["0.wav"].text.tolist() == first["1.wav"].text.tolist()
+    assert by_id(load(clips.root, spell_numbers=False))["0.wav"].text.tolist() == first["1.wav"].text.tolist()
     assert extractions() == 6
 
 
