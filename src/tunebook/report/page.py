@@ -88,10 +88,11 @@ class RunFolder:
         values: dict[str, Any] = {}
         if total := self.run.get("total_steps"):
             values["steps"] = f"{self.metrics.last_step:,} of {total:,}"
-        if losses := self.metrics.series.get("eval_loss"):
-            by_step = dict(zip(losses.steps.tolist(), losses.values.tolist(), strict=True))
-            wanted = {"base": 0, "best": self.run.get("best_step"), "last": losses.steps[-1]}
-            values |= {f"validation loss, {name}": by_step[step] for name, step in wanted.items() if step in by_step}
+        for key, title in ("eval_loss", "validation loss"), ("eval_error_rate", "validation error rate"):
+            if curve := self.metrics.series.get(key):
+                by_step = dict(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))
+                wanted = {"base": 0, "best": self.run.get("best_step"), "last": curve.steps[-1]}
+                values |= {f"{title}, {name}": by_step[step] for name, step in wanted.items() if step in by_step}
         if (speed := self.metrics.series.get("tokens_per_second")) and np.isfinite(speed.values).any():
             values["tokens/s, median"] = float(np.nanmedian(speed.values))
         return values

@@ -99,7 +99,8 @@ def _check_grpo(config: CosyVoice3Config, folder: ModelFolder) -> None:
     check_settings(config.data)
     if _is_local(config) and not folder.flow_weights.is_file():
         raise UserError(f"GRPO listens to its readings, but {folder.root} has no {FLOW_WEIGHTS} to speak with")
-    reading_voice(config, folder)
+    if not reading_voice(config, folder).speaker.any() and config.evaluation.best_by == "similarity":
+        raise UserError(f"--evaluation.best-by similarity needs a voice to compare with, but {folder.root} stores none")
 
 
 def _is_local(config: CosyVoice3Config) -> bool:

@@ -16,12 +16,14 @@ KIND = os.environ.get("REWARD", "slow")
 def render(_synthesizer, readings, _voices, speed=1):
     """A tone for each token."""
     for tokens in readings:
-        if KIND == "unvoiceable" and len(tokens) % 3 == 0:
+        if KIND == "faulty" and len(tokens) % 4 == 3:
             raise RuntimeError("the flow gave up")
         yield np.sin(np.cumsum(np.repeat(100 + 4 * np.array(tokens), 960)) * 2 * np.pi / 24_000).astype(np.float32) / 2
 
 
 def hear(_whisper, samples):
+    if KIND == "equal" and hearing.Whisper.calls > 3:  # after the base's validation
+        return "noise " * 9
     return ["one more time", "two or so", "five to go"][zlib.crc32(samples.tobytes()) % 3]
 
 
@@ -29,8 +31,8 @@ def reward(reading: cosyvoice3.Reading) -> float:
     if path := os.environ.get("READINGS"):
         with open(path, "a") as file:  # noqa: PTH123
             print(json.dumps([reading.text, len(reading.tokens)]), file=file)
-    if KIND == "faulty" and len(reading.tokens) % 3 < 2:
-        return [float("nan")][len(reading.tokens) % 3]
+    if KIND == "faulty" and len(reading.tokens) % 4 < 2:
+        return [float("nan")][len(reading.tokens) % 4]
     return {"equal": 0.3, "too high": 7}.get(KIND, min(len(reading.tokens) / 60, 1))
 
 

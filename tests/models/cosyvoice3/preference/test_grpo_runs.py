@@ -66,6 +66,12 @@ def launched(tmp_path_factory, common):
     return get
 
 
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory, common):
+    flags = [*common, *split(5), "--training.steps", 1, "--optimizer.lr", 0.1]
+    return train(tmp_path_factory.mktemp("tied") / "out", *flags, script=SCRIPT, env={"REWARD": "equal"})
+
+
 @pytest.mark.launch
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_engine_matches_one_process(launched, one_process, layout):
@@ -80,6 +86,8 @@ def test_every_engine_matches_one_process(launched, one_process, layout):
 def test_a_resume_is_exact(tmp_path, common, launched):
     unbroken, (flags, own) = launched("zero3"), LAYOUTS["zero3"]
     folder = shutil.copytree(unbroken.folder, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoint-3", "export"))
+    other_judge = refusal(folder, *common, *flags, *split(1, 4), "--data.whisper-model", "other", script=SCRIPT)
+    assert "cannot be resumed with another --evaluation.whisper-model" in other_judge
     resumed = train(folder, *common, *flags, *own, ranks=2, script=SCRIPT)
     assert resumed.run["resumed_from_step"] == 2
     assert_same_run(resumed, unbroken, tolerance=0)
@@ -93,6 +101,7 @@ def test_the_model_learns_the_users_reward_but_held_out_speech_picks_the_checkpo
     rewards, errors = result.metric("reward"), result.metric("eval_error_rate")
     assert rewards[8] > 1.15 * rewards[1]
     assert result.run["best_step"] == min([2, 4, 6, 8], key=errors.get)
+    assert ("scored better" in result.output) == (errors[0] < errors[result.run["best_step"]])
 
     texts, lengths = zip(*map(json.loads, (tmp_path / "readings").read_text().splitlines()), strict=True)
     assert rewards[1] == pytest.approx(np.mean(lengths[:30]) / 60)
@@ -107,22 +116,31 @@ def test_the_model_learns_the_users_reward_but_held_out_speech_picks_the_checkpo
 
 
 @pytest.mark.launch
-def test_equal_rewards_leave_the_weights_as_they_were(tmp_path, common):
-    result = train(tmp_path / "out", *common, *split(4), "--optimizer.lr", 0.1, script=SCRIPT, env={"REWARD": "equal"})
-    assert set(result.metric("tied_groups").values()) == {1}
-    ours, base = (torch.load(folder / "llm.pt") for folder in (result.folder / "export", open_folder(SMALL).root))
+def test_equal_rewards_leave_the_weights_as_they_were(tied):
+    assert set(tied.metric("tied_groups").values()) == {1}
+    ours, base = (torch.load(folder / "llm.pt") for folder in (tied.folder / "export", open_folder(SMALL).root))
     assert all(torch.equal(ours[name].float(), base[name].float()) for name in base)
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize("kind", ["faulty", "unvoiceable"])
-def test_a_failed_reading_gets_the_lowest_reward_and_the_run_goes_on(tmp_path, common, kind):
+def test_a_run_that_ends_worse_than_it_began_says_so_wherever_it_hands_over(tied):
+    errors = tied.metric("eval_error_rate")
+    words = "the base model scored better on validation than checkpoint-1, which is exported: the error rate went "
+    words += f"from {errors[0]:.1%} to {errors[1]:.1%}"
+    assert f"warning: {words}" in tied.output
+    assert words in (tied.folder / "export/README.md").read_text()
+    page = (tied.folder / "report.html").read_text()
+    assert words in page and f"Validation error rate, base</dt><dd>{errors[0]:.4g}" in page
+
+
+@pytest.mark.launch
+def test_a_failed_reading_gets_the_lowest_reward_and_the_run_goes_on(tmp_path, common):
     flags = [*split(5), "--training.steps", 1, "--grpo.readings", 4]
-    env = {"REWARD": kind, "READINGS": str(tmp_path / "readings")}
+    env = {"REWARD": "faulty", "READINGS": str(tmp_path / "readings")}
     result = train(tmp_path / "out", *common, *flags, script=SCRIPT, env=env)
     lengths = [json.loads(line)[1] for line in (tmp_path / "readings").read_text().splitlines()]
-    good = [length for length in lengths if kind == "unvoiceable" or length % 3 == 2]
-    assert 0 < len(good) < 20
+    good = [length for length in lengths if length % 4 == 2]
+    assert {length % 4 for length in lengths} == {0, 1, 2} and len(lengths) < 20  # so each kind of failure occurs
     assert result.metric("reward")[1] == pytest.approx(sum(good) / 60 / 20)
     assert result.metric("failed_readings")[1] == pytest.approx(1 - len(good) / 20)
     assert f"{20 - len(good)} readings of step 1 could not be scored, and get the lowest reward" in result.output
@@ -141,6 +159,7 @@ def test_by_default_a_corpus_gives_its_transcripts_and_the_reward_is_what_was_he
     flags += ["--evaluation.max-clips", 2, "--evaluation.samples", 1]
     result = train(tmp_path / "out", *flags, script=SCRIPT, env={"REWARD": "default"})
     assert result.metric("reward")[1] == pytest.approx(1 - result.metric("error_rate")[1])
+    assert result.metric("eval_error_rate") and not result.metric("eval_similarity")  # no voice is stored
     judgement = json.loads((result.folder / "judgement.json").read_text())
     assert (len(judgement["tables"]) > 0, len(judgement["examples"])) == (True, 1)
 
@@ -162,6 +181,7 @@ def test_a_dry_run_can_trace_the_loss(tmp_path, common):
         (["--model.train-module", "flow"], "--grpo.enabled"),
         (["--data.min-seconds", 2], "on a file of texts"),
         (["--grpo.voice", "bob"], "no voice bob"),
+        (["--model.path", SMALL, "--evaluation.best-by", "similarity"], "needs a voice"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_model_loads(common, flags, message):

@@ -339,6 +339,7 @@ def grpo() -> CosyVoice3Config:
             epochs=None, steps=500, micro_batch_size=2, gradient_accumulation_steps=8, log_interval=1
         ),
         validation=ValidationConfig(interval=25, patience=5),
+        checkpoint=CheckpointConfig(interval=25),  # as a step is slow
         optimizer=replace(base.optimizer, lr=1e-6),
         evaluation=EvaluationConfig(at_validation="scores", validation_clips=250, best_by="error_rate"),
         grpo=GrpoConfig(enabled=True),

@@ -13,7 +13,7 @@ import torch
 from transformers import TrainerCallback
 
 from tunebook import report
-from tunebook.audio.metrics import aggregate
+from tunebook.audio.metrics import aggregate, format_metric
 from tunebook.config.base import flag
 from tunebook.config.parse import read_saved
 from tunebook.device.memory import release_memory
@@ -27,7 +27,7 @@ from tunebook.models.cosyvoice3.evaluation.generate import AudioIndex, delete_sy
 from tunebook.models.cosyvoice3.evaluation.run_models import ALL_SEEN, NO_TEST_CLIPS, RunEvaluator
 from tunebook.models.cosyvoice3.evaluation.scorer import SpeechScorer
 from tunebook.models.cosyvoice3.evaluation.text_run import run_evaluator
-from tunebook.models.cosyvoice3.evaluation.verdict import FEWEST_CLIPS
+from tunebook.models.cosyvoice3.evaluation.verdict import CRITERIA, FEWEST_CLIPS
 from tunebook.models.cosyvoice3.folder import ModelFolder
 from tunebook.training.checkpoints import CONFIG, Checkpoint, Progress
 from tunebook.training.context import Run
@@ -62,6 +62,7 @@ class Judge(TrainerCallback):
         has_flow = folder.flow_weights.is_file()
         self._cannot_speak = None if has_flow else f"{folder.root} has no {FLOW_WEIGHTS} to speak with"
         self._validation_examples: list[EvalExample] = []
+        self._trainer: Any = None
         run.topology.on_main(self._check)
 
     def follow(self, trainer: Any) -> None:
@@ -109,9 +110,8 @@ class Judge(TrainerCallback):
             )
         if resume and (settings.best_by != "loss" or self._config.grpo.enabled):
             then = read_saved(type(self._config)(), resume.path / CONFIG)
-            changed = [
-                flag("evaluation", n) for n in SCORE_SETTINGS if getattr(then.evaluation, n) != getattr(settings, n)
-            ]
+            before, now = (config.evaluation.following(config.data) for config in (then, self._config))
+            changed = [flag("evaluation", n) for n in SCORE_SETTINGS if getattr(before, n) != getattr(now, n)]
             if changed := changed + ["--sampling"] * (then.sampling != self._config.sampling):
                 raise UserError(
                     f"{resume.path} cannot be resumed with another {', '.join(changed)}, as its scores pick the best "
@@ -151,16 +151,20 @@ class Judge(TrainerCallback):
         if not scoring:
             return {}
         suffixes = {"": None} | {f"_{source}": source for source in result.sources if len(result.sources) > 1}
+        has_speaker = evaluator.voice is None or evaluator.voice.speaker.any()
         metrics: dict[str, Any] = {
             f"eval_{metric}{suffix}": aggregate(result.clips(name, source), metric)
             for suffix, source in suffixes.items()
             for metric in _LOGGED
+            if has_speaker or metric != "similarity"
         }
         return {key: value for key, value in metrics.items() if value is not None}
 
     def _conclude(self, best: Checkpoint) -> None:
         settings, output = self._settings, self._run.output_dir
         command = f"`tunebook cosyvoice3 evaluate --run {shlex.quote(str(output))}`"
+        if harm := self._harm(best):
+            warn(f"{harm}. Keep the base unless a verdict says otherwise; a lower --optimizer.lr may help.")
         if self._cannot_speak:
             reason = self._cannot_speak
         elif not self._config.data.test_share:
@@ -176,7 +180,7 @@ class Judge(TrainerCallback):
             reason = failure_reason(failure, command)
         else:
             return
-        verdict = report.Verdict("not measured", reason)
+        verdict = report.Verdict("not measured", f"{harm}. As to the test clips, {reason}" if harm else reason)
         if settings.samples and not self._cannot_speak:
             if not (failure := self._try(lambda: self._write_samples(best, verdict))):
                 return
@@ -184,6 +188,22 @@ class Judge(TrainerCallback):
         judgement = report.Judgement(verdict, step=best.progress.step)
         self._try(lambda: report.write_judgement(output, judgement))
         log_info(judgement.verdict.sentence)
+
+    def _harm(self, best: Checkpoint) -> str | None:
+        """Say so if the base spoke better in validation, by the score that the run is meant to improve."""
+        best_by = self._settings.best_by
+        if not self._trainer or (best_by == "loss" and not self._config.learns_from_readings):
+            return None
+        metric = "error_rate" if best_by == "loss" else best_by
+        history, (name, direction, _) = self._trainer.state.log_history, CRITERIA[metric]
+        scores = {line["step"]: line[f"eval_{metric}"] for line in history if f"eval_{metric}" in line}
+        base, ours = scores.get(0), scores.get(best.progress.step)
+        if base is None or ours is None or (ours - base) * direction >= 0:
+            return None
+        return (
+            f"the base model scored better on validation than {best.path.name}, which is exported: "
+            f"{name} went from {format_metric(metric, base)} to {format_metric(metric, ours)}"
+        )
 
     def _count_test_clips(self) -> int:
         count = self._try(lambda: json.loads((self._run.output_dir / DATA_REPORT).read_bytes())["test"])

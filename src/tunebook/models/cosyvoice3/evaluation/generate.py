@@ -157,6 +157,8 @@ class EvalContext:
     """Changes to each model's own settings."""
     voice: Voice | None = None
     """Speaks the examples that have no prompt."""
+    instructed: bool = False
+    """Whether such an example's instruction takes the place of the voice's own."""
 
     def __post_init__(self) -> None:
         self.sampling = {k: v for k, v in dataclasses.asdict(self.sampling_config).items() if v is not None}
@@ -248,7 +250,7 @@ class EvalContext:
     def _request(self, model: EvalModel, example: EvalExample, clone: Callable[..., Voice]) -> tuple[str, Any]:
         prompt = example.prompt
         if prompt is None:
-            return example.text, model.voice or self.voice
+            return example.instruction * self.instructed + example.text, model.voice or self.voice
         if self._prompt_mode(model) == "clip" and prompt.audio:
             return example.text, clone(prompt.audio, example.instruction + prompt.text)
         return example.instruction + example.text, Voice(speaker=torch.from_numpy(self._asked_for(prompt)))

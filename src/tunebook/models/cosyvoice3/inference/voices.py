@@ -17,6 +17,7 @@ from tunebook.models.cosyvoice3.modeling.flow import FRAMES_PER_TOKEN
 from tunebook.models.cosyvoice3.modeling.flow_network import MEL_BINS
 from tunebook.models.cosyvoice3.modeling.frontend import Frontend
 from tunebook.models.cosyvoice3.modeling.sequence import prompt_and_text
+from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT
 from tunebook.utils.files import atomic
 
 SHORTEST_PROMPT, LONGEST_PROMPT = 0.25, 30
@@ -48,6 +49,11 @@ class Voice:
         """Split the prompt into instruction and transcript, given the id of the marker between them."""
         cut = self.prompt.index(marker) + 1 if marker in self.prompt else 0
         return self.prompt[:cut], self.prompt[cut:]
+
+    def instruction(self, tokenizer: Any) -> str:
+        """Give the voice's own instruction without its marker, or "" if it has none."""
+        own, _ = self.parts(tokenizer.convert_tokens_to_ids(END_OF_PROMPT))
+        return tokenizer.decode(own[:-1], clean_up_tokenization_spaces=False)
 
     def with_clip(self, tokens: Sequence[int], mel: torch.Tensor) -> "Voice":
         """Add a reference clip. Its tokens and mel are cut to the shorter, at two frames to a token."""

@@ -1,12 +1,14 @@
 """The texts of a GRPO run: read from each `--data.path`, split, and handed to the Trainer with its rollouts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tunebook.audio.corpora import detect, metadata
+from tunebook.audio.corpora.locate import is_audio_name
 from tunebook.data.cache import hash_key
 from tunebook.data.sampler import check_budget
 from tunebook.data.samples import TrainingData
@@ -34,7 +36,6 @@ from tunebook.utils.console import log_info
 
 _SPLITS = "train", "validation", "test"
 _SPLITTING = "path", "weights", "validation_fraction", "test_fraction", "max_validation_clips"
-_CORPUS_FILES = ".parquet", ".arrow"
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,14 @@ class TextSource:
 def load_texts(run: Run[CosyVoice3Config], folder: ModelFolder, reward: Reward = intelligibility) -> TrainingData:
     """Read the texts for `--preset grpo`. `reward` takes a `Reading`, and returns a number from 0 to 1."""
     config, voice = run.config, reading_voice(run.config, folder)
-    sources = _read_sources(config, folder, voice)
-    trained = np.array([hash_words(s.example.text) for x in sources for s in (*x.train, *x.validation)], np.uint64)
-    seen = [trained, *seen_by_model(folder, []).hashes]
-    sources = [replace(source, test=_unseen(source.test, seen)) for source in sources]
+    sources = _kept_apart(_read_sources(config, folder, voice), folder)
+    trained = _hashes(script for source in sources for script in (*source.train, *source.validation))
     run.deferred_writes.append(lambda: write_seen(run.output_dir, [trained]))
     for source in sources:
         counts = len(source.train), len(source.validation), len(source.test)
         log_info("{}: {:,} texts to train, {:,} to validate, {:,} to test".format(source.name, *counts))
 
-    scoring = config.evaluation.following(config.data)
-    whisper = config.grpo.whisper_model or scoring.whisper_model
-    scorer = SpeechScorer(replace(scoring, whisper_model=whisper), run.device)
+    scorer = _reward_scorer(run)
 
     def samples(scripts: list[Script]) -> GroupSamples:
         languages = scorer.languages([script.example for script in scripts])
@@ -87,7 +84,9 @@ def reading_voice(config: CosyVoice3Config, folder: ModelFolder) -> Voice:
 
 
 def is_text_file(path: str) -> bool:
-    return (file := Path(path).expanduser()).is_file() and file.suffix.lower() not in _CORPUS_FILES
+    """Tell lines or a table, such as a corpus's metadata.csv, from a recording, shards or a Kaldi file."""
+    file = Path(path).expanduser()
+    return file.is_file() and not is_audio_name(file.name) and detect.for_file(file).read is metadata.read
 
 
 def check_settings(config: SpeechDataConfig) -> None:
@@ -101,7 +100,7 @@ def check_settings(config: SpeechDataConfig) -> None:
 def read_text_file(name: str, path: str, config: SpeechDataConfig, folder: ModelFolder, voice: Voice) -> TextSource:
     """Split a file's texts as a corpus is: those whose words hash lowest validate, and the highest test."""
     scripts = file_scripts(Path(path).expanduser(), name, config, folder, voice)
-    order = np.argsort(np.array([hash_words(script.example.text) for script in scripts], np.uint64), kind="stable")
+    order = np.argsort(_hashes(scripts), kind="stable")
     validation, test = (
         min(max(round(share * len(scripts)), bool(share)), config.max_validation_clips)
         for share in (config.validation_fraction, config.test_share)
@@ -123,14 +122,37 @@ def _read_sources(config: CosyVoice3Config, folder: ModelFolder, voice: Voice) -
         for corpus in corpora:
             name = unique_name(corpus.name, names)
             rows = (getattr(corpus.selection, split) for split in _SPLITS)
-            sources.append(TextSource(name, path, *(corpus_scripts(corpus, name, part, voice) for part in rows)))
+            parts = (corpus_scripts(corpus, name, part, folder, voice) for part in rows)
+            sources.append(TextSource(name, path, *parts))
     return sources
 
 
+def _kept_apart(sources: Sequence[TextSource], folder: ModelFolder) -> list[TextSource]:
+    """Train on no words that any source holds out, and test on none that validate or that the base has seen."""
+    validated, tested = (_hashes(s for x in sources for s in getattr(x, split)) for split in _SPLITS[1:])
+    seen = [validated, *seen_by_model(folder, []).hashes]
+    kept = [replace(x, train=_unseen(x.train, [validated, tested]), test=_unseen(x.test, seen)) for x in sources]
+    if empty := [source.path for source in kept if not source.train]:
+        raise UserError(f"{empty[0]} has no text to train on, apart from those that are held out")
+    if lost := len(tested) - sum(len(source.test) for source in kept):
+        log_info(f"{lost:,} test texts are left out, as they validate too, or the base has seen them")
+    return kept
+
+
+def _reward_scorer(run: Run[CosyVoice3Config]) -> SpeechScorer:
+    scoring, own = run.config.evaluation.following(run.config.data), run.config.grpo.whisper_model
+    try:
+        return SpeechScorer(replace(scoring, whisper_model=own or scoring.whisper_model), run.device)
+    except UserError as error:
+        raise UserError(str(error).replace("--evaluation.whisper", "--grpo.whisper", bool(own))) from error
+
+
+def _hashes(scripts: Iterable[Script]) -> np.ndarray:
+    return np.array([hash_words(script.example.text) for script in scripts], np.uint64)
+
+
 def _unseen(scripts: Sequence[Script], seen: Sequence[np.ndarray]) -> list[Script]:
-    """Leave out the texts whose words another source has, or the base has trained on."""
-    known = is_seen(np.array([hash_words(script.example.text) for script in scripts], np.uint64), seen)
-    return [script for script, is_known in zip(scripts, known, strict=True) if not is_known]
+    return [script for script, is_known in zip(scripts, is_seen(_hashes(scripts), seen), strict=True) if not is_known]
 
 
 def _describe(sources: Sequence[TextSource]) -> Mapping[str, Any]:

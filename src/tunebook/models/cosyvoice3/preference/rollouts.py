@@ -44,6 +44,10 @@ class _Outcome:
     error: str | None = None
     """Why it could not be voiced or scored."""
 
+    @property
+    def is_sound(self) -> bool:
+        return not (self.error or has_failed(self.score))
+
 
 class Rollouts:
     """Draws and scores each step's readings. All ranks share that work evenly, whatever their texts.
@@ -73,7 +77,7 @@ class Rollouts:
             found = self._read([scripts[number] for number, _ in share], seeds, loop.engine_state)
         outcomes = dict(itertools.chain(*topology.all_gather_object(list(zip(share, found, strict=True)))))
         groups = {number: [outcomes[number, draw] for draw in range(size)] for number in scripts}
-        _report_errors(loop.progress.step + 1, [outcome.error for outcome in outcomes.values()])
+        _report_errors(loop.progress.step + 1, list(outcomes.values()))
 
         samples = {number: self._samples(scripts[number][0], group) for number, group in groups.items()}
         has_speaker = any(script.voice.speaker.any() for script, _ in scripts.values())
@@ -160,18 +164,18 @@ class Rollouts:
         return pack(rows, topology.context_rank, topology.context_degree) | {INFO: info}
 
 
-def _report_errors(step: int, errors: Sequence[str | None]) -> None:
-    """Warn of the readings that could not be scored. If that is all of them, the fault is not in the readings."""
-    if all(errors):
-        raise UserError(f"no reading of step {step} could be scored: {errors[0]}")
-    if failures := list(filter(None, errors)):
-        warn(f"{len(failures)} readings of step {step} could not be scored, and get the lowest reward: {failures[0]}")
+def _report_errors(step: int, outcomes: Sequence[_Outcome]) -> None:
+    """Warn of the readings that could not be scored. If that is all that were tried, the fault is not in them."""
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        if not any(outcome.is_sound for outcome in outcomes):
+            raise UserError(f"no reading of step {step} could be scored: {errors[0]}")
+        warn(f"{len(errors)} readings of step {step} could not be scored, and get the lowest reward: {errors[0]}")
 
 
 def _measure(groups: Sequence[Sequence[_Outcome]], has_speaker: bool) -> dict[str, float]:
     """Average the measures of a step's readings. Those of the sound leave out the readings that failed."""
     every = list(itertools.chain(*groups))
-    sound = [outcome for outcome in every if not (outcome.error or has_failed(outcome.score))]
+    sound = [outcome for outcome in every if outcome.is_sound]
     errors = sum(min(outcome.score.errors, outcome.score.units) for outcome in every)  # Whisper can loop
     values: dict[str, Iterable[float | None]] = {
         "reward": (outcome.reward for outcome in every),

@@ -30,7 +30,7 @@ from tunebook.models.cosyvoice3.inference.text_file import read_lines
 from tunebook.models.cosyvoice3.inference.voices import Voice
 from tunebook.models.cosyvoice3.locate import stored_language
 from tunebook.models.cosyvoice3.modeling.loading import flow_config
-from tunebook.models.cosyvoice3.modeling.tokenizer import END_OF_PROMPT, load_tokenizer
+from tunebook.models.cosyvoice3.modeling.tokenizer import load_tokenizer
 from tunebook.models.cosyvoice3.preference.candidates import NO_GOOD, Choice
 from tunebook.models.cosyvoice3.preference.readings import Script
 from tunebook.utils.console import log_info, warn
@@ -95,16 +95,21 @@ def file_scripts(path: Path, source: str, data: SpeechDataConfig, folder: ModelF
     return [script for script, _ in _read_file(path, source, data, folder, voice)]
 
 
-def corpus_scripts(corpus: LoadedSplits, source: str, rows: np.ndarray, voice: Voice) -> list[Script]:
+def corpus_scripts(
+    corpus: LoadedSplits, source: str, rows: np.ndarray, folder: ModelFolder, voice: Voice
+) -> list[Script]:
     """Take the transcripts of these rows for one stored voice, each text once. No audio is opened."""
-    columns = "id", "text", "text_hash", "instruct", "speaker", "instruct_tokens", "text_tokens"
+    columns = "id", "text", "text_hash", "instruct", "speaker", "text_tokens"
+    config, tokenizer = corpus.config, load_tokenizer(folder)
+    usual = None if config.instruct or config.speaker_template else voice.instruction(tokenizer)
+    encode_prompt = functools.cache(tokenizer.encode)
     found: dict[tuple[str, int], Script] = {}
     for row in corpus.clips.select(columns).take(rows).to_pylist():
         if has_words(row["text"]):
-            prompt = prompt_for(corpus.config, row["instruct"], row["speaker"])
+            prompt = prompt_for(config, row["instruct"] or usual, row["speaker"])
             known = {"id": row["id"], "source": source, "text": row["text"], "instruction": prompt}
             example = EvalExample(**known, prompt=None, real=None, language=corpus.language)
-            script = Script(example, row["instruct_tokens"], row["text_tokens"], "", voice)
+            script = Script(example, encode_prompt(prompt), row["text_tokens"], "", voice)
             found.setdefault((prompt, row["text_hash"]), script)
     return list(found.values())
 
@@ -114,8 +119,7 @@ def _read_file(
 ) -> list[tuple[Script, Clip]]:
     check_prompt_settings(data)
     lines, tokenizer = read_lines(path, data.encoding), load_tokenizer(folder)
-    own, _ = voice.parts(tokenizer.convert_tokens_to_ids(END_OF_PROMPT))
-    usual = None if data.instruct else tokenizer.decode(own[:-1], clean_up_tokenization_spaces=False) or None
+    usual = None if data.instruct else voice.instruction(tokenizer) or None
     encode_prompt = functools.cache(tokenizer.encode)
 
     expected = voice.language or stored_language(folder.root)
