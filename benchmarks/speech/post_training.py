@@ -85,9 +85,10 @@ class Trial:
 
     def scores(self, preset: str | None, seeds: range, as_shipped: bool = False) -> Runs:
         name, found = f"post-training-{self.name}-{preset or 'start'}{'-as-shipped' * as_shipped}", []
+        voice = Synthesizer.load(self.model).voice()  # plain training would store another
         for seed in seeds:
             model = self.train(preset, seed, as_shipped) if preset else self.model
-            found.append(self.exam.sit(name, functools.partial(Synthesizer.load, model), seed=seed))
+            found.append(self.exam.sit(name, functools.partial(Synthesizer.load, model), lambda _: voice, seed))
         return found
 
     def compare(self, floor: float, seeds: range, as_shipped: bool = False) -> None:

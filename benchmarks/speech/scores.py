@@ -81,13 +81,10 @@ def as_speech(audio: Audio) -> Speech:
 
 
 def estimate(runs: Runs, metric: str, base: Runs | None = None) -> Score:
-    """Average each sentence over the seeds, and resample the sentences. With `base`, estimate the paired change.
-
-    A sentence counts as at most all wrong, as Whisper can loop on it for hundreds of words."""
+    """Average each sentence over the seeds, and resample the sentences. With `base`, estimate the paired change."""
 
     def terms(own: Runs) -> np.ndarray:
-        capped = ([dataclasses.replace(clip, errors=min(clip.errors, clip.units)) for clip in clips] for clips in own)
-        return np.mean([ratio_terms(clips, metric) for clips in capped], axis=0)
+        return np.mean([ratio_terms([clip.capped() for clip in clips], metric) for clips in own], axis=0)
 
     numerators, denominators = terms(runs)
     return bootstrap_interval(numerators - (terms(base)[0] if base else 0), denominators)

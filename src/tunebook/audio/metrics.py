@@ -5,7 +5,7 @@ import re
 import string
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jiwer
@@ -38,6 +38,10 @@ class ClipScore:
     similarity: float
     runaway: bool
     cut_off: bool
+
+    def capped(self) -> "ClipScore":
+        """Count the clip as at most all wrong. Among few clips, one loop of Whisper's would outweigh the others."""
+        return replace(self, errors=min(self.errors, self.units))
 
     def to_json(self) -> dict[str, Any]:
         """Give the fields under their stored names."""

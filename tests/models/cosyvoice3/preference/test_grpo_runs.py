@@ -12,9 +12,10 @@ import torch
 from tests.ranks import Job, assert_same_run, refusal, train, zero
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import PRESETS, Voice, check_inputs, write_voices
+from tunebook.models.cosyvoice3 import PRESETS, Voice, check_inputs, export_checkpoint, write_voices
 from tunebook.models.cosyvoice3.constants import SMALL
 from tunebook.models.cosyvoice3.locate import open_folder
+from tunebook.report import Judgement, Verdict, write_judgement
 
 SCRIPT = Path(__file__).with_name("grpo_train.py")
 TEXTS = ["One more.", "Two or so.", "Three, then.", "Four of us.", "Five it is.", "Six to go.", "Seven.", "Eight."]
@@ -125,7 +126,7 @@ def test_equal_rewards_leave_the_weights_as_they_were(tied):
 @pytest.mark.launch
 def test_a_run_that_ends_worse_than_it_began_says_so_wherever_it_hands_over(tied):
     errors = tied.metric("eval_error_rate")
-    words = "the base model scored better on validation than checkpoint-1, which is exported: the error rate went "
+    words = "the base model scored better on validation than checkpoint-1: the error rate went "
     words += f"from {errors[0]:.1%} to {errors[1]:.1%}"
     assert f"warning: {words}" in tied.output
     assert words in (tied.folder / "export/README.md").read_text()
@@ -155,13 +156,25 @@ def test_a_reward_out_of_range_is_refused_on_every_rank(tmp_path, common):
 @pytest.mark.launch
 def test_by_default_a_corpus_gives_its_transcripts_and_the_reward_is_what_was_heard(tmp_path):
     flags = ["--preset", "grpo", "--model.path", SMALL, "--data.path", SMALL, "--grpo.readings", 2, *split(1)]
-    flags += ["--training.steps", 1, "--evaluation.validation-clips", 1, "--evaluation.scores", "on"]
+    flags += ["--training.steps", 1, "--evaluation.validation-clips", 1]
     flags += ["--evaluation.max-clips", 2, "--evaluation.samples", 1]
     result = train(tmp_path / "out", *flags, script=SCRIPT, env={"REWARD": "default"})
     assert result.metric("reward")[1] == pytest.approx(1 - result.metric("error_rate")[1])
     assert result.metric("eval_error_rate") and not result.metric("eval_similarity")  # no voice is stored
     judgement = json.loads((result.folder / "judgement.json").read_text())
     assert (len(judgement["tables"]) > 0, len(judgement["examples"])) == (True, 1)
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize("flags", [FULL, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("outcome", ["worse", "not distinguishable"])
+def test_only_a_verdict_of_worse_leaves_the_export_with_the_bases_weights(tmp_path, one_process, flags, outcome):
+    run = shutil.copytree(one_process(*flags).folder, tmp_path / "run")
+    write_judgement(run, Judgement(Verdict(outcome, "by the error rate"), step=3))
+    export_checkpoint(run / "checkpoint-3", tmp_path / "export", tmp_path / "adapter")
+    ours, base = (torch.load(folder / "llm.pt") for folder in (tmp_path / "export", open_folder(SMALL).root))
+    assert all(torch.equal(ours[name].float(), base[name].float()) for name in base) == (outcome == "worse")
+    assert ("| not kept |" in (tmp_path / "export/README.md").read_text()) == (outcome == "worse")
 
 
 @pytest.mark.launch

@@ -58,7 +58,7 @@ class EvaluationConfig(ScoringConfig):
 
     scores: Literal["auto", "on", "off"] = "auto"
     """At the end, score the base model and the best checkpoint, and say which is better. auto is on if there is an
-    accelerator."""
+    accelerator, and in GRPO."""
     at_validation: Literal["none", "samples", "scores"] = "none"
     """What each validation does besides computing the loss. samples writes audio samples. scores also scores the
     speech, into metrics.jsonl."""

@@ -153,7 +153,7 @@ class Judge(TrainerCallback):
         suffixes = {"": None} | {f"_{source}": source for source in result.sources if len(result.sources) > 1}
         has_speaker = evaluator.voice is None or evaluator.voice.speaker.any()
         metrics: dict[str, Any] = {
-            f"eval_{metric}{suffix}": aggregate(result.clips(name, source), metric)
+            f"eval_{metric}{suffix}": aggregate([clip.capped() for clip in result.clips(name, source)], metric)
             for suffix, source in suffixes.items()
             for metric in _LOGGED
             if has_speaker or metric != "similarity"
@@ -163,13 +163,14 @@ class Judge(TrainerCallback):
     def _conclude(self, best: Checkpoint) -> None:
         settings, output = self._settings, self._run.output_dir
         command = f"`tunebook cosyvoice3 evaluate --run {shlex.quote(str(output))}`"
+        is_slow = self._run.device.type == "cpu" and not self._config.grpo.enabled  # its steps cost far more
         if harm := self._harm(best):
             warn(f"{harm}. Keep the base unless a verdict says otherwise; a lower --optimizer.lr may help.")
         if self._cannot_speak:
             reason = self._cannot_speak
         elif not self._config.data.test_share:
             reason = NO_TEST_CLIPS
-        elif settings.scores == "off" or (settings.scores == "auto" and self._run.device.type == "cpu"):
+        elif settings.scores == "off" or (settings.scores == "auto" and is_slow):
             if self._try(lambda: self._is_scored(best)) is True:
                 return
             why = "scores are off" if settings.scores == "off" else "scores are slow on a CPU, so they are off"
@@ -201,7 +202,7 @@ class Judge(TrainerCallback):
         if base is None or ours is None or (ours - base) * direction >= 0:
             return None
         return (
-            f"the base model scored better on validation than {best.path.name}, which is exported: "
+            f"the base model scored better on validation than {best.path.name}: "
             f"{name} went from {format_metric(metric, base)} to {format_metric(metric, ours)}"
         )
 

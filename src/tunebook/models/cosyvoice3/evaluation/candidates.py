@@ -1,7 +1,6 @@
 """The rule that chooses, by their speech on the same few clips, between a base and the models tuned from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -28,8 +27,7 @@ def choose_candidate(similarity: Mapping[T, Sequence[float]], transcribe: Callab
     base, *_ = order = list(similarity)
 
     def score(candidate: T) -> list[ClipScore]:
-        """Count a clip as at most all wrong, or one loop of Whisper's would outweigh all the other clips."""
-        return [replace(clip, errors=min(clip.errors, clip.units)) for clip in transcribe(candidate)]
+        return [clip.capped() for clip in transcribe(candidate)]
 
     def is_eligible(candidate: T) -> bool:
         has_gained = _is_more_similar(similarity[candidate], similarity[base])

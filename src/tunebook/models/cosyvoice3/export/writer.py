@@ -73,8 +73,14 @@ def export_checkpoint(
     path: Path, output: Path, adapter: Path, model_path: str = "", config: CosyVoice3Config | None = None
 ) -> None:
     """Write the model to `output` and, for a LoRA run, merge the adapter and write it to `adapter` too.
-    The base model and the settings are the checkpoint's, unless `model_path` or `config` gives others."""
-    write_export(open_export_sources([Checkpoint.open(path)], model_path, config), output, adapter)
+    The base model and the settings are the checkpoint's, unless `model_path` or `config` gives others.
+
+    DPO and GRPO can only repair, so if the run's verdict is "worse", the export keeps the base's weights."""
+    [source] = open_export_sources([Checkpoint.open(path)], model_path, config)
+    is_worse = source.config.learns_from_readings and model_card.judgement_of(source).verdict.outcome == "worse"
+    if is_worse:
+        warn(f"the export keeps the base's weights. For the run's own, give `export` --checkpoint {path}")
+    write_export([source], output, adapter, keep=not is_worse)
 
 
 def write_export(
@@ -85,14 +91,15 @@ def write_export(
     vllm: bool = False,
     choice: Choice | None = None,
     label: model_card.Label = _NO_LABEL,
+    keep: bool = True,
 ) -> None:
     """Write one model folder from the trained networks and their base, and each LoRA adapter beside it.
 
     With the `choice` of `voice`, the networks that it did not keep stay the base's, and one adapter's folder gives the
-    whole model."""
+    whole model. Without `keep`, all stay the base's."""
     main = common_base(sources)
     base, first = main.base, sources[0]
-    kept = [source for source in sources if not choice or source.module in choice.kept]
+    kept = [source for source in sources if keep and (not choice or source.module in choice.kept)]
     adapters = {s.module: adapter if s is first else Path(f"{output}-flow-adapter") for s in sources if s.has_adapter}
     if choice:
         adapters = {first.module: adapter} if all(source.has_adapter for source in (first, *kept)) else {}

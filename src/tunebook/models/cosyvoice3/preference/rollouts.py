@@ -176,7 +176,7 @@ def _measure(groups: Sequence[Sequence[_Outcome]], has_speaker: bool) -> dict[st
     """Average the measures of a step's readings. Those of the sound leave out the readings that failed."""
     every = list(itertools.chain(*groups))
     sound = [outcome for outcome in every if outcome.is_sound]
-    errors = sum(min(outcome.score.errors, outcome.score.units) for outcome in every)  # Whisper can loop
+    errors = sum(outcome.score.capped().errors for outcome in every)
     values: dict[str, Iterable[float | None]] = {
         "reward": (outcome.reward for outcome in every),
         "error_rate": [errors / max(sum(outcome.score.units for outcome in every), 1)],

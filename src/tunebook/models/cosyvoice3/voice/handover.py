@@ -89,7 +89,7 @@ class _Decision:
         log_info(f"Chosen by {self.choice.by}: {self.choice.reason}.")
         result, verdict = evaluator.judge(self.choice, scorer)
         if verdict.outcome == "worse" or not self.choice.chosen:
-            errors = {name: sum(clip.errors for clip in result.clips(name)) for name in (BASE, result.base)}
+            errors = {name: sum(clip.capped().errors for clip in result.clips(name)) for name in (BASE, result.base)}
             reference = result.base == ZERO_SHOT and errors[ZERO_SHOT] <= errors[BASE]
             self.choice = replace(self.choice, kept=(), reference=reference)
         evaluator.write(self.choice, result, verdict)
