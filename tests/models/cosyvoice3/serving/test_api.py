@@ -11,6 +11,7 @@ import av
 import numpy as np
 import openai
 import pytest
+import soundfile
 from openai.types.audio import speech_create_params
 
 from tests.models.cosyvoice3.serving.calls import SENTENCE, SHORT, assert_same_sound, say, send
@@ -56,6 +57,12 @@ def test_each_format_holds_the_same_sound_and_says_that_it_is_synthetic(client, 
     if not stream:
         with wave.open(io.BytesIO(answer.content)) as file:
             assert file.getnframes() == len(pcm)
+
+
+@pytest.mark.parametrize("kind", ["mp3", "opus", "flac", "wav"])
+def test_libsndfile_reads_what_is_sent_by_default(client, kind):
+    samples, rate = soundfile.read(io.BytesIO(say(client, response_format=kind)))
+    assert len(samples) / rate == pytest.approx(len(say(client)) / 48000, abs=0.1)
 
 
 def test_the_fields_mean_what_the_flags_of_synthesize_do(client, small, voices):

@@ -42,9 +42,14 @@ class SpeechRequest(BaseModel):
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     speed: Annotated[float, Field(ge=0.25, le=4)] = 1
     stream_format: Literal["audio", "sse"] = "audio"
-    stream: bool = True
+    stream: bool | None = None
     """Not OpenAI's, but Kokoro-FastAPI's."""
     seed: Annotated[int, Field(ge=0, le=2**63)] | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        """A FLAC file is not streamed unasked: libsndfile cannot read one whose header gives no length."""
+        return (self.response_format != "flac" or self.stream_format == "sse") if self.stream is None else self.stream
 
     @model_validator(mode="before")
     @classmethod
@@ -126,10 +131,10 @@ def _find_voice(voices: Mapping[str, Voice], name: str) -> Voice:
 
 async def _audio(job: Job, batcher: Batcher, asked: SpeechRequest, rate: int) -> AsyncGenerator[bytes]:
     """Yield the encoded speech: as it comes, or as one file whose header has its length."""
-    file = None if asked.stream else io.BytesIO()
+    file = None if asked.is_streamed else io.BytesIO()
     encoder = Encoder(asked.response_format, rate, file=file)
     try:
-        async with contextlib.aclosing(job.waves(batcher, asked.stream)) as waves:
+        async with contextlib.aclosing(job.waves(batcher, asked.is_streamed)) as waves:
             async for wave in waves:
                 if chunk := await asyncio.to_thread(encoder.write, wave):
                     yield chunk
