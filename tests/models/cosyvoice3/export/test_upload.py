@@ -8,7 +8,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from huggingface_hub import ModelCard, constants
 
@@ -42,6 +42,11 @@ def make_hub(repositories):
         if not (found := repositories.get(name := f"{owner}/{name}")):
             return JSONResponse({}, 404, {"X-Error-Code": "RepoNotFound"})
         return {"id": name, "private": found.private, "siblings": [{"rfilename": file} for file in found.files]}
+
+    @app.api_route("/ann/{name}/resolve/main/{file}", methods=["HEAD", "GET"])
+    def download(name: str, file: str):
+        data = repositories[f"ann/{name}"].files[file]
+        return Response(data, headers={"X-Repo-Commit": "1" * 40, "ETag": hashlib.sha256(data).hexdigest()[:40]})
 
     @app.post("/api/repos/create")
     def create(body: dict, request: Request):
@@ -91,6 +96,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("HF_TOKEN", "hf_ann")
         settings = {"ENDPOINT": url, "HF_HUB_OFFLINE": False, "HF_TOKEN_PATH": str(tmp_path / "token")}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = url + "/{repo_id}/resolve/{revision}/{filename}"  # for downloads
         for name, value in (settings | {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}).items():
             monkeypatch.setattr(constants, name, value)
         yield repositories
@@ -128,11 +134,14 @@ def test_just_the_listed_files_go_up_privately_with_a_card_that_leads_with_use_a
 
 
 def test_a_second_upload_removes_the_old_model_files_and_keeps_the_users(run, hub, capsys):
-    earlier = dict.fromkeys(["tunebook.json", "llm.pt", "vllm/model.safetensors", "flow.plan", "sample.wav"], b"old")
+    old, users = ["llm.pt", "vllm/model.safetensors", "flow.plan"], ["sample.wav", "phone/lm.onnx", "flow.mine.onnx"]
+    mark = json.dumps({"files": {name: [3, 0] for name in [*old, "deleted-on-the-hub.onnx"]}}).encode()
+    earlier = dict.fromkeys(old + users, b"old") | {"tunebook.json": mark}
     hub["ann/voice"] = SimpleNamespace(private=False, files=earlier)
     export(run, "--push-to-hub", "ann/voice", "--public")
-    assert hub["ann/voice"].files == files_of(run / "export") | {"sample.wav": b"old"}
-    printed = " ".join(capsys.readouterr().out.split())
+    assert hub["ann/voice"].files == files_of(run / "export") | dict.fromkeys(users, b"old")
+    printed, warned = (" ".join(text.split()) for text in capsys.readouterr())
+    assert "you added flow.mine.onnx there" in warned
     assert "which is PUBLIC" in printed and "delete flow.plan delete vllm/model.safetensors" in printed
 
 

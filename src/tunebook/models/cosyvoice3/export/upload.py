@@ -3,8 +3,10 @@
 import contextlib
 import fnmatch
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors
@@ -14,10 +16,10 @@ from tunebook.data.seen import SEEN
 from tunebook.errors import UserError, first_few, first_line
 from tunebook.models.cosyvoice3.constants import VOICES
 from tunebook.models.cosyvoice3.export.model_card import CARD
-from tunebook.models.cosyvoice3.export.writer import COPIED
+from tunebook.models.cosyvoice3.export.writer import DERIVED
 from tunebook.models.cosyvoice3.inference.voices import read_voices
 from tunebook.training.export import MARK, read_mark
-from tunebook.utils.console import log_info
+from tunebook.utils.console import log_info, warn
 
 _REMARKS = {CARD: "the model card, with the settings and scores", SEEN: "hashes of the clips that the model has seen"}
 
@@ -28,6 +30,8 @@ class Repository:
     is_public: bool
     files: frozenset[str] | None
     """None if it is yet to be made."""
+    exported: frozenset[str] = frozenset()
+    """Those that an earlier export put there. The others are the user's."""
 
     @property
     def url(self) -> str:
@@ -44,21 +48,24 @@ def find_repository(name: str, public: bool) -> Repository:
             info = api.model_info(name)
         except errors.RepositoryNotFoundError:
             return Repository(name, public, None)
-    files = frozenset(file.rfilename for file in info.siblings or ())
+        files = frozenset(file.rfilename for file in info.siblings or ())
+        with tempfile.TemporaryDirectory() as folder:  # in the cache, it would look like a part of a download
+            if MARK in files:
+                api.hf_hub_download(name, MARK, local_dir=folder)
+            exported = files.intersection(read_mark(Path(folder)).get("files", ()))
     if not info.private and not public:
         raise UserError(f"{name} is public, so anyone could take the voice: add --public, or choose another name")
     if info.private and public:
         raise UserError(f"{name} is private. --public does not publish its history: change its settings on the hub")
     if MARK not in files and (others := sorted(files - {".gitattributes", CARD})):
         raise UserError(f"{name} holds files that are not an export ({first_few(others)}): choose another name")
-    return Repository(name, public, files)
+    return Repository(name, public, files, exported)
 
 
 def upload(export: Path, repository: Repository) -> None:
     """List the files, ask if there is someone to ask, and upload just those in one commit."""
     names, present = sorted([*read_mark(export)["files"], MARK]), repository.files or frozenset()
-    # What an earlier export left, such as vllm/, would be used in place of the new weights.
-    stale = sorted({name for pattern in (*COPIED, SEEN) for name in fnmatch.filter(present, pattern)} - {*names})
+    stale, users = sorted(repository.exported - {*names}), present - repository.exported - {*names}
     remarks = _REMARKS | {VOICES: _describe_voices(export)}
     log_info(f"To {repository.url}, which is {'PUBLIC' if repository.is_public else 'private'}:")
     for name in names:
@@ -66,6 +73,8 @@ def upload(export: Path, repository: Repository) -> None:
         log_info(f"  {'replace' if name in present else 'add':7} {size:>7}  {name}{f': {remark}' if remark else ''}")
     for name in stale:
         log_info(f"  {'delete':15}  {name}")
+    if derived := sorted(name for pattern in chain(*DERIVED.values()) for name in fnmatch.filter(users, pattern)):
+        warn(f"you added {first_few(derived)} there, which CosyVoice can use in place of the new weights")
     if sys.stdin.isatty() and not _is_confirmed():
         raise UserError(f"nothing was uploaded. The export is in {export}")
     api = HfApi(token=True)

@@ -61,9 +61,9 @@ from tunebook.utils.files import digest, write_text
 from tunebook.utils.hub import absolute_model_name
 from tunebook.utils.text_io import read_text
 
-COPIED = f"{BACKBONE}/*", f"{VLLM}/*", "*.onnx", "*.plan", *FILES.values(), VOCODER_WEIGHTS, SETTINGS, VOICES
+_COPIED = f"{BACKBONE}/*", f"{VLLM}/*", "*.onnx", "*.plan", *FILES.values(), VOCODER_WEIGHTS, SETTINGS, VOICES
 """Listed by name, so that other LM weights, and whatever else lies in the base, stay behind."""
-_DERIVED = {"llm": (f"{VLLM}/*",), "flow": ("flow.*.onnx", "*.plan")}
+DERIVED = {"llm": (f"{VLLM}/*",), "flow": ("flow.*.onnx", "*.plan")}
 """Files made from a network's weights. CosyVoice would silently go on using them in place of the new weights."""
 _UNTRAINED = {"step": 0, "eval_loss": None}
 _NO_LABEL = model_card.Label()
@@ -314,14 +314,14 @@ def _copy_base_files(
 ) -> tuple[dict[Path, Path], set[str]]:
     """Copy the files that the folder lacks. Returns the source of each copy, and the names that were left out because
     they were made from the old weights of a network that was `written`."""
-    sources = {file for pattern in (*COPIED, *HUB_CONFIGS) for file in base.root.glob(pattern) if file.is_file()}
+    sources = {file for pattern in (*_COPIED, *HUB_CONFIGS) for file in base.root.glob(pattern) if file.is_file()}
     # Weights from another file may be a training checkpoint, with entries that CosyVoice refuses.
     is_replaced = {"llm": base.weights != base.root / LM_WEIGHTS, "flow": bool(base.flow_checkpoint)}
     for module in FILES:
         if is_replaced[module] and module not in written:
             save_weights(load_network(base, module).state_dict(), module, folder)
             written.append(module)
-    outdated = [pattern for module in written for pattern in _DERIVED[module]]
+    outdated = [pattern for module in written for pattern in DERIVED[module]]
     copies, stale = {}, set()
     for source in sorted(sources):
         name = source.relative_to(base.root)
