@@ -255,6 +255,24 @@ def test_an_edit_made_elsewhere_is_never_overwritten(transcribed, monkeypatch):
         assert page.edit(seen[names[5]], text="Deleted").status_code == 404
 
 
+def test_edits_that_an_open_spreadsheet_undid_are_applied_again_and_its_own_stay(transcribed):
+    root, table, names = transcribed
+    with reviewing(root) as page:
+        page.saves(names[0], text="First")
+        opened = table.read_bytes()
+        for text in "Second", "Third":
+            page.saves(names[0], text=text)
+        page.saves(names[0], review="drop")
+        page.saves(names[1], text="Mine")
+        assert page.get("/undone").json() == {"count": 0}
+        table.write_bytes(opened.replace(b"Take 1", b"Make 1").replace(b"Take 2", b"Make 2"))
+        page.saves(names[3], review="checked")
+        assert page.get("/undone").json() == {"count": 2}
+        assert page.post("/redo").json() == {"count": 0}
+    found = [(row["text"][:6], row["review"]) for row in rows(table)[:4]]
+    assert found == [("Third", "drop"), ("Make 1", ""), ("Make 2", ""), ("Take 3", "checked")]
+
+
 def test_only_the_sets_own_audio_is_served_and_only_to_its_own_page(transcribed, recording):
     root, table, names = transcribed
     outside = str(recording / "talk.wav"), os.path.relpath(recording / "talk.wav", table.parent)
@@ -278,6 +296,7 @@ def test_only_the_sets_own_audio_is_served_and_only_to_its_own_page(transcribed,
             assert page.get("/clips", headers=stranger).status_code == 403
             assert page.get("/audio", params=key, headers=stranger).status_code == 403
             assert page.post("/edit", json=edit, headers=stranger).status_code == 403
+            assert page.post("/redo", headers=stranger).status_code == 403
         assert page.post("/edit", json=edit | {"changes": {"file_name": "x"}}).status_code == 400
         assert page.edit(names[0], text="a" * 20_001).status_code == 400
         assert table.read_bytes() == before

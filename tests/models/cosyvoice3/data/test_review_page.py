@@ -139,6 +139,13 @@ def test_typing_is_not_lost_to_a_conflict_or_an_outage_and_other_sites_get_nothi
     expect(second.locator(".saved")).to_have_text("Saved")
     assert [row["text"] for row in rows(table, delimiter=";")] == ["From a spreadsheet", "While it was away"]
 
+    table.write_text("id;text\n0.wav;Saved again\n")  # by the spreadsheet, which never saw the second row
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(page.locator("#undone")).to_contain_text("has undone 1 of your edits")
+    page.get_by_role("button", name="Apply them again").click()
+    expect(page.locator("#undone")).to_be_hidden()
+    assert [row["text"] for row in rows(table, delimiter=";")] == ["Saved again", "While it was away"]
+
     url, before = page.url, table.read_bytes()
     with running(HTMLResponse("<h1>Another site</h1>")) as other:
         page.goto(other)

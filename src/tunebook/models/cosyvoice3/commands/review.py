@@ -47,14 +47,15 @@ def main(argv: list[str]) -> None:
         from tunebook.models.cosyvoice3.review.session import Session
 
         session = Session(root, voice)
-        facts = [item.facts for item in session.items.values()]
+        facts, command = [item.facts for item in session.items.values()], "voice" if voice else "prepare"
         if all(clip.heard is None for clip in facts):
-            warn("Whisper has not checked these texts. To see the wrong ones first, run with --data.check-transcripts.")
+            warn(
+                "Whisper has not checked these texts, so the page cannot show the wrong words. "
+                f"For that, give the `{command}` command again with --data.check-transcripts."
+            )
         log_info(f"Review the {len(facts):,} clips at {url_of(listener)}")
         log_info(f"Each edit is saved at once to {', '.join(str(sheet.path) for sheet in session.sheets)}.")
-        log_info(
-            f"When you are done, press Ctrl-C, and give the same `{'voice' if voice else 'prepare'}` command again."
-        )
+        log_info(f"When you are done, press Ctrl-C, and give the same `{command}` command again.")
         make_server(make_app(session)).run([listener])
 
 

@@ -118,6 +118,19 @@ def make_app(session: Session) -> FastAPI:
             session.choose_voice(item := find(choice.key))
             return JSONResponse(describe(item))
 
+    @app.get("/undone")
+    def count_undone() -> dict[str, int]:
+        with lock:
+            session.refresh()
+            return {"count": len(session.undone())}
+
+    @app.post("/redo")
+    def redo() -> dict[str, int]:
+        with lock:
+            session.refresh()
+            session.redo()
+        return count_undone()
+
     @app.get("/audio")
     def audio(key: str, span: Annotated[str, Header(alias="range")] = "") -> Response:
         """Answer with WAV, as a clip may be a part of a file, a cell of a table or in a format that browsers lack."""

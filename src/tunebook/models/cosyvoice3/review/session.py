@@ -54,6 +54,8 @@ class Session:
         """Read a prepared set's folder. `voice` is the voice's name, if that command made it."""
         self.root, self.voice, self._sources = root, voice, list[Source]()
         self._stamp: list[tuple[Path, int]] = []
+        self._edits: dict[tuple[str, str], list[str]] = {}
+        """By key and column, what a cell held before and after each of the page's edits."""
         self._load()
 
     def refresh(self) -> None:
@@ -120,6 +122,20 @@ class Session:
         self._wanted.add(self.voice)
         self._unwanted = {(item.table.name, item.state.speaker) for item in items if self.can_be_voice(item)}
 
+    def undone(self) -> list[tuple[Item, dict[str, str]]]:
+        """List the edits whose cells hold an older value again, as when a spreadsheet that was left open is saved."""
+        return [
+            (item, {name: last})
+            for (key, name), (*older, last) in self._edits.items()
+            if (item := self.items.get(key)) and getattr(item.state, name) in {*older} - {last}
+        ]
+
+    def redo(self) -> None:
+        undone = self.undone()
+        for sheet in self.sheets:
+            if edits := [edit for edit in undone if edit[0].table.sheet is sheet]:
+                self._save(edits)
+
     def _save(self, edits: list[tuple[Item, dict[str, str]]]) -> None:
         sheet = edits[0][0].table.sheet
         # A run holds this lock of a work folder while it adds to the table.
@@ -131,8 +147,10 @@ class Session:
                     sheet.add_column(name)
                 item.table.set(item.facts, cells)
             sheet.save()
-        for item, _ in edits:
-            item.state = item.table.state(item.facts)
+        for item, cells in edits:
+            before, item.state = item.state, item.table.state(item.facts)
+            for name in cells:
+                self._edits.setdefault((item.key, name), []).extend([getattr(before, name), getattr(item.state, name)])
 
     def _check(self, item: Item, cells: dict[str, str]) -> None:
         """Refuse what the next run could not use."""

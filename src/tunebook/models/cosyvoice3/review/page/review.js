@@ -177,8 +177,17 @@ function load(start = 0) {
       return entry;
     }));
     for (const name of ["previous", "next"]) $(`#${name}`).disabled = page[name] === null;
+    showUndone();
     return true;
   });
+}
+
+// A spreadsheet that was opened before an edit writes the old cell back when it is saved.
+async function showUndone() {
+  const { count } = await call("/undone").catch(() => ({})), isNew = $("#undone").hidden;
+  $("#undone").hidden = !count;
+  $("#undone span").textContent = `Another program has undone ${count} of your edits. Is a spreadsheet still open?`;
+  if (count && isNew) $("#undone").scrollIntoView({ block: "nearest" });
 }
 
 function visit(card) {
@@ -237,6 +246,9 @@ $("#search").addEventListener("keydown", event => event.key === "Enter" && clear
 $("#view").onchange = () => load();
 $("#previous").onclick = () => turn(-1);
 $("#next").onclick = () => turn(1);
+$("#undone button").onclick = () =>
+  inTurn(() => call("/redo", {})).then(() => load(page.start), error => ($("#error").textContent = `Not saved: ${error.message}`));
+onfocus = showUndone;
 onbeforeunload = event => { if (cards.some(card => card.typed.size)) event.preventDefault(); };
 await load();
 cards[0]?.root.focus({ preventScroll: true });
