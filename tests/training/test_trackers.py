@@ -25,5 +25,6 @@ def test_trackio_gets_the_runs_name_settings_and_metrics(tmp_path, monkeypatch):
     assert name == "my-sweep-a"
     expected = {"lora/rank": 3, "optimizer/lr": 0.02, "model/train_module": "llm", "data/path": ["builtin:demo"]}
     assert json.loads(config).items() >= expected.items()
+    assert json.loads(config)["output_dir"] == "a" and str(tmp_path) not in str(config)
     for ours, theirs in ("loss", "train/loss"), ("eval_loss", "eval/loss"):
         assert {line["train/global_step"]: line[theirs] for line in logs if theirs in line} == run.metric(ours) != {}

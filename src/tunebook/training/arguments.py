@@ -53,12 +53,12 @@ _CHANGEABLE = {
 
 
 class RunArguments(TrainingArguments):
-    """Every tracker records `to_dict()`, so this adds the run's settings to it."""
+    """Every tracker records `to_dict()`, so this adds the run's settings to it, and takes out local paths."""
 
     settings: Mapping[str, Any] = {}
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), **self.settings}
+        return shareable({**super().to_dict(), **self.settings})
 
 
 def training_arguments(run: Run, total_steps: int, sampler: GlobalBatchSampler, validates: bool) -> TrainingArguments:
@@ -102,7 +102,7 @@ def training_arguments(run: Run, total_steps: int, sampler: GlobalBatchSampler, 
         **_engine_arguments(run, sampler.passes),
     )
     leaves = leaf_fields(run.config).items()  # W&B takes no dots in a key
-    arguments.settings = shareable({name.replace(".", "/"): value for name, (value, _) in leaves if "." in name})
+    arguments.settings = {name.replace(".", "/"): value for name, (value, _) in leaves if "." in name}
     workarounds.forbid_data_parallel(arguments)
     if run.engine.name == "fsdp2" and run.device.type == "cpu":
         workarounds.allow_fsdp_on_cpu()
