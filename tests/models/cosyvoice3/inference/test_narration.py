@@ -15,6 +15,7 @@ from tunebook.models.cosyvoice3 import Sampling
 from tunebook.models.cosyvoice3.constants import DEMO
 from tunebook.models.cosyvoice3.inference import decoding, narration
 from tunebook.models.cosyvoice3.inference.segmentation import paragraphs, segments
+from tunebook.models.cosyvoice3.inference.text_file import read_article
 
 PROSE = [
     "The ferry left the harbour at noon, and Mr. Lee stood at the rail until the town was gone. He did not wave to us.",
@@ -71,6 +72,50 @@ def test_an_article_is_its_paragraphs_with_silence_between(demo, tmp_path, capsy
     first.save(str(tmp_path / "first.ogg"))
     with soundfile.SoundFile(tmp_path / "first.ogg") as sound:
         assert sound.genre == "Synthetic speech" and sound.frames == len(first.wave)
+
+
+MARKDOWN = """---
+title: Unspoken
+---
+# The *ferry*
+It left [at noon](https://example.org/a_b),
+Mr. **Lee** & `I` <a href="x">say</a>.[^1] <!-- a
+
+note -->
+
+![A picture](ferry.png)
+
+- One [breath] item
+- <strong>Two</strong><br>items &amp; 2 \\* 3
+
+```python
+unspoken()
+```
+
+| Port |
+|---|
+| Oslo |
+
+> So.
+
+    He went below.
+
+[^1]: Twice.
+"""
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_markdown_is_read_as_its_page_shows_it(tmp_path, capsys, encoding, newline):
+    for name in "a.MD", "a.txt":
+        (tmp_path / name).write_text(MARKDOWN, encoding, newline=newline)
+    assert [part.strip() for part in paragraphs(read_article(tmp_path / "a.MD").text)] == [
+        *("The ferry.", "It left at noon, Mr. Lee & I say.", "One [breath] item."),
+        *("<strong>Two</strong> items & 2 * 3.", "Port.", "Oslo.", "So.", "He went below.", "Twice."),
+    ]
+    assert "1 block(s) of code are not read out" in capsys.readouterr().err
+    (tmp_path / "deep.md").write_text("> " * 30 + "If a<b and c>d.")
+    assert read_article(tmp_path / "deep.md").text == "If a<b and c>d."
+    assert read_article(tmp_path / "a.txt").text.split() == MARKDOWN.split()
 
 
 @pytest.fixture

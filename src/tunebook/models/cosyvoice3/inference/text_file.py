@@ -10,6 +10,7 @@ from tunebook.audio.corpora.columns import NAMES, as_text, label
 from tunebook.data import tables, workbooks
 from tunebook.data.tables import Row, Table, column_key, is_filled, parse_table, unprotect
 from tunebook.errors import UserError
+from tunebook.models.cosyvoice3.inference.markdown import without_markup
 from tunebook.utils.console import warn
 from tunebook.utils.text_io import read_text
 
@@ -40,8 +41,12 @@ def read_article(path: Path, encoding: str | None = None) -> Line:
         raise UserError(f"{path} is a table, which gives an audio file for each row: name a folder as --output")
     if path.suffix.lower() in _DOCUMENT_SUFFIXES:
         raise UserError(f"{path} is not plain text: save it as a .txt file")
-    lines = unicodedata.normalize("NFC", read_text(path, MAX_ARTICLE_BYTES, encoding)).splitlines()
-    return Line("", "\n".join(map(as_text, lines)), str(path))
+    text = unicodedata.normalize("NFC", read_text(path, MAX_ARTICLE_BYTES, encoding))
+    if path.suffix.lower() in (".md", ".markdown"):
+        text, code_blocks = without_markup(text)
+        if code_blocks:
+            warn(f"{path}: {code_blocks:,} block(s) of code are not read out")
+    return Line("", "\n".join(map(as_text, text.splitlines())), str(path))
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[Line]:
