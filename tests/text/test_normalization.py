@@ -22,11 +22,14 @@ en | 2.0.1, 24/7, a1@b.com, www.b2.org/3 | 2.0.1, 24/7, a1@b.com, www.b2.org/3
 en | [R][EH1][D] <strong>2</strong> [gasp2] | [R][EH1][D] <strong>two</strong> [gasp2]
 de | Am 3. Mai 1984 um 1:05 Uhr | Am dritten Mai neunzehnhundertvierundachtzig um ein Uhr fünf
 de | 1.204,50 € oder 1 $ | eintausendzweihundertvier Euro fünfzig oder ein Dollar
-de | 3,5 % von 1984 Euro | drei Komma fünf Prozent von eintausendneunhundertvierundachtzig Euro
-de | 14.30 Uhr, 5,- €, 1 Stunde, 1 Tag | vierzehn Uhr dreißig, fünf Euro, eine Stunde, ein Tag
+de | 3,5 % von 1204 Euro | drei Komma fünf Prozent von eintausendzweihundertvier Euro
+de | 14.30 Uhr, 5,- €, 1 Stunde | vierzehn Uhr dreißig, fünf Euro, eine Stunde
 en | $20-30 or US$5 at 3.30pm | twenty to thirty dollars or five dollars at three thirty pm
-fr | à 14 h 30 | à quatorze heures trente
-de | ihr 2. großes Haus | ihr 2. großes Haus
+en | $5-$10, ₹2 crore | five to ten dollars, two crore rupees
+fr | à 14 h 30, 21h | à quatorze heures trente, vingt-et-une heures
+hi | 1947 में 10:00 बजे ₹5 लाख | उन्नीस सौ सैंतालीस में दस बजे पाँच लाख रुपए
+zh | 2月2日下午2点，第2次 | 二月二日下午两点，第二次
+ja | 5℃ | 五度
 fr | Le 1er mai à 1h05, 1 200 €, 80 % | Le premier mai à une heure cinq, mille deux cents euros, quatre-vingts pour cent
 es | 21 € a las 2:30, el 2º | veintiún euros a las dos y treinta, el segundo
 es-MX | $1,000 | mil pesos
@@ -50,6 +53,27 @@ def test_numbers_are_read_as_a_person_would(row):
     assert normalize(typed, language) == spoken
 
 
+IN_DOUBT = """
+en | +1 (415) 555-0134 | (020) 7946 0958 | 911 | 12-25-2020 | 3-0 | 1,5 | 5'10" | 50¢ | 1 1/2 | 9/10 | on 3/4
+en | a $5 bill | a 5 km run | 3 May | In 1984 things changed | $10 000
+de | ihr 2. großes Haus | die 3. Auflage | am 3.5. | Version 2.0 | 1 Frau | 101 Tage | 10 000 | 3-5 Tage | 0,99 €
+de | Er wurde 1984 Präsident | 030 1234567
+es | 1 gato | 21 años | 200 personas | 1er piso | 1,000 | $1,500.50 | 612 345 678
+fr | 1 femme | 2nd | 1939-1945
+ru | 2 книги | с 5 друзьями | до 5% | к 2030 году | в 2008 г. | 01.05.2021 | +7 495 123-45-67
+hi | 1ला | 3D
+th | 10.30 น. | ฿50 | 10:00
+zh | 版本2.0.1
+ja | 3Dプリンター
+"""
+
+
+@pytest.mark.parametrize("row", IN_DOUBT.strip().splitlines())
+def test_a_number_whose_reading_is_in_doubt_keeps_its_digits(row):
+    language, *texts = row.split(" | ")
+    assert [normalize(text, language) for text in texts] == texts
+
+
 def test_whisper_reads_english_amounts_back():
     rng, read_back = random.Random(0), EnglishNumberNormalizer()
     for number in (rng.randrange(2, 10 ** rng.randint(1, 9)) for _ in range(200)):
@@ -58,9 +82,9 @@ def test_whisper_reads_english_amounts_back():
 
 @pytest.mark.slow
 def test_every_language_with_rules_reads_every_kind():
-    text = "7, 21, 1984, 250000, 3.5, -2, 15%, 12 €, $3, 10:05, 5 km"
+    text = "7, 21, 1984, 250000, 3{}5, -2, 15%, 12 €, $3, 10:05, 5 km"
     languages = [name.replace("_", "-") for name in unicode_rbnf.RbnfEngine.get_supported_languages()]
-    kept = [language for language in languages if has_digits(normalize(text, language))]
+    kept = [name for name in languages if all(has_digits(normalize(text.format(mark), name)) for mark in ".,")]
     assert kept == ["am", "bs", "ga", "lo", "lt", "ta", "zu"]
 
 

@@ -2,6 +2,8 @@
 
 wetext reads Chinese and Japanese. Other languages get CLDR's number words from unicode-rbnf, and its separators and
 names of currencies, units and months from Babel. wetext's English is not used: it reads 1990s as seconds.
+
+A wrong reading would be trained in, so a number whose reading is in doubt keeps its digits.
 """
 
 import contextlib
@@ -19,6 +21,10 @@ TAG = r"\[[^\[\]]{1,100}\]|<[^<>\s]{1,40}>"
 _PROTECTED = regex.compile(rf"({TAG}|(?:https?://|www\.)[!-~]+|(?<![\w.+-])[a-zA-Z0-9_.+-]+@[a-zA-Z0-9.-]+|\n)")
 _DIGIT = regex.compile(r"\d")
 _WETEXT = {"zh": "zh", "yue": "zh", "ja": "ja"}
+_WETEXT_MISREADS = {
+    "zh": {r"(?<=第)2(?!\d)|(?<=月)2(?=[日号號])": "二", r"(?<![\d.:/~-])2(?=[点點次])": "两"},
+    "ja": {"℃|°C": "度"},
+}
 _WRONG_RULES = "am", "bs", "ga", "lo", "lt", "ta", "zu"
 """In these, unicode-rbnf loses or garbles the words for tens or thousands, or mixes two scripts."""
 _YEARS_IN_HUNDREDS = "af", "da", "de", "en", "fo", "is", "lb", "ne", "nl", "nn", "no", "sv"
@@ -38,6 +44,7 @@ _UNITS = {
 _PERCENT = {"ar": "بالمئة", "ko": "퍼센트", "vi": "phần trăm"}
 _CENTS = {"USD": ("cent", "cents"), "EUR": ("cent", "cents"), "GBP": ("penny", "pence")}
 _CLOCK = {"de": ("Uhr", ""), "nl": ("uur", ""), "fr": ("heures", ""), "es": ("", "y"), "it": ("", "e"), "pt": ("", "e")}
+_CLOCK |= {"hi": ("", "")}
 """The word after the hour, and that before the minutes."""
 _CLOCK_MARKS = {"fr": r"\s?h\s?", "pt": "h", "de": r"\.(?=\d\d Uhr)", "en": r"\.(?=\d\d ?[ap]\.?m\b)"}
 _IBERIAN = {r"(\d+)\.?º": "ordinal-masculine", r"(\d+)\.?ª": "ordinal-feminine"}
@@ -48,7 +55,6 @@ _FORMS = {
         r"(?<=\b[Dd]er )(\d\d?)\.(?= {month})": "ordinal",
         r"(\d\d?)\.(?= {month})": "ordinal-r",
         r"(1)(?= (?:Million|Milliarde|Stunde|Minute|Sekunde|Woche)\b)": "cardinal-feminine",
-        r"(1)(?= \p{Lu}\p{Ll})": "cardinal-masculine",
     },
     "fr": {
         r"(1)(?:er\b|(?= {month}))": "ordinal-masculine",
@@ -58,13 +64,23 @@ _FORMS = {
     "nl": {r"(\d+)(?:e|de|ste)\b": "ordinal"},
     **dict.fromkeys(("es", "it", "pt"), _IBERIAN),
     "ru": {
-        r"(\d{4})(?= году\b)": "ordinal-masculine-locative",
+        r"(?<=\b[Вв] )(\d{4})(?= году\b)": "ordinal-masculine-locative",
         r"(\d{4})(?= года\b)|(\d\d?)(?= {month})": "ordinal-masculine-genitive",
         r"(\d{4})(?= год\b)": "ordinal-masculine",
     },
     "ko": {r"([1-9]\d?)(?= ?(?:개(?!월|국|년)|명|살|시|마리|권|잔))": "cardinal-native-attributive"},
 }
 """The contexts that show a number's form, each with the name of its CLDR rules."""
+_TYPED = r"\d+(?:[.,:/'’–-]\d+| \d{3}(?!\d)| \d/\d+)*"
+"""Digits that belong together, as in a version, a score, or a date in an unknown order."""
+_TELEPHONE = r"(?<=\+)\d[\d ()-]{6,}\d|(?<=\()\d{2,5}\) ?\d[\d -]{4,}\d|0\d{1,4}(?: \d{3,8})+"
+_IN_DOUBT = {
+    "en": r"\d\d? {month}\b|(?<=\bon )\d/|911\b|(?<=\b[Aa]n? )(?:[$€£]|[\d.,]+ ?(?:[kcm][mg]|ml|mph|[MG]B)\b)",
+    "ru": r"\d{4}\sгг?\.|(?<=\b(?i:со?|до|от|из|к|об?|у|при|без|для|около|более|менее|свыше|после|между) )"
+    r"(?!\d+ (?:года|{month}))",
+    "th": r"\d\d?[.:]\d\d ?น\.",
+}
+"""How numbers start that the rules would misread: a $5 bill has no plural, and a preposition asks for a case."""
 
 
 def as_spoken(text: str, language: str | None = None, expected: str | None = None) -> str:
@@ -99,12 +115,14 @@ def _wetext_reader(code: str) -> Callable[[str], str]:
     import wetext
 
     def read(text: str) -> str:
-        # It misreads a price with a thousands separator, says 第两 for 第2, joins the numbers of a list, and strips.
+        # It misreads a price with a thousands separator and a version, joins the numbers of a list, and strips.
         text = regex.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", _ascii_digits(text).replace("％", "%"))
-        text = regex.sub(r"(?<=第)2(?!\d)", "二", text)
-        return regex.sub(
-            r"[^\s，、。](?:[^，、。]*[^\s，、。])?", lambda part: wetext.normalize(part[0], lang=code), text
-        )
+        for typed, meant in _WETEXT_MISREADS[code].items():
+            text = regex.sub(typed, meant, text)
+        in_english = r"|\d+[A-Z](?![A-Za-z])" * (code == "ja")  # as 3D is said
+        parts = regex.split(rf"(\s*(?:^|[，、。]|$|(?<![\d.])\d{{1,3}}(?:\.\d+){{2,}}{in_english})\s*)", text)
+        parts[::2] = [wetext.normalize(part, lang=code) if _DIGIT.search(part) else part for part in parts[::2]]
+        return "".join(parts)
 
     return read
 
@@ -130,23 +148,26 @@ class _Reader:
         self.currencies = _CURRENCIES | {
             sign: code
             for code, sign in locale.currency_symbols.items()
-            if sign in _CURRENCIES or sign in ("R$", "Rp", "zł", "Kč", "₴", "₫", "₪", "฿")
+            if sign in _CURRENCIES or sign in ("R$", "Rp", "zł", "Kč", "₴", "₫", "₪")
         }
-        # A point is a decimal mark wherever it does not group thousands.
         group = "[\xa0\u202f٬'’" + (" " if symbols["group"].isspace() else symbols["group"]) + "]"
         whole = rf"(?P<whole>[1-9]\d{{0,2}}(?:(?:,\d\d)*{group}\d{{3}})+(?!\d)|\d+)"
-        amount = rf"{whole}(?:[.٫{symbols['decimal']}](?P<fraction>\d+))?"
+        mark = r",(?!\d{3}(?!\d))" if symbols["decimal"] == "," else "[.٫]"  # 1,500 may be written the English way
+        amount = rf"{whole}(?:{mark}(?P<fraction>\d+))?(?![.,:/'’]?\d| \d{{3}}(?!\d)| \d/\d)"
         number = rf"(?P<minus>(?<![^\s(])[-−])?{amount}"
         scales = {
             regex.sub(r"^0+\s*", "", form.pattern)
             for forms in locale.compact_decimal_formats["long"].values()
             for form in forms.values()
         }
-        scale = rf"(?:\s(?P<scale>{_any_of(word for word in scales if word.isalpha())})\b)?"
+        scales = {"lakh", "crore", *(word for word in scales if regex.fullmatch(r"[\p{L}\p{M}]+", word))}
+        scale = rf"(?:\s(?P<scale>{_any_of(scales)})\b)?"
         sign, unit = f"(?P<sign>{_any_of(self.currencies)})", f"(?P<unit>{_any_of(_UNITS)})"
         month = f"(?:{_any_of(locale.months['format']['wide'].values())})"
-        hour_word = _CLOCK.get(self.code, ("", ""))[0]
+        hour_word, is_english = _CLOCK.get(self.code, ("", ""))[0], self.code == "en"
+        in_doubt = _IN_DOUBT.get(self.code, "(?!)").replace("{month}", month)
         rules: dict[str, Any] = {
+            rf"{_TELEPHONE}|(?={in_doubt}){sign}?{_TYPED}": _as_typed,
             r"(?P<y>\d{4})-(?P<m>0[1-9]|1[0-2])-(?P<d>[0-3]\d)\b": self._date,
             r"(?P<d>[0-3]?\d)\.(?P<m>0?[1-9]|1[0-2])\.(?P<y>\d{4})\b": self._date,
             rf"(?P<h>[01]?\d|2[0-4])(?::|{_CLOCK_MARKS.get(self.code, ':')})(?P<m>[0-5]\d)(?!:?\d)"
@@ -154,7 +175,7 @@ class _Reader:
             r"\d{3}-(?:\d{3}-\d{4}|(?!\d\d00)\d{4})\b|\d+(?:-\d+){3,}": lambda found: ", ".join(
                 map(self._digits, found[0].split("-"))
             ),
-            rf"{sign}\s?(?P<low>\d+)[-–](?=[1-9]){amount}{scale}" if self.code == "en" else "(?!)": self._price_range,
+            rf"{sign}\s?(?P<low>\d+)[-–][$€£]?(?=[1-9]){amount}{scale}" if is_english else "(?!)": self._price_range,
             rf"{sign}\s?{amount}(?:(?P<short>k|K|M|m|bn|B)\b)?{scale}": self._price,
             rf"{number}(?:,[-–])?{scale}\s?{sign}(?!\d)": self._price,
             rf"{number}\s?{unit}(?![A-Za-z/²³])": self._measure,
@@ -162,15 +183,19 @@ class _Reader:
         }
         for pattern, form in _FORMS.get(self.code, {}).items():
             rules[pattern.replace("{month}", month)] = functools.partial(self._inflected, form)
-        if self.code == "en":
+        if is_english:
             rules[r"(\d0|1\d\d0|20\d0)'?s\b"] = lambda found: regex.sub("y$", "ie", self._year(int(found[1]))) + "s"
             rules[r"(?<![\w.])\.(\d+)"] = lambda found: f"point {self._digits(found[1])}"
-            rules[r"([1-9])/([2-9]|10)\b(?!/)"] = self._fraction
-            rules[r"(\d+)[-–](?=[1-9])"] = lambda found: f"{self(found[1])} to "
+            rules[r"([1-7])/([2348])\b(?!/)"] = self._fraction
+            rules[r"(\d+)[-–](?=[1-9]\d*+(?![-–]\d))"] = lambda found: f"{self(found[1])} to "
+        elif self.code == "fr":
+            rules[r"(?P<h>[01]?\d|2[0-4])\s?h\b(?P<m>)"] = self._time
         elif "d." in locale.date_formats["long"].pattern or self.code in ("hu", "tr"):
-            rules[rf"\d\d?\.(?= (?:\p{{Ll}}|{month}))"] = lambda found: found[0]  # an ordinal, of unknown gender
-        rules[rf"{number}(?![.:/]?\d|-\p{{Cyrillic}}{{1,2}}\b|[½¼¾])"] = self._plain
-        rules[r"\d+(?:[.:/]\d+)*"] = lambda found: found[0]  # a version, a score, a date in an unknown order
+            rules[r"\d\d?\.(?= \p{L})"] = _as_typed  # an ordinal, of unknown gender
+        # An ending makes another word of the number, and other scripts' speakers say 3D in English.
+        ending = r"\p{Ll}\p{Devanagari}" * (self.code not in ("en", "de")) + "A-Z" * (not regex.search("[a-z]", month))
+        rules[rf"(?<!\p{{Sc}}){number}(?![-–]\d|-\p{{Cyrillic}}{{1,2}}\b|[½¼¾°\p{{Sc}}{ending}])"] = self._plain
+        rules[_TYPED] = _as_typed
         self.rules = [(regex.compile(pattern), read) for pattern, read in rules.items()]
         self.starts = regex.compile(rf"\d|[-−%.](?=\d)|{sign}")
 
@@ -200,6 +225,8 @@ class _Reader:
         return " ".join(self._spell(int(digit)) for digit in digits)
 
     def _year(self, year: int) -> str:
+        if self.code == "hi" and year < 2000:
+            return f"{self._spell(year // 100)} सौ" + f" {self._spell(year % 100)}" * bool(year % 100)
         return self._spell(year, "numbering-year" if self.code in _YEARS_IN_HUNDREDS else "")
 
     @functools.cached_property
@@ -225,6 +252,11 @@ class _Reader:
             is_counted = regex.match(_COUNTED.get(self.code, "(?!)"), found.string, pos=found.end())
             if 1100 <= int(digits) < 2100 and not is_counted:
                 return self._year(int(digits))
+            if 1700 < int(digits) < 2000:  # as in: In 1984 things changed
+                return digits
+        if regex.match(r" \p{L}", found.string, pos=found.end()):  # the next word may decide its gender
+            forms = {self._amount(found, form) for form in ("", "cardinal-masculine", "cardinal-feminine")}
+            return forms.pop() if len(forms) == 1 else found[0]
         return self._amount(found)
 
     def _inflected(self, form: str, found: Any) -> str:
@@ -248,7 +280,9 @@ class _Reader:
         if scale:
             return f"{self._amount(found, 'cardinal-masculine')} {scale} {self._currency(code, 10**6)}"
         names_cents = self.code == "en" and code in _CENTS
-        if len(found["fraction"] or "00") != 2 or (0 < value < 1 and not names_cents):
+        if 0 < value < 1 and not names_cents:
+            return found[0]
+        if len(found["fraction"] or "00") != 2:
             return f"{self._amount(found)} {self._currency(code, value)}"
         form = "cardinal-feminine" if code == "GBP" and self.code in ("es", "fr", "it", "pt") else "cardinal-masculine"
         words = f"{self._amount(found, form, with_fraction=False)} {self._currency(code, int(value))}"
@@ -268,7 +302,7 @@ class _Reader:
         return " ".join(word for word in regex.split(r"[\s-]", name) if word in regex.split(r"[\s-]", other)) or name
 
     def _time(self, found: Any) -> str:
-        hour, minute = int(found["h"]), int(found["m"])
+        hour, minute = int(found["h"]), int(found["m"] or 0)
         if self.code == "ko":
             hours = self._spell(hour, "cardinal-native-attributive" if 0 < hour <= 12 else "")
             return f"{hours} 시" + f" {self._spell(minute)} 분" * bool(minute)
@@ -277,7 +311,8 @@ class _Reader:
             sharp = "" if has_half else " o'clock" if 0 < hour <= 12 else " hundred"
             return self._spell(hour) + (f" {'oh ' * (minute < 10)}{self._spell(minute)}" if minute else sharp)
         if self.code not in _CLOCK:
-            return f"{self._spell(hour)} {self._digits(found['m']) if minute < 10 else self._spell(minute)}"
+            minutes = self._digits(found["m"]) if minute < 10 else self._spell(minute)
+            return f"{self._spell(hour)} {minutes}" if minute else found[0]
         after, before = _CLOCK[self.code]
         hours = self._spell(hour, "cardinal-masculine" if self.code == "de" else "cardinal-feminine")
         words = hours, after.removesuffix("s" * (hour < 2)), *((before, self._spell(minute)) if minute else ())
@@ -298,6 +333,10 @@ class _Reader:
             return found[0]
         name = {2: "half", 4: "quarter"}.get(parts) or self._spell(parts, "ordinal")
         return f"{self._spell(count)} {name}{'s' * (count > 1)}"
+
+
+def _as_typed(found: Any) -> str:
+    return found[0]
 
 
 def _value(found: Any) -> Decimal:
