@@ -91,8 +91,8 @@ def read(tmp_path, monkeypatch):
         def __call__(self, clips):
             return [f"take {next(calls)}"]
 
-    def read(name="in"):
-        corpus = read_corpus(str(tmp_path / name), CorpusConfig(), tmp_path / "work")
+    def read(name="in", **flags):
+        corpus = read_corpus(str(tmp_path / name), CorpusConfig(**flags), tmp_path / "work")
         return corpus.files[0], list(corpus.clips)
 
     monkeypatch.setattr(transcribe, "Transcriber", lambda *_, **__: Whisper())
@@ -141,6 +141,22 @@ def test_a_moved_recording_is_its_new_folders(tmp_path, bursts, read, separator)
         assert [clip.text for clip in clips] == texts
     (tmp_path / "in/bob/a, b.wav").rename(tmp_path / "in/alice/day1/a.wav")
     assert [clip.speaker for clip in read()[1]][:3] == ["alice", "guest", "alice"]
+
+
+def test_folders_name_splits(tmp_path, bursts, read):
+    def rows(**flags):
+        return [(clip.problem or clip.text, clip.split) for clip in read(**flags)[1]]
+
+    bursts("dev/a.wav", 1), bursts("test/b.wav", 3), bursts("train/c.wav", 2)
+    other = ("other_split", None)
+    usual = [("take 0", "validation"), ("take 1", "train"), ("take 2", "train"), other]
+    assert rows() == usual
+    assert rows(split="test") == [("take 3", None), ("take 4", None), ("take 5", None), other, other]
+    assert rows() == usual
+    (tmp_path / "in/dev/a.wav").rename(tmp_path / "in/test/a.wav")
+    assert rows() == [("take 1", None), ("take 2", None), other, other]
+    with pytest.raises(UserError, match="no folder"):
+        read(split="validation")
 
 
 def test_only_a_folder_that_names_a_speaker_gives_one(tmp_path, bursts, read):

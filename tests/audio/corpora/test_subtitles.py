@@ -167,6 +167,7 @@ def read(tmp_path, monkeypatch):
         (tmp_path / "in/subs").mkdir(parents=True)
         soundfile.write(tmp_path / "in/a.wav", wave, RATE)
         for name, text in files.items():
+            (tmp_path / "in" / name).parent.mkdir(exist_ok=True)
             (tmp_path / "in" / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         read.heard = 0
         corpus = read_corpus(str(tmp_path / "in" / at), CorpusConfig(**flags), tmp_path / "work")
@@ -287,6 +288,17 @@ def test_other_recordings_of_the_folder_keep_their_own_way(read, tmp_path):
     short = (tmp_path / "b.wav").read_bytes()
     *_, heard, typed = read(wave, {"a.srt": write(cues_of(lines)), "b.wav": short, "c.wav": short, "c.txt": "Mine"})
     assert (heard.confidence, typed.text) == (0.8, "Mine")
+
+
+def test_a_test_folder_is_read_only_if_it_is_asked_for(read, tmp_path):
+    (wave, lines), (held, held_lines) = talk(), talk(1)
+    soundfile.write(tmp_path / "b.wav", held, RATE)
+    files = {"a.srt": write(cues_of(lines)), "test/b.srt": write(cues_of(held_lines)), "test/c.txt": "Mine"}
+    files |= dict.fromkeys(("test/b.wav", "test/c.wav"), (tmp_path / "b.wav").read_bytes())
+    for split, cues, last in (None, cues_of(lines), ""), ("test", cues_of(held_lines), " Mine"):
+        clips = read(wave, files, split=split)
+        assert " ".join(c.text for c in clips if not c.problem) == " ".join(text for *_, text in cues) + last
+        assert set(problems(clips)) == {"other_split"}
 
 
 def test_subtitles_of_no_recording_are_named(read, capsys):

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from tunebook.audio.clip import Clip
-from tunebook.audio.corpora.locate import plain_name
+from tunebook.audio.corpora.locate import AudioFolder, plain_name
+from tunebook.errors import UserError
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -61,6 +62,16 @@ def usable_splits(splits: list[str | None]) -> list[str | None]:
     if "train" in splits or None in splits:
         return [None if split == "train" and "validation" not in splits else split for split in splits]
     return [split if split == "test" and "validation" in splits else None for split in splits]
+
+
+def folder_splits(folder: AudioFolder, wanted: str | None) -> dict[str, str | None]:
+    """Give each audio file the split that its folders name. With `wanted`, list only that split's files, in none."""
+    parents = {path: folder.relative(path).rpartition("/")[0] for path in folder.audio}
+    names = sorted(set(parents.values()))
+    splits = dict(zip(names, usable_splits(list(map(split_of, names))), strict=True))
+    if wanted and not (splits := {name: None for name in names if is_split(name, wanted)}):
+        raise UserError(f"--data.split {wanted}: no folder in {folder.root} has that name")
+    return {path: splits[name] for path, name in parents.items() if name in splits}
 
 
 def join_splits(parts: Sequence[Iterable[Clip]], splits: list[str | None], prefixes: list[str]) -> Iterator[Clip]:

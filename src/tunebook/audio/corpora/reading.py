@@ -82,13 +82,14 @@ def read_corpus(
     if pairs:
         unused = ("audio_column",) if sidecars.have_columns(pairs) else _COLUMNS
         _refuse_settings(config, source, "audio with sidecar transcripts", *unused, *_CUTTING)
-        return sidecars.read(folder, pairs, config)
+        return sidecars.read(folder, pairs, names.folder_splits(folder, config.split), config)
     detect.check_untranscribed(source, folder)
-    _refuse_settings(config, source, "recordings with no transcripts", *_COLUMNS, "split", "audio_dir")
+    _refuse_settings(config, source, "recordings with no transcripts", *_COLUMNS, "audio_dir")
     _refuse_settings(config, source, "recordings with no subtitles", "check_subtitles")
+    splits = names.folder_splits(folder, config.split)
     if not transcribe:
         raise UntranscribedError(source, folder.audio)
-    return recordings.read(source, folder.audio, config, workdir, {}, find_encoder)
+    return recordings.read(source, folder.audio, splits, config, workdir, {}, find_encoder)
 
 
 def _is_long(audio: str) -> bool:
@@ -108,17 +109,18 @@ def _read_subtitled(
     find_encoder: "FindEncoder",
 ) -> Corpus:
     """Cut the recordings, with subtitles or without. Clips among them that have other transcripts keep those."""
-    _refuse_settings(config, source, "recordings with subtitles", *_COLUMNS, "split", "audio_dir")
+    _refuse_settings(config, source, "recordings with subtitles", *_COLUMNS, "audio_dir")
     named = set(itertools.chain(*subtitled.values()))
     if stray := [path for path in folder.files if path.lower().endswith(subtitles.SUFFIXES) and path not in named]:
         warn(f"{source}: not read, as no recording has their name: {first_few(list(map(folder.relative, stray)))}")
     pairs = {audio: text for audio, text in pairs.items() if audio not in subtitled}
-    raw = [audio for audio in folder.audio if audio not in pairs]
+    raw, splits = [audio for audio in folder.audio if audio not in pairs], names.folder_splits(folder, config.split)
     if not transcribe:
         raise UntranscribedError(source, raw)
-    corpus = recordings.read(source, raw, config, workdir, subtitled, find_encoder)
+    corpus = recordings.read(source, raw, splits, config, workdir, subtitled, find_encoder)
     folder.audio, folder.files = list(pairs), []
-    return dataclasses.replace(corpus, clips=itertools.chain(corpus.clips, sidecars.read(folder, pairs, config).clips))
+    ready = sidecars.read(folder, pairs, splits, config)
+    return dataclasses.replace(corpus, clips=itertools.chain(corpus.clips, ready.clips))
 
 
 def check_folder(source: Path, config: CorpusConfig) -> None:

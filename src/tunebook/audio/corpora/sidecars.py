@@ -13,7 +13,7 @@ from typing import Any
 from tunebook.audio.clip import AudioRef, Clip, Corpus
 from tunebook.audio.corpora import annotation, columns, subtitles
 from tunebook.audio.corpora.locate import AudioFolder, fold
-from tunebook.audio.corpora.names import folder_speakers, is_container, is_split, split_of, usable_splits
+from tunebook.audio.corpora.names import folder_speakers, is_container, is_split
 from tunebook.audio.corpus_config import CorpusConfig
 from tunebook.errors import UserError
 from tunebook.utils.files import read_bytes
@@ -50,15 +50,7 @@ def have_columns(pairs: dict[str, str]) -> bool:
     return any(map(_is_json, pairs.values()))
 
 
-def read(folder: AudioFolder, pairs: dict[str, str], config: CorpusConfig) -> Corpus:
-    parents = sorted({_parent(folder, path) for path in folder.audio})
-    splits: dict[str, str | None]
-    if config.split:
-        splits = {parent: None for parent in parents if is_split(parent, config.split)}
-        if not splits:
-            raise UserError(f"--data.split {config.split}: no folder in {folder.root} has that name")
-    else:
-        splits = dict(zip(parents, usable_splits([split_of(parent) for parent in parents]), strict=True))
+def read(folder: AudioFolder, pairs: dict[str, str], splits: dict[str, str | None], config: CorpusConfig) -> Corpus:
     return Corpus("side-car transcripts", _clips(folder, pairs, splits, config), [])
 
 
@@ -124,14 +116,14 @@ def _read_all(paths: Iterable[str], folder: AudioFolder, config: CorpusConfig) -
 def _clips(
     folder: AudioFolder, pairs: dict[str, str], splits: dict[str, str | None], config: CorpusConfig
 ) -> Iterator[Clip]:
-    """Read the folders in `splits`, which has the split that each one's name stands for."""
+    """Read the audio files that `splits` lists."""
     speakers = folder_speakers(map(folder.relative, folder.audio))
-    wanted = [audio for audio in folder.audio if _parent(folder, audio) in splits]
+    wanted = [audio for audio in folder.audio if audio in splits]
     texts = _read_all((pairs[audio] for audio in wanted if audio in pairs), folder, config)
     roles: dict[tuple[str, ...], dict[str, int]] = {}
     used = set()
     for audio in wanted:
-        name, path, split = folder.relative(audio), pairs.get(audio), splits[_parent(folder, audio)]
+        name, path, split = folder.relative(audio), pairs.get(audio), splits[audio]
         clip = Clip(id=name, origin=path or audio, audio=AudioRef(audio), text="", speaker=speakers[name])
         if path is None or split == "test":
             yield dataclasses.replace(clip, problem="other_split" if path else "no_transcript")

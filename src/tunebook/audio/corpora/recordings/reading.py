@@ -32,12 +32,16 @@ if TYPE_CHECKING:  # it imports torch
 def read(
     source: Path,
     paths: list[str],
+    splits: dict[str, str | None],
     config: CorpusConfig,
     workdir: Path | None,
     subtitles: dict[str, list[str]],
     find_encoder: "FindEncoder",
 ) -> Corpus:
-    """Cut and transcribe the recordings that are new, and read the work folder's table."""
+    """Cut and transcribe the recordings that are new, and read the work folder's table.
+
+    Those of a test split are left out, as are those that `splits` lacks."""
+    config = dataclasses.replace(config, split=None)  # it has chosen folders, and does not choose rows
     home, whisper = home_of(source, workdir), Whisper(source, config)
     try:
         home = home_with_work(home, source, paths)
@@ -45,6 +49,8 @@ def read(
         with files.locked(home / ".lock"):
             digests, speakers = Digests(home, source, config), Speakers(home, find_encoder)
             found, failed = _find_recordings(home, source, paths, digests, config)
+            others = [recording for recording in found if splits.get(str(recording.path), "test") == "test"]
+            found = [recording for recording in found if splits.get(str(recording.path), "test") != "test"]
             speakers.hear([recording for recording in found if not _is_listed(recording)], config.slice_seconds[1])
             recordings, unused = _cut_recordings(found, subtitles, speakers, whisper, config)
             if (home / table.NAME).exists() and (moved := digests.moved(recordings)):
@@ -54,10 +60,20 @@ def read(
             clips = with_reviews(_current_rows(home, recordings, config), home / table.NAME, config)
     except OSError as error:
         raise UserError(f"cannot work in {home}: {error.strerror or error}") from error
-    file = home / table.NAME
+    file, clips = home / table.NAME, _in_splits(clips, recordings, others, splits)
+    failed += [Clip(id=r.name, origin=str(r.path), audio=None, text="", problem="other_split") for r in others]
     if clips:
         log_info(f"The transcripts of {source} are in {file}. Correct or delete rows there; your edits are kept.")
     return Corpus("raw recordings", iter([*clips, *unused, *failed]), [file] if file.exists() else [])
+
+
+def _in_splits(
+    clips: list[Clip], recordings: list[Recording], others: list[Recording], splits: dict[str, str | None]
+) -> list[Clip]:
+    """Put each row in its recording's split, unless it names its own. Leave out the rows of the `others`."""
+    known = {r.folder.name[-12:]: splits.get(str(r.path), "test") for r in (*others, *recordings)}
+    found = ((clip, known.get(Path(clip.audio.path if clip.audio else "").parent.name[-12:])) for clip in clips)
+    return [dataclasses.replace(clip, split=clip.split or split) for clip, split in found if split != "test"]
 
 
 def _find_recordings(
