@@ -57,6 +57,7 @@ def said(text):
             (cue, "annotated_subtitle")
             for cue in (
                 *("Warning: it left.", "Gone. BOB: Really?", "It [ __ ] left.", "It left (at noon) for good."),
+                *("I said *never*.", "*Never* again.", "She works at\nNASA", "NASA\nsent it."),
                 *("- It left.\n- When?", "- It left. - When?", "It left. >> When?", "<v Ann>It left.\n<v Bob>When?"),
             )
         ],

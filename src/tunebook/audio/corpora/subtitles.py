@@ -30,9 +30,10 @@ _MUSIC = re.compile(r"[♪♫♬♩](?: ?[♪♫♬♩])+")
 _SONG = re.compile(r"^\W*(?:[♪♫♬♩]|# )|(?:[♪♫♬♩]| #)\W?$")
 _SOUND = re.compile(r"[\[【〔][^\[\]【】〔〕]*[\]】〕]|[(（][^()（）]*[)）]|\*[^*]*\*")
 _IN_CAPITALS = re.compile(r"(?m)^[A-Z][A-Z ,'-]{3,}$")
-# Words that were left out; and brackets or stars inside a sentence, which may well be spoken.
+# Words that were left out; and brackets, stars or a line in capitals inside a sentence, which may well be spoken.
 _DOUBTFUL = re.compile(
     r"(?i)[\[(]\s*(_+|inaudible|unintelligible|indistinct|crosstalk|bleep)|[\w,] *[(（*][^()（）*\n]*[)）*],? *\w"
+    r"|(?m-i:\w \*|\w\*\*|\* [a-z]|[a-z,]\n[A-Z][A-Z ,'-]{3,}$|^[A-Z][A-Z ,'-]{3,}\n[a-z])"
 )
 _TURN = re.compile(r"^(?:>>+|[-‐–—](?!\d)) *")
 _LABEL = regex.compile(
