@@ -214,6 +214,16 @@ def test_voice_stops_with_samples_if_nobody_leads(tmp_path, run):
 
 
 @pytest.mark.slow
+def test_mended_labels_do_not_change_whose_voice_is_made(tmp_path, run):
+    write(tmp_path / "in/1.wav", talk(" ".join(["aaaaa bb"] * 7)))
+    run("voice")
+    [table] = tmp_path.rglob("metadata.csv")
+    table.write_text(table.read_text("utf-8-sig").replace("speaker-2", "ann", 3))
+    assert "do not sound like the main speaker" in run.refused("voice")
+    assert run("voice", "--data.speaker", "speaker-1")[1]["kept"] == 7 + 3
+
+
+@pytest.mark.slow
 def test_a_filter_does_not_make_the_guest_the_main_speaker(tmp_path, run):
     write(tmp_path / "in/1.wav", talk("aaaaaaaa bbb aaaaaaaa bbb aaaaaaaa bbb aaaaaaaa b aa"))
     assert run("voice", "--data.max-seconds", 10)[0] == {("a", "ann")}

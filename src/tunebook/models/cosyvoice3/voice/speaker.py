@@ -26,7 +26,8 @@ from tunebook.utils.console import log_info
 SAMPLES = "speakers"
 _UNWRITTEN = "no_speech", "other_language", "empty_text"
 _LEAD = 2  # a main speaker talks this many times as long as any other
-_FEWEST_NAMED, _MOST_SAMPLES, _SAMPLE_SECONDS = 3, 10, 4
+_FEWEST_NAMED, _LITTLE = 3, 0.1
+_MOST_SAMPLES, _SAMPLE_SECONDS = 10, 4
 
 
 def check_speakers(request: VoiceRequest, survey: Survey) -> None:
@@ -52,19 +53,17 @@ def keep_one_speaker(
     # The folders of raw recordings are sessions here. Nor does a label on only some rows say that the rest differ.
     is_loose = not request.transcribed or ("" in survey.speakers and len(survey.speakers) == 2)
     unnamed = {"", *(survey.speakers - {request.name} if is_loose else ())}
-    # Clips that a review gave to the voice join it. In a corpus, or if they are few, they do not say who it is.
-    is_few = request.transcribed or np.sum(people.labels == request.name) < _FEWEST_NAMED
-    is_reviewed = is_few and request.name in labels - survey.speakers
+    # Rows that the user has given the voice's name either say who it is, or only mend a few wrong labels.
+    is_renamed = request.name in labels - survey.speakers
     if request.merge_speakers or not (data.chooses_speaker or source.config.find_speakers or request.transcribed):
         chosen = labels
     elif data.chooses_speaker:
-        chosen = {finder.choose(people, unnamed)}
+        label, totals = finder.choose(people, unnamed), _totals(people)
+        joins = is_renamed and (request.transcribed or _LEAD * totals[request.name] < totals[label])
+        chosen = {label, request.name} if joins else {label}
     else:
         finder.tell_apart(people, unnamed)
-        own = set() if is_reviewed else _own_labels(people, request.name, finder)
-        chosen = own or {_main_speaker(people, source, request)}
-    if is_reviewed:
-        chosen = {*chosen, request.name}
+        chosen = _likely_labels(people, source, request, finder, is_renamed)
     if len(labels | set(people.labels)) < 2 and not data.chooses_speaker:
         return source
     if len(merged := sorted(set(source.clips["speaker"].filter(np.isin(people.labels, [*chosen])).to_pylist()))) > 1:
@@ -75,6 +74,23 @@ def keep_one_speaker(
         raise UserError(f"the filters leave no clip of {first_few(sorted(chosen))} in {request.recordings}")
     _report(source, people, chosen, request.name)
     return source
+
+
+def _likely_labels(
+    people: People, source: LoadedSplits, request: VoiceRequest, finder: SpeakerFinder, is_renamed: bool
+) -> set[str]:
+    """Take the speaker who bears the voice's name, or else the main one. In doubt, stop for the user to choose."""
+    name, totals = request.name, _totals(people)
+    (main, longest), (_, second), *_ = *(pair for pair in totals.most_common() if pair[0] != name), ("", 0), ("", 0)
+    only_join = is_renamed and (request.transcribed or np.sum(people.labels == name) < _FEWEST_NAMED)
+    if only_join or not (own := _own_labels(people, name, finder)):
+        if longest >= _LEAD * second:
+            return {main, name}
+        raise _choice_error(f"{request.recordings} has no clear main speaker", people, source, request)
+    is_little = totals[name] < max(sum(totals[label] for label in own - {name}), _LITTLE * longest)
+    if is_renamed and is_little and main not in own:
+        raise _choice_error(f"the rows of {name} do not sound like the main speaker", people, source, request)
+    return own
 
 
 def _own_labels(people: People, name: str, finder: SpeakerFinder) -> set[str]:
@@ -105,17 +121,19 @@ def _audio_of(clips: pa.Table, row: int) -> AudioRef:
     return store.audio_ref(clips.select([*store.REFERENCE]).slice(row, 1).to_pylist()[0])
 
 
-def _main_speaker(people: People, source: LoadedSplits, request: VoiceRequest) -> str:
-    seconds = _seconds_spoken(people)
-    usable = np.flatnonzero(seconds)
+def _totals(people: People) -> collections.Counter[str]:
     totals = collections.Counter[str]()
-    for label, length in zip(people.labels[usable], seconds[usable], strict=True):
-        totals[label] += length * (label not in (SEVERAL, request.name))
-    (main, longest), (_, second), *_ = *(ranked := totals.most_common()), ("", 0)
-    if longest >= _LEAD * second:
-        return main
-    lines = [f"{request.recordings} has no clear main speaker. Listen to each:"]
-    for number, (label, total) in enumerate([pair for pair in ranked if pair[1]][:_MOST_SAMPLES], 1):
+    for label, length in zip(people.labels, _seconds_spoken(people), strict=True):
+        if length and label != SEVERAL:
+            totals[label] += length
+    return totals
+
+
+def _choice_error(cause: str, people: People, source: LoadedSplits, request: VoiceRequest) -> UserError:
+    """Write a sample of each speaker, and list them."""
+    seconds, ranked = _seconds_spoken(people), _totals(people).most_common(_MOST_SAMPLES)
+    usable, lines = np.flatnonzero(seconds), [f"{cause}. Listen to each:"]
+    for number, (label, total) in enumerate(ranked, 1):
         rows = usable[people.labels[usable] == label]
         # The most typical clip, but rather a sound one of some length.
         scores = people.vectors[rows] @ unit(people.total(label)) + (seconds[rows] >= _SAMPLE_SECONDS)
@@ -124,10 +142,10 @@ def _main_speaker(people: People, source: LoadedSplits, request: VoiceRequest) -
         is_written = _write_sample(source, rows[scores.argmax()], path)
         lines.append(f"  {label or 'no label'}, {_minutes(total)}: {path if is_written else 'its audio is gone'}")
     lines.append(
-        f"Then choose one, as in --data.speaker {shlex.quote(main)}, or with --data.speaker-sample FILE. "
+        f"Then choose one, as in --data.speaker {shlex.quote(ranked[0][0])}, or with --data.speaker-sample FILE. "
         "If they are one person, give --merge-speakers."
     )
-    raise UserError("\n".join(lines))
+    return UserError("\n".join(lines))
 
 
 def _write_sample(source: LoadedSplits, row: int, path: Path) -> bool:
