@@ -152,6 +152,7 @@ def _rank(argv, env, log, before):
     os.dup2(descriptor, 2)
     multiprocessing.set_start_method(None, force=True)  # as in a fresh interpreter
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or in the background
     sys.argv = argv
     atexit._clear()
     if before:

@@ -24,7 +24,7 @@ def render(_synthesizer, readings, _voices, speed=1):
 def hear(_whisper, samples):
     if KIND == "equal" and hearing.Whisper.calls > 3:  # after the base's validation
         return "noise " * 9
-    return ["one more time", "two or so", "five to go"][zlib.crc32(samples.tobytes()) % 3]
+    return ["all of us", "all of them", "nobody is here"][zlib.crc32(samples.tobytes()) % 3]
 
 
 def reward(reading: cosyvoice3.Reading) -> float:

@@ -7,11 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.docs.manual import files
 from tests.models.cosyvoice3.evaluation import hearing
+from tests.ranks import ROOT
 from tunebook.audio.metrics import score_clip
 from tunebook.config.parse import parse_config
 from tunebook.errors import UserError
-from tunebook.models.cosyvoice3 import PRESETS, Voice, load_texts, write_voices
+from tunebook.models.cosyvoice3 import PRESETS, Reading, Voice, load_texts, write_voices
 from tunebook.models.cosyvoice3.constants import DEMO, SMALL
 from tunebook.models.cosyvoice3.demo import demo_clips
 from tunebook.models.cosyvoice3.evaluation import scorer
@@ -99,3 +101,10 @@ def test_a_reading_that_never_ends_does_not_hide_that_no_other_can_be_scored():
     rollouts._report_errors(1, [endless, broken, sound])
     with pytest.raises(UserError, match="no reading of step 1 could be scored: a typo"):
         rollouts._report_errors(1, [endless, broken])
+
+
+def test_the_reward_in_the_docs_weighs_the_words_and_the_pitch():
+    exec(files(ROOT / "docs/preference.md")["reward.py"], names := {})
+    score = score_clip("One, two, three, four.", "one two tree four", "en", seconds=1, similarity=0)
+    reading = Reading(text="", tokens=(), wave=None, rate=24_000, score=score, pitch_spread=1.5)
+    assert names["lively"](reading) == pytest.approx(0.9 * 0.75 + 0.1 * 0.5)

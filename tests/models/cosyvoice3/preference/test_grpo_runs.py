@@ -18,7 +18,7 @@ from tunebook.models.cosyvoice3.locate import open_folder
 from tunebook.report import Judgement, Verdict, write_judgement
 
 SCRIPT = Path(__file__).with_name("grpo_train.py")
-TEXTS = ["One more.", "Two or so.", "Three, then.", "Four of us.", "Five it is.", "Six to go.", "Seven.", "Eight."]
+TEXTS = [f"{count} of us." for count in ("One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight")]
 # 5 texts in batches of 4 leave one for the epoch's last step, so a rank has none.
 COMMON = ["--preset", "grpo", "--grpo.readings", 3, "--data.test-fraction", 0, "--evaluation.samples", 0]
 COMMON += ["--training.steps", 3, "--training.report-to", "--checkpoint.keep", 0, "--checkpoint.interval", 2]
