@@ -48,7 +48,7 @@ class Encoder:
         self._container.metadata.update(tags)
         rates = sorted(av.Codec(codec, "w").audio_rates or [rate])
         nearest = next((known for known in rates if known >= rate), rates[-1])
-        self._stream = self._container.add_stream(codec, rate=nearest, layout="mono", bit_rate=bit_rate)
+        self._stream: Any = self._container.add_stream(codec, rate=nearest, layout="mono", bit_rate=bit_rate)
         self._container.start_encoding()
 
     def write(self, wave: np.ndarray) -> bytes:

@@ -76,7 +76,8 @@ def _read_workbook(path: Path, config: CorpusConfig, folder: AudioFolder) -> Cor
         for clip in clips:
             if clip.audio and (other := first.setdefault(clip.audio, name)) != name and not split_of(name):
                 raise UserError(f"{path} lists {clip.id} in the sheets {other} and {name}: hide the one not to read")
-    splits = [split_of(name) for name in corpora] if len(corpora) > 1 and not config.split else [None] * len(listings)
+    are_splits = len(corpora) > 1 and not config.split
+    splits: list[str | None] = list(map(split_of, corpora)) if are_splits else [None] * len(listings)
     rows = join_splits(listings, splits, [""] * len(listings))
     return Corpus("workbook", rows, [path], any(corpus.has_speakers for corpus in corpora.values()))
 

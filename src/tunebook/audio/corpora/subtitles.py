@@ -143,7 +143,7 @@ def _by_script(captions: list[_Caption]) -> list[list[_Caption]]:
     def is_latin(line: str) -> bool:
         return 5 * len(_LATIN.findall(line)) > 4 * len(_LETTER.findall(line))
 
-    scripts = collections.defaultdict(set)
+    scripts = collections.defaultdict[float, set[bool]](set)
     for caption in captions:
         scripts[caption.start] |= {is_latin(line) for line in caption.lines if _LETTER.search(line)}
     if 2 * sum(len(found) > 1 for found in scripts.values()) <= len(scripts):

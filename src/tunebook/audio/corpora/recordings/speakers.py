@@ -158,7 +158,8 @@ def _encode(recording: Recording, encoder: "Encoder", longest: float) -> np.ndar
     rows = []
     with progress(f"finding the speakers of {recording.path.name}", round(recording.seconds), "s") as bar:
         for at, speech in slice_speech(AudioRef(str(recording.path)), longest, recording.channel):
-            rows += [np.float32([at + start, at + end, *row]) for start, end, row in encode_windows(speech, encoder)]
+            for start, end, vector in encode_windows(speech, encoder):
+                rows.append(np.array([at + start, at + end, *vector], np.float32))
             bar.update(int(at) - bar.n)
         bar.update(bar.total - bar.n)
     return np.array(rows)
