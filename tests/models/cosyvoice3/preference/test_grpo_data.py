@@ -105,6 +105,6 @@ def test_a_reading_that_never_ends_does_not_hide_that_no_other_can_be_scored():
 
 def test_the_reward_in_the_docs_weighs_the_words_and_the_pitch():
     exec(files(ROOT / "docs/preference.md")["reward.py"], names := {})
-    score = score_clip("One, two, three, four.", "one two tree four", "en", seconds=1, similarity=0)
+    score = score_clip("The red fox ran.", "the red box ran", "en", seconds=1, similarity=0)
     reading = Reading(text="", tokens=(), wave=None, rate=24_000, score=score, pitch_spread=1.5)
     assert names["lively"](reading) == pytest.approx(0.9 * 0.75 + 0.1 * 0.5)
