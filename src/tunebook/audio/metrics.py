@@ -39,6 +39,10 @@ class ClipScore:
     runaway: bool
     cut_off: bool
 
+    @property
+    def has_failed(self) -> bool:
+        return self.runaway or self.cut_off
+
     def capped(self) -> "ClipScore":
         """Count the clip as at most all wrong. Among few clips, one loop of Whisper's would outweigh the others."""
         return replace(self, errors=min(self.errors, self.units))
@@ -88,7 +92,7 @@ METRICS: dict[str, Callable[[ClipScore], tuple[float, float]]] = {
     "similarity": lambda clip: (clip.similarity, 1),
     "runaway_rate": lambda clip: (clip.runaway, 1),
     "cut_off_rate": lambda clip: (clip.cut_off, 1),
-    "failure_rate": lambda clip: (clip.runaway or clip.cut_off, 1),
+    "failure_rate": lambda clip: (clip.has_failed, 1),
     "seed_tts_error_rate": lambda clip: (clip.seed_tts_error_rate or 0, clip.seed_tts_error_rate is not None),
 }
 """Each gives a clip's numerator and denominator. The metric of a set is the ratio of their sums."""

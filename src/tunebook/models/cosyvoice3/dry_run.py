@@ -110,12 +110,13 @@ def build_sketch(run: Run[CosyVoice3Config], assumed: np.ndarray = _ASSUMED_SECO
             unread.append(path)
             text = np.ceil(assumed * _TEXT_TOKENS_PER_SECOND).astype(np.int64)
             sizes = _Sizes(assumed, text, np.arange(tokenizer.vocab_size // 10))
-        train[str(number)] = _DummySamples(sizes, instruct, layout, speaker_size, config.dpo.enabled)
         if config.grpo.enabled:
             example = EvalExample(id="a text", source="", text="", prompt=None, real=None)
             voice, ids = reading_voice(config, folder), sizes.ids.tolist()
             scripts = [Script(example, instruct, ids[:count], "", voice) for count in sizes.text]
             train[str(number)] = GroupSamples(scripts, (), layout, config.grpo)
+        else:
+            train[str(number)] = _DummySamples(sizes, instruct, layout, speaker_size, config.dpo.enabled)
     data = TrainingData(train=train, fingerprint="", report={})
     model = add_lora(adapt_model(model, run, data), config.lora, config.lora.also_train)
     assumption = f"clips of 2 to 15 s in {', '.join(unread)}; after `tunebook cosyvoice3 prepare` their sizes are known"

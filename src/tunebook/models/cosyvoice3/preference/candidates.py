@@ -33,7 +33,7 @@ from tunebook.models.cosyvoice3.inference import decoding
 from tunebook.models.cosyvoice3.inference.sampling import Sampling, folder_sampling
 from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
-from tunebook.models.cosyvoice3.preference.readings import Hearing, Listener, Script, has_failed
+from tunebook.models.cosyvoice3.preference.readings import Hearing, Listener, Script
 
 _DECODED = pa.schema([SCHEMA.field("speech_tokens"), ("unfinished", pa.bool_())])
 _SCORED = pa.schema({"heard": pa.string(), "similarity": pa.float64(), "seconds": pa.float64()})
@@ -144,17 +144,17 @@ def choose(candidates: Sequence[Candidate], settings: PairsSettings) -> Choice:
     scores = {number: candidate.score for number, candidate in enumerate(candidates) if len(candidate.tokens)}
     chosen = None
     if settings.chosen == "best":
-        good = [n for n, s in scores.items() if not has_failed(s) and s.errors <= settings.max_error_rate * s.units]
+        good = [n for n, s in scores.items() if not s.has_failed and s.errors <= settings.max_error_rate * s.units]
         if not good:
             return Choice(candidates, problem=NO_GOOD)
         chosen = min(good, key=lambda number: _rank_key(scores[number]))
 
     def is_worse(score: ClipScore) -> bool:
         if chosen is None:
-            return has_failed(score) or score.errors >= settings.min_error_gap
+            return score.has_failed or score.errors >= settings.min_error_gap
         more_errors, similarity_gap = score.errors - scores[chosen].errors, scores[chosen].similarity - score.similarity
         is_less_similar = more_errors >= 0 and similarity_gap >= settings.min_similarity_gap
-        return has_failed(score) or more_errors >= settings.min_error_gap or is_less_similar
+        return score.has_failed or more_errors >= settings.min_error_gap or is_less_similar
 
     if not (worse := [number for number, score in scores.items() if is_worse(score)]):
         return Choice(candidates, problem="no_clear_difference", best=chosen)
@@ -214,4 +214,4 @@ def summarize(report: dict[str, Any]) -> str:
 
 def _rank_key(score: ClipScore) -> tuple[bool, int, float]:
     """Order readings from best to worst. Similarity only breaks ties: a voice that is not understood is of no use."""
-    return has_failed(score), score.errors, -score.similarity
+    return score.has_failed, score.errors, -score.similarity

@@ -85,7 +85,3 @@ class Listener:
                 similarity = cosine_similarity(vector, np.asarray(voices[number].speaker))
                 found[number] = Hearing(words, similarity, len(wave) / rate, wave)
         return found
-
-
-def has_failed(score: ClipScore) -> bool:
-    return score.runaway or score.cut_off

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunebook.audio.metrics import ClipScore
+from tunebook.audio.metrics import ClipScore, aggregate
 from tunebook.audio.pitch import pitch_spread
 from tunebook.data.loader import INFO
 from tunebook.data.packing import IGNORE, blank, pack
@@ -23,7 +23,7 @@ from tunebook.models.cosyvoice3.inference.synthesizer import Synthesizer
 from tunebook.models.cosyvoice3.modeling.loading import load_model
 from tunebook.models.cosyvoice3.modeling.sequence import Layout
 from tunebook.models.cosyvoice3.preference.groups import reading_sample, rollout_sampling
-from tunebook.models.cosyvoice3.preference.readings import Hearing, Listener, Script, has_failed
+from tunebook.models.cosyvoice3.preference.readings import Hearing, Listener, Script
 from tunebook.models.cosyvoice3.preference.rewards import FAILED, Reading, Reward, advantages
 from tunebook.training.checkpoints import WEIGHT
 from tunebook.training.context import Run
@@ -46,7 +46,7 @@ class _Outcome:
 
     @property
     def is_sound(self) -> bool:
-        return not (self.error or has_failed(self.score))
+        return not (self.error or self.score.has_failed)
 
 
 class Rollouts:
@@ -79,7 +79,8 @@ class Rollouts:
         groups = {number: [outcomes[number, draw] for draw in range(size)] for number in scripts}
         _report_errors(loop.progress.step + 1, list(outcomes.values()))
 
-        samples = {number: self._samples(scripts[number][0], group) for number, group in groups.items()}
+        laid_out = own or list(groups)[:1]  # a rank with no text needs one as the pattern of a blank row
+        samples = {number: self._samples(scripts[number][0], groups[number]) for number in laid_out}
         has_speaker = any(script.voice.speaker.any() for script, _ in scripts.values())
         return [self._pack(batch, samples, groups) for batch in batches], _measure(list(groups.values()), has_speaker)
 
@@ -128,7 +129,7 @@ class Rollouts:
 
     def _judge(self, script: Script, language: str, decoded: Decoded, hearing: Hearing | None) -> _Outcome:
         score = script.score(hearing, len(decoded.tokens), language, self._scorer)
-        if hearing is None or has_failed(score):
+        if hearing is None or score.has_failed:
             return _Outcome(decoded, score)
         wave, rate, text = hearing.wave, Synthesizer.rate, script.example.text
         spread = pitch_spread(wave, rate)
@@ -176,10 +177,9 @@ def _measure(groups: Sequence[Sequence[_Outcome]], has_speaker: bool) -> dict[st
     """Average the measures of a step's readings. Those of the sound leave out the readings that failed."""
     every = list(itertools.chain(*groups))
     sound = [outcome for outcome in every if outcome.is_sound]
-    errors = sum(outcome.score.capped().errors for outcome in every)
     values: dict[str, Iterable[float | None]] = {
         "reward": (outcome.reward for outcome in every),
-        "error_rate": [errors / max(sum(outcome.score.units for outcome in every), 1)],
+        "error_rate": [aggregate([outcome.score.capped() for outcome in every], "error_rate") or 0],
         "similarity": (outcome.score.similarity for outcome in sound if has_speaker),
         "duration_seconds": (outcome.score.seconds for outcome in sound),
         "pitch_spread_semitones": (outcome.pitch_spread for outcome in sound),
